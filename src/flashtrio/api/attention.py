@@ -1,0 +1,90 @@
+"""The public functions."""
+
+from typing import Literal, overload
+
+import torch
+from torch import Tensor
+
+from . import ops
+from .choice import Version, choose, name_of
+from .problem import check_flag, describe
+
+
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, causal: bool = ..., scale: float | None = ..., mask: Tensor | None = ...,
+    dropout_p: float = ..., return_lse: Literal[False] = ..., version: Version | None = ...,
+) -> Tensor: ...  # fmt: skip
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, causal: bool = ..., scale: float | None = ..., mask: Tensor | None = ...,
+    dropout_p: float = ..., return_lse: Literal[True], version: Version | None = ...,
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    return_lse: bool = False,
+    version: Version | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Exact attention, softmax(scale * q k^T) v, in memory linear in the lengths. Differentiable once.
+
+    Args:
+        q: (batch, seqlen_q, heads, head_dim), with any strides.
+        k, v: (batch, seqlen_k, kv_heads, head_dim). Query head h reads head h // (heads // kv_heads).
+        causal: query i sees the keys j <= i + seqlen_k - seqlen_q, so the last query sees them all.
+        scale: head_dim ** -0.5 unless given.
+        mask: boolean, True where a query attends. It broadcasts to (batch, heads, seqlen_q, seqlen_k).
+        dropout_p: the chance that a weight is dropped. The draw follows torch's generator for the device.
+        return_lse: also return each row's log-sum-exp, (batch, heads, seqlen_q), which is differentiable too.
+        version: 1, 2 or 3 for that paper's kernel, "portable" for plain PyTorch, None for the fastest that can run.
+
+    Returns:
+        The output, (batch, seqlen_q, heads, head_dim). A row that sees no key is 0, and its log-sum-exp -inf.
+
+    Raises:
+        TypeError, ValueError: for bad arguments, or a version that cannot run them, before anything is launched.
+    """
+    check_flag("return_lse", return_lse)
+    chosen, _ = choose(describe(q, k, v, causal, scale, mask, dropout_p), version)
+
+    scale = q.shape[3] ** -0.5 if scale is None else float(scale)
+    if scale <= 0:  # kernels take a positive scale, so its sign moves into q, which is exact
+        q, scale = (-q, -scale) if scale else (q * 0, 1.0)
+    if mask is not None:
+        mask = mask[(None,) * (4 - mask.ndim)]
+    seed = torch.randint(2**63 - 1, (1,), device=q.device) if dropout_p else None
+
+    out, lse, _ = ops.forward(q, k, v, mask, seed, scale, causal, float(dropout_p), name_of(chosen))
+    return (out, lse) if return_lse else out
+
+
+def explain(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    return_lse: bool = False,
+    version: Version | None = None,
+) -> str:
+    """Which kernels `attention` would run for these arguments, and why not faster ones. It launches nothing.
+
+    The text is for people, and its wording may change.
+    """
+    check_flag("return_lse", return_lse)
+    chosen, passed_over = choose(describe(q, k, v, causal, scale, mask, dropout_p), version)
+    forward = name_of(chosen)
+    backward = ops.PASSES[forward].backward.partition(".")[0]
+    borrowed = "" if backward == forward else f" ({forward} has no backward of its own)"
+    lines = [f"forward: {forward}", f"backward: {backward}{borrowed}"]
+    lines += [f"not {name_of(other)}: {'; '.join(obstacles)}" for other, obstacles in passed_over.items()]
+    return "\n".join(lines)

@@ -1,0 +1,101 @@
+"""Which version runs a problem, and why the faster ones do not."""
+
+from collections.abc import Callable, Iterator
+from typing import Literal
+
+import torch
+
+from ..v3.table import HEAD_DIMS
+from . import platform
+from .problem import Problem
+
+Version = Literal[1, 2, 3, "portable"]
+HALVES = (torch.float16, torch.bfloat16)
+TRITON_HEAD_DIM = 256
+
+
+def _triton_obstacles(problem: Problem) -> Iterator[str]:
+    if not platform.installed("triton"):
+        yield "it needs the triton package"
+    elif platform.interpreting() and problem.device.type in ("cpu", "cuda"):
+        if fault := platform.interpreter_fault():
+            yield fault
+    elif (platform.capability(problem.device) or (0, 0)) < (8, 0):
+        yield f"it needs an NVIDIA GPU from Ampere on (or TRITON_INTERPRET=1), and the tensors are on {_place(problem)}"
+    if problem.head_dim > TRITON_HEAD_DIM:
+        yield f"it takes head dims up to {TRITON_HEAD_DIM}, not {problem.head_dim}"
+    if problem.value_dim != problem.head_dim:
+        yield f"it needs v's head dim to be k's, {problem.head_dim}, not {problem.value_dim}"
+
+
+def _v1_obstacles(problem: Problem) -> Iterator[str]:
+    yield from _triton_obstacles(problem)
+    if problem.dtype not in HALVES:
+        yield f"it takes float16 and bfloat16, not {problem.dtype}"
+
+
+def _v2_obstacles(problem: Problem) -> Iterator[str]:
+    yield from _triton_obstacles(problem)
+    if problem.dtype not in (*HALVES, torch.float32):
+        yield f"it takes float16, bfloat16 and float32, not {problem.dtype}"
+    if problem.repeatable_gradients:
+        yield "its backward adds into dQ in no fixed order, and torch.use_deterministic_algorithms is on"
+
+
+def _v3_obstacles(problem: Problem) -> Iterator[str]:
+    if platform.capability(problem.device) != (9, 0):
+        yield f"it needs a Hopper GPU (compute capability 9.0), and the tensors are on {_place(problem)}"
+    elif not platform.installed("cuda.bindings"):
+        yield "it needs the cuda-bindings package"
+    else:
+        yield from (f"it borrows v2's backward, and v2 cannot run: {why}" for why in _v2_obstacles(problem))
+    if problem.dtype not in HALVES:
+        yield f"it takes float16 and bfloat16, not {problem.dtype}"
+    if problem.head_dim not in HEAD_DIMS:
+        yield f"it takes head dims {', '.join(map(str, HEAD_DIMS))}, not {problem.head_dim}"
+    if problem.masked:
+        yield "it takes no mask"
+    if problem.dropout:
+        yield "it has no dropout"
+
+
+def _place(problem: Problem) -> str:
+    found = platform.capability(problem.device)
+    return f"{problem.device}, of compute capability {found[0]}.{found[1]}" if found else str(problem.device)
+
+
+# Fastest first.
+OBSTACLES: dict[Version, Callable[[Problem], Iterator[str]]] = {
+    3: _v3_obstacles,
+    2: _v2_obstacles,
+    1: _v1_obstacles,
+    "portable": lambda problem: iter(()),
+}
+
+
+def name_of(version: Version) -> str:
+    return "portable" if version == "portable" else f"v{version}"
+
+
+def choose(problem: Problem, version: Version | None) -> tuple[Version, dict[Version, list[str]]]:
+    """The version to run, and what stands in the way of each faster one."""
+    if version is None:
+        return _fastest(problem)
+    if type(version) not in (int, str) or version not in OBSTACLES:
+        raise ValueError(f"version must be None, 1, 2, 3 or 'portable', got {version!r}")
+    if obstacles := list(OBSTACLES[version](problem)):
+        able = [f"version={other!r}" for other, find in OBSTACLES.items() if not any(find(problem))]
+        raise ValueError(f"version={version!r} cannot run this call: {'; '.join(obstacles)}. Use {' or '.join(able)}")
+    return version, {}
+
+
+def _fastest(problem: Problem) -> tuple[Version, dict[Version, list[str]]]:
+    passed_over: dict[Version, list[str]] = {}
+    for version, find in OBSTACLES.items():
+        obstacles = list(find(problem))
+        if not obstacles and version != "portable" and platform.interpreting():
+            obstacles = ["Triton's interpreter is on, and is slower than plain PyTorch"]
+        if not obstacles:
+            break
+        passed_over[version] = obstacles
+    return version, passed_over

@@ -1,0 +1,1 @@
+"""Compile CUDA C++ with NVRTC, cache it, load it and launch it. Knows nothing of attention."""

@@ -1,0 +1,1 @@
+"""Tiled attention in plain PyTorch, with linear memory, for any device."""

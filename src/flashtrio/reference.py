@@ -1,0 +1,77 @@
+"""Attention as it is defined, with the scores S and the weights P held in memory.
+
+Tensors are (batch, seqlen, heads, head_dim), and the options mean what they do in `flashtrio.attention`.
+"""
+
+import torch
+from torch import Tensor
+
+__all__ = ["exact_attention", "standard_attention"]
+
+
+def standard_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    keep: Tensor | None = None,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """The papers' baseline: two matmuls and a softmax in the inputs' dtype, the mask filled in place.
+
+    `keep` is a boolean (batch, heads, seqlen_q, seqlen_k) that takes the place of dropout's random draw.
+    """
+    seqlen_q, heads, head_dim = q.shape[1:]
+    seqlen_k, kv_heads = k.shape[1:3]
+    if kv_heads != heads:
+        k, v = (x.repeat_interleave(heads // kv_heads, dim=2) for x in (k, v))
+    q = q * (head_dim**-0.5 if scale is None else scale)
+    s = q.transpose(1, 2) @ k.permute(0, 2, 3, 1)
+
+    visible = mask
+    if causal:
+        triangle = torch.ones(seqlen_q, seqlen_k, dtype=torch.bool, device=q.device).tril_(seqlen_k - seqlen_q)
+        visible = triangle if mask is None else mask & triangle
+    # A row that sees no key is left unmasked and zeroed afterwards, which avoids NaN without another pass over S.
+    blind = None
+    if visible is not None:
+        if mask is not None or seqlen_q > seqlen_k:
+            blind = ~torch.atleast_1d(visible).any(-1, keepdim=True)
+        s.masked_fill_(~visible if blind is None else ~(visible | blind), -torch.inf)
+
+    lse = s.logsumexp(-1, keepdim=True) if return_lse else None
+    p = s.softmax(-1)
+    del s
+    if keep is not None:
+        p = p * keep / (1 - dropout_p)
+    elif dropout_p:
+        p = torch.nn.functional.dropout(p, dropout_p)
+    out = p @ v.transpose(1, 2)
+
+    if blind is not None:
+        out = out.masked_fill(blind, 0)
+        lse = None if lse is None else lse.masked_fill(blind, -torch.inf)
+    return out.transpose(1, 2) if lse is None else (out.transpose(1, 2), lse.squeeze(-1))
+
+
+def exact_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    keep: Tensor | None = None,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """The same in float64, which every kernel's error is measured against."""
+    q, k, v = q.double(), k.double(), v.double()
+    return standard_attention(
+        q, k, v, causal=causal, scale=scale, mask=mask, dropout_p=dropout_p, keep=keep, return_lse=return_lse
+    )

@@ -1,0 +1,38 @@
+"""What every kernel is told, beside Q, K and V, and what it hands back."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How the products of queries and keys become attention weights."""
+
+    scale: float  # above zero, so that kernels may mask and take the row maximum before scaling
+    causal: bool = False
+    mask: Tensor | None = None  # bool, four axes, broadcasts to (batch, heads, seqlen_q, seqlen_k)
+    dropout_p: float = 0.0
+    seed: Tensor | None = None  # one int64 on the device; None without dropout
+
+    @property
+    def drop_below(self) -> int:
+        """A weight is dropped when its 16 random bits are below this number."""
+        return min(round(self.dropout_p * 2**16), 2**16 - 1)
+
+    @property
+    def keep_gain(self) -> float:
+        """The factor on the weights that dropout keeps."""
+        return 1 / (1 - self.dropout_p)
+
+
+class Result(NamedTuple):
+    """What a forward pass returns and its backward pass reads. All three are contiguous."""
+
+    out: Tensor  # (batch, seqlen_q, heads, head_dim)
+    lse: Tensor  # (batch, heads, seqlen_q)
+    stats: Tensor  # (batch, heads, 2, seqlen_q): row maximum and row sum. Empty where only the LSE is saved
+
+
+Gradients = tuple[Tensor, Tensor, Tensor]

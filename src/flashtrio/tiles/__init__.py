@@ -1,0 +1,1 @@
+"""Triton pieces that v1 and v2 share."""

@@ -1,0 +1,16 @@
+"""The record that tile tables are made of. Importing it needs no Triton."""
+
+from typing import NamedTuple
+
+
+class Tiles(NamedTuple):
+    block_q: int  # the papers' Br
+    block_k: int  # the papers' Bc; at least 32, the keys of one dropout draw
+    warps: int
+    stages: int  # how many iterations' loads are in flight
+    x: int = 0
+
+
+def tile_width(head_dim: int) -> int:
+    """The head dim as tiles hold it: a power of two, and at least one matrix instruction deep."""
+    return max(16, 1 << (head_dim - 1).bit_length())

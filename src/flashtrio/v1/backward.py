@@ -1,0 +1,136 @@
+"""The backward pass of the first paper (Algorithm 4).
+
+One program owns one head of K and V. For each block of keys it keeps dK and dV on chip, recomputes S and P from
+the saved m and l, and reads and rewrites dQ in HBM. No other program touches that dQ, so the bits always repeat.
+Tiles of S, P and their gradients lie transposed, keys by queries, which is how the products for dK and dV take them.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..scoring import Gradients, Result, Scoring
+from ..tiles.dropout import Dropout, dropout_of, kept, with_seed_loaded
+from ..tiles.memory import Head, Strided, by_pointer, by_tile, load_tile, store_tile
+from ..tiles.softmax import matmul, weigh
+from ..tiles.table import Tiles, tile_width
+from ..tiles.target import is_hopper
+from ..tiles.visibility import Mask, key_range, query_range, split_mask, visible_keys, visible_pairs
+from .table import backward_tiles
+
+
+@triton.jit(do_not_specialize=["kv_heads", "group", "seqlen_q", "seqlen_k"])
+def v1_backward(
+    Q: Strided,
+    K: Strided,
+    V: Strided,
+    Out: Strided,
+    dOut: Strided,
+    dQ: Strided,
+    dK: Strided,
+    dV: Strided,
+    Stats: tl.tensor,
+    dLse: tl.tensor,
+    RunningdQ: tl.tensor,
+    key_mask: Mask,
+    pair_mask: Mask,
+    dropout: Dropout,
+    scale: tl.tensor,
+    kv_heads: tl.tensor,
+    group: tl.tensor,
+    seqlen_q: tl.tensor,
+    seqlen_k: tl.tensor,
+    CAUSAL: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK_Q: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    batch = tl.program_id(0) // kv_heads
+    kv_head = Head(batch, tl.program_id(0) % kv_heads, seqlen_k)
+    padded = tl.cdiv(seqlen_q, BLOCK_Q) * BLOCK_Q
+    dq_tile = tl.arange(0, BLOCK_Q)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
+    if dropout is not None:
+        dropout = with_seed_loaded(dropout)
+
+    # Outer loop: a block of keys and values stays on chip, with its gradients.
+    for col in range(0, seqlen_k, BLOCK_K):
+        k = load_tile(K, kv_head, col, BLOCK_K, WIDTH, HEAD_DIM)
+        v = load_tile(V, kv_head, col, BLOCK_K, WIDTH, HEAD_DIM)
+        dk, dv = tl.zeros((BLOCK_K, WIDTH), tl.float32), tl.zeros((BLOCK_K, WIDTH), tl.float32)
+        cols = col + tl.arange(0, BLOCK_K)
+        begin, _ = query_range(col, seqlen_q, seqlen_k, CAUSAL, BLOCK_Q, BLOCK_K)
+
+        for member in range(group):
+            head, slot = kv_head.index * group + member, tl.program_id(0).to(tl.int64) * group + member
+            q_head = Head(batch, head, seqlen_q)
+            keys = visible_keys(key_mask, batch, head, cols, seqlen_k)
+
+            # Inner loop: each block of queries comes from HBM with its O, dO, dQ, m and l. dQ goes back.
+            for row in tl.range(tl.where(col == 0, 0, begin), seqlen_q, BLOCK_Q, num_stages=STAGES):
+                rows = row + tl.arange(0, BLOCK_Q)
+                running_dq = RunningdQ + (slot * padded + row) * WIDTH + dq_tile
+                q = load_tile(Q, q_head, row, BLOCK_Q, WIDTH, HEAD_DIM)
+                o = load_tile(Out, q_head, row, BLOCK_Q, WIDTH, HEAD_DIM)
+                do = load_tile(dOut, q_head, row, BLOCK_Q, WIDTH, HEAD_DIM)
+                dq = tl.load(running_dq, col > 0, other=0.0)
+                m = tl.load(Stats + slot * 2 * seqlen_q + rows, rows < seqlen_q, other=0.0)
+                l = tl.load(Stats + (slot * 2 + 1) * seqlen_q + rows, rows < seqlen_q, other=1.0)
+                delta = tl.sum(do.to(tl.float32) * o.to(tl.float32), 1)
+                if dLse is not None:
+                    delta -= tl.load(dLse + slot * seqlen_q + rows, rows < seqlen_q, other=0.0)
+
+                # Recompute S and P, and replay dropout.
+                pairs = visible_pairs(pair_mask, batch, head, rows[None, :], cols[:, None], seqlen_q, seqlen_k, CAUSAL)
+                s = tl.where(keys[:, None] & pairs, matmul(k, q.T), float("-inf"))
+                p = weigh(s, m[None, :], scale) * (1 / l)[None, :]
+                p_kept, dp = p, matmul(v, do.T)
+                if dropout is not None:
+                    keep = kept(dropout, batch, head, row, col, BLOCK_Q, BLOCK_K).T
+                    p_kept, dp = tl.where(keep, p, 0.0), tl.where(keep, dp * dropout.keep_gain, 0.0)
+
+                ds = (p * (dp - delta[None, :])).to(q.dtype)
+                dv = matmul(p_kept, do, dv)
+                dk = matmul(ds, q, dk)
+                dq = matmul(k.T, ds, dq.T).T
+
+                _, end = key_range(row, seqlen_q, seqlen_k, CAUSAL, BLOCK_Q, BLOCK_K)
+                if col + BLOCK_K < end:
+                    tl.store(running_dq, dq)
+                else:  # these queries see no later key
+                    store_tile(dQ, q_head, row, dq * scale, HEAD_DIM)
+
+        if dropout is not None:
+            dv *= dropout.keep_gain
+        store_tile(dK, kv_head, col, dk * scale, HEAD_DIM)
+        store_tile(dV, kv_head, col, dv, HEAD_DIM)
+        tl.debug_barrier()  # the next pass reads what other threads have just written
+
+
+def backward(
+    dout: Tensor,
+    dlse: Tensor | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    result: Result,
+    scoring: Scoring,
+    tiles: Tiles | None = None,
+) -> Gradients:
+    batch, seqlen_q, heads, head_dim = q.shape
+    _, seqlen_k, kv_heads, _ = k.shape
+    tiles = tiles or backward_tiles(head_dim, is_hopper() and q.element_size() == 2)
+    padded, width = triton.cdiv(seqlen_q, tiles.block_q) * tiles.block_q, tile_width(head_dim)
+    dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
+    running_dq = q.new_empty((batch, heads, padded, width), dtype=torch.float32)
+    v1_backward[(batch * kv_heads,)](
+        by_tile(q, tiles.block_q), by_tile(k, tiles.block_k), by_tile(v, tiles.block_k),
+        by_pointer(result.out), by_tile(dout, tiles.block_q), *map(by_pointer, (dq, dk, dv)),
+        result.stats, dlse, running_dq, *split_mask(scoring.mask), dropout_of(scoring), scoring.scale,
+        kv_heads, heads // kv_heads, seqlen_q, seqlen_k,
+        scoring.causal, head_dim, width, tiles.block_q, tiles.block_k, tiles.stages,
+        num_warps=tiles.warps, num_stages=1,
+    )  # fmt: skip
+    return dq, dk, dv

@@ -1,0 +1,115 @@
+"""The forward pass of the first paper (Algorithms 1 and 2).
+
+One program owns one head. It holds a block of keys on chip and streams every block of queries past it, so the
+output O, the row maximum m and the row sum l return to HBM after each step, and O is normalised at each step.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..scoring import Result, Scoring
+from ..tiles.dropout import Dropout, dropout_of, kept, with_seed_loaded
+from ..tiles.memory import Head, Strided, by_pointer, by_tile, load_tile, store_tile
+from ..tiles.softmax import finite, matmul, nonzero, online_softmax
+from ..tiles.table import Tiles, tile_width
+from ..tiles.target import is_hopper
+from ..tiles.visibility import Mask, key_range, query_range, split_mask, visible_keys, visible_pairs
+from .table import forward_tiles
+
+
+@triton.jit(do_not_specialize=["heads", "group", "seqlen_q", "seqlen_k"])
+def v1_forward(
+    Q: Strided,
+    K: Strided,
+    V: Strided,
+    Out: Strided,
+    Lse: tl.tensor,
+    Stats: tl.tensor,
+    RunningO: tl.tensor,
+    RunningStats: tl.tensor,
+    key_mask: Mask,
+    pair_mask: Mask,
+    dropout: Dropout,
+    scale: tl.tensor,
+    heads: tl.tensor,
+    group: tl.tensor,
+    seqlen_q: tl.tensor,
+    seqlen_k: tl.tensor,
+    CAUSAL: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK_Q: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    batch, head = tl.program_id(0) // heads, tl.program_id(0) % heads
+    q_head, kv_head = Head(batch, head, seqlen_q), Head(batch, head // group, seqlen_k)
+    slot, padded = tl.program_id(0).to(tl.int64), tl.cdiv(seqlen_q, BLOCK_Q) * BLOCK_Q
+    o_tile = tl.arange(0, BLOCK_Q)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
+    if dropout is not None:
+        dropout = with_seed_loaded(dropout)
+
+    # Outer loop: a block of keys and values stays on chip.
+    for col in range(0, seqlen_k, BLOCK_K):
+        k = load_tile(K, kv_head, col, BLOCK_K, WIDTH, HEAD_DIM)
+        v = load_tile(V, kv_head, col, BLOCK_K, WIDTH, HEAD_DIM)
+        cols = col + tl.arange(0, BLOCK_K)
+        keys = visible_keys(key_mask, batch, head, cols, seqlen_k)
+        begin, _ = query_range(col, seqlen_q, seqlen_k, CAUSAL, BLOCK_Q, BLOCK_K)
+        # m and l alternate between two buffers: warps that share a row must not see each other's update.
+        old_stats = RunningStats + (slot * 4 + col // BLOCK_K % 2 * 2) * padded
+        new_stats = RunningStats + (slot * 4 + 2 - col // BLOCK_K % 2 * 2) * padded
+
+        # Inner loop: each block of queries comes from HBM with its O, m and l, which then go back.
+        for row in tl.range(tl.where(col == 0, 0, begin), seqlen_q, BLOCK_Q, num_stages=STAGES):
+            rows = row + tl.arange(0, BLOCK_Q)
+            running_o = RunningO + (slot * padded + row) * WIDTH + o_tile
+            q = load_tile(Q, q_head, row, BLOCK_Q, WIDTH, HEAD_DIM)
+            o = tl.load(running_o, col > 0, other=0.0)
+            m = tl.load(old_stats + rows, col > 0, other=float("-inf"))
+            l = tl.load(old_stats + padded + rows, col > 0, other=0.0)
+
+            pairs = visible_pairs(pair_mask, batch, head, rows[:, None], cols[None, :], seqlen_q, seqlen_k, CAUSAL)
+            s = tl.where(keys[None, :] & pairs, matmul(q, k.T), float("-inf"))
+            p, m, shrink = online_softmax(s, m, scale)
+            l_old = l * shrink
+            l = l_old + tl.sum(p, 1)
+            if dropout is not None:
+                p = tl.where(kept(dropout, batch, head, row, col, BLOCK_Q, BLOCK_K), p, 0.0)
+            o = matmul(p, v, o * l_old[:, None]) * (1 / nonzero(l))[:, None]
+
+            _, end = key_range(row, seqlen_q, seqlen_k, CAUSAL, BLOCK_Q, BLOCK_K)
+            if col + BLOCK_K < end:
+                tl.store(running_o, o)
+                tl.store(new_stats + rows, m)
+                tl.store(new_stats + padded + rows, l)
+            else:  # these queries see no later key
+                if dropout is not None:
+                    o *= dropout.keep_gain
+                store_tile(Out, q_head, row, o, HEAD_DIM)
+                tl.store(Lse + slot * seqlen_q + rows, m * scale + tl.log(nonzero(l)), rows < seqlen_q)
+                tl.store(Stats + slot * 2 * seqlen_q + rows, finite(m), rows < seqlen_q)
+                tl.store(Stats + (slot * 2 + 1) * seqlen_q + rows, nonzero(l), rows < seqlen_q)
+        tl.debug_barrier()  # the next pass reads what other threads have just written
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, tiles: Tiles | None = None) -> Result:
+    batch, seqlen_q, heads, head_dim = q.shape
+    _, seqlen_k, kv_heads, _ = k.shape
+    tiles = tiles or forward_tiles(head_dim, is_hopper() and q.element_size() == 2)
+    padded, width = triton.cdiv(seqlen_q, tiles.block_q) * tiles.block_q, tile_width(head_dim)
+    out = q.new_empty(q.shape)
+    lse, stats, running_o, running_stats = (
+        q.new_empty((batch, heads, *shape), dtype=torch.float32)
+        for shape in ((seqlen_q,), (2, seqlen_q), (padded, width), (4, padded))
+    )
+    v1_forward[(batch * heads,)](
+        by_tile(q, tiles.block_q), by_tile(k, tiles.block_k), by_tile(v, tiles.block_k), by_pointer(out),
+        lse, stats, running_o, running_stats, *split_mask(scoring.mask), dropout_of(scoring), scoring.scale,
+        heads, heads // kv_heads, seqlen_q, seqlen_k,
+        scoring.causal, head_dim, width, tiles.block_q, tiles.block_k, tiles.stages,
+        num_warps=tiles.warps, num_stages=1,
+    )  # fmt: skip
+    return Result(out, lse, stats)

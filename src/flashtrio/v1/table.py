@@ -1,0 +1,33 @@
+"""v1's tiles, by tile width. Key blocks are as large as the chip allows: each costs one pass over Q and O."""
+
+from ..tiles.table import Tiles, tile_width
+
+HOPPER_FORWARD = {
+    64: Tiles(block_q=64, block_k=256, warps=4, stages=2),
+    128: Tiles(block_q=64, block_k=128, warps=4, stages=2),
+    256: Tiles(block_q=64, block_k=64, warps=4, stages=1),
+}
+HOPPER_BACKWARD = {
+    64: Tiles(block_q=64, block_k=128, warps=8, stages=2),
+    128: Tiles(block_q=32, block_k=128, warps=8, stages=2),
+    256: Tiles(block_q=16, block_k=32, warps=8, stages=1),
+}
+# These fit the 99 KB of shared memory that every card since Ampere has.
+GENERAL_FORWARD = {
+    64: Tiles(block_q=64, block_k=128, warps=4, stages=2),
+    128: Tiles(block_q=64, block_k=64, warps=4, stages=1),
+    256: Tiles(block_q=32, block_k=32, warps=4, stages=1),
+}
+GENERAL_BACKWARD = {
+    64: Tiles(block_q=32, block_k=128, warps=8, stages=2),
+    128: Tiles(block_q=32, block_k=64, warps=8, stages=1),
+    256: Tiles(block_q=16, block_k=32, warps=8, stages=1),
+}
+
+
+def forward_tiles(head_dim: int, hopper: bool) -> Tiles:
+    return (HOPPER_FORWARD if hopper else GENERAL_FORWARD)[max(64, tile_width(head_dim))]
+
+
+def backward_tiles(head_dim: int, hopper: bool) -> Tiles:
+    return (HOPPER_BACKWARD if hopper else GENERAL_BACKWARD)[max(64, tile_width(head_dim))]

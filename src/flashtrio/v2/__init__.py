@@ -1,0 +1,1 @@
+"""FlashAttention-2 (2023) in Triton: blocks of queries in parallel, normalised once."""

@@ -1,0 +1,170 @@
+"""The backward pass of the second paper (Algorithm 2).
+
+One program owns one block of keys. It keeps dK and dV on chip, streams the queries past, and adds its share of dQ
+atomically to a float32 buffer, so the last bits of dQ vary between runs. Tiles of S, P and their gradients lie
+transposed, keys by queries, which is how the products for dK and dV take them.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..scoring import Gradients, Result, Scoring
+from ..tiles.dropout import Dropout, dropout_of, kept, with_seed_loaded
+from ..tiles.memory import Head, Strided, add_tile, by_pointer, by_tile, load_tile, store_tile
+from ..tiles.softmax import LOG2_E, matmul
+from ..tiles.table import Tiles, tile_width
+from ..tiles.target import interpreted, is_hopper
+from ..tiles.visibility import Mask, query_range, split_mask, visible_keys, visible_pairs
+from .table import backward_tiles
+
+
+@triton.jit(do_not_specialize=["heads", "seqlen_q"])
+def v2_prepare(
+    Out: Strided,
+    dOut: Strided,
+    SumdQ: Strided,
+    Lse: tl.tensor,
+    dLse: tl.tensor,
+    RowTerms: tl.tensor,
+    heads: tl.tensor,
+    seqlen_q: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK_Q: tl.constexpr,
+) -> None:
+    """Zero dQ, and write each query block's LSE and delta = rowsum(dO * O) - dLSE side by side, padded."""
+    blocks = tl.cdiv(seqlen_q, BLOCK_Q)
+    slot, row = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK_Q
+    q_head = Head(slot // heads, slot % heads, seqlen_q)
+    rows = row + tl.arange(0, BLOCK_Q)
+    o = load_tile(Out, q_head, row, BLOCK_Q, WIDTH, HEAD_DIM)
+    do = load_tile(dOut, q_head, row, BLOCK_Q, WIDTH, HEAD_DIM)
+    lse = tl.load(Lse + slot.to(tl.int64) * seqlen_q + rows, rows < seqlen_q, other=float("-inf"))
+    delta = tl.sum(do.to(tl.float32) * o.to(tl.float32), 1)
+    if dLse is not None:
+        delta -= tl.load(dLse + slot.to(tl.int64) * seqlen_q + rows, rows < seqlen_q, other=0.0)
+    terms = RowTerms + tl.program_id(0).to(tl.int64) * 2 * BLOCK_Q + tl.arange(0, BLOCK_Q)
+    tl.store(terms, tl.where(lse == float("-inf"), float("inf"), lse))  # +inf makes all of a row's weights 0
+    tl.store(terms + BLOCK_Q, delta)
+    store_tile(SumdQ, q_head, row, tl.zeros((BLOCK_Q, WIDTH), tl.float32), HEAD_DIM)
+
+
+@triton.jit(do_not_specialize=["kv_heads", "seqlen_q", "seqlen_k"])
+def v2_backward(
+    Q: Strided,
+    K: Strided,
+    V: Strided,
+    dOut: Strided,
+    SumdQ: Strided,
+    dK: Strided,
+    dV: Strided,
+    RowTerms: tl.tensor,
+    key_mask: Mask,
+    pair_mask: Mask,
+    dropout: Dropout,
+    scale: tl.tensor,
+    kv_heads: tl.tensor,
+    group: tl.tensor,
+    seqlen_q: tl.tensor,
+    seqlen_k: tl.tensor,
+    CAUSAL: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK_Q: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    DQT: tl.constexpr,
+) -> None:
+    # The grid is the outer loop.
+    blocks = tl.cdiv(seqlen_k, BLOCK_K)
+    kv_slot, col = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK_K
+    batch = kv_slot // kv_heads
+    kv_head = Head(batch, kv_slot % kv_heads, seqlen_k)
+    cols = col + tl.arange(0, BLOCK_K)[:, None]
+    k = load_tile(K, kv_head, col, BLOCK_K, WIDTH, HEAD_DIM)
+    v = load_tile(V, kv_head, col, BLOCK_K, WIDTH, HEAD_DIM)
+    dk, dv = tl.zeros((BLOCK_K, WIDTH), tl.float32), tl.zeros((BLOCK_K, WIDTH), tl.float32)
+    begin, clear = query_range(col, seqlen_q, seqlen_k, CAUSAL, BLOCK_Q, BLOCK_K)
+    if dropout is not None:
+        dropout = with_seed_loaded(dropout)
+
+    for member in range(group):
+        head, slot = kv_head.index * group + member, kv_slot.to(tl.int64) * group + member
+        q_head = Head(batch, head, seqlen_q)
+        terms = RowTerms + slot * tl.cdiv(seqlen_q, BLOCK_Q) * 2 * BLOCK_Q + tl.arange(0, BLOCK_Q)
+        keys = visible_keys(key_mask, batch, head, cols, seqlen_k)
+
+        # Inner loop, compiled twice: the blocks in plain sight, then those that the diagonal or the end cuts.
+        for EDGE in tl.static_range(2):
+            for row in range(begin if EDGE else clear, clear if EDGE else seqlen_q, BLOCK_Q):
+                q = load_tile(Q, q_head, row, BLOCK_Q, WIDTH, HEAD_DIM)
+                do = load_tile(dOut, q_head, row, BLOCK_Q, WIDTH, HEAD_DIM)
+                lse, delta = tl.load(terms + 2 * row), tl.load(terms + 2 * row + BLOCK_Q)
+
+                # Recompute S and P, and replay dropout. The scaled score is rounded before the LSE is taken from
+                # it, as the LSE itself was: a fused multiply-subtract leaves a residue that overflows at huge logits.
+                s = tl.fma(matmul(k, q.T), scale, 0.0)
+                if EDGE or key_mask is not None or pair_mask is not None:
+                    rows = row + tl.arange(0, BLOCK_Q)[None, :]
+                    pairs = visible_pairs(pair_mask, batch, head, rows, cols, seqlen_q, seqlen_k, EDGE and CAUSAL)
+                    s = tl.where(keys & pairs, s, float("-inf"))
+                p = tl.exp2((s - lse[None, :]) * LOG2_E)
+                p_kept, dp = p, matmul(v, do.T)
+                if dropout is not None:
+                    keep = kept(dropout, batch, head, row, col, BLOCK_Q, BLOCK_K).T
+                    p_kept, dp = tl.where(keep, p, 0.0), tl.where(keep, dp * dropout.keep_gain, 0.0)
+
+                ds = (p * (dp - delta[None, :])).to(q.dtype)
+                dv = matmul(p_kept, do, dv)
+                dk = matmul(ds, q, dk)
+                add_tile(SumdQ, q_head, row, matmul(k.T, ds).T if DQT else matmul(ds.T, k), HEAD_DIM)
+
+    if dropout is not None:
+        dv *= dropout.keep_gain
+    store_tile(dK, kv_head, col, dk * scale, HEAD_DIM)
+    store_tile(dV, kv_head, col, dv, HEAD_DIM)
+
+
+@triton.jit
+def v2_finish(SumdQ: tl.tensor, dQ: tl.tensor, scale: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """Scale the summed dQ and round it to the inputs' dtype."""
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(dQ + at, (tl.load(SumdQ + at, at < size) * scale).to(dQ.dtype.element_ty), at < size)
+
+
+def backward(
+    dout: Tensor,
+    dlse: Tensor | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    result: Result,
+    scoring: Scoring,
+    tiles: Tiles | None = None,
+) -> Gradients:
+    batch, seqlen_q, heads, head_dim = q.shape
+    _, seqlen_k, kv_heads, _ = k.shape
+    tiles = tiles or backward_tiles(head_dim, q.dtype, is_hopper())
+    width, query_blocks = tile_width(head_dim), batch * heads * triton.cdiv(seqlen_q, tiles.block_q)
+    dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
+    sum_dq = q.new_empty(q.shape, dtype=torch.float32)
+    row_terms = q.new_empty((query_blocks, 2, tiles.block_q), dtype=torch.float32)
+    if dout.stride(3) != 1:
+        dout = dout.contiguous()
+
+    v2_prepare[(query_blocks,)](
+        *map(by_pointer, (result.out, dout, sum_dq)), result.lse, dlse, row_terms,
+        heads, seqlen_q, head_dim, width, tiles.block_q, num_warps=8,
+    )  # fmt: skip
+    v2_backward[(batch * kv_heads * triton.cdiv(seqlen_k, tiles.block_k),)](
+        by_tile(q, tiles.block_q), by_tile(k, tiles.block_k), by_tile(v, tiles.block_k), by_tile(dout, tiles.block_q),
+        by_pointer(sum_dq) if interpreted() or tiles.x & 2 else by_tile(sum_dq, tiles.block_q),  # the interpreter has no TMA adds
+        by_tile(dk, tiles.block_k), by_tile(dv, tiles.block_k),
+        row_terms, *split_mask(scoring.mask), dropout_of(scoring), scoring.scale,
+        kv_heads, heads // kv_heads, seqlen_q, seqlen_k,
+        scoring.causal, head_dim, width, tiles.block_q, tiles.block_k, tiles.x & 1,
+        num_warps=tiles.warps, num_stages=tiles.stages,
+    )  # fmt: skip
+    v2_finish[(triton.cdiv(dq.numel(), 2048),)](sum_dq, dq, scoring.scale, dq.numel(), 2048)
+    return dq, dk, dv

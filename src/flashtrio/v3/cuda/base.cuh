@@ -1,0 +1,48 @@
+// Types and the warp-level instructions. NVRTC compiles these sources without any CUDA header.
+#pragma once
+#include "variant.cuh"  // written by v3/source.py: HEAD_DIM, BLOCK_K, CONSUMERS and the other choices
+
+using u32 = unsigned;
+using u64 = unsigned long long;
+#define INLINE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
+
+// In shared memory a tile is cut into slabs of 64 channels: rows of 128 bytes, swizzled in groups of eight.
+constexpr int SLAB_CHANNELS = 64, SLAB_ROW_BYTES = 128, SLABS = HEAD_DIM / SLAB_CHANNELS;
+constexpr int CONSUMER_ROWS = 64, BLOCK_Q = CONSUMERS * CONSUMER_ROWS;
+
+INLINE float minus_infinity() { return __int_as_float(0xff800000); }
+INLINE int lane() { return threadIdx.x % 32; }
+INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// Tells the compiler that a value is the same across the warp, so that it can live in a uniform register.
+INLINE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
+// True in one lane of a converged warp, the same lane each time.
+INLINE bool elected() {
+  u32 chosen;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(chosen));
+  return chosen;
+}
+
+INLINE float exp2_fast(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Rounds two floats to the inputs' dtype, in one register.
+INLINE u32 pack(float low, float high) {
+  u32 pair;
+  asm("cvt.rn." ELEMENT "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// Stores four 8 x 8 matrices from the accumulator layout. Lane i gives the address of row i % 8 of matrix i / 8.
+INLINE void store_matrices(u32 address, const u32* pairs) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               :: "r"(address), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
+}
+
+template <int COUNT> INLINE void shrink_registers_to() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(COUNT)); }
+template <int COUNT> INLINE void grow_registers_to() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(COUNT)); }

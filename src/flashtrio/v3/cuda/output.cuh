@@ -1,0 +1,57 @@
+// Writing a warp's 16 finished rows to HBM, without waiting for them to arrive.
+#pragma once
+#include "schedule.cuh"
+
+// One warp's room in shared memory for rows on their way out.
+struct alignas(1024) Staging { char slab[16 * SLAB_ROW_BYTES]; };
+
+struct Output {
+  TensorMap map;
+  uint4* out;  // contiguous (batch, seqlen_q, heads, HEAD_DIM)
+  float* lse;  // contiguous (batch, heads, seqlen_q)
+
+  INLINE void store_lse(const float (&value)[2], Corner at, const Schedule& sizes) const {
+    const int row = at.row + lane() / 4 + lane() % 2 * 8;
+    if (lane() % 4 < 2 && row < sizes.seqlen_q)
+      lse[u64(at.batch * sizes.heads + at.head) * sizes.seqlen_q + row] = lane() % 2 ? value[1] : value[0];
+  }
+
+  // Through shared memory and TMA, a slab at a time.
+  INLINE void store_staged(const Packed<HEAD_DIM>& o, Corner at, Staging* staging) const {
+    UNROLL for (int slab = 0; slab < SLABS; ++slab) {
+      const u32 buffer = shared_address(staging + slab % max(OUT_STAGES, 1));
+      await_stores<OUT_STAGES ? OUT_STAGES - 1 : 0>();
+      __syncwarp();
+      UNROLL for (int i = 0; i < 4; ++i) {
+        const int swizzled = (2 * i + lane() / 16) ^ lane() % 8;
+        store_matrices(buffer + lane() % 16 * SLAB_ROW_BYTES + swizzled * 16, o.at + 16 * slab + 4 * i);
+      }
+      publish_to_async_units();
+      __syncwarp();
+      store_slab(map, at, slab, buffer);
+    }
+  }
+
+  // From registers, for tiles that leave no shared memory over. Four lanes first transpose their 4 x 4 words, so
+  // that each stores 16 adjacent bytes.
+  INLINE void store_direct(const Packed<HEAD_DIM>& o, Corner at, const Schedule& sizes) const {
+    UNROLL for (int r = 0; r < 2; ++r) {
+      const int row = at.row + 8 * r + lane() / 4;
+      uint4* target = out + ((u64(at.batch) * sizes.seqlen_q + row) * sizes.heads + at.head) * (HEAD_DIM / 8) + lane() % 4;
+      UNROLL for (int chunk = 0; chunk < HEAD_DIM / 8; chunk += 4) {
+        u32 word[4];
+        UNROLL for (int i = 0; i < 4; ++i) word[i] = o.at[2 * (chunk + i) + r];
+        UNROLL for (int bit = 1; bit < 4; bit *= 2)
+          UNROLL for (int i = 0; i < 4; ++i) {
+            if (i & bit) continue;
+            const bool upper = lane() & bit;
+            const u32 received = __shfl_xor_sync(~0u, upper ? word[i] : word[i | bit], bit);
+            word[i] = upper ? received : word[i];
+            word[i | bit] = upper ? word[i | bit] : received;
+          }
+        if (row < sizes.seqlen_q) target[chunk] = {word[0], word[1], word[2], word[3]};
+      }
+    }
+    __syncwarp();
+  }
+};

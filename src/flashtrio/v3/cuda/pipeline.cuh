@@ -1,0 +1,84 @@
+// Barriers: a circular buffer between producer and consumers, and turns among the consumers.
+#pragma once
+#include "base.cuh"
+
+struct Barrier {
+  u64 state;
+
+  INLINE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+  INLINE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(shared_address(this)) : "memory");
+  }
+  INLINE void arrive_once_per_warp() {
+    asm volatile("{.reg .pred first; setp.eq.u32 first, %1, 0; @first mbarrier.arrive.shared::cta.b64 _, [%0];}"
+                 :: "r"(shared_address(this)), "r"(lane()) : "memory");
+  }
+  // Arrives, and holds the barrier shut until TMA has delivered this many bytes.
+  INLINE void expect(u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+                 :: "r"(shared_address(this)), "r"(bytes) : "memory");
+  }
+  // Each failed try sleeps in hardware. After 2^26 of them a store to address 0 ends the kernel with an error,
+  // rather than hang the GPU. With `trap`, ptxas would hold the consumers to the registers they were launched with.
+  INLINE void wait(u32 parity) {
+    asm volatile(
+        "{.reg .pred done, again; .reg .u32 tries;\n"
+        "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@done bra DONE;\n"
+        "mov.u32 tries, 0;\n"
+        "RETRY: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "add.u32 tries, tries, 1;\n"
+        "setp.lt.and.u32 again, tries, 0x4000000, !done;\n"
+        "@again bra RETRY;\n"
+        "@!done st.global.u32 [%2], tries;\n"
+        "DONE:}"
+        :: "r"(shared_address(this)), "r"(parity), "l"(u64(0)) : "memory");
+  }
+};
+
+// Makes ordinary writes to shared memory visible to TMA and the tensor cores.
+INLINE void publish_to_async_units() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// A position in a circular buffer. Each end keeps its own; the parity flips on every lap.
+template <int SLOTS> struct Cursor {
+  u32 slot = 0, parity = 0;
+
+  INLINE void advance() {
+    if (++slot == SLOTS) slot = 0, parity ^= 1;
+  }
+};
+
+// The barriers of a circular buffer. The producer acquires a slot and has TMA fill it; readers await and release it.
+template <int SLOTS> struct Ring {
+  Barrier filled[SLOTS], drained[SLOTS];
+
+  INLINE void init(int reading_warps) {
+    for (int slot = 0; slot < SLOTS; ++slot) filled[slot].init(1), drained[slot].init(reading_warps);
+  }
+  INLINE Barrier& acquire(Cursor<SLOTS> at) {
+    drained[at.slot].wait(at.parity ^ 1);  // passes at once on the first lap
+    return filled[at.slot];
+  }
+  INLINE void await(Cursor<SLOTS> at) { filled[at.slot].wait(at.parity); }
+  INLINE void release(Cursor<SLOTS>& at) { drained[at.slot].arrive_once_per_warp(), at.advance(); }
+};
+
+// Ping-pong: consumers issue their matmuls in turn, so that one's softmax falls under another's matmuls.
+struct Turns {
+  int consumer;
+
+  INLINE void take() const {
+    if (PINGPONG) asm volatile("bar.sync %0, 256;" :: "r"(1 + consumer) : "memory");
+  }
+  INLINE void pass() const {
+    if (PINGPONG) asm volatile("bar.arrive %0, 256;" :: "r"(consumer == CONSUMERS - 1 ? 1 : 2 + consumer) : "memory");
+  }
+  INLINE void open() const {
+    if (consumer == CONSUMERS - 1) pass();
+  }
+  INLINE void close() const {
+    if (consumer == 0) take();
+  }
+};

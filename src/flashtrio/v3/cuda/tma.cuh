@@ -1,0 +1,39 @@
+// The tensor memory accelerator: one thread asks for a tile, and the hardware moves it.
+// Rows past the end of a sequence read as zero and are never written.
+#pragma once
+#include "pipeline.cuh"
+
+struct alignas(64) TensorMap { u64 opaque[16]; };
+struct Corner { int batch, head, row; };
+
+template <int ROWS> struct alignas(1024) SharedTile {
+  char slab[SLABS][ROWS * SLAB_ROW_BYTES];
+};
+
+template <int ROWS> INLINE void load_tile(SharedTile<ROWS>& tile, const TensorMap& map, Corner at, Barrier& filled) {
+  filled.expect(sizeof(tile));
+  UNROLL for (int slab = 0; slab < SLABS; ++slab)
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2, %3, %4, %5}], [%6];"
+                 :: "r"(shared_address(tile.slab[slab])), "l"(&map), "r"(slab * SLAB_CHANNELS), "r"(at.row),
+                    "r"(at.head), "r"(at.batch), "r"(shared_address(&filled)) : "memory");
+}
+
+INLINE void prefetch_to_l2(const TensorMap& map, Corner at) {
+  UNROLL for (int slab = 0; slab < SLABS; ++slab)
+    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
+                 :: "l"(&map), "r"(slab * SLAB_CHANNELS), "r"(at.row), "r"(at.head), "r"(at.batch) : "memory");
+}
+
+// The whole warp calls this, and one lane acts. A branch on the lane would cost the caller its uniform registers.
+INLINE void store_slab(const TensorMap& map, Corner at, int slab, u32 source) {
+  asm volatile("{.reg .pred chosen; elect.sync _|chosen, 0xffffffff;\n"
+               "@chosen cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];\n"
+               "cp.async.bulk.commit_group;}"
+               :: "l"(&map), "r"(slab * SLAB_CHANNELS), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(source) : "memory");
+}
+
+// Waits until all but the latest PENDING of this thread's stores have left shared memory.
+template <int PENDING> INLINE void await_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" :: "n"(PENDING) : "memory");
+}

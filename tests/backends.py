@@ -1,0 +1,43 @@
+"""Which versions this machine can test. Cases are written once and parametrised with these."""
+
+import os
+
+import pytest
+import torch
+
+from flashtrio.api.platform import installed, interpreter_fault
+
+GPU = torch.cuda.is_available()
+DEVICE = "cuda" if GPU else "cpu"
+CAPABILITY = torch.cuda.get_device_capability() if GPU else (0, 0)
+HALVES = [torch.float16, torch.bfloat16]
+
+
+def needs_package(present, reason):
+    """In CI these tests run regardless, so a missing package fails the run."""
+    return pytest.mark.skipif(not present and not os.environ.get("CI"), reason=reason)
+
+
+needs_gpu = pytest.mark.skipif(not GPU, reason="needs a CUDA GPU")
+needs_hopper = pytest.mark.skipif(CAPABILITY != (9, 0), reason="needs a Hopper GPU")
+needs_nvrtc = needs_package(installed("cuda.bindings"), "needs cuda-bindings and NVRTC")
+needs_triton = needs_package(installed("triton"), "needs Triton")
+runs_triton = needs_package(
+    installed("triton") and (CAPABILITY >= (8, 0) if GPU else not interpreter_fault()),
+    "needs Triton, with a GPU from Ampere on or a working interpreter",
+)
+
+PORTABLE = pytest.param("portable", id="portable")
+V1 = pytest.param(1, id="v1", marks=runs_triton)
+V2 = pytest.param(2, id="v2", marks=runs_triton)
+V3 = pytest.param(3, id="v3", marks=needs_hopper)
+
+every_version = pytest.mark.parametrize("version", [PORTABLE, V1, V2, V3])
+general_versions = pytest.mark.parametrize("version", [PORTABLE, V1, V2])  # any head dim, mask and dropout
+both_halves = pytest.mark.parametrize("dtype", HALVES, ids=["fp16", "bf16"])
+causal_or_not = pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
+
+
+def needs_memory(gigabytes):
+    enough = GPU and torch.cuda.get_device_properties(0).total_memory >= gigabytes * 1e9
+    return pytest.mark.skipif(not enough, reason=f"needs a GPU with {gigabytes} GB")

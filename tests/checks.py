@@ -1,0 +1,89 @@
+"""Inputs, and the accuracy rule that every kernel is held to."""
+
+import contextlib
+from functools import partial
+
+import torch
+from backends import DEVICE
+
+import flashtrio
+from flashtrio.portable.dropout import kept
+from flashtrio.reference import exact_attention, standard_attention
+from flashtrio.scoring import Scoring
+
+
+def inputs(seqlen_q, seqlen_k, head_dim=64, dtype=torch.float16, batch=2, heads=2, kv_heads=None, spread=1.0):
+    """Random q, k and v, each followed by rows of NaN that a kernel must never let into its result."""
+    tensors = []
+    for seqlen, count in ((seqlen_q, heads), (seqlen_k, kv_heads or heads), (seqlen_k, kv_heads or heads)):
+        padded = torch.full((batch, seqlen + 3, count, head_dim), torch.nan, dtype=dtype, device=DEVICE)
+        tensors.append(padded[:, :seqlen].normal_(0, spread))
+    return tensors
+
+
+def filled(seqlen, value, dtype=torch.float16):
+    return torch.full((1, seqlen, 1, 64), value, dtype=dtype, device=DEVICE)
+
+
+def ramp(seqlen, dtype=torch.float16):
+    """v[j] = j + 1, so that with equal scores the output is the mean of the visible j + 1."""
+    return filled(seqlen, 1, dtype).cumsum(1).to(dtype)
+
+
+def leaves(*tensors):
+    return [x.detach().requires_grad_() for x in tensors]
+
+
+@contextlib.contextmanager
+def fresh_memory_is_nan():
+    """In this mode torch.empty fills with NaN, which exposes anything that a kernel leaves unwritten."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def everything(attend, q, k, v, dout, dlse=None):
+    """The output, the LSE and the three gradients, by name."""
+    q, k, v = leaves(q, k, v)
+    out, lse = attend(q, k, v, return_lse=True)
+    outputs, seeds = ([out], [dout]) if dlse is None else ([out, lse], [dout, dlse])
+    grads = torch.autograd.grad(outputs, (q, k, v), [s.to(o.dtype) for s, o in zip(seeds, outputs, strict=True)])
+    return dict(zip(("out", "lse", "dq", "dk", "dv"), (out.detach(), lse.detach(), *grads), strict=True))
+
+
+def assert_within_rule(name, got, standard, exact):
+    """At most twice standard attention's largest error (gradients: three times), plus one rounding."""
+    assert got.shape == exact.shape, name
+    assert got.dtype == standard.dtype, name
+    finite = exact.isfinite()
+    assert torch.equal(got.isfinite(), finite), f"{name}: the non-finite values lie elsewhere"
+    if finite.any():
+        factor = 2 if name == "out" else 3 if got.shape[-1] >= 8 else 5
+        error, baseline = ((x.double() - exact)[finite].abs().max().item() for x in (got, standard))
+        allowed = factor * baseline + torch.finfo(got.dtype).eps * max(1, exact[finite].abs().max().item())
+        assert error <= allowed, f"{name}: error {error:.3g}, allowed {allowed:.3g}"
+
+
+def next_dropout_choice(q, k, dropout_p):
+    """What the next call with dropout will keep. The generator is left where it was."""
+    with torch.random.fork_rng(devices=[q.device] if q.is_cuda else []):
+        scoring = Scoring(1.0, dropout_p=dropout_p, seed=torch.randint(2**63 - 1, (1,), device=q.device))
+    return kept(scoring, q.shape[0], q.shape[2], range(q.shape[1]), range(k.shape[1]))
+
+
+def check(version, q, k, v, *, through_lse=False, **options):
+    """Hold the output, the LSE and the gradients to the rule. Returns ours, and the exact ones."""
+    dout = torch.randn(*q.shape[:3], v.shape[3], device=q.device).to(q.dtype)
+    dlse = torch.randn_like(dout[..., 0]).transpose(1, 2) if through_lse else None
+    keep = next_dropout_choice(q, k, options["dropout_p"]) if options.get("dropout_p") else None
+    with fresh_memory_is_nan():
+        got = everything(partial(flashtrio.attention, version=version, **options), q, k, v, dout, dlse)
+    standard = everything(partial(standard_attention, keep=keep, **options), q, k, v, dout, dlse)
+    exact = everything(partial(exact_attention, keep=keep, **options), q.double(), k.double(), v.double(), dout, dlse)
+    for name in ("out", "dq", "dk", "dv"):
+        assert_within_rule(name, got[name], standard[name], exact[name])
+    assert got["lse"].dtype == torch.float32
+    torch.testing.assert_close(got["lse"].double(), exact["lse"], rtol=1e-5, atol=1e-4, equal_nan=True)
+    return got, exact

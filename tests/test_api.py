@@ -1,0 +1,87 @@
+"""Argument checks, and the choice of version."""
+
+import pytest
+import torch
+from backends import CAPABILITY, DEVICE, GPU, needs_hopper, runs_triton
+from checks import inputs, leaves
+
+import flashtrio
+
+
+def zeros(*shape, **options):
+    return torch.zeros(shape, **{"dtype": torch.float16, "device": DEVICE} | options)
+
+
+BAD_ARGUMENTS = [
+    (lambda: {"q": [1.0]}, TypeError, "q must be a torch.Tensor, got list"),
+    (lambda: {"k": zeros(2, 6, 64)}, ValueError, r"k must have shape \(batch, seqlen, heads, head_dim\), got \(2, 6, 64\)"),
+    (lambda: {"k": zeros(2, 6, 2, 64).to_sparse()}, TypeError, "k must be a dense tensor"),
+    (lambda: {"q": zeros(2, 5, 4, 64, dtype=torch.int32)}, TypeError, "q must be float16, .* got torch.int32"),
+    (lambda: {"v": zeros(2, 6, 2, 64, dtype=torch.float32)}, TypeError, "v must have q's dtype, torch.float16, got"),
+    (lambda: {"k": zeros(2, 6, 2, 64, device="meta")}, ValueError, "k must be on q's device, .* got meta"),
+    (lambda: {"q": zeros(3, 5, 4, 64)}, ValueError, "k must have q's batch size, 3, got 2"),
+    (lambda: {"q": zeros(2, 5, 4, 32)}, ValueError, "k must have q's head dim, 32, got 64"),
+    (lambda: {"q": zeros(2, 5, 4, 0)}, ValueError, "q must have a head dim of at least 1"),
+    (lambda: {"q": zeros(2, 5, 3, 64)}, ValueError, "k's number of heads must divide q's 3, got 2"),
+    (lambda: {"q": zeros(2, 1, 4, 64).expand(2, 2**30 + 1, 4, 64)}, ValueError, "q may have at most 1073741824 tokens"),
+    (lambda: {"v": zeros(2, 7, 2, 64)}, ValueError, r"v must have k's \(batch, seqlen, heads\), \(2, 6, 2\), got"),
+    (lambda: {"causal": "no"}, TypeError, "causal must be True or False, got 'no'"),
+    (lambda: {"return_lse": None}, TypeError, "return_lse must be True or False"),
+    (lambda: {"scale": torch.tensor(1.0)}, TypeError, "scale must be a Python number, got Tensor"),
+    (lambda: {"scale": torch.nan}, ValueError, "scale must be finite"),
+    (lambda: {"scale": 1e-50}, ValueError, "scale must be 0 or between"),
+    (lambda: {"dropout_p": 1}, ValueError, "dropout_p must be at least 0 and below 1, got 1"),
+    (lambda: {"dropout_p": -0.1}, ValueError, "dropout_p must be at least 0"),
+    (lambda: {"dropout_p": True}, TypeError, "dropout_p must be a Python number, got bool"),
+    (lambda: {"mask": zeros(5, 6)}, TypeError, "mask must be torch.bool, .* got torch.float16"),
+    (lambda: {"mask": zeros(2, 6, dtype=torch.bool)}, ValueError, r"mask must broadcast to .*\(2, 4, 5, 6\), got \(2, 6\)"),
+    (lambda: {"mask": zeros(1, 1, 1, 1, 6, dtype=torch.bool)}, ValueError, "mask must broadcast"),
+    (lambda: {"mask": zeros(6, dtype=torch.bool, device="meta")}, ValueError, "mask must be on q's device"),
+    (lambda: {"version": 4}, ValueError, "version must be None, 1, 2, 3 or 'portable', got 4"),
+    (lambda: {"version": True}, ValueError, "version must be None"),
+    (lambda: {"version": [2]}, ValueError, "version must be None"),
+    (lambda: {"version": 3, "dropout_p": 0.1}, ValueError, "version=3 cannot .* no dropout. Use .*version='portable'"),
+    (lambda: {"version": 2, "v": zeros(2, 6, 2, 32)}, ValueError, "version=2 cannot .* v's head dim to be k's, 64, not 32"),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("function", [flashtrio.attention, flashtrio.explain])
+@pytest.mark.parametrize(("change", "error", "message"), BAD_ARGUMENTS, ids=[case[2][:30] for case in BAD_ARGUMENTS])
+def test_bad_arguments_are_named(function, change, error, message):
+    with pytest.raises(error, match=message):
+        function(**{"q": zeros(2, 5, 4, 64), "k": zeros(2, 6, 2, 64), "v": zeros(2, 6, 2, 64)} | change())
+
+
+@runs_triton
+def test_a_refusal_names_the_versions_that_would_work():
+    with pytest.raises(ValueError, match=r"not torch\.float32\. Use version=2 or version='portable'$"):
+        flashtrio.attention(*inputs(4, 4, dtype=torch.float32), version=1)
+
+
+def test_a_cpu_gets_portable():
+    text = flashtrio.explain(*(x.cpu() for x in inputs(4, 4)))
+    assert text.startswith("forward: portable\nbackward: portable\nnot v3: it needs a Hopper GPU")
+
+
+@needs_hopper
+def test_explain_on_hopper():
+    assert flashtrio.explain(*inputs(4, 4)) == "forward: v3\nbackward: v2 (v3 has no backward of its own)"
+    assert flashtrio.explain(*inputs(4, 4, 96)) == "forward: v2\nbackward: v2\nnot v3: it takes head dims 64, 128, 256, not 96"
+
+
+@runs_triton
+def test_deterministic_algorithms_rule_out_the_atomic_backward():
+    q, k, v = leaves(*inputs(4, 4))
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert flashtrio.explain(q, k, v).startswith("forward: v1" if GPU and CAPABILITY >= (8, 0) else "forward: portable")
+        with pytest.raises(ValueError, match="adds into dQ in no fixed order"):
+            flashtrio.attention(q, k, v, version=2)
+        with torch.no_grad():
+            assert flashtrio.explain(q, k, v, version=2).startswith("forward: v2")
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_the_public_names():
+    assert sorted(flashtrio.__all__) == ["attention", "explain"]

@@ -1,0 +1,83 @@
+"""Dropout: its random bits, and their replay in the backward pass."""
+
+import pytest
+import torch
+from backends import DEVICE, PORTABLE, V2, causal_or_not, general_versions
+from checks import check, filled, inputs, leaves, next_dropout_choice
+from torch.utils.checkpoint import checkpoint
+
+import flashtrio
+from flashtrio.portable.dropout import philox
+
+
+def revealing():
+    """With equal scores and v the identity, the output is dropout's choice."""
+    zeros = filled(64, 0).expand(2, 64, 2, 64).contiguous()
+    return leaves(zeros, zeros, torch.eye(64).to(zeros)[None, :, None].expand_as(zeros).contiguous())
+
+
+@pytest.mark.parametrize(
+    ("key", "counter", "expected"),
+    [  # known answers from the Random123 library
+        (0, [0, 0, 0, 0], [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]),
+        (-1, [0xFFFFFFFF] * 4, [0x408F276D, 0x41C83B0E, 0xA20BC7C6, 0x6D5451FD]),
+        (
+            0x299F31D0A4093822,
+            [0x243F6A88, 0x85A308D3, 0x13198A2E, 0x03707344],
+            [0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1],
+        ),
+    ],
+)
+def test_philox(key, counter, expected):
+    assert [int(word) for word in philox(torch.tensor(key), *torch.tensor(counter))] == expected
+
+
+@pytest.mark.parametrize("dropout_p", [0.001, 0.1, 0.9])
+def test_the_dropped_share_is_p_and_neighbours_are_independent(dropout_p):
+    dropped = ~next_dropout_choice(*inputs(512, 512)[:2], dropout_p)
+    noise = 5 / dropped.numel() ** 0.5
+    assert dropped.float().mean().item() == pytest.approx(dropout_p, abs=noise * dropout_p**0.5)
+    for axis, step in ((0, 1), (1, 1), (2, 1), (3, 1), (3, 8), (3, 32)):
+        both = dropped & dropped.roll(step, axis)
+        assert both.float().mean().item() == pytest.approx(dropout_p**2, abs=2 * noise * dropout_p)
+
+
+@general_versions
+@causal_or_not
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+def test_accuracy_with_a_padding_mask(version, causal, head_dim):
+    mask = torch.arange(290, device=DEVICE) < torch.tensor([290, 261], device=DEVICE)[:, None, None, None]
+    check(version, *inputs(130, 290, head_dim, kv_heads=1), causal=causal, mask=mask, dropout_p=0.2)
+
+
+@pytest.mark.parametrize("version", [PORTABLE, V2])
+def test_accuracy_in_float32(version):
+    check(version, *inputs(40, 70, 32, torch.float32), dropout_p=0.5)
+
+
+@general_versions
+def test_the_choice_follows_torchs_generator(version):
+    def draw():
+        return flashtrio.attention(*revealing(), dropout_p=0.5, version=version)
+
+    torch.manual_seed(7)
+    first, second = draw(), draw()
+    torch.manual_seed(7)
+    assert torch.equal(draw(), first)
+    assert not torch.equal(first, second)
+    assert not torch.equal(first[0], first[1])
+    assert not torch.equal(first[:, :, 0], first[:, :, 1])
+    assert first.unique().tolist() == [0, 1 / 32]
+
+
+@general_versions
+@pytest.mark.parametrize("reentrant", [None, False, True], ids=["eager", "checkpoint", "reentrant"])
+def test_the_backward_replays_the_forwards_choice(version, reentrant):
+    def attend(q, k, v):
+        return flashtrio.attention(q, k, v, dropout_p=0.5, version=version)
+
+    q, k, v = revealing()
+    out = attend(q, k, v) if reentrant is None else checkpoint(attend, q, k, v, use_reentrant=reentrant)
+    dout = torch.randn_like(out)
+    out.backward(dout)
+    torch.testing.assert_close(v.grad, torch.einsum("bihj,bihd->bjhd", out.float(), dout.float()).half())

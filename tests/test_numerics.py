@@ -1,0 +1,78 @@
+"""Values at which attention kernels are known to overflow, underflow or lose a NaN."""
+
+from functools import partial
+
+import pytest
+import torch
+from backends import both_halves, every_version
+from checks import check, everything, filled, inputs, leaves, ramp
+
+import flashtrio
+
+
+@every_version
+@pytest.mark.parametrize("scale", [0.0, -1.0])
+def test_scale_of_zero_or_below(version, scale):
+    out = flashtrio.attention(filled(4, 0), filled(4, 0), ramp(4), causal=True, scale=scale, version=version)
+    assert out[0, :, 0, 0].tolist() == [1, 1.5, 2, 2.5]
+    check(version, *inputs(200, 200), causal=True, scale=scale / 8)
+
+
+@every_version
+@pytest.mark.parametrize("seqlen", [1, 128, 300])
+def test_huge_equal_logits(version, seqlen):
+    x = filled(seqlen, 133120, torch.bfloat16)
+    got = everything(partial(flashtrio.attention, version=version), x, x, x, torch.ones_like(x))
+    assert torch.equal(got["out"], x)
+    assert all(value.isfinite().all() for value in got.values())
+
+
+@every_version
+@pytest.mark.parametrize("size", [50, 700, 5e3, 1e5, 1e12])
+def test_huge_logits_pick_the_largest(version, size):
+    """Query i is key i, scaled up until the softmax is one-hot. Neither factor is a power of two."""
+    _, k, v = inputs(200, 200, dtype=torch.bfloat16, batch=1)
+    k, dout = k.sign() * size, torch.randn_like(v)
+    got = everything(partial(flashtrio.attention, scale=0.1, version=version), k, k, v, dout)
+    torch.testing.assert_close(got["out"], v)
+    torch.testing.assert_close(got["dv"], dout)
+
+
+@every_version
+@both_halves
+@pytest.mark.parametrize(("seqlen_q", "seqlen_k"), [(5, 1), (1, 128), (5, 129)])
+def test_very_negative_lse(version, dtype, seqlen_q, seqlen_k):
+    q, k, v = filled(seqlen_q, 4, dtype), filled(seqlen_k, -4, dtype), filled(seqlen_k, 2, dtype)
+    got = everything(partial(flashtrio.attention, version=version), q, k, v, torch.ones_like(q))
+    assert torch.equal(got["out"], torch.full_like(q, 2))
+    torch.testing.assert_close(got["lse"], torch.full_like(got["lse"], seqlen_k).log() - 128)
+    torch.testing.assert_close(got["dv"], torch.full_like(v, seqlen_q / seqlen_k))
+    assert not got["dq"].any()
+    assert not got["dk"].any()
+
+
+@every_version
+def test_wide_inputs(version):
+    """Standard attention is poor here, so the rule alone would allow too much."""
+    got, exact = check(version, *inputs(1024, 1024, 128, batch=1, heads=1, spread=3), causal=True)
+    for name in ("out", "dq", "dk", "dv"):
+        assert (got[name] - exact[name]).norm() < 2e-3 * exact[name].norm(), name
+
+
+@every_version
+def test_a_loss_on_the_lse_alone(version):
+    q, k, v = leaves(filled(4, 0), filled(8, 1), ramp(8))
+    flashtrio.attention(q, k, v, return_lse=True, version=version)[1].sum().backward()
+    assert torch.equal(q.grad, torch.full_like(q, 0.125))
+    assert not k.grad.any()
+    assert not v.grad.any()
+
+
+@every_version
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("poisoned", [0, 1, 2], ids=["q", "k", "v"])
+def test_nan_reaches_the_results_that_depend_on_it_and_no_others(version, poisoned):
+    tensors = inputs(70, 140)
+    tensors[poisoned][1, 50, 1, 7] = torch.nan
+    got, _ = check(version, *tensors)
+    assert got["out"][1, :, 1].isnan().any()
