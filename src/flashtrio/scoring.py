@@ -18,8 +18,8 @@ class Scoring:
 
     @property
     def drop_below(self) -> int:
-        """A weight is dropped when its 16 random bits are below this number."""
-        return min(round(self.dropout_p * 2**16), 2**16 - 1)
+        """A weight is dropped when its 31 random bits are below this number."""
+        return min(round(self.dropout_p * 2**31), 2**31 - 1)
 
     @property
     def keep_gain(self) -> float:
@@ -32,7 +32,7 @@ class Result(NamedTuple):
 
     out: Tensor  # (batch, seqlen_q, heads, head_dim)
     lse: Tensor  # (batch, heads, seqlen_q)
-    stats: Tensor  # (batch, heads, 2, seqlen_q): row maximum and row sum. Empty where only the LSE is saved
+    stats: Tensor  # (batch, heads, 2, seqlen_q): row maximum and log of the row sum. Empty where only the LSE is saved
 
 
 Gradients = tuple[Tensor, Tensor, Tensor]

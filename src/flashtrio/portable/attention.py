@@ -28,7 +28,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Result:
 
     lse = (m + l.log()).flatten(1, 2).squeeze(-1)
     l.masked_fill_(l == 0, 1)
-    stats = torch.cat([_finite(m), l], dim=-1).flatten(1, 2).mT.contiguous()
+    stats = torch.cat([_finite(m), l.log()], dim=-1).flatten(1, 2).mT.contiguous()
     return Result(_by_head(o.mul_(scoring.keep_gain / l), dtype), lse, stats)
 
 
@@ -37,7 +37,7 @@ def backward(
 ) -> Gradients:
     dtype, kv_heads = q.dtype, k.shape[2]
     do, o, q, k, v = (_by_group(x, kv_heads) for x in (dout, result.out, q, k, v))
-    m, l = result.stats.unflatten(1, (kv_heads, -1)).mT.split(1, dim=-1)
+    m, log_l = result.stats.unflatten(1, (kv_heads, -1)).mT.split(1, dim=-1)
     delta = (do * o).sum(-1, keepdim=True)
     if dlse is not None:
         delta -= dlse.reshape(delta.shape)
@@ -45,7 +45,7 @@ def backward(
     dq, dk, dv = (torch.zeros_like(x) for x in (q, k, v))
 
     for i, j, s, keep in _score_tiles(q, k, scoring):
-        p = s.sub_(m[i]).exp_().div_(l[i])
+        p = s.sub_(m[i]).sub_(log_l[i]).exp_()
         dv[j].add_(((p if keep is None else p * keep).mT @ do[i]).sum(2, keepdim=True))
         dp = do[i] @ v[j].mT
         ds = (dp if keep is None else dp.mul_(keep)).sub_(delta[i]).mul_(p)

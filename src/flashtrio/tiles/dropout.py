@@ -1,4 +1,4 @@
-"""Dropout's choice for one tile, drawn on chip. `portable/dropout.py` defines which bits go to which key."""
+"""Dropout's choice for one tile, drawn on chip. `portable/dropout.py` defines which bits go to which weight."""
 
 from typing import Any, NamedTuple
 
@@ -24,7 +24,7 @@ def with_seed_loaded(dropout: Dropout) -> Dropout:
 
 
 @triton.jit
-def kept(
+def dropout_factor(
     dropout: Dropout,
     batch: tl.tensor,
     head: tl.tensor,
@@ -33,10 +33,11 @@ def kept(
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    """Boolean (BLOCK_Q, BLOCK_K) for the tile whose corner is (row, col)."""
-    groups = col // 8 + tl.arange(0, BLOCK_K // 8)[None, :]
-    groups, rows = tl.broadcast(groups, row + tl.arange(0, BLOCK_Q)[:, None])
-    w0, w1, w2, w3 = tl.philox(dropout.seed, groups, rows, head, batch)
-    words = tl.join(tl.join(w0, w2), tl.join(w1, w3))
-    keep = tl.join(words << 16, words) >= tl.cast(dropout.drop_below, tl.uint32) << 16
-    return keep.reshape(BLOCK_Q, BLOCK_K // 32, 4, 4, 2).permute(0, 1, 3, 2, 4).reshape(BLOCK_Q, BLOCK_K)
+    """For each weight of the tile whose corner is (row, col): 0 if it is dropped, else the gain."""
+    row_pairs = row // 2 + tl.arange(0, BLOCK_Q // 2)[:, None]
+    col_pairs = col // 2 + tl.arange(0, BLOCK_K // 2)[None, :]
+    row_pairs, col_pairs = tl.broadcast(row_pairs, col_pairs)
+    w0, w1, w2, w3 = tl.philox(dropout.seed, col_pairs, row_pairs, head, batch, 7)
+    words = tl.join(tl.join(w0, w2), tl.join(w1, w3)).reshape(BLOCK_Q // 16, 8, BLOCK_K // 16, 8, 2, 2)
+    words = words.permute(0, 4, 1, 2, 5, 3).reshape(BLOCK_Q, BLOCK_K)
+    return tl.where(words >= tl.cast(dropout.drop_below, tl.uint32) * 2, dropout.keep_gain, 0.0)

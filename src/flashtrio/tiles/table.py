@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 class Tiles(NamedTuple):
     block_q: int  # the papers' Br
-    block_k: int  # the papers' Bc; at least 32, the keys of one dropout draw
+    block_k: int  # the papers' Bc
     warps: int
     stages: int  # how many iterations' loads are in flight
-    x: int = 0
 
 
 def tile_width(head_dim: int) -> int:

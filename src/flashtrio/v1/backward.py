@@ -11,9 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ..scoring import Gradients, Result, Scoring
-from ..tiles.dropout import Dropout, dropout_of, kept, with_seed_loaded
+from ..tiles.dropout import Dropout, dropout_factor, dropout_of, with_seed_loaded
 from ..tiles.memory import Head, Strided, by_pointer, by_tile, load_tile, store_tile
-from ..tiles.softmax import matmul, weigh
+from ..tiles.softmax import LOG2_E, matmul
 from ..tiles.table import Tiles, tile_width
 from ..tiles.target import is_hopper
 from ..tiles.visibility import Mask, key_range, query_range, split_mask, visible_keys, visible_pairs
@@ -77,7 +77,7 @@ def v1_backward(
                 do = load_tile(dOut, q_head, row, BLOCK_Q, WIDTH, HEAD_DIM)
                 dq = tl.load(running_dq, col > 0, other=0.0)
                 m = tl.load(Stats + slot * 2 * seqlen_q + rows, rows < seqlen_q, other=0.0)
-                l = tl.load(Stats + (slot * 2 + 1) * seqlen_q + rows, rows < seqlen_q, other=1.0)
+                log2_l = tl.load(Stats + (slot * 2 + 1) * seqlen_q + rows, rows < seqlen_q, other=0.0)
                 delta = tl.sum(do.to(tl.float32) * o.to(tl.float32), 1)
                 if dLse is not None:
                     delta -= tl.load(dLse + slot * seqlen_q + rows, rows < seqlen_q, other=0.0)
@@ -85,11 +85,11 @@ def v1_backward(
                 # Recompute S and P, and replay dropout.
                 pairs = visible_pairs(pair_mask, batch, head, rows[None, :], cols[:, None], seqlen_q, seqlen_k, CAUSAL)
                 s = tl.where(keys[:, None] & pairs, matmul(k, q.T), float("-inf"))
-                p = weigh(s, m[None, :], scale) * (1 / l)[None, :]
+                p = tl.exp2((s - m[None, :]) * (scale * LOG2_E) - log2_l[None, :])
                 p_kept, dp = p, matmul(v, do.T)
                 if dropout is not None:
-                    keep = kept(dropout, batch, head, row, col, BLOCK_Q, BLOCK_K).T
-                    p_kept, dp = tl.where(keep, p, 0.0), tl.where(keep, dp * dropout.keep_gain, 0.0)
+                    factor = dropout_factor(dropout, batch, head, row, col, BLOCK_Q, BLOCK_K).T
+                    p_kept, dp = p * factor, dp * factor
 
                 ds = (p * (dp - delta[None, :])).to(q.dtype)
                 dv = matmul(p_kept, do, dv)
@@ -102,8 +102,6 @@ def v1_backward(
                 else:  # these queries see no later key
                     store_tile(dQ, q_head, row, dq * scale, HEAD_DIM)
 
-        if dropout is not None:
-            dv *= dropout.keep_gain
         store_tile(dK, kv_head, col, dk * scale, HEAD_DIM)
         store_tile(dV, kv_head, col, dv, HEAD_DIM)
         tl.debug_barrier()  # the next pass reads what other threads have just written
@@ -127,7 +125,7 @@ def backward(
     running_dq = q.new_empty((batch, heads, padded, width), dtype=torch.float32)
     v1_backward[(batch * kv_heads,)](
         by_tile(q, tiles.block_q), by_tile(k, tiles.block_k), by_tile(v, tiles.block_k),
-        by_pointer(result.out), by_tile(dout, tiles.block_q), *map(by_pointer, (dq, dk, dv)),
+        by_tile(result.out, tiles.block_q), by_tile(dout, tiles.block_q), *map(by_pointer, (dq, dk, dv)),
         result.stats, dlse, running_dq, *split_mask(scoring.mask), dropout_of(scoring), scoring.scale,
         kv_heads, heads // kv_heads, seqlen_q, seqlen_k,
         scoring.causal, head_dim, width, tiles.block_q, tiles.block_k, tiles.stages,

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..scoring import Result, Scoring
-from ..tiles.dropout import Dropout, dropout_of, kept, with_seed_loaded
+from ..tiles.dropout import Dropout, dropout_factor, dropout_of, with_seed_loaded
 from ..tiles.memory import Head, Strided, by_pointer, by_tile, load_tile, store_tile
 from ..tiles.softmax import finite, matmul, nonzero, online_softmax
 from ..tiles.table import Tiles, tile_width
@@ -77,7 +77,7 @@ def v1_forward(
             l_old = l * shrink
             l = l_old + tl.sum(p, 1)
             if dropout is not None:
-                p = tl.where(kept(dropout, batch, head, row, col, BLOCK_Q, BLOCK_K), p, 0.0)
+                p *= dropout_factor(dropout, batch, head, row, col, BLOCK_Q, BLOCK_K)
             o = matmul(p, v, o * l_old[:, None]) * (1 / nonzero(l))[:, None]
 
             _, end = key_range(row, seqlen_q, seqlen_k, CAUSAL, BLOCK_Q, BLOCK_K)
@@ -86,12 +86,10 @@ def v1_forward(
                 tl.store(new_stats + rows, m)
                 tl.store(new_stats + padded + rows, l)
             else:  # these queries see no later key
-                if dropout is not None:
-                    o *= dropout.keep_gain
                 store_tile(Out, q_head, row, o, HEAD_DIM)
                 tl.store(Lse + slot * seqlen_q + rows, m * scale + tl.log(nonzero(l)), rows < seqlen_q)
                 tl.store(Stats + slot * 2 * seqlen_q + rows, finite(m), rows < seqlen_q)
-                tl.store(Stats + (slot * 2 + 1) * seqlen_q + rows, nonzero(l), rows < seqlen_q)
+                tl.store(Stats + (slot * 2 + 1) * seqlen_q + rows, tl.log2(nonzero(l)), rows < seqlen_q)
         tl.debug_barrier()  # the next pass reads what other threads have just written
 
 

@@ -1,16 +1,16 @@
-"""v1's tiles, by tile width. Key blocks are as large as the chip allows: each costs one pass over Q and O."""
+"""v1's tiles, by tile width. Key blocks are as large as registers allow: each costs one pass over Q and O."""
 
 from ..tiles.table import Tiles, tile_width
 
 HOPPER_FORWARD = {
-    64: Tiles(block_q=64, block_k=256, warps=4, stages=2),
-    128: Tiles(block_q=64, block_k=128, warps=4, stages=2),
-    256: Tiles(block_q=64, block_k=64, warps=4, stages=1),
+    64: Tiles(block_q=64, block_k=128, warps=4, stages=3),
+    128: Tiles(block_q=64, block_k=128, warps=4, stages=1),
+    256: Tiles(block_q=32, block_k=128, warps=8, stages=1),
 }
 HOPPER_BACKWARD = {
-    64: Tiles(block_q=64, block_k=128, warps=8, stages=2),
+    64: Tiles(block_q=32, block_k=128, warps=8, stages=3),
     128: Tiles(block_q=32, block_k=128, warps=8, stages=2),
-    256: Tiles(block_q=16, block_k=32, warps=8, stages=1),
+    256: Tiles(block_q=16, block_k=64, warps=8, stages=2),
 }
 # These fit the 99 KB of shared memory that every card since Ampere has.
 GENERAL_FORWARD = {
@@ -20,7 +20,7 @@ GENERAL_FORWARD = {
 }
 GENERAL_BACKWARD = {
     64: Tiles(block_q=32, block_k=128, warps=8, stages=2),
-    128: Tiles(block_q=32, block_k=64, warps=8, stages=1),
+    128: Tiles(block_q=16, block_k=64, warps=8, stages=1),
     256: Tiles(block_q=16, block_k=32, warps=8, stages=1),
 }
 

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..scoring import Gradients, Result, Scoring
-from ..tiles.dropout import Dropout, dropout_of, kept, with_seed_loaded
+from ..tiles.dropout import Dropout, dropout_factor, dropout_of, with_seed_loaded
 from ..tiles.memory import Head, Strided, add_tile, by_pointer, by_tile, load_tile, store_tile
 from ..tiles.softmax import LOG2_E, matmul
 from ..tiles.table import Tiles, tile_width
@@ -74,7 +74,6 @@ def v2_backward(
     WIDTH: tl.constexpr,
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    DQT: tl.constexpr,
 ) -> None:
     # The grid is the outer loop.
     blocks = tl.cdiv(seqlen_k, BLOCK_K)
@@ -112,16 +111,14 @@ def v2_backward(
                 p = tl.exp2((s - lse[None, :]) * LOG2_E)
                 p_kept, dp = p, matmul(v, do.T)
                 if dropout is not None:
-                    keep = kept(dropout, batch, head, row, col, BLOCK_Q, BLOCK_K).T
-                    p_kept, dp = tl.where(keep, p, 0.0), tl.where(keep, dp * dropout.keep_gain, 0.0)
+                    factor = dropout_factor(dropout, batch, head, row, col, BLOCK_Q, BLOCK_K).T
+                    p_kept, dp = p * factor, dp * factor
 
                 ds = (p * (dp - delta[None, :])).to(q.dtype)
                 dv = matmul(p_kept, do, dv)
                 dk = matmul(ds, q, dk)
-                add_tile(SumdQ, q_head, row, matmul(k.T, ds).T if DQT else matmul(ds.T, k), HEAD_DIM)
+                add_tile(SumdQ, q_head, row, matmul(k.T, ds).T, HEAD_DIM)
 
-    if dropout is not None:
-        dv *= dropout.keep_gain
     store_tile(dK, kv_head, col, dk * scale, HEAD_DIM)
     store_tile(dV, kv_head, col, dv, HEAD_DIM)
 
@@ -159,11 +156,11 @@ def backward(
     )  # fmt: skip
     v2_backward[(batch * kv_heads * triton.cdiv(seqlen_k, tiles.block_k),)](
         by_tile(q, tiles.block_q), by_tile(k, tiles.block_k), by_tile(v, tiles.block_k), by_tile(dout, tiles.block_q),
-        by_pointer(sum_dq) if interpreted() or tiles.x & 2 else by_tile(sum_dq, tiles.block_q),  # the interpreter has no TMA adds
+        by_pointer(sum_dq) if interpreted() else by_tile(sum_dq, tiles.block_q),  # the interpreter has no TMA adds
         by_tile(dk, tiles.block_k), by_tile(dv, tiles.block_k),
         row_terms, *split_mask(scoring.mask), dropout_of(scoring), scoring.scale,
         kv_heads, heads // kv_heads, seqlen_q, seqlen_k,
-        scoring.causal, head_dim, width, tiles.block_q, tiles.block_k, tiles.x & 1,
+        scoring.causal, head_dim, width, tiles.block_q, tiles.block_k,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     v2_finish[(triton.cdiv(dq.numel(), 2048),)](sum_dq, dq, scoring.scale, dq.numel(), 2048)

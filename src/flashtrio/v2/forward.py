@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..scoring import Result, Scoring
-from ..tiles.dropout import Dropout, dropout_of, kept, with_seed_loaded
+from ..tiles.dropout import Dropout, dropout_factor, dropout_of, with_seed_loaded
 from ..tiles.memory import Head, Strided, by_tile, load_tile, store_tile
 from ..tiles.softmax import matmul, nonzero, online_softmax
 from ..tiles.table import Tiles, tile_width
@@ -68,21 +68,18 @@ def v2_forward(
             p, m, shrink = online_softmax(s, m, scale)
             l = l * shrink + tl.sum(p, 1)
             if dropout is not None:
-                p = tl.where(kept(dropout, batch, head, row, col, BLOCK_Q, BLOCK_K), p, 0.0)
+                p *= dropout_factor(dropout, batch, head, row, col, BLOCK_Q, BLOCK_K)
             o = matmul(p, v, o * shrink[:, None])
 
     # One normalisation, and one number saved for each row.
-    factor = 1 / nonzero(l)
-    if dropout is not None:
-        factor *= dropout.keep_gain
-    store_tile(Out, q_head, row, o * factor[:, None], HEAD_DIM)
+    store_tile(Out, q_head, row, o * (1 / nonzero(l))[:, None], HEAD_DIM)
     tl.store(Lse + slot.to(tl.int64) * seqlen_q + rows, m * scale + tl.log(nonzero(l)), rows < seqlen_q)
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, tiles: Tiles | None = None) -> Result:
     batch, seqlen_q, heads, head_dim = q.shape
     _, seqlen_k, kv_heads, _ = k.shape
-    tiles = tiles or forward_tiles(head_dim, q.dtype, is_hopper())
+    tiles = tiles or forward_tiles(head_dim, q.dtype, is_hopper(), scoring.mask is not None)
     out = q.new_empty(q.shape)
     lse = q.new_empty((batch, heads, seqlen_q), dtype=torch.float32)
     v2_forward[(batch * heads * triton.cdiv(seqlen_q, tiles.block_q),)](

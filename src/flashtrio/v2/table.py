@@ -7,11 +7,12 @@ from ..tiles.table import Tiles, tile_width
 HOPPER_FORWARD = {
     64: Tiles(block_q=64, block_k=64, warps=4, stages=3),
     128: Tiles(block_q=64, block_k=64, warps=4, stages=3),
-    256: Tiles(block_q=128, block_k=64, warps=8, stages=2),
+    256: Tiles(block_q=64, block_k=64, warps=4, stages=3),
 }
+HOPPER_MASKED_FORWARD_256 = Tiles(block_q=128, block_k=32, warps=8, stages=3)  # leaves shared memory for a mask
 HOPPER_BACKWARD = {
-    64: Tiles(block_q=64, block_k=64, warps=4, stages=2),
-    128: Tiles(block_q=64, block_k=128, warps=8, stages=2),
+    64: Tiles(block_q=64, block_k=64, warps=4, stages=3),
+    128: Tiles(block_q=32, block_k=64, warps=4, stages=3),
     256: Tiles(block_q=32, block_k=64, warps=8, stages=2),
 }
 # These fit the 99 KB of shared memory that every card since Ampere has.
@@ -21,17 +22,21 @@ GENERAL_FORWARD = {
     256: Tiles(block_q=64, block_k=32, warps=4, stages=2),
 }
 GENERAL_BACKWARD = {
-    64: Tiles(block_q=64, block_k=128, warps=8, stages=2),
-    128: Tiles(block_q=32, block_k=64, warps=4, stages=2),
-    256: Tiles(block_q=16, block_k=32, warps=4, stages=2),
+    64: Tiles(block_q=32, block_k=128, warps=8, stages=2),
+    128: Tiles(block_q=32, block_k=64, warps=8, stages=2),
+    256: Tiles(block_q=16, block_k=32, warps=8, stages=2),
 }
 # Float32 products run on the ordinary cores, with their operands in registers.
-FLOAT32 = Tiles(block_q=16, block_k=32, warps=8, stages=1)
+FLOAT32 = Tiles(block_q=16, block_k=16, warps=8, stages=1)
 
 
-def forward_tiles(head_dim: int, dtype: torch.dtype, hopper: bool) -> Tiles:
-    table = HOPPER_FORWARD if hopper else GENERAL_FORWARD
-    return FLOAT32 if dtype == torch.float32 else table[max(64, tile_width(head_dim))]
+def forward_tiles(head_dim: int, dtype: torch.dtype, hopper: bool, masked: bool) -> Tiles:
+    if dtype == torch.float32:
+        return FLOAT32
+    width = max(64, tile_width(head_dim))
+    if hopper and masked and width == 256:
+        return HOPPER_MASKED_FORWARD_256
+    return (HOPPER_FORWARD if hopper else GENERAL_FORWARD)[width]
 
 
 def backward_tiles(head_dim: int, dtype: torch.dtype, hopper: bool) -> Tiles:

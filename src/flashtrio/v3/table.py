@@ -14,6 +14,7 @@ class Tiles(NamedTuple):
     pingpong: bool = True
     late_rescale: bool = False  # rescale O under the next step's first matmul, not at the end of this step
     overlap: bool = True
+    x: int = 0
 
     @property
     def block_q(self) -> int:
@@ -24,5 +25,18 @@ class Tiles(NamedTuple):
         return rows * head_dim * 2 + 4 * self.consumers * self.out_stages * 2048 + 1024
 
 
+# Head dim 64 is bound by exponentials, and a third consumer keeps that unit busy.
+WIDE_64 = Tiles(consumers=3, block_k=128, q_stages=2, kv_stages=3, out_stages=1, overlap=False)
+# Short causal sequences waste less on the diagonal with smaller tiles.
+NARROW_64 = Tiles(consumers=2, block_k=128, q_stages=2, kv_stages=4, out_stages=1, pingpong=False)
+SQUARE_128 = Tiles(consumers=2, block_k=128, q_stages=2, kv_stages=2, out_stages=2)
+WIDE_256 = Tiles(consumers=2, block_k=80, q_stages=1, kv_stages=2, out_stages=0, pingpong=False)
+NARROW_256 = Tiles(consumers=2, block_k=64, q_stages=1, kv_stages=2, out_stages=2)
+
+
 def forward_tiles(head_dim: int, causal: bool, seqlen_k: int) -> Tiles:
-    return {64: Tiles(3, 128, 2, 3, 1), 128: Tiles(2, 128, 2, 2, 2), 256: Tiles(2, 80, 1, 2, 0)}[head_dim]
+    if head_dim == 64:
+        return NARROW_64 if causal and seqlen_k <= 1536 else WIDE_64
+    if head_dim == 128:
+        return SQUARE_128
+    return NARROW_256 if causal and seqlen_k <= 768 else WIDE_256

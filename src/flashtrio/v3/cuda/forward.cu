@@ -78,19 +78,21 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     return Job{job.batch, job.head, uniform(job.row) + 16 * warp, uniform(job.key_blocks)};
   };
   auto start_scores = [&] { start_product(s, shared.q[consumer][q_at.slot], shared.k[k_at.slot]); };
-  auto start_values = [&] {
+  auto start_values = [&](bool force = false) {
     if (LATE_RESCALE) o.scale_rows(softmax.shrink);
-    shared.v_ring.await(v_at);
+    if (!(X & 1) || force) shared.v_ring.await(v_at);
     start_adding_product(o, p, shared.v[v_at.slot]);
   };
   auto start_both = [&] {
     shared.k_ring.await(k_at);
-    turns.take(), start_scores(), start_values(), turns.pass();
+    if (X & 1) shared.v_ring.await(v_at);
+    if (X & 2) turns.take(), start_scores(), turns.pass(), start_values();
+    else turns.take(), start_scores(), start_values(), turns.pass();
   };
   auto weigh_scores = [&](Job job, int block) {
     s.pin();
-    shared.k_ring.release(k_at);
-    if (block == 0) shared.q_ring[consumer].release(q_at);
+    shared.k_ring.release_by_warp(k_at);
+    if (block == 0) shared.q_ring[consumer].release_by_thread(q_at);
     args.schedule.hide_unseen(s, job.row, block * BLOCK_K);
     softmax.update(s, args.scale_log2);
     s.pin();
@@ -100,7 +102,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     // the softmax that it should overlap.
     if (OVERLAP) shared.v_ring.await(v_at);
     await_matmuls<0>(), o.pin(), p.pin();
-    shared.v_ring.release(v_at);
+    shared.v_ring.release_by_warp(v_at);
   };
   auto finish_softmax = [&](Job job) {
     float lse[2];
@@ -130,7 +132,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     o.clear();
     ROLLED for (int block = job.key_blocks - 2; block >= 0; --block) {
       start_both();
-      await_matmuls<1>(), weigh_scores(job, block);
+      await_matmuls<OVERLAP ? 1 : 0>(), weigh_scores(job, block);
       await_values(), p.round(s);
       if (!LATE_RESCALE) o.scale_rows(softmax.shrink);
     }
@@ -140,14 +142,14 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     if (!next.key_blocks) break;
     start_both();
     finish_softmax(job);
-    await_matmuls<1>(), weigh_scores(next, next.key_blocks - 1);
+    await_matmuls<OVERLAP ? 1 : 0>(), weigh_scores(next, next.key_blocks - 1);
     await_values(), p.round(s);
     store_output(job);
     job = next;
   }
 
   // Drain the pipeline.
-  start_values();
+  start_values(true);
   finish_softmax(job);
   await_values();
   store_output(job);
@@ -159,7 +161,7 @@ extern "C" __global__ __launch_bounds__(128 * (1 + CONSUMERS), 1) void v3_forwar
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
   if (threadIdx.x == 0) {
-    for (auto& ring : shared.q_ring) ring.init(4);
+    for (auto& ring : shared.q_ring) ring.init(128);
     shared.k_ring.init(4 * CONSUMERS), shared.v_ring.init(4 * CONSUMERS);
     publish_to_async_units();
   }

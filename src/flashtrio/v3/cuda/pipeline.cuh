@@ -54,15 +54,17 @@ template <int SLOTS> struct Cursor {
 template <int SLOTS> struct Ring {
   Barrier filled[SLOTS], drained[SLOTS];
 
-  INLINE void init(int reading_warps) {
-    for (int slot = 0; slot < SLOTS; ++slot) filled[slot].init(1), drained[slot].init(reading_warps);
+  INLINE void init(int readers) {
+    for (int slot = 0; slot < SLOTS; ++slot) filled[slot].init(1), drained[slot].init(readers);
   }
   INLINE Barrier& acquire(Cursor<SLOTS> at) {
     drained[at.slot].wait(at.parity ^ 1);  // passes at once on the first lap
     return filled[at.slot];
   }
   INLINE void await(Cursor<SLOTS> at) { filled[at.slot].wait(at.parity); }
-  INLINE void release(Cursor<SLOTS>& at) { drained[at.slot].arrive_once_per_warp(), at.advance(); }
+  // A reader is a warp where only the tensor cores read the slot, and a thread where threads read it too.
+  INLINE void release_by_warp(Cursor<SLOTS>& at) { drained[at.slot].arrive_once_per_warp(), at.advance(); }
+  INLINE void release_by_thread(Cursor<SLOTS>& at) { drained[at.slot].arrive(), at.advance(); }
 };
 
 // Ping-pong: consumers issue their matmuls in turn, so that one's softmax falls under another's matmuls.

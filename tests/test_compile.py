@@ -1,0 +1,50 @@
+"""What the compilers say of the kernels. None of this needs a GPU."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from backends import both_halves, causal_or_not, needs_nvrtc, needs_triton
+
+from flashtrio.v3.table import HEAD_DIMS, forward_tiles
+
+SHARED_LIMIT = {80: 99 * 1024, 90: 227 * 1024}  # sm_80's tiles also serve the cards with the least shared memory
+
+
+@needs_triton
+@pytest.mark.parametrize("arch", SHARED_LIMIT)
+def test_triton_kernels_fit_the_chip(arch):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    script = Path(__file__).with_name("compile_report.py")
+    environment["PYTHONPATH"] = str(script.parents[1] / "src")
+    kernels = json.loads(subprocess.check_output([sys.executable, script, str(arch)], env=environment))
+    assert [k for k in kernels if k["shared"] > SHARED_LIMIT[arch]] == []
+
+    main = [k for k in kernels if k["kernel"].endswith("ward") and k["dtype"] == "torch.bfloat16"]
+    assert {k["kernel"] for k in main} == {"v1_forward", "v1_backward", "v2_forward", "v2_backward"}
+    assert [k for k in main if k["matmul"] is None] == []
+    if arch == 90:
+        tuned = [k for k in main if k["kernel"].startswith("v2") and k["options"] == "plain"]
+        assert {k["matmul"] for k in tuned} == {"wgmma"}
+        assert [k for k in tuned if k["kernel"] == "v2_forward" and k["stack"]] == []
+
+
+@needs_nvrtc
+@both_halves
+@causal_or_not
+@pytest.mark.parametrize("head_dim", HEAD_DIMS)
+def test_v3_neither_spills_nor_serialises_its_matmuls(dtype, causal, head_dim):
+    from flashtrio.jit.compiler import compile_program
+    from flashtrio.v3.source import Variant, forward_program
+
+    choices = {forward_tiles(head_dim, causal, seqlen) for seqlen in torch.logspace(0, 20, 200, 2).int().tolist()}
+    assert len(choices) <= 3
+    for tiles in choices:
+        assert tiles.shared_bytes(head_dim) <= SHARED_LIMIT[90]
+        log = compile_program(forward_program(Variant(dtype, head_dim, causal, tiles))).log
+        assert " 0 bytes stack frame, 0 bytes spill stores" in log
+        assert not any(word in log for word in ("serialized", "ignored", "warning")), log
