@@ -3,7 +3,17 @@
 import pytest
 import torch
 from backends import (
-    GPU, PORTABLE, V1, V2, V3, both_halves, causal_or_not, every_version, general_versions, needs_gpu, needs_hopper,
+    GPU,
+    PORTABLE,
+    V1,
+    V2,
+    V3,
+    both_halves,
+    causal_or_not,
+    every_version,
+    general_versions,
+    needs_gpu,
+    needs_hopper,
 )  # fmt: skip
 from checks import check, inputs, leaves
 from hypothesis import HealthCheck, given, settings
@@ -22,7 +32,9 @@ def test_each_tuned_kernel(version, dtype, causal, head_dim):
 
 @every_version
 @causal_or_not
-@pytest.mark.parametrize("lengths", [(1, 1), (1, 300), (300, 1), (127, 129), (128, 128), (256, 256), (385, 63)], ids=str)
+@pytest.mark.parametrize(
+    "lengths", [(1, 1), (1, 300), (300, 1), (127, 129), (128, 128), (256, 256), (385, 63)], ids=str
+)
 def test_lengths_around_tile_edges(version, causal, lengths):
     check(version, *inputs(*lengths), causal=causal)
 

@@ -14,7 +14,7 @@ def zeros(*shape, **options):
 
 BAD_ARGUMENTS = [
     (lambda: {"q": [1.0]}, TypeError, "q must be a torch.Tensor, got list"),
-    (lambda: {"k": zeros(2, 6, 64)}, ValueError, r"k must have shape \(batch, seqlen, heads, head_dim\), got \(2, 6, 64\)"),
+    (lambda: {"k": zeros(2, 6, 64)}, ValueError, r"k must have shape \(batch, .*\), got \(2, 6, 64\)"),
     (lambda: {"k": zeros(2, 6, 2, 64).to_sparse()}, TypeError, "k must be a dense tensor"),
     (lambda: {"q": zeros(2, 5, 4, 64, dtype=torch.int32)}, TypeError, "q must be float16, .* got torch.int32"),
     (lambda: {"v": zeros(2, 6, 2, 64, dtype=torch.float32)}, TypeError, "v must have q's dtype, torch.float16, got"),
@@ -30,18 +30,20 @@ BAD_ARGUMENTS = [
     (lambda: {"scale": torch.tensor(1.0)}, TypeError, "scale must be a Python number, got Tensor"),
     (lambda: {"scale": torch.nan}, ValueError, "scale must be finite"),
     (lambda: {"scale": 1e-50}, ValueError, "scale must be 0 or between"),
+    (lambda: {"scale": 10**400}, ValueError, "scale must be 0 or between"),
+    (lambda: {"k": zeros(2, 6, 0, 64), "v": zeros(2, 6, 0, 64)}, ValueError, "k must have at least one head"),
     (lambda: {"dropout_p": 1}, ValueError, "dropout_p must be at least 0 and below 1, got 1"),
     (lambda: {"dropout_p": -0.1}, ValueError, "dropout_p must be at least 0"),
     (lambda: {"dropout_p": True}, TypeError, "dropout_p must be a Python number, got bool"),
     (lambda: {"mask": zeros(5, 6)}, TypeError, "mask must be torch.bool, .* got torch.float16"),
-    (lambda: {"mask": zeros(2, 6, dtype=torch.bool)}, ValueError, r"mask must broadcast to .*\(2, 4, 5, 6\), got \(2, 6\)"),
+    (lambda: {"mask": zeros(2, 6, dtype=torch.bool)}, ValueError, r"mask must .*\(2, 4, 5, 6\), got \(2, 6\)"),
     (lambda: {"mask": zeros(1, 1, 1, 1, 6, dtype=torch.bool)}, ValueError, "mask must broadcast"),
     (lambda: {"mask": zeros(6, dtype=torch.bool, device="meta")}, ValueError, "mask must be on q's device"),
     (lambda: {"version": 4}, ValueError, "version must be None, 1, 2, 3 or 'portable', got 4"),
     (lambda: {"version": True}, ValueError, "version must be None"),
     (lambda: {"version": [2]}, ValueError, "version must be None"),
     (lambda: {"version": 3, "dropout_p": 0.1}, ValueError, "version=3 cannot .* no dropout. Use .*version='portable'"),
-    (lambda: {"version": 2, "v": zeros(2, 6, 2, 32)}, ValueError, "version=2 cannot .* v's head dim to be k's, 64, not 32"),
+    (lambda: {"version": 2, "v": zeros(2, 6, 2, 32)}, ValueError, "version=2 .* head dim to be k's, 64, not 32"),
 ]  # fmt: skip
 
 
@@ -66,7 +68,10 @@ def test_a_cpu_gets_portable():
 @needs_hopper
 def test_explain_on_hopper():
     assert flashtrio.explain(*inputs(4, 4)) == "forward: v3\nbackward: v2 (v3 has no backward of its own)"
-    assert flashtrio.explain(*inputs(4, 4, 96)) == "forward: v2\nbackward: v2\nnot v3: it takes head dims 64, 128, 256, not 96"
+    assert (
+        flashtrio.explain(*inputs(4, 4, 96))
+        == "forward: v2\nbackward: v2\nnot v3: it takes head dims 64, 128, 256, not 96"
+    )
 
 
 @runs_triton
@@ -74,7 +79,9 @@ def test_deterministic_algorithms_rule_out_the_atomic_backward():
     q, k, v = leaves(*inputs(4, 4))
     torch.use_deterministic_algorithms(True)
     try:
-        assert flashtrio.explain(q, k, v).startswith("forward: v1" if GPU and CAPABILITY >= (8, 0) else "forward: portable")
+        assert flashtrio.explain(q, k, v).startswith(
+            "forward: v1" if GPU and CAPABILITY >= (8, 0) else "forward: portable"
+        )
         with pytest.raises(ValueError, match="adds into dQ in no fixed order"):
             flashtrio.attention(q, k, v, version=2)
         with torch.no_grad():

@@ -50,6 +50,13 @@ def test_accuracy_with_a_padding_mask(version, causal, head_dim):
     check(version, *inputs(130, 290, head_dim, kv_heads=1), causal=causal, mask=mask, dropout_p=0.2)
 
 
+@general_versions
+def test_a_single_key_gives_q_and_k_no_gradient(version):
+    got, _ = check(version, *inputs(16, 1), dropout_p=0.25)
+    assert got["dq"].abs().max() < 1e-5
+    assert got["dk"].abs().max() < 1e-4
+
+
 @pytest.mark.parametrize("version", [PORTABLE, V2])
 def test_accuracy_in_float32(version):
     check(version, *inputs(40, 70, 32, torch.float32), dropout_p=0.5)

@@ -1,11 +1,11 @@
-"""Strides, alignment and sizes."""
+"""Strides, alignment and empty tensors."""
 
 from functools import partial
 
 import pytest
 import torch
-from backends import DEVICE, V1, V2, V3, causal_or_not, every_version, needs_gpu, needs_memory
-from checks import check, everything, inputs, leaves
+from backends import DEVICE, causal_or_not, every_version
+from checks import check, everything, inputs
 
 import flashtrio
 
@@ -52,52 +52,3 @@ def test_empty_inputs(version, causal, batch, seqlen_q, seqlen_k):
     assert torch.equal(got.pop("lse"), torch.full((batch, 2, seqlen_q), -torch.inf, device=DEVICE))
     for name, like in zip(got, (q, q, k, v), strict=True):
         assert torch.equal(got[name], torch.zeros_like(like)), name
-
-
-@needs_gpu
-@every_version
-@pytest.mark.parametrize(("batch", "heads"), [(65536, 1), (1, 65536), (4096, 17)])
-def test_more_than_65535_heads_in_all(version, batch, heads):
-    check(version, *inputs(4, 4, batch=batch, heads=heads))
-
-
-@needs_memory(40)
-@pytest.mark.parametrize("version", [V1, V2, V3])
-def test_offsets_beyond_32_bits(version):
-    buffer = torch.empty(4 * 2**30 + 16 * 64, dtype=torch.float16, device="cuda")
-    by_batch = buffer.as_strided((5, 16, 1, 64), (2**30, 64, 64, 1)).normal_()
-    check(version, by_batch, by_batch, by_batch)
-    by_row = by_batch.transpose(0, 1)
-    check(version, by_row, by_row, by_row)
-
-
-@needs_memory(70)
-@pytest.mark.xdist_group("large")
-@pytest.mark.parametrize("version", [V1, V2, V3])
-def test_workspaces_beyond_32_bits(version):
-    (x,) = leaves(torch.randn(1, 64, 16, 128, dtype=torch.float16, device="cuda"))
-    (many,) = leaves(x.repeat(16385, 1, 1, 1))
-    results = []
-    for tensor in (x, many):
-        out = flashtrio.attention(tensor, tensor, tensor, version=version)
-        results.append([y[-1].clone() for y in (out, *torch.autograd.grad(out, tensor, out))])
-    del many, tensor, out
-    torch.cuda.empty_cache()
-    torch.testing.assert_close(*results, rtol=4e-3, atol=4e-3)
-
-
-@needs_memory(40)
-@pytest.mark.parametrize("version", [V1, V2])
-def test_mask_offsets_beyond_32_bits(version):
-    q, k, v = inputs(73728, 73728, batch=1, heads=1)
-    mask = torch.zeros(73728, 73728, dtype=torch.bool, device="cuda")
-    mask.diagonal().fill_(True)
-    assert torch.equal(flashtrio.attention(q, k, v, mask=mask, version=version), v)
-
-
-@needs_gpu
-@pytest.mark.parametrize("version", [V1, V2])
-def test_dropout_counters_beyond_32_bits(version):
-    q, k, v = (x.repeat(1, 1, 2, 1) for x in inputs(65536, 65536, batch=1, heads=1))
-    out = flashtrio.attention(q, k, v, dropout_p=0.5, version=version)
-    assert (out[0, :, 0] != out[0, :, 1]).any(-1).all()

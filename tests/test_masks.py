@@ -5,14 +5,16 @@ import math
 import pytest
 import torch
 from backends import DEVICE, both_halves, causal_or_not, every_version, general_versions
-from checks import check, filled, inputs, ramp
+from checks import check, filled, inputs, leaves, ramp
 
 import flashtrio
 
 
 @general_versions
 @causal_or_not
-@pytest.mark.parametrize("shape", [(), (270,), (70, 1), (70, 270), (2, 1, 1, 270), (4, 1, 270), (2, 4, 70, 270)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(), (270,), (70, 1), (70, 270), (2, 1, 1, 270), (4, 1, 270), (2, 4, 70, 270)], ids=str
+)
 def test_masks_broadcast(version, causal, shape):
     mask = torch.rand(shape, device=DEVICE) > 0.3
     check(version, *inputs(70, 270, heads=4, kv_heads=2), mask=mask, causal=causal)
@@ -59,3 +61,11 @@ def test_causal_is_aligned_at_the_bottom_right(version, dtype, seqlen_k, expecte
 def test_lse_of_a_row_without_keys_is_minus_infinity(version):
     _, lse = flashtrio.attention(filled(5, 0), filled(2, 1), ramp(2), causal=True, return_lse=True, version=version)
     assert lse.flatten().tolist() == pytest.approx([-math.inf] * 3 + [0, math.log(2)], abs=1e-6)
+
+
+@every_version
+def test_merging_lses_of_rows_without_keys_leaves_gradients_finite(version):
+    q, k, v = leaves(*inputs(5, 2))
+    lse = flashtrio.attention(q, k, v, causal=True, return_lse=True, version=version)[1]
+    merged = torch.autograd.grad(torch.logaddexp(lse, lse)[..., 3:].sum(), (q, k), retain_graph=True)
+    torch.testing.assert_close(merged, torch.autograd.grad(lse[..., 3:].sum(), (q, k)))

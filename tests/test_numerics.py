@@ -25,6 +25,8 @@ def test_huge_equal_logits(version, seqlen):
     got = everything(partial(flashtrio.attention, version=version), x, x, x, torch.ones_like(x))
     assert torch.equal(got["out"], x)
     assert all(value.isfinite().all() for value in got.values())
+    if version in (1, "portable"):  # they save m and l apart. A float32 LSE of 1e11 cannot hold log(l): see the docs
+        torch.testing.assert_close(got["dv"], torch.ones_like(x))
 
 
 @every_version

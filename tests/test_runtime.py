@@ -23,11 +23,11 @@ def test_opcheck(version):
 
 
 @every_version
-@pytest.mark.filterwarnings("ignore:Dynamo")
 def test_torch_compile(version):
     q, k, v = inputs(20, 24)
     attend, dout = partial(flashtrio.attention, causal=True, version=version), torch.randn_like(q)
-    compiled = torch.compile(attend, backend="aot_eager")
+    torch.compiler.reset()
+    compiled = torch.compile(attend, backend="aot_eager", fullgraph=True)
     torch.testing.assert_close(everything(compiled, q, k, v, dout), everything(attend, q, k, v, dout))
 
 
@@ -36,6 +36,12 @@ def test_a_second_derivative_raises():
     (dq,) = torch.autograd.grad(flashtrio.attention(q, k, v).sum(), q, create_graph=True)
     with pytest.raises(RuntimeError, match=r"flashtrio\.backward"):
         dq.sum().backward()
+
+
+def test_forward_mode_raises_and_does_not_give_zero():
+    q, k, v = (x.contiguous() for x in inputs(4, 4))
+    with pytest.raises(ValueError, match="v carries a forward-mode tangent"):
+        torch.func.jvp(partial(flashtrio.attention, q, k), (v,), (v,))
 
 
 def test_autocast_does_not_narrow_portable():
@@ -112,7 +118,9 @@ def test_new_lengths_do_not_compile_again(version, monkeypatch):
     from flashtrio.v3.forward import _load
 
     compiled, loaded_before = [], _load.cache_info().currsize
-    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **details: compiled.append(details["repr"]))
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_post_compile_hook", lambda **details: compiled.append(details["repr"])
+    )
     for seqlen_q, seqlen_k in [(1, n) for n in range(1, 301)] + torch.randint(1, 3000, (50, 2)).tolist():
         q, k, v = inputs(seqlen_q, seqlen_k)
         everything(partial(flashtrio.attention, version=version), q, k, v, q)

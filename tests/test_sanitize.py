@@ -8,9 +8,10 @@ from backends import V1, V2, V3, causal_or_not, needs_gpu, needs_hopper
 from checks import everything
 
 import flashtrio
+from flashtrio.scoring import Scoring
 from flashtrio.v3.table import forward_tiles
 
-pytestmark = [pytest.mark.sanitize, needs_gpu]
+pytestmark = needs_gpu
 
 
 def run(version, head_dim, seqlen_q=200, seqlen_k=300, heads=2, dtype=torch.bfloat16, mask=None, **options):
@@ -48,9 +49,10 @@ def test_float32(version):
 @causal_or_not
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
 def test_v3_with_each_tile_and_several_jobs_for_a_block(causal, head_dim):
-    shortest = {forward_tiles(head_dim, causal, n): n for n in range(20001, 0, -100)}
-    for seqlen_k in shortest.values():
-        q, k = torch.randn(1, 5, 140, head_dim).bfloat16(), torch.randn(1, seqlen_k + 130, 1, head_dim).bfloat16()
-        out = flashtrio.attention(q.cuda(), k.cuda(), k.cuda(), causal=causal, version=3).cpu().float()
-        expected = flashtrio.attention(q, k, k, causal=causal).float()
+    from flashtrio.v3.forward import forward
+
+    q, k = torch.randn(1, 5, 140, head_dim).bfloat16(), torch.randn(1, 260, 1, head_dim).bfloat16()
+    expected = flashtrio.attention(q, k, k, causal=causal).float()
+    for tiles in {forward_tiles(head_dim, causal, 2**power) for power in range(20)}:
+        out = forward(q.cuda(), k.cuda(), k.cuda(), Scoring(head_dim**-0.5, causal), tiles).out.cpu()
         assert (out - expected).norm() < 0.01 * expected.norm()

@@ -13,18 +13,13 @@ class Scoring:
     scale: float  # above zero, so that kernels may mask and take the row maximum before scaling
     causal: bool = False
     mask: Tensor | None = None  # bool, four axes, broadcasts to (batch, heads, seqlen_q, seqlen_k)
-    dropout_p: float = 0.0
+    dropout_p: float = 0.0  # kernels only drop weights: the gain 1 / (1 - p) is applied to their output
     seed: Tensor | None = None  # one int64 on the device; None without dropout
 
     @property
     def drop_below(self) -> int:
         """A weight is dropped when its 31 random bits are below this number."""
         return min(round(self.dropout_p * 2**31), 2**31 - 1)
-
-    @property
-    def keep_gain(self) -> float:
-        """The factor on the weights that dropout keeps."""
-        return 1 / (1 - self.dropout_p)
 
 
 class Result(NamedTuple):

@@ -61,6 +61,10 @@ def attention(
     seed = torch.randint(2**63 - 1, (1,), device=q.device) if dropout_p else None
 
     out, lse, _ = ops.forward(q, k, v, mask, seed, scale, causal, float(dropout_p), name_of(chosen))
+    if dropout_p:
+        # The backward subtracts dO . O from each dO . v. Where one key has all the weight the two must cancel, so the
+        # O that it reads has to be v itself, and not v times the gain, rounded.
+        out = out * (1 / (1 - float(dropout_p)))
     return (out, lse) if return_lse else out
 
 

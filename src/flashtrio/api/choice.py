@@ -45,8 +45,8 @@ def _v2_obstacles(problem: Problem) -> Iterator[str]:
 def _v3_obstacles(problem: Problem) -> Iterator[str]:
     if platform.capability(problem.device) != (9, 0):
         yield f"it needs a Hopper GPU (compute capability 9.0), and the tensors are on {_place(problem)}"
-    elif not platform.installed("cuda.bindings"):
-        yield "it needs the cuda-bindings package"
+    elif fault := platform.nvrtc_fault():
+        yield fault
     else:
         yield from (f"it borrows v2's backward, and v2 cannot run: {why}" for why in _v2_obstacles(problem))
     if problem.dtype not in HALVES:
@@ -84,7 +84,7 @@ def choose(problem: Problem, version: Version | None) -> tuple[Version, dict[Ver
     if type(version) not in (int, str) or version not in OBSTACLES:
         raise ValueError(f"version must be None, 1, 2, 3 or 'portable', got {version!r}")
     if obstacles := list(OBSTACLES[version](problem)):
-        able = [f"version={other!r}" for other, find in OBSTACLES.items() if not any(find(problem))]
+        able = [f"version={other!r}" for other, find in OBSTACLES.items() if not list(find(problem))]
         raise ValueError(f"version={version!r} cannot run this call: {'; '.join(obstacles)}. Use {' or '.join(able)}")
     return version, {}
 

@@ -71,8 +71,12 @@ def backward(
     module, dtype = PASSES[kernel].backward, q.dtype
     with _on_device_of(q):
         dout, q, k, v, out = _widened(module, dout, q, k, v, out)
-        dlse = None if dlse is None else dlse.contiguous()
-        result, scoring = Result(out, lse.contiguous(), stats.contiguous()), Scoring(scale, causal, mask, dropout_p, seed)
+        if dlse is not None:  # arithmetic on an LSE of -inf sends back NaN, which must not reach the keys
+            dlse = dlse.masked_fill(lse == -torch.inf, 0).contiguous()
+        result, scoring = (
+            Result(out, lse.contiguous(), stats.contiguous()),
+            Scoring(scale, causal, mask, dropout_p, seed),
+        )
         dq, dk, dv = _function(module, "backward")(dout, dlse, q, k, v, result, scoring)
     return dq.to(dtype), dk.to(dtype), dv.to(dtype)
 

@@ -1,12 +1,32 @@
 """What this machine can run. Nothing here imports Triton or cuda-bindings before it is known to be there."""
 
 import functools
+import os
+from collections.abc import Callable
 from importlib.util import find_spec
+from typing import Any, TypeVar, cast
 
 import torch
 
+Probe = TypeVar("Probe", bound=Callable[..., Any])
 
-@functools.cache
+
+def _asked_once(probe: Probe) -> Probe:
+    """Cache a probe, and keep torch.compile from tracing into it.
+
+    The attribute is what torch.compiler.assume_constant_result sets. Calling that would import Dynamo and Triton.
+    """
+    cached = functools.cache(probe)
+
+    @functools.wraps(probe)
+    def answer(*arguments: Any) -> Any:
+        return cached(*arguments)
+
+    answer.__dict__["_dynamo_marked_constant"] = True
+    return cast(Probe, answer)
+
+
+@_asked_once
 def installed(module: str) -> bool:
     try:
         return find_spec(module) is not None
@@ -14,33 +34,40 @@ def installed(module: str) -> bool:
         return False
 
 
-@functools.cache
+@_asked_once
 def interpreting() -> bool:
-    """Whether Triton runs kernels in its interpreter. Like Triton, this reads TRITON_INTERPRET once."""
-    if not installed("triton"):
-        return False
-    from ..tiles.target import interpreted
-
-    return interpreted()
+    """Whether Triton runs kernels in its interpreter."""
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y") and installed("triton")
 
 
-@functools.cache
+@_asked_once
 def interpreter_fault() -> str | None:
     """Why the installed interpreter cannot run our kernels, if it cannot."""
-    import triton
-
     if not installed("numpy"):
         return "Triton's interpreter needs numpy"
     import numpy
+    import triton
 
     if triton.__version__.startswith("3.6.") and numpy.lib.NumpyVersion(numpy.__version__) >= "2.4.0":
         return "Triton 3.6's interpreter cannot run loops under numpy 2.4 or later: upgrade Triton or downgrade numpy"
     return None
 
 
-@functools.cache
+@_asked_once
+def nvrtc_fault() -> str | None:
+    """Why CUDA C++ cannot be compiled here, if it cannot."""
+    try:
+        from ..jit.compiler import compiler_version
+
+        compiler_version()
+    except (ImportError, OSError, RuntimeError) as error:
+        return f"it needs cuda-bindings and NVRTC, which torch's CUDA wheels bring ({error})"
+    return None
+
+
+@_asked_once
 def capability(device: torch.device) -> tuple[int, int] | None:
     """The compute capability of an NVIDIA GPU; None for any other device."""
-    if device.type != "cuda" or torch.version.hip:
+    if device.type != "cuda" or torch.version.hip or not torch.cuda.is_available():
         return None
     return torch.cuda.get_device_capability(device)

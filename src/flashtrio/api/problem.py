@@ -6,6 +6,7 @@ from numbers import Real
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 SCALE_RANGE = (1e-30, 1e30)  # kernels hold the scale in float32
@@ -32,7 +33,8 @@ def describe(
     check_flag("causal", causal)
     if scale is not None:
         _check_number("scale", scale)
-        if scale != 0 and not SCALE_RANGE[0] <= abs(scale) <= SCALE_RANGE[1]:
+        size = abs(scale if isinstance(scale, int) else float(scale))
+        if size != 0 and not SCALE_RANGE[0] <= size <= SCALE_RANGE[1]:
             raise ValueError(f"scale must be 0 or between {SCALE_RANGE[0]} and {SCALE_RANGE[1]} in size, got {scale}")
     _check_number("dropout_p", dropout_p)
     if not 0 <= dropout_p < 1:
@@ -53,10 +55,10 @@ def check_flag(name: str, value: object) -> None:
         raise TypeError(f"{name} must be True or False, got {value!r}")
 
 
-def _check_number(name: str, value: object) -> None:
+def _check_number(name: str, value: float) -> None:
     if isinstance(value, bool) or not isinstance(value, (float, int, Real)):
         raise TypeError(f"{name} must be a Python number, got {type(value).__name__}")
-    if not math.isfinite(value):
+    if not -math.inf < value < math.inf:
         raise ValueError(f"{name} must be finite, got {value}")
 
 
@@ -80,6 +82,8 @@ def _check_inputs(q: Tensor, k: Tensor, v: Tensor) -> None:
             raise ValueError(f"{name} must be on q's device, {q.device}, got {x.device}")
         if x.shape[1] > MAX_SEQLEN:
             raise ValueError(f"{name} may have at most {MAX_SEQLEN} tokens in a sequence, got {x.shape[1]}")
+        if forward_ad.unpack_dual(x).tangent is not None:
+            raise ValueError(f"{name} carries a forward-mode tangent, and attention has only a reverse-mode derivative")
         if x.shape[3] == 0:
             raise ValueError(f"{name} must have a head dim of at least 1, got shape {tuple(x.shape)}")
 
@@ -89,7 +93,9 @@ def _check_inputs(q: Tensor, k: Tensor, v: Tensor) -> None:
         raise ValueError(f"k must have q's head dim, {q.shape[3]}, got {k.shape[3]}")
     if v.shape[:3] != k.shape[:3]:
         raise ValueError(f"v must have k's (batch, seqlen, heads), {tuple(k.shape[:3])}, got {tuple(v.shape[:3])}")
-    if k.shape[2] == 0 or q.shape[2] % k.shape[2]:
+    if k.shape[2] == 0:
+        raise ValueError(f"k must have at least one head, got shape {tuple(k.shape)}")
+    if q.shape[2] % k.shape[2]:
         raise ValueError(
             f"k's number of heads must divide q's {q.shape[2]}, got {k.shape[2]}. "
             "The layout is (batch, seqlen, heads, head_dim)"

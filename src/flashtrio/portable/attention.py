@@ -29,7 +29,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Result:
     lse = (m + l.log()).flatten(1, 2).squeeze(-1)
     l.masked_fill_(l == 0, 1)
     stats = torch.cat([_finite(m), l.log()], dim=-1).flatten(1, 2).mT.contiguous()
-    return Result(_by_head(o.mul_(scoring.keep_gain / l), dtype), lse, stats)
+    return Result(_by_head(o.div_(l), dtype), lse, stats)
 
 
 def backward(
@@ -41,7 +41,6 @@ def backward(
     delta = (do * o).sum(-1, keepdim=True)
     if dlse is not None:
         delta -= dlse.reshape(delta.shape)
-    do = do * scoring.keep_gain
     dq, dk, dv = (torch.zeros_like(x) for x in (q, k, v))
 
     for i, j, s, keep in _score_tiles(q, k, scoring):

@@ -11,16 +11,15 @@ from ..scoring import Scoring
 class Dropout(NamedTuple):
     seed: Any
     drop_below: Any
-    keep_gain: Any
 
 
 def dropout_of(scoring: Scoring) -> Dropout | None:
-    return None if scoring.seed is None else Dropout(scoring.seed, scoring.drop_below, scoring.keep_gain)
+    return None if scoring.seed is None else Dropout(scoring.seed, scoring.drop_below)
 
 
 @triton.jit
 def with_seed_loaded(dropout: Dropout) -> Dropout:
-    return Dropout(tl.load(dropout.seed), dropout.drop_below, dropout.keep_gain)
+    return Dropout(tl.load(dropout.seed), dropout.drop_below)
 
 
 @triton.jit
@@ -33,11 +32,11 @@ def dropout_factor(
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    """For each weight of the tile whose corner is (row, col): 0 if it is dropped, else the gain."""
+    """For each weight of the tile whose corner is (row, col): 0 if it is dropped, else 1."""
     row_pairs = row // 2 + tl.arange(0, BLOCK_Q // 2)[:, None]
     col_pairs = col // 2 + tl.arange(0, BLOCK_K // 2)[None, :]
     row_pairs, col_pairs = tl.broadcast(row_pairs, col_pairs)
     w0, w1, w2, w3 = tl.philox(dropout.seed, col_pairs, row_pairs, head, batch, 7)
     words = tl.join(tl.join(w0, w2), tl.join(w1, w3)).reshape(BLOCK_Q // 16, 8, BLOCK_K // 16, 8, 2, 2)
     words = words.permute(0, 4, 1, 2, 5, 3).reshape(BLOCK_Q, BLOCK_K)
-    return tl.where(words >= tl.cast(dropout.drop_below, tl.uint32) * 2, dropout.keep_gain, 0.0)
+    return tl.where(words >= tl.cast(dropout.drop_below, tl.uint32) * 2, 1.0, 0.0)

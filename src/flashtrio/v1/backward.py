@@ -62,6 +62,7 @@ def v1_backward(
         dk, dv = tl.zeros((BLOCK_K, WIDTH), tl.float32), tl.zeros((BLOCK_K, WIDTH), tl.float32)
         cols = col + tl.arange(0, BLOCK_K)
         begin, _ = query_range(col, seqlen_q, seqlen_k, CAUSAL, BLOCK_Q, BLOCK_K)
+        begin = tl.where(col == 0, 0, begin)  # the first pass also finishes the queries that see no key
 
         for member in range(group):
             head, slot = kv_head.index * group + member, tl.program_id(0).to(tl.int64) * group + member
@@ -69,7 +70,8 @@ def v1_backward(
             keys = visible_keys(key_mask, batch, head, cols, seqlen_k)
 
             # Inner loop: each block of queries comes from HBM with its O, dO, dQ, m and l. dQ goes back.
-            for row in tl.range(tl.where(col == 0, 0, begin), seqlen_q, BLOCK_Q, num_stages=STAGES):
+            # Nothing is hoisted out of it (disable_licm): recomputing is cheaper than the spills that would follow.
+            for row in tl.range(begin, seqlen_q, BLOCK_Q, num_stages=STAGES, disable_licm=True):
                 rows = row + tl.arange(0, BLOCK_Q)
                 running_dq = RunningdQ + (slot * padded + row) * WIDTH + dq_tile
                 q = load_tile(Q, q_head, row, BLOCK_Q, WIDTH, HEAD_DIM)

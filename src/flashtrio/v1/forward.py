@@ -58,12 +58,14 @@ def v1_forward(
         cols = col + tl.arange(0, BLOCK_K)
         keys = visible_keys(key_mask, batch, head, cols, seqlen_k)
         begin, _ = query_range(col, seqlen_q, seqlen_k, CAUSAL, BLOCK_Q, BLOCK_K)
+        begin = tl.where(col == 0, 0, begin)  # the first pass also finishes the queries that see no key
         # m and l alternate between two buffers: warps that share a row must not see each other's update.
         old_stats = RunningStats + (slot * 4 + col // BLOCK_K % 2 * 2) * padded
         new_stats = RunningStats + (slot * 4 + 2 - col // BLOCK_K % 2 * 2) * padded
 
         # Inner loop: each block of queries comes from HBM with its O, m and l, which then go back.
-        for row in tl.range(tl.where(col == 0, 0, begin), seqlen_q, BLOCK_Q, num_stages=STAGES):
+        # Nothing is hoisted out of it (disable_licm): recomputing is cheaper than the spills that would follow.
+        for row in tl.range(begin, seqlen_q, BLOCK_Q, num_stages=STAGES, disable_licm=True):
             rows = row + tl.arange(0, BLOCK_Q)
             running_o = RunningO + (slot * padded + row) * WIDTH + o_tile
             q = load_tile(Q, q_head, row, BLOCK_Q, WIDTH, HEAD_DIM)

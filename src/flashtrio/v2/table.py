@@ -13,7 +13,7 @@ HOPPER_MASKED_FORWARD_256 = Tiles(block_q=128, block_k=32, warps=8, stages=3)  #
 HOPPER_BACKWARD = {
     64: Tiles(block_q=64, block_k=64, warps=4, stages=3),
     128: Tiles(block_q=32, block_k=64, warps=4, stages=3),
-    256: Tiles(block_q=32, block_k=64, warps=8, stages=2),
+    256: Tiles(block_q=32, block_k=64, warps=8, stages=3),
 }
 # These fit the 99 KB of shared memory that every card since Ampere has.
 GENERAL_FORWARD = {

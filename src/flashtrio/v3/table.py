@@ -11,10 +11,8 @@ class Tiles(NamedTuple):
     q_stages: int
     kv_stages: int
     out_stages: int  # 2 KB buffers for each warp's output; with none it is stored from registers
-    pingpong: bool = True
-    late_rescale: bool = False  # rescale O under the next step's first matmul, not at the end of this step
-    overlap: bool = True
-    x: int = 0
+    pingpong: bool = True  # consumers take turns at the tensor cores
+    overlap: bool = True  # a consumer computes the softmax while its own P V runs
 
     @property
     def block_q(self) -> int:

@@ -78,16 +78,13 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     return Job{job.batch, job.head, uniform(job.row) + 16 * warp, uniform(job.key_blocks)};
   };
   auto start_scores = [&] { start_product(s, shared.q[consumer][q_at.slot], shared.k[k_at.slot]); };
-  auto start_values = [&](bool force = false) {
-    if (LATE_RESCALE) o.scale_rows(softmax.shrink);
-    if (!(X & 1) || force) shared.v_ring.await(v_at);
+  auto start_values = [&] {
+    shared.v_ring.await(v_at);
     start_adding_product(o, p, shared.v[v_at.slot]);
   };
   auto start_both = [&] {
     shared.k_ring.await(k_at);
-    if (X & 1) shared.v_ring.await(v_at);
-    if (X & 2) turns.take(), start_scores(), turns.pass(), start_values();
-    else turns.take(), start_scores(), start_values(), turns.pass();
+    turns.take(), start_scores(), start_values(), turns.pass();
   };
   auto weigh_scores = [&](Job job, int block) {
     s.pin();
@@ -134,7 +131,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
       start_both();
       await_matmuls<OVERLAP ? 1 : 0>(), weigh_scores(job, block);
       await_values(), p.round(s);
-      if (!LATE_RESCALE) o.scale_rows(softmax.shrink);
+      o.scale_rows(softmax.shrink);
     }
 
     // The same step across two jobs: the first scores of the next, with the last P V of this one.
@@ -149,7 +146,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
   }
 
   // Drain the pipeline.
-  start_values(true);
+  start_values();
   finish_softmax(job);
   await_values();
   store_output(job);

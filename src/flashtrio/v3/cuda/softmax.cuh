@@ -5,8 +5,8 @@
 using Scores = Accumulator<BLOCK_K>;
 
 // scale * (score - m) in base 2, as one fused multiply-add. That leaves the rounding error of `shift` in every
-// exponent of a row, where it cancels at the end, unless it is large enough to overflow. Beyond 2^24 the scores
-// themselves are no finer than that error, so there the slope is cut to a power of two, which makes `shift` exact.
+// exponent. It is no larger than a score's own rounding error, but beyond 2^24 it could overflow the weights. There
+// the slope is cut to a power of two, which makes `shift` exact.
 struct Exponent {
   float slope, shift;
 

@@ -12,15 +12,6 @@ template <int ROWS> struct alignas(1024) SharedTile {
 
 template <int ROWS> INLINE void load_tile(SharedTile<ROWS>& tile, const TensorMap& map, Corner at, Barrier& filled) {
   filled.expect(sizeof(tile));
-  if (X & 4) { u64 policy;
-   if (ROWS == 64) asm volatile("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-   else asm volatile("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
-   UNROLL for (int slab = 0; slab < SLABS; ++slab)
-    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-                 " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
-                 :: "r"(shared_address(tile.slab[slab])), "l"(&map), "r"(slab * SLAB_CHANNELS), "r"(at.row),
-                    "r"(at.head), "r"(at.batch), "r"(shared_address(&filled)), "l"(policy) : "memory");
-   return; }
   UNROLL for (int slab = 0; slab < SLABS; ++slab)
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  " [%0], [%1, {%2, %3, %4, %5}], [%6];"

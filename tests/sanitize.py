@@ -1,0 +1,39 @@
+"""`make sanitize`: test_sanitize.py under three of compute-sanitizer's tools, one process for each tool and version."""
+
+import itertools
+import os
+import re
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+SANITIZER = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path="/usr/local/cuda/bin")
+TOOLS = ("memcheck", "racecheck", "synccheck")
+
+
+def is_clean(tool, version):
+    command = [
+        *(SANITIZER, "--tool", tool, "--error-exitcode", "9", "--kernel-name", "regex=^v[123]_"),
+        # cuda-bindings probes for driver functions newer than the driver. Our own calls raise when they fail.
+        *("--report-api-errors", "no"),
+        *(sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", version),
+        Path(__file__).with_name("test_sanitize.py"),
+    ]
+    # Without torch's caching allocator each tensor is an allocation of its own, whose bounds memcheck knows.
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"}
+    done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    summary = re.findall(r"\d+ passed.*|(?:ERROR|RACECHECK) SUMMARY.*", done.stdout)
+    print(f"{tool}, {version}:", done.stdout if done.returncode else "; ".join(summary), flush=True)
+    return done.returncode == 0
+
+
+if __name__ == "__main__":
+    if SANITIZER is None or not torch.cuda.is_available():
+        sys.exit("make sanitize needs a CUDA GPU, and compute-sanitizer from the CUDA toolkit on the PATH")
+    with ThreadPoolExecutor(min(9, os.cpu_count())) as pool:
+        verdicts = list(pool.map(lambda job: is_clean(*job), itertools.product(TOOLS, ("v1", "v2", "v3"))))
+    sys.exit(0 if all(verdicts) else "compute-sanitizer found faults")
