@@ -1,0 +1,40 @@
+# Each target sets up what it needs in .venv. With PYTHON=/path/to/python it uses that Python and installs nothing.
+ifeq ($(origin PYTHON),command line)
+  environment =
+else
+  PYTHON := .venv/bin/python
+  environment = $(addprefix .venv/has-,$(1))
+endif
+BASE_PYTHON ?= python3
+export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
+
+.PHONY: reproduce figures test sanitize lint lab
+.NOTPARALLEL:
+
+reproduce: $(call environment,notebooks)  ## measure all that this machine can, then draw
+	$(PYTHON) -m experiments
+	$(PYTHON) notebooks/run.py $(if $(GPU),--gpu $(GPU))
+
+figures: $(call environment,notebooks)  ## draw from stored results, without measuring
+	$(PYTHON) notebooks/run.py $(if $(GPU),--gpu $(GPU))
+
+test: $(call environment,test)
+	$(PYTHON) -m pytest --numprocesses auto
+
+sanitize: $(call environment,test)  ## small cases under compute-sanitizer; needs a GPU and the CUDA toolkit
+	$(PYTHON) tests/sanitize.py
+
+lint: $(call environment,test lint)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+
+lab: $(call environment,lab)
+	$(PYTHON) -m jupyterlab notebooks
+
+.venv/bin/python:
+	$(BASE_PYTHON) -m venv .venv
+
+.venv/has-%: pyproject.toml | .venv/bin/python
+	.venv/bin/python -m pip install --editable ".[$*]"
+	touch $@

@@ -1,0 +1,45 @@
+"""`python -m experiments [name ...]` measures all that this machine can, and says what it cannot."""
+
+import argparse
+import sys
+import time
+import warnings
+
+import torch
+
+from . import fp8_emulation, grid, memory, peak, speedup, store, traffic
+
+EXPERIMENTS = {
+    module.EXPERIMENT.name: module.EXPERIMENT for module in (traffic, speedup, memory, grid, peak, fp8_emulation)
+}
+
+
+def obstacle() -> str | None:
+    if not torch.cuda.is_available() or torch.version.hip:
+        return "there is no CUDA GPU"
+    if torch.cuda.get_device_capability() < (8, 0):
+        return "the kernels need a GPU from Ampere on"
+    return None
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m experiments", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="name", help=f"any of {', '.join(EXPERIMENTS)}; all by default")
+    names = parser.parse_args().names or list(EXPERIMENTS)
+    if unknown := [name for name in names if name not in EXPERIMENTS]:
+        parser.error(f"no experiment is called {', '.join(unknown)}. There are: {', '.join(EXPERIMENTS)}")
+    warnings.filterwarnings("ignore", "Attempting to run cuBLAS")  # autograd's thread then sets its context itself
+    for name in names:
+        experiment, start = EXPERIMENTS[name], time.monotonic()
+        if experiment.needs_gpu and obstacle():
+            print(f"{name}: not measured, as {obstacle()}. Its figures use the stored results.", file=sys.stderr)
+            continue
+        if name == "grid":
+            print("grid: compiling FlexAttention for each shape", file=sys.stderr, flush=True)
+            grid.compile_flex_in_parallel()
+        store.run(experiment)
+        print(f"{name}: done in {time.monotonic() - start:.0f} s", file=sys.stderr, flush=True)
+
+
+if __name__ == "__main__":
+    main()

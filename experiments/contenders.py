@@ -1,0 +1,71 @@
+"""Everything that gets timed, under one signature: attend(q, k, v, causal=...) in flashtrio's layout."""
+
+import functools
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+
+import flashtrio
+from flashtrio.reference import standard_attention
+
+Attend = Callable[..., Any]
+
+
+class UnavailableError(Exception):
+    """This machine cannot run the contender. The message says why."""
+
+
+def ours(version: Any, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    try:
+        return flashtrio.attention(q, k, v, version=version, **options)
+    except ValueError as refusal:
+        raise UnavailableError(str(refusal)) from refusal
+
+
+def sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
+    with sdpa_kernel(backend):
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal).transpose(1, 2)
+
+
+@functools.cache
+def _compiled_flex() -> Attend:
+    """Compiled for each shape, as its users get it fastest. It fails rather than fall back to eager mode."""
+    torch._dynamo.config.recompile_limit = 256
+    torch._functorch.config.donated_buffer = False  # its backward is timed repeatedly on one graph
+    return torch.compile(flex_attention, dynamic=False, fullgraph=True)
+
+
+@functools.cache
+def _causal_blocks(seqlen: int) -> BlockMask:
+    return create_block_mask(lambda batch, head, row, col: row >= col, None, None, seqlen, seqlen, device="cuda")
+
+
+def flex(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
+    blocks = _causal_blocks(q.shape[1]) if causal else None
+    return _compiled_flex()(*(x.transpose(1, 2) for x in (q, k, v)), block_mask=blocks).transpose(1, 2)
+
+
+def official_fa3(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
+    try:
+        from flash_attn_interface import flash_attn_func
+    except ImportError as error:
+        raise UnavailableError("flash_attn_interface cannot be imported") from error
+    return flash_attn_func(q, k, v, causal=causal)
+
+
+CONTENDERS: dict[str, Attend] = {
+    "v1": partial(ours, 1),
+    "v2": partial(ours, 2),
+    "v3": partial(ours, 3),
+    "fa2": partial(sdpa, SDPBackend.FLASH_ATTENTION),
+    "cudnn": partial(sdpa, SDPBackend.CUDNN_ATTENTION),
+    "flex": flex,
+    "fa3": official_fa3,
+    "standard": standard_attention,  # last, so that the others' small tensors do not split its huge cached blocks
+}

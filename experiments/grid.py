@@ -1,0 +1,57 @@
+"""Throughput on the grid of the second and third papers: 16k tokens, hidden size 2048, bfloat16."""
+
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+
+import torch
+
+from .contenders import CONTENDERS, flex
+from .race import BACKWARD, FORWARD, prepare, race, random_inputs
+from .store import ON_EVERY_PATH, Experiment, Row
+
+TOKENS, HIDDEN = 16384, 2048
+CASES = [
+    {"head_dim": head_dim, "causal": causal, "seqlen": 2**power}
+    for head_dim in (64, 128, 256)
+    for causal in (False, True)
+    for power in range(9, 15)
+]
+
+
+def inputs(head_dim: int, seqlen: int) -> list[torch.Tensor]:
+    return random_inputs(TOKENS // seqlen, seqlen, HIDDEN // head_dim, head_dim, torch.bfloat16)
+
+
+def backward_contenders(head_dim: int) -> list[str]:
+    """Head dim 256 is only in the third paper, which has no v1 and no backward at that size."""
+    return ["v2", "fa2", "cudnn", "fa3"] + (["v1", "flex", "standard"] if head_dim < 256 else [])
+
+
+def measure(head_dim: int, causal: bool, seqlen: int) -> list[Row]:
+    tensors = inputs(head_dim, seqlen)
+    forward = [name for name in CONTENDERS if name != "v1" or head_dim < 256]
+    rows = []
+    for direction, names in ((FORWARD, forward), (BACKWARD, backward_contenders(head_dim))):
+        rows += race({name: CONTENDERS[name] for name in names}, direction, tensors, causal=causal)
+    return [{"batch": TOKENS // seqlen, "heads": HIDDEN // head_dim} | row for row in rows]
+
+
+def compile_flex_in_parallel() -> None:
+    """FlexAttention takes seconds to compile for each of 36 shapes. This fills torch's disk cache on many cores."""
+    torch.cuda.empty_cache()
+    free_gb = torch.cuda.mem_get_info()[0] // 2**30
+    workers = max(min(12, (os.cpu_count() or 1) - 1, free_gb // 5), 1)
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(_compile_flex, CASES))
+
+
+def _compile_flex(case: Row) -> None:
+    torch._inductor.config.compile_threads = 1
+    tensors = inputs(case["head_dim"], case["seqlen"])
+    for direction in [FORWARD, BACKWARD] if "flex" in backward_contenders(case["head_dim"]) else [FORWARD]:
+        prepare(flex, direction, tensors, causal=case["causal"])()
+    torch.cuda.empty_cache()
+
+
+EXPERIMENT = Experiment("grid", CASES, measure, (*ON_EVERY_PATH, "jit", "v1", "v2", "v3"))

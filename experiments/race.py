@@ -1,0 +1,100 @@
+"""Checking contenders against float64, then timing them side by side."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flashtrio.reference import exact_attention
+
+from .contenders import Attend, UnavailableError
+from .store import Row
+from .timer import Call, rested
+
+CHECKED_ROWS = 2048
+TOLERANCE = 0.02  # relative; bfloat16 rounding gives under 0.01, and a wrong kernel about 1
+FORWARD, BACKWARD, BOTH = "forward", "backward", "both"
+WORK = {FORWARD: 1.0, BACKWARD: 2.5, BOTH: 3.5}  # the papers' convention, in units of the forward's FLOPs
+
+
+def random_inputs(batch: int, seqlen: int, heads: int, head_dim: int, dtype: torch.dtype) -> list[Tensor]:
+    """q, k, v and the incoming gradient."""
+    return [torch.randn(batch, seqlen, heads, head_dim, dtype=dtype, device="cuda") for _ in range(4)]
+
+
+def padding_mask(batch: int, seqlen: int) -> Tensor:
+    """As in the first paper: each sequence loses up to 20 keys at its end."""
+    lengths = torch.randint(seqlen - 20, seqlen + 1, (batch, 1, 1, 1), device="cuda")
+    return torch.arange(seqlen, device="cuda") < lengths
+
+
+def flops(q: Tensor, causal: bool = False) -> float:
+    return 4 * q.numel() * q.shape[1] / (2 if causal else 1)
+
+
+def prepare(attend: Attend, direction: str, tensors: list[Tensor], **options: Any) -> Call:
+    """The call to time. It returns the output, or the three gradients."""
+    *inputs, dout = tensors
+    if direction == FORWARD:
+        return lambda: (attend(*inputs, **options),)
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    if direction == BOTH:
+        return lambda: torch.autograd.grad(attend(*leaves, **options), leaves, dout)
+    return partial(torch.autograd.grad, attend(*leaves, **options), leaves, dout, retain_graph=True)
+
+
+def checker(direction: str, tensors: list[Tensor], **options: Any) -> Callable[[str, Any], None]:
+    """A check of the last head of the last sequence against float64, a band of queries at a time."""
+    q, k, v, dout = (x[-1:, :, -1:].double() for x in tensors)
+    leaves = [x.requires_grad_(direction != FORWARD) for x in (q, k, v)]
+    mask, causal, outs = options.get("mask"), options.get("causal", False), []
+    for row in range(0, q.shape[1], CHECKED_ROWS):
+        rows, cols = slice(row, row + CHECKED_ROWS), slice(row + CHECKED_ROWS if causal else None)
+        band_mask = None if mask is None else mask[-1:, ..., cols]
+        out: Any = exact_attention(q[:, rows], k[:, cols], v[:, cols], causal=causal, mask=band_mask)
+        if direction != FORWARD:
+            out.backward(dout[:, rows])
+        outs.append(out.detach())
+    expected: list[Any] = [torch.cat(outs, 1)] if direction == FORWARD else [x.grad for x in leaves]
+    # Dropout leaves the mean alone and adds noise of this relative size, whatever it draws.
+    noise = (options.get("dropout_p", 0) / (1 - options.get("dropout_p", 0))) ** 0.5
+
+    def check(name: str, results: Any) -> None:
+        for got, want in zip(results, expected, strict=True):
+            error = ((got[-1:, :, -1:] - want).norm() / want.norm()).item()
+            if not abs(error - noise) < TOLERANCE + 0.3 * noise:
+                raise ArithmeticError(
+                    f"{name} ({direction}) is wrong: relative error {error:.3g}, expected {noise:.3g}"
+                )
+
+    return check
+
+
+def race(contenders: Mapping[str, Attend], direction: str, tensors: list[Tensor], **options: Any) -> list[Row]:
+    """One row for each contender: its time, or why it has none. A wrong result stops the run."""
+    check = checker(direction, tensors, **options)
+    calls: dict[str, Call] = {}
+    rows: dict[str, Row] = {}
+    for name, attend in contenders.items():
+        try:
+            calls[name] = prepare(attend, direction, tensors, **options)
+            check(name, calls[name]())
+            calls[name]()  # again, now that the allocator holds what the check left behind
+        except (RuntimeError, UnavailableError) as error:
+            rows[name] = {"outcome": _outcome(error)}
+            calls.pop(name, None)
+    work = WORK[direction] * flops(tensors[0], options.get("causal", False))
+    rows |= {name: {"outcome": "ok", "ms": ms, "tflops": work / ms / 1e9} for name, ms in rested(calls).items()}
+    return [{"pass": direction, "impl": name} | rows[name] for name in contenders]
+
+
+def _outcome(error: Exception) -> str:
+    if isinstance(error, torch.OutOfMemoryError):
+        return "out of memory"
+    if isinstance(error, UnavailableError):
+        return f"skipped: {error}"
+    if "No available kernel" in str(error):  # how SDPA declines a pinned backend
+        return "skipped: PyTorch has no such kernel for this card and shape"
+    raise error

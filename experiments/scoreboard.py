@@ -1,0 +1,85 @@
+"""The tables that the README shows: every claim with its verdict, and the library against its rivals."""
+
+import re
+from pathlib import Path
+
+import pandas as pd
+
+from . import grid, peak, store
+from .claims import Claim, Finding, load_claims
+from .findings import by_impl, findings, grid_rates, typical
+from .race import BACKWARD, FORWARD
+
+NAMES = {
+    "standard": "standard",
+    "v1": "our v1",
+    "v2": "our v2",
+    "v3": "our v3",
+    "fa2": "FA2 (PyTorch flash)",
+    "flex": "FlexAttention",
+    "cudnn": "cuDNN",
+    "fa3": "official FA3",
+    "gemm": "cuBLAS GEMM",
+}
+
+
+def scoreboard(gpu: str | None = None) -> pd.DataFrame:
+    found = findings(gpu)
+    return pd.DataFrame([_row(claim, found.get(claim.id)) for claim in load_claims()])
+
+
+def _row(claim: Claim, finding: Finding | None) -> dict[str, str]:
+    verdict, note = claim.verdict(finding)
+    ran = finding if verdict != "not run" else None
+    return {
+        "id": claim.id,
+        "claim": f"{claim.id[:2]}: {claim.text}",
+        "paper": "-".join(f"{bound:g}" for bound in claim.bounds) + f"{claim.unit} ({claim.hardware})",
+        "ours": _shown(ran, claim.unit) if ran else "",
+        "card": ran.card.removeprefix("NVIDIA ") if ran else "",
+        "verdict": verdict,
+        "note": note,
+    }
+
+
+def _shown(finding: Finding, unit: str) -> str:
+    digits = 2 if finding.value < 10 else 1 if finding.value < 100 else 0
+    spread = f" ({finding.spread[0]:.{digits}f}-{finding.spread[1]:.{digits}f})" if finding.spread else ""
+    return f"{finding.value:.{digits}f}{unit}{spread}"
+
+
+def standings(gpu: str | None = None) -> pd.DataFrame:
+    """Our speed over each rival's on the grid: the geometric mean, and the worst and best cell."""
+    measured, rows = store.load(grid.EXPERIMENT, gpu), []
+    for ours, direction in (("v3", FORWARD), ("v2", FORWARD), ("v2", BACKWARD)):
+        rates = grid_rates(measured.table, direction)
+        gains = {NAMES[rival]: typical(rates[ours] / rates[rival], measured.card) for rival in ("fa2", "cudnn", "fa3")}
+        cells = {
+            f"over {name}": "not run" if pd.isna(gain.value) else _shown(gain, "x") for name, gain in gains.items()
+        }
+        rows.append({"kernel": f"{ours} {direction}"} | cells)
+    return pd.DataFrame(rows)
+
+
+def peak_rates(gpu: str | None = None) -> pd.DataFrame:
+    """TFLOP/s of the forward at N 16k without a mask, as "rested / sustained"."""
+    table = store.load(peak.EXPERIMENT, gpu).table
+    rested, sustained = (by_impl(table, ["head_dim"], column) for column in ("tflops", "sustained_tflops"))
+    cells = (rested.map("{:.0f} / ".format) + sustained.map("{:.0f}".format)).where(rested.notna(), "not run")
+    cells = cells[["v3", "fa3", "cudnn", "v2", "gemm"]].rename(columns=NAMES)
+    return cells.rename_axis(index="head dim", columns=None).reset_index()
+
+
+def markdown(table: pd.DataFrame) -> str:
+    lines = [table.columns, ["---"] * len(table.columns), *table.to_numpy()]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
+def fill_in(page: Path, section: str, text: str) -> None:
+    """Replace what stands between <!-- section --> and <!-- /section -->."""
+    start, end = f"<!-- {section} -->", f"<!-- /{section} -->"
+    pattern = re.compile(f"{start}.*?{end}", re.DOTALL)
+    filled, count = pattern.subn(lambda _: f"{start}\n{text}\n{end}", page.read_text(encoding="utf-8"))
+    if count != 1:
+        raise ValueError(f"{page} must hold {start} ... {end} once, and holds it {count} times")
+    store.write_atomically(page, filled)

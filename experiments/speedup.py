@@ -1,0 +1,23 @@
+"""v1 against standard attention by length, forward + backward (first paper, Figure 3 left and Tables 11-20)."""
+
+import torch
+
+from .contenders import CONTENDERS
+from .race import BOTH, padding_mask, race, random_inputs
+from .store import ON_EVERY_PATH, Experiment, Row
+
+BATCH, HEADS, HEAD_DIM, DROPOUT = 16, 8, 64, 0.1
+
+
+def measure(mask: bool, dropout: bool, seqlen: int) -> list[Row]:
+    tensors = random_inputs(BATCH, seqlen, HEADS, HEAD_DIM, torch.float16)
+    options = {"mask": padding_mask(BATCH, seqlen) if mask else None, "dropout_p": DROPOUT * dropout}
+    return race({name: CONTENDERS[name] for name in ("standard", "v1")}, BOTH, tensors, **options)
+
+
+CASES = [
+    {"mask": mask, "dropout": dropout, "seqlen": 2**power}
+    for mask, dropout in ((False, False), (True, False), (False, True), (True, True))
+    for power in range(7, 13)
+]
+EXPERIMENT = Experiment("speedup", CASES, measure, (*ON_EVERY_PATH, "v1"))

@@ -1,0 +1,154 @@
+"""Running experiments, and keeping their results: results/<gpu>/<name>.csv, with a record in <name>.json."""
+
+import hashlib
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+
+import flashtrio
+
+FORMAT_VERSION = 1
+SEED = 0
+HERE = Path(__file__).parent
+RESULTS, SCRATCH = HERE / "results", HERE / "scratch"
+LIBRARY = Path(flashtrio.__file__).parent
+ON_EVERY_PATH = ("api", "layout.py", "reference.py", "scoring.py", "tiles")  # sources that all GPU experiments run
+DEFAULT_GPU = "h100-80gb-hbm3"
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Experiment:
+    name: str
+    cases: Sequence[Row]  # the units that a run saves, and resumes after
+    measure: Callable[..., list[Row]]  # takes one case as keywords
+    sources: tuple[str, ...]  # the files and subpackages of flashtrio that it runs
+    needs_gpu: bool = True
+
+
+@dataclass(frozen=True)
+class Measured:
+    table: pd.DataFrame
+    record: Row
+    stale: bool  # the kernels have changed since
+
+    @property
+    def card(self) -> str:
+        return str(self.record["card"])
+
+    @property
+    def caption(self) -> str:
+        return f"{self.card}, {self.record['date']}" + (". The kernels have changed since" if self.stale else "")
+
+
+def this_card() -> str:
+    return torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+
+
+def folder_name(card: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", card.lower().removeprefix("nvidia ")).strip("-")
+
+
+def source_hash(sources: Sequence[str]) -> str:
+    paths = [path for source in sources for path in (LIBRARY / source, *(LIBRARY / source).rglob("*"))]
+    digest = hashlib.sha256()
+    for path in sorted(path for path in paths if path.suffix in (".py", ".cu", ".cuh")):
+        digest.update(path.relative_to(LIBRARY).as_posix().encode() + path.read_text(encoding="utf-8").encode())
+    return digest.hexdigest()[:16]
+
+
+def write_atomically(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)
+
+
+def run(experiment: Experiment, results: Path = RESULTS, scratch: Path = SCRATCH) -> None:
+    """Measure every case on this machine. Cases that an interrupted run of the same code finished are reused."""
+    record = _record(experiment)
+    identity = json.dumps([record | {"date": None}, source_of_experiments()])
+    progress = scratch / f"{experiment.name}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.json"
+    finished: dict[str, list[Row]] = json.loads(progress.read_text()) if progress.exists() else {}
+    for number, case in enumerate(experiment.cases, 1):
+        label, start = ", ".join(f"{name} {value}" for name, value in case.items()), time.monotonic()
+        if label not in finished:
+            torch.cuda.empty_cache()
+            torch.manual_seed(SEED)
+            finished[label] = [case | row for row in experiment.measure(**case)]
+            write_atomically(progress, json.dumps(finished))
+        took = time.monotonic() - start
+        print(
+            f"{experiment.name} {number}/{len(experiment.cases)}: {label} ({took:.1f} s)", file=sys.stderr, flush=True
+        )
+
+    table = pd.DataFrame([row for rows in finished.values() for row in rows])
+    text = table.to_csv(index=False, float_format="%.6g", lineterminator="\n")
+    path = results / folder_name(record["card"]) / f"{experiment.name}.csv"
+    write_atomically(path, text)
+    write_atomically(path.with_suffix(".json"), json.dumps(record | {"table_hash": _hash(text)}, indent=2) + "\n")
+    progress.unlink()
+
+
+def load(experiment: Experiment, gpu: str | None = None, results: Path = RESULTS) -> Measured:
+    """The results in the folder `gpu`. By default: this machine's if there are any, else the H100's."""
+    folders = ["cpu"] if not experiment.needs_gpu else [gpu] if gpu else [folder_name(this_card()), DEFAULT_GPU]
+    paths = [results / folder / f"{experiment.name}.csv" for folder in folders]
+    path = next((path for path in paths if path.exists()), None)
+    if path is None:
+        known = sorted(found.parent.name for found in results.glob(f"*/{experiment.name}.csv"))
+        raise FileNotFoundError(f"{paths[0]} does not exist. Folders that hold {experiment.name}: {known}")
+    record = json.loads(path.with_suffix(".json").read_text(encoding="utf-8"))
+    if record["format_version"] != FORMAT_VERSION:
+        raise ValueError(f"{path} has format {record['format_version']}, and this checkout reads {FORMAT_VERSION}")
+    if record["table_hash"] != _hash(path.read_text(encoding="utf-8")):
+        raise ValueError(f"{path} is not the table that its record describes. Measure again, or restore it from git")
+    return Measured(pd.read_csv(path), record, record["source_hash"] != source_hash(experiment.sources))
+
+
+def source_of_experiments() -> str:
+    return _hash("".join(path.read_text(encoding="utf-8") for path in sorted(HERE.glob("*.py"))))
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _record(experiment: Experiment) -> Row:
+    record: Row = {
+        "format_version": FORMAT_VERSION,
+        "date": datetime.now(UTC).date().isoformat(),
+        "card": this_card() if experiment.needs_gpu else "CPU",
+        "seed": SEED,
+        "source_hash": source_hash(experiment.sources),
+        "versions": {"flashtrio": flashtrio.__version__, "torch": torch.__version__},
+    }
+    if experiment.needs_gpu:
+        record["sms"] = torch.cuda.get_device_properties(0).multi_processor_count
+        record["power_limit"] = _power_limit()
+        record["versions"] |= {"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version()}
+        record["versions"]["triton"] = next((d.version for d in metadata.distributions(name="triton")), None)
+    return record
+
+
+def _power_limit() -> str | None:
+    card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    try:
+        query = ["nvidia-smi", f"--id={card}", "--query-gpu=power.limit", "--format=csv,noheader"]
+        return subprocess.check_output(query, text=True).strip()
+    except (OSError, subprocess.CalledProcessError):
+        return None

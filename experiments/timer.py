@@ -1,0 +1,56 @@
+"""The one timer. An H100 slows by a tenth or more at its power limit, so there are two ways to read it."""
+
+import functools
+import statistics
+from collections.abc import Callable, Mapping
+
+import torch
+
+Call = Callable[[], object]
+REST_CYCLES = 30_000_000  # about 15 ms
+BURST_MS, LONG_MS = 12, 50
+
+
+@functools.cache
+def _larger_than_l2() -> torch.Tensor:
+    return torch.empty(2**27, dtype=torch.uint8, device="cuda")
+
+
+def _burst(call: Call, count: int) -> list[float]:
+    """The GPU idles while the host queues the calls, so host time is left out. Each call finds L2 flushed."""
+    marks = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
+    torch.cuda._sleep(REST_CYCLES)
+    for start, end in marks:
+        _larger_than_l2().zero_()
+        start.record()
+        call()
+        end.record()
+    torch.cuda.synchronize()
+    return [start.elapsed_time(end) for start, end in marks]
+
+
+def rested(calls: Mapping[str, Call]) -> dict[str, float]:
+    """Median milliseconds of calls that have run before. Rivals take turns, in three rounds of short bursts.
+
+    A call of over 50 ms outlasts any rest, and is timed once.
+    """
+    times = {name: _burst(call, 1) for name, call in calls.items()}
+    counts = {name: min(max(int(BURST_MS / first), 1), 5) for name, (first,) in times.items() if first < LONG_MS}
+    order = list(counts)
+    for _ in range(3):
+        for name in order:
+            times[name] += _burst(calls[name], counts[name])
+        order = order[1:] + order[:1]
+    return {name: statistics.median(ms) for name, ms in times.items()}
+
+
+def sustained(call: Call, seconds: float = 1.5) -> float:
+    """Mean milliseconds over the second half of an unbroken run."""
+    count = max(int(seconds * 500 / _burst(call, 1)[0]), 2)
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    for mark in (start, end):
+        for _ in range(count):
+            call()
+        mark.record()
+    torch.cuda.synchronize()
+    return start.elapsed_time(end) / count

@@ -1,0 +1,103 @@
+"""What the notebooks share: the path to the checkout, one plot style, and excerpts from the source."""
+
+import sys
+import textwrap
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path[:0] = [str(ROOT / "src"), str(ROOT)]
+
+import matplotlib.pyplot as plt  # noqa: E402
+import pandas as pd  # noqa: E402
+import seaborn as sns  # noqa: E402
+from IPython.display import Markdown  # noqa: E402
+from matplotlib.axes import Axes  # noqa: E402
+from matplotlib.figure import Figure  # noqa: E402
+from matplotlib.lines import Line2D  # noqa: E402
+from matplotlib.patches import Patch  # noqa: E402
+
+from experiments.scoreboard import NAMES, markdown, scoreboard  # noqa: E402
+
+COLOURS = {
+    "standard": "#999999",
+    "v1": "#e69f00",
+    "v2": "#009e73",
+    "v3": "#0059b3",
+    "fa2": "#cc79a7",
+    "flex": "#c9bd2e",
+    "cudnn": "#56b4e9",
+    "fa3": "#d55e00",
+}
+PAPER = {"marker": "D", "markersize": 4.5, "markerfacecolor": "white", "markeredgecolor": "black", "linestyle": "none"}
+
+sns.set_theme(style="whitegrid", rc={"figure.dpi": 100, "figure.constrained_layout.use": True}, font_scale=0.9)
+
+
+def excerpt(path: str, first: str, last: str) -> Markdown:
+    """The lines of a library file, from the one that holds `first` to the next that holds `last`."""
+    text = (ROOT / "src/flashtrio" / path).read_text(encoding="utf-8")
+    start = text.rindex("\n", 0, text.index(first)) + 1
+    lines = text[start : text.index("\n", text.index(last, start))]
+    language = "python" if path.endswith(".py") else "cpp"
+    return Markdown(f"`src/flashtrio/{path}`\n```{language}\n{textwrap.dedent(lines)}\n```")
+
+
+def shown(table: pd.DataFrame) -> Markdown:
+    """A table, with three significant digits."""
+    return Markdown(markdown(table.map(_cell)))
+
+
+def _cell(value: object) -> str:
+    if pd.isna(value):
+        return "-"
+    if isinstance(value, float):
+        return f"{value:.3g}" if value < 100 else f"{value:.0f}"
+    return str(value)
+
+
+def verdicts(gpu: str | None, *ids: str) -> Markdown:
+    return shown(scoreboard(gpu).set_index("id").loc[list(ids)].replace("", None))
+
+
+def short(length: int) -> str:
+    return f"{length // 1024}k" if length >= 1024 else str(length)
+
+
+def length_axis(axes: Axes, lengths: list[int], label: str = "sequence length (tokens)") -> None:
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(lengths, [short(length) for length in lengths])
+    axes.set_xlabel(label)
+
+
+def grid_bars(rates: pd.DataFrame, impls: list[str], marks: dict | None = None, marks_label: str = "") -> Figure:
+    """One panel for each head dim and mask, one bar for each implementation, and the paper's values as markers."""
+    impls = [impl for impl in impls if rates[impl].notna().any()]
+    head_dims = rates.index.unique("head_dim")
+    figure, panels = plt.subplots(2, len(head_dims), figsize=(13, 6.4), sharey=True, sharex=True, squeeze=False)
+    width = 0.84 / len(impls)
+    for (head_dim, causal), cells in rates.groupby(["head_dim", "causal"]):
+        axes = panels[int(causal), head_dims.get_loc(head_dim)]
+        marked = (marks or {}).get("causal" if causal else "full", {}).get(str(head_dim), {})
+        for place, impl in enumerate(impls):
+            x = [group + (place + 0.5) * width - 0.42 for group in range(len(cells))]
+            axes.bar(x, cells[impl], width, color=COLOURS[impl], linewidth=0)
+            axes.plot(x[: len(marked.get(impl, []))], marked.get(impl, []), **PAPER)
+            for at in (at for at, rate in zip(x, cells[impl], strict=True) if pd.isna(rate)):
+                axes.text(at, 5, "no result", rotation=90, ha="center", va="bottom", fontsize=6)
+        axes.set_xticks(range(len(cells)), [short(n) for n in cells.index.get_level_values("seqlen")])
+        axes.set_title(f"head dim {head_dim}, {'causal' if causal else 'no mask'}")
+        axes.grid(axis="x", visible=False)
+    plt.setp(panels[:, 0], ylabel="TFLOP/s")
+    plt.setp(panels[-1], xlabel="sequence length (tokens)")
+    handles: list = [Patch(color=COLOURS[impl], label=NAMES[impl]) for impl in impls]
+    handles += [Line2D([], [], label=marks_label, **PAPER)] if marks else []
+    figure.legend(handles=handles, loc="outside lower center", ncols=len(handles), frameon=False)
+    return figure
+
+
+def save(figure: Figure, path: Path, title: str, caption: str) -> None:
+    """Title a figure, with the card and date or other origin of its numbers, then write and show it."""
+    figure.suptitle(f"{title}\n{caption}", fontsize=11)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=120, metadata={"Software": None})
+    plt.show()

@@ -1,0 +1,54 @@
+"""Run the notebooks under papermill. Each is replaced only when it has run to its end."""
+
+import argparse
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import nbformat
+import papermill
+from traitlets.config import Config
+
+HERE = Path(__file__).resolve().parent
+NOTEBOOKS = ("v1", "v2", "v3", "scoreboard")
+
+
+def run(notebook: Path, target: Path, parameters: dict[str, str]) -> None:
+    print(f"running {notebook.name}", file=sys.stderr, flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        # Without this, a "python3" kernel that the user has registered for another environment would be taken.
+        os.environ |= {"JUPYTER_DATA_DIR": folder, "IPYTHONDIR": folder}
+        scratch = Path(folder, notebook.name)
+        config = Config(KernelManager={"transport": "ipc", "ip": f"{folder}/kernel"} if os.name == "posix" else {})
+        done = papermill.execute_notebook(
+            notebook, scratch, parameters, cwd=HERE, kernel_name="python3", progress_bar=False, config=config
+        )
+        # Drop timings, paths and this run's parameters, so that the same results give the same file.
+        done.metadata = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
+        done.cells = [cell for cell in done.cells if "injected-parameters" not in cell.metadata.get("tags", [])]
+        for cell in done.cells:
+            cell.metadata = {"tags": cell.metadata["tags"]} if cell.metadata.get("tags") else {}
+        nbformat.write(done, scratch)
+        shutil.move(scratch, target.with_suffix(".partial"))
+    target.with_suffix(".partial").replace(target)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gpu", help="a folder of experiments/results; by default this card's, else the H100's")
+    parser.add_argument("--into", type=Path, help="write notebooks, figures and README here, not into the checkout")
+    arguments = parser.parse_args()
+    parameters, targets = {"gpu": arguments.gpu} if arguments.gpu else {}, HERE
+    if arguments.into:
+        targets = arguments.into.resolve()
+        targets.mkdir(parents=True, exist_ok=True)
+        shutil.copy(HERE.parent / "README.md", targets)
+        parameters["output"] = str(targets)
+    for name in NOTEBOOKS:
+        run(HERE / f"{name}.ipynb", targets / f"{name}.ipynb", parameters)
+
+
+if __name__ == "__main__":
+    main()

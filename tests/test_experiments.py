@@ -1,0 +1,98 @@
+"""The logic of the experiments, and the notebooks under papermill."""
+
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+
+from experiments import counters, fp8_emulation, race, store
+from experiments.claims import Claim, Finding, load_claims
+from experiments.contenders import UnavailableError
+from experiments.findings import findings
+from flashtrio.reference import standard_attention
+
+ROOT = Path(__file__).parents[1]
+CLAIM = Claim("v1-x", "text", "source", "A100", [2, 3], "x", "reach", 0.1)
+
+
+@pytest.mark.parametrize(
+    ("changes", "value", "card", "verdict"),
+    [
+        ({}, 1.79, "H100", "not reproduced"),
+        ({}, 1.81, "H100", "reproduced"),
+        ({}, 9, "H100", "reproduced"),
+        ({"rule": "match"}, 3.31, "H100", "not reproduced"),
+        ({"same_card": True}, 9, "NVIDIA H100", "analogue"),
+        ({"same_card": True}, 9, "NVIDIA A100-SXM4-80GB", "reproduced"),
+        ({"analogue": "emulated"}, 9, "A100", "analogue"),
+        ({}, float("nan"), "H100", "not run"),
+    ],
+)
+def test_verdicts(changes, value, card, verdict):
+    assert replace(CLAIM, **changes).verdict(Finding(value, card))[0] == verdict
+
+
+def test_each_claim_has_a_finding_or_says_what_it_needs():
+    assert set(findings(store.DEFAULT_GPU)) == {claim.id for claim in load_claims() if not claim.needs}
+
+
+@pytest.fixture
+def untimed(monkeypatch):
+    monkeypatch.setattr(race, "rested", lambda calls: dict.fromkeys(calls, 1.0))
+    monkeypatch.setattr(race, "CHECKED_ROWS", 48)
+    return list(torch.randn(4, 2, 128, 2, 64))
+
+
+@pytest.mark.parametrize("direction", race.WORK)
+@pytest.mark.parametrize("options", [{"causal": True}, {"dropout_p": 0.1}], ids=str)
+def test_a_contender_that_skips_work_is_never_timed(untimed, direction, options):
+    (row,) = race.race({"honest": standard_attention}, direction, untimed, **options)
+    assert row["outcome"] == "ok"
+    with pytest.raises(ArithmeticError, match=r"lazy .* is wrong"):
+        race.race({"lazy": lambda q, k, v, **_: standard_attention(q, k, v)}, direction, untimed, **options)
+
+
+@pytest.mark.parametrize(
+    ("error", "outcome"), [(torch.OutOfMemoryError(), "out of memory"), (UnavailableError("why"), "skipped: why")]
+)
+def test_what_cannot_run_is_recorded(untimed, error, outcome):
+    def failing(*_):
+        raise error
+
+    assert race.race({"x": failing}, race.FORWARD, untimed) == [{"pass": "forward", "impl": "x", "outcome": outcome}]
+
+
+def test_counters_are_summed_for_each_call():
+    launches = [("a", "1,000"), ("b", "20"), ("at::spin_kernel(long)", "7"), ("a", "3"), ("at::spin_kernel(long)", "7")]
+    lines = [f'"{kernel}","{metric}","{value}"' for kernel, value in launches for metric in counters.METRICS]
+    report = "\n".join(["==PROF== Connected", '"Kernel Name","Metric Name","Metric Value"', *lines])
+    assert counters.bytes_between_dividers(report) == [2040, 6]
+
+
+def test_the_emulations_rotation_is_orthogonal_and_spreads_an_outlier():
+    rotation = fp8_emulation.rotation(64)
+    torch.testing.assert_close(rotation @ rotation.T, torch.eye(64))
+    assert rotation.abs().unique().tolist() == [1 / 8]
+
+
+def test_block_scales_save_small_rows_beside_large_ones():
+    x = torch.randn(1, 4, 64) * torch.tensor([1e-6, 1e-6, 1e3, 1e3])[:, None]
+    assert not fp8_emulation.quantised(x, None)[0, :2].any()
+    assert ((fp8_emulation.quantised(x, 2) - x).norm(dim=-1) < 0.05 * x.norm(dim=-1)).all()
+
+
+def test_the_notebooks_draw_every_figure_and_fill_the_readme(tmp_path):
+    subprocess.run(
+        [sys.executable, ROOT / "notebooks/run.py", "--gpu", store.DEFAULT_GPU, "--into", tmp_path], check=True
+    )
+    assert {path.name for path in (tmp_path / "figures").iterdir()} >= {path.name for path in ROOT.glob("figures/v*")}
+    board = pd.read_csv(tmp_path / "figures/scoreboard.csv")
+    assert board.id.tolist() == [claim.id for claim in load_claims()]
+    readme = (tmp_path / "README.md").read_text(encoding="utf-8")
+    assert all(
+        f"| {row.ours} | {row.card} | {row.verdict} |" in readme for row in board.dropna(subset="ours").itertuples()
+    )

@@ -1,0 +1,70 @@
+"""Stored results: resuming, records, and refusing what cannot be trusted."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from experiments import store
+from experiments.__main__ import EXPERIMENTS
+
+SQUARES = store.Experiment("squares", [{"n": 2}, {"n": 3}], lambda n: [{"square": n * n}], ("v1",), needs_gpu=False)
+
+
+@pytest.fixture
+def results(tmp_path):
+    store.run(SQUARES, tmp_path, tmp_path / "scratch")
+    return tmp_path
+
+
+def test_a_run_can_be_read_back(results):
+    measured = store.load(SQUARES, results=results)
+    assert measured.table.to_dict("list") == {"n": [2, 3], "square": [4, 9]}
+    assert measured.caption == f"CPU, {measured.record['date']}"
+
+
+def test_an_interrupted_run_keeps_the_old_table_and_resumes(results):
+    seen = []
+
+    def cubes(n):
+        seen.append(n)
+        if seen == [2, 3]:
+            raise KeyboardInterrupt
+        return [{"square": n**3}]
+
+    with pytest.raises(KeyboardInterrupt):
+        store.run(replace(SQUARES, measure=cubes), results, results / "scratch")
+    assert store.load(SQUARES, results=results).table.square.tolist() == [4, 9]
+    store.run(replace(SQUARES, measure=cubes), results, results / "scratch")
+    assert seen == [2, 3, 3]
+    assert store.load(SQUARES, results=results).table.square.tolist() == [8, 27]
+    assert list((results / "scratch").iterdir()) == []
+
+
+def test_changed_kernels_show_in_the_caption(results):
+    assert store.load(replace(SQUARES, sources=("v2",)), results=results).caption.endswith("have changed since")
+
+
+def test_an_edited_table_is_refused(results):
+    (results / "cpu/squares.csv").write_text("n,square\n2,5\n")
+    with pytest.raises(ValueError, match="not the table that its record describes"):
+        store.load(SQUARES, results=results)
+
+
+def test_a_later_format_is_refused(results):
+    record = results / "cpu/squares.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 99}))
+    with pytest.raises(ValueError, match="has format 99"):
+        store.load(SQUARES, results=results)
+
+
+def test_an_unknown_card_names_the_known_ones():
+    with pytest.raises(FileNotFoundError, match=f"Folders that hold grid: .*{store.DEFAULT_GPU}"):
+        store.load(EXPERIMENTS["grid"], "no-such-card")
+
+
+@pytest.mark.parametrize("name", EXPERIMENTS)
+def test_the_stored_results_cover_every_case(name):
+    experiment = EXPERIMENTS[name]
+    table = store.load(experiment, store.DEFAULT_GPU).table
+    assert table[list(experiment.cases[0])].drop_duplicates().to_dict("records") == list(experiment.cases)
