@@ -69,3 +69,4 @@ CONTENDERS: dict[str, Attend] = {
     "fa3": official_fa3,
     "standard": standard_attention,  # last, so that the others' small tensors do not split its huge cached blocks
 }
+RIVALS = ("fa2", "cudnn", "flex", "fa3")  # these decline a card or a shape with a plain RuntimeError

@@ -1,5 +1,6 @@
 """Throughput on the grid of the second and third papers: 16k tokens, hidden size 2048, bfloat16."""
 
+import contextlib
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
@@ -50,7 +51,8 @@ def _compile_flex(case: Row) -> None:
     torch._inductor.config.compile_threads = 1
     tensors = inputs(case["head_dim"], case["seqlen"])
     for direction in [FORWARD, BACKWARD] if "flex" in backward_contenders(case["head_dim"]) else [FORWARD]:
-        prepare(flex, direction, tensors, causal=case["causal"])()
+        with contextlib.suppress(RuntimeError):  # the race meets the same error, and records it
+            prepare(flex, direction, tensors, causal=case["causal"])()
     torch.cuda.empty_cache()
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from flashtrio.reference import exact_attention
 
-from .contenders import Attend, UnavailableError
+from .contenders import RIVALS, Attend, UnavailableError
 from .store import Row
 from .timer import Call, rested
 
@@ -83,18 +83,16 @@ def race(contenders: Mapping[str, Attend], direction: str, tensors: list[Tensor]
             check(name, calls[name]())
             calls[name]()  # again, now that the allocator holds what the check left behind
         except (RuntimeError, UnavailableError) as error:
-            rows[name] = {"outcome": _outcome(error)}
+            rows[name] = {"outcome": _outcome(name, error)}
             calls.pop(name, None)
     work = WORK[direction] * flops(tensors[0], options.get("causal", False))
     rows |= {name: {"outcome": "ok", "ms": ms, "tflops": work / ms / 1e9} for name, ms in rested(calls).items()}
     return [{"pass": direction, "impl": name} | rows[name] for name in contenders]
 
 
-def _outcome(error: Exception) -> str:
+def _outcome(name: str, error: Exception) -> str:
     if isinstance(error, torch.OutOfMemoryError):
         return "out of memory"
-    if isinstance(error, UnavailableError):
-        return f"skipped: {error}"
-    if "No available kernel" in str(error):  # how SDPA declines a pinned backend
-        return "skipped: PyTorch has no such kernel for this card and shape"
+    if isinstance(error, UnavailableError) or name in RIVALS:
+        return "skipped: " + str(error).strip().partition("\n")[0]
     raise error
