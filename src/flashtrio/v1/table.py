@@ -8,7 +8,7 @@ HOPPER_FORWARD = {
     256: Tiles(block_q=32, block_k=128, warps=8, stages=1),
 }
 HOPPER_BACKWARD = {
-    64: Tiles(block_q=16, block_k=256, warps=8, stages=3),
+    64: Tiles(block_q=32, block_k=256, warps=8, stages=2),
     128: Tiles(block_q=32, block_k=128, warps=8, stages=2),
     256: Tiles(block_q=16, block_k=64, warps=8, stages=2),
 }
