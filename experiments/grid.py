@@ -56,4 +56,4 @@ def _compile_flex(case: Row) -> None:
     torch.cuda.empty_cache()
 
 
-EXPERIMENT = Experiment("grid", CASES, measure, (*ON_EVERY_PATH, "jit", "v1", "v2", "v3"))
+EXPERIMENT = Experiment("grid", CASES, measure, (*ON_EVERY_PATH, "jit", "v1", "v2", "v3", "v3/cuda"))

@@ -45,4 +45,4 @@ def measure(head_dim: int) -> list[Row]:
 
 
 CASES = [{"head_dim": head_dim} for head_dim in (64, 128, 256)]
-EXPERIMENT = Experiment("peak", CASES, measure, (*ON_EVERY_PATH, "jit", "v2", "v3"))
+EXPERIMENT = Experiment("peak", CASES, measure, (*ON_EVERY_PATH, "jit", "v2", "v3", "v3/cuda"))

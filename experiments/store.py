@@ -25,7 +25,7 @@ SEED = 0
 HERE = Path(__file__).parent
 RESULTS, SCRATCH = HERE / "results", HERE / "scratch"
 LIBRARY = Path(flashtrio.__file__).parent
-ON_EVERY_PATH = ("api", "layout.py", "reference.py", "scoring.py", "tiles")  # sources that all GPU experiments run
+ON_EVERY_PATH = ("api/ops.py", "layout.py", "reference.py", "scoring.py", "tiles")  # what decides any GPU time
 DEFAULT_GPU = "h100-80gb-hbm3"
 
 Row = dict[str, Any]
@@ -36,7 +36,7 @@ class Experiment:
     name: str
     cases: Sequence[Row]  # the units that a run saves, and resumes after
     measure: Callable[..., list[Row]]  # takes one case as keywords
-    sources: tuple[str, ...]  # the files and subpackages of flashtrio that it runs
+    sources: tuple[str, ...]  # the files and folders of flashtrio that it runs; a folder's subfolders do not count
     needs_gpu: bool = True
 
 
@@ -64,7 +64,7 @@ def folder_name(card: str) -> str:
 
 
 def source_hash(sources: Sequence[str]) -> str:
-    paths = [path for source in sources for path in (LIBRARY / source, *(LIBRARY / source).rglob("*"))]
+    paths = [path for source in sources for path in (LIBRARY / source, *(LIBRARY / source).glob("*"))]
     digest = hashlib.sha256()
     for path in sorted(path for path in paths if path.suffix in (".py", ".cu", ".cuh")):
         digest.update(path.relative_to(LIBRARY).as_posix().encode() + path.read_text(encoding="utf-8").encode())

@@ -115,9 +115,9 @@ def test_nothing_synchronises_with_the_host(version):
 def test_new_lengths_do_not_compile_again(version, monkeypatch):
     import triton
 
-    from flashtrio.v3.forward import _load
+    from flashtrio.v3.forward import _kernel
 
-    compiled, loaded_before = [], _load.cache_info().currsize
+    compiled, loaded_before = [], _kernel.cache_info().currsize
     monkeypatch.setattr(
         triton.knobs.runtime, "jit_post_compile_hook", lambda **details: compiled.append(details["repr"])
     )
@@ -125,7 +125,7 @@ def test_new_lengths_do_not_compile_again(version, monkeypatch):
         q, k, v = inputs(seqlen_q, seqlen_k)
         everything(partial(flashtrio.attention, version=version), q, k, v, q)
     assert len(compiled) <= 4, compiled
-    assert _load.cache_info().currsize - loaded_before <= 3
+    assert _kernel.cache_info().currsize - loaded_before <= 3
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

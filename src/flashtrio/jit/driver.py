@@ -5,16 +5,18 @@ import functools
 
 from cuda.bindings import driver as cuda
 
+from .cache import cached_cubin
+from .compiler import Program
 from .status import checked
 
 
 class Kernel:
     """A function loaded on the current device, which takes one struct by value."""
 
-    def __init__(self, cubin: bytes, name: str, threads: int, shared_bytes: int) -> None:
+    def __init__(self, program: Program, name: str, threads: int, shared_bytes: int) -> None:
         self.name, self.threads, self.shared_bytes = name, threads, shared_bytes
         doing = f"loading {name}"
-        self._module = checked(cuda.cuModuleLoadData(cubin), doing)
+        self._module = checked(cuda.cuModuleLoadData(cached_cubin(program)), doing)
         self._function = checked(cuda.cuModuleGetFunction(self._module, name.encode()), doing)
         limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         checked(cuda.cuFuncSetAttribute(self._function, limit, shared_bytes), doing)
@@ -29,7 +31,10 @@ class Kernel:
 
 @functools.lru_cache(maxsize=1024)
 def tensor_map(address: int, sizes: tuple[int, ...], byte_strides: tuple[int, ...], box: tuple[int, ...]) -> bytes:
-    """A TMA map over 16-bit elements, innermost axis first, with the 128-byte swizzle and zeros out of bounds."""
+    """A TMA map over 16-bit elements, innermost axis first, with zeros out of bounds.
+
+    The rows of the box have 64 or 128 bytes, and are swizzled at that width.
+    """
     encoded = cuda.cuTensorMapEncodeTiled(
         cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
         len(sizes),
@@ -39,7 +44,7 @@ def tensor_map(address: int, sizes: tuple[int, ...], byte_strides: tuple[int, ..
         [cuda.cuuint32_t(size) for size in box],
         [cuda.cuuint32_t(1)] * len(sizes),
         cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{2 * box[0]}B"),
         cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )

@@ -8,8 +8,8 @@ using u64 = unsigned long long;
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
 
-// In shared memory a tile is cut into slabs of 64 channels: rows of 128 bytes, swizzled in groups of eight.
-constexpr int SLAB_CHANNELS = 64, SLAB_ROW_BYTES = 128, SLABS = HEAD_DIM / SLAB_CHANNELS;
+// In shared memory a tile is cut into slabs, whose rows have up to 128 bytes. TMA counts in 16-bit words.
+constexpr int SLAB_ROW_BYTES = 128, SLAB_WORDS = SLAB_ROW_BYTES / 2;
 constexpr int CONSUMER_ROWS = 64, BLOCK_Q = CONSUMERS * CONSUMER_ROWS;
 
 INLINE float minus_infinity() { return __int_as_float(0xff800000); }
@@ -31,7 +31,7 @@ INLINE float exp2_fast(float x) {
   return x;
 }
 
-// Rounds two floats to the inputs' dtype, in one register.
+// Rounds two floats to the 16-bit dtype, in one register.
 INLINE u32 pack(float low, float high) {
   u32 pair;
   asm("cvt.rn." ELEMENT "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));

@@ -18,7 +18,7 @@ struct Output {
 
   // Through shared memory and TMA, a slab at a time.
   INLINE void store_staged(const Packed<HEAD_DIM>& o, Corner at, Staging* staging) const {
-    UNROLL for (int slab = 0; slab < SLABS; ++slab) {
+    UNROLL for (int slab = 0; slab < HEAD_DIM / SLAB_WORDS; ++slab) {
       const u32 buffer = shared_address(staging + slab % max(OUT_STAGES, 1));
       await_stores<OUT_STAGES ? OUT_STAGES - 1 : 0>();
       __syncwarp();

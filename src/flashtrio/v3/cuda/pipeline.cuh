@@ -54,8 +54,8 @@ template <int SLOTS> struct Cursor {
 template <int SLOTS> struct Ring {
   Barrier filled[SLOTS], drained[SLOTS];
 
-  INLINE void init(int readers) {
-    for (int slot = 0; slot < SLOTS; ++slot) filled[slot].init(1), drained[slot].init(readers);
+  INLINE void init(int readers, int writers = 1) {
+    for (int slot = 0; slot < SLOTS; ++slot) filled[slot].init(writers), drained[slot].init(readers);
   }
   INLINE Barrier& acquire(Cursor<SLOTS> at) {
     drained[at.slot].wait(at.parity ^ 1);  // passes at once on the first lap

@@ -4,6 +4,16 @@
 
 using Scores = Accumulator<BLOCK_K>;
 
+// Both combine the four threads that share a row.
+INLINE float row_max(float x) {
+  UNROLL for (int step = 1; step < 4; step *= 2) x = fmaxf(x, __shfl_xor_sync(~0u, x, step));
+  return x;
+}
+INLINE float row_sum(float x) {
+  UNROLL for (int step = 1; step < 4; step *= 2) x += __shfl_xor_sync(~0u, x, step);
+  return x;
+}
+
 // scale * (score - m) in base 2, as one fused multiply-add. That leaves the rounding error of `shift` in every
 // exponent. It is no larger than a score's own rounding error, but beyond 2^24 it could overflow the weights. There
 // the slope is cut to a power of two, which makes `shift` exact.
@@ -32,8 +42,7 @@ struct Softmax {
 
     Exponent exponent[2];
     UNROLL for (int r = 0; r < 2; ++r) {
-      float m_new = fmaxf(top[2 * r], top[2 * r + 1]);
-      UNROLL for (int step = 1; step < 4; step *= 2) m_new = fmaxf(m_new, __shfl_xor_sync(~0u, m_new, step));
+      const float m_new = row_max(fmaxf(top[2 * r], top[2 * r + 1]));
       const float base = m_new == minus_infinity() ? 0.f : m_new;
       shrink[r] = exp2_fast((m[r] - base) * scale_log2);
       m[r] = m_new;
@@ -51,8 +60,7 @@ struct Softmax {
   // The factor that normalises each row of O, and its log-sum-exp: 0 and -inf for a row that saw no key.
   INLINE void finish(float scale, float scale_log2, float (&factor)[2], float (&lse)[2]) const {
     UNROLL for (int r = 0; r < 2; ++r) {
-      float sum = l[r];
-      UNROLL for (int step = 1; step < 4; step *= 2) sum += __shfl_xor_sync(~0u, sum, step);
+      const float sum = row_sum(l[r]);
       factor[r] = sum == 0.f ? 0.f : 1.f / sum;
       const float log2_sum = __log2f(sum) - Exponent(m[r], scale_log2)(m[r]);  // without the rounding error
       lse[r] = sum == 0.f ? minus_infinity() : fmaf(m[r], scale, log2_sum * 0.6931471806f);

@@ -31,15 +31,14 @@ template <int COLS> struct Packed {
 };
 
 // Names an operand in shared memory to the tensor cores: address, distance between slabs, distance between groups
-// of eight rows, and the 128-byte swizzle. Distances are in units of 16 bytes.
-template <int ROWS> struct Operand {
+// of eight rows, and the swizzle: 1 for rows of 128 bytes, 2 for 64. Distances are in units of 16 bytes.
+template <class Tile> struct Operand {
   u32 address;
 
-  INLINE explicit Operand(const SharedTile<ROWS>& tile) : address(shared_address(&tile) % 0x40000 / 16) {}
-  INLINE u64 at(int row, int channel) const {
-    constexpr u32 slab_bytes = ROWS * SLAB_ROW_BYTES, high = 8 * SLAB_ROW_BYTES / 16 | 1u << 30;
-    const u32 offset = channel / SLAB_CHANNELS * slab_bytes + row * SLAB_ROW_BYTES + channel % SLAB_CHANNELS * 2;
-    return u64(high) << 32 | (address + (offset / 16 + (slab_bytes / 16 << 16)));
+  INLINE explicit Operand(const Tile& tile) : address(shared_address(&tile) % 0x40000 / 16) {}
+  INLINE u64 at(int row, int byte) const {
+    constexpr u32 slab_bytes = sizeof(Tile) / Tile::SLABS, high = 8 * Tile::PITCH / 16 | 128u / Tile::PITCH << 30;
+    return u64(high) << 32 | (address + (Tile::offset(row, byte) / 16 + (slab_bytes / 16 << 16)));
   }
 };
 
@@ -53,16 +52,17 @@ template <int PENDING> INLINE void await_matmuls() {
 
 // Starts c = a b^T.
 template <int ROWS> INLINE void start_product(Accumulator<ROWS>& c, const SharedTile<64>& a, const SharedTile<ROWS>& b) {
-  const Operand<64> left(a);
-  const Operand<ROWS> right(b);
+  const Operand left(a);
+  const Operand right(b);
   begin_matmul();
-  UNROLL for (int d = 0; d < HEAD_DIM; d += 16) mma_shared(c.at, left.at(0, d), right.at(0, d), d > 0);
+  UNROLL for (int byte = 0; byte < HEAD_DIM * INPUT_BYTES; byte += 32)
+    mma_shared(c.at, left.at(0, byte), right.at(0, byte), byte > 0);
   commit_matmul();
 }
 
 // Starts c += a b.
 template <int ROWS> INLINE void start_adding_product(Accumulator<HEAD_DIM>& c, Packed<ROWS>& a, const SharedTile<ROWS>& b) {
-  const Operand<ROWS> right(b);
+  const Operand right(b);
   c.pin(), a.pin();
   begin_matmul();
   UNROLL for (int row = 0; row < ROWS; row += 16) mma_registers(c.at, a.at + row / 4, right.at(row, 0));
