@@ -1,6 +1,8 @@
 """Which versions this machine can test. Cases are written once and parametrised with these."""
 
 import os
+import shutil
+import sys
 
 import pytest
 import torch
@@ -25,6 +27,11 @@ needs_triton = needs_package(installed("triton"), "needs Triton")
 runs_triton = needs_package(
     installed("triton") and (CAPABILITY >= (8, 0) if GPU else not interpreter_fault()),
     "needs Triton, with a GPU from Ampere on or a working interpreter",
+)
+needs_model = pytest.mark.skipif(
+    GPU
+    or not (os.environ.get("CI") or (sys.platform == "linux" and shutil.which("g++") and installed("cuda.bindings"))),
+    reason="the model of Hopper runs where there is no GPU, and needs Linux, g++ and cuda-bindings",
 )
 
 PORTABLE = pytest.param("portable", id="portable")

@@ -1,0 +1,100 @@
+"""A model of Hopper that runs the real CUDA sources on CPU tensors, so that their logic is tested without a GPU.
+
+It has the operand layouts, swizzles and barriers, and the FP8 accumulator's lost bits. Asynchronous work happens as
+late as the program allows, so a missing wait gives a wrong result, and a deadlock is reported. It knows nothing of
+time, registers, fences or what ptxas does, and so does not replace a run on the card.
+"""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+import struct
+import subprocess
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+
+from .translate import to_cpp
+
+HERE = Path(__file__).parent
+BUILT = HERE.parents[1] / "build/hopper_model"
+PROCESSORS = 2  # few, so that each block takes several jobs
+ENTRY = """
+extern "C" const char* launch(unsigned blocks, unsigned threads, unsigned shared, const char* packed, unsigned size) {{
+  alignas(1024) static char memory[227 * 1024];
+  if (shared > sizeof(memory)) return "too much shared memory";
+  return launch_blocks({name}, memory, blocks, threads, shared, packed, size);
+}}
+"""
+FLAGS = [
+    "-std=c++20",
+    "-O2",
+    "-ftree-vectorize",
+    "-fno-strict-aliasing",
+    "-fno-gnu-unique",
+    "-w",
+    "-Wno-psabi",
+    "-shared",
+    "-fPIC",
+]
+
+
+class Kernel:
+    """Stands in for flashtrio.jit.driver.Kernel."""
+
+    def __init__(self, program, name, threads, shared_bytes):
+        self.name, self.threads, self.shared_bytes = name, threads, shared_bytes
+        BUILT.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=BUILT) as folder:
+            source = '#include "cuda.h"\n' + to_cpp(program, Path(folder)) + ENTRY.format(name=name)
+            identity = repr([source, FLAGS, *(path.read_text() for path in sorted(HERE.glob("*.h")))])
+            library = BUILT / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.so"
+            if not library.exists():
+                command = ["g++", *FLAGS, "-iquote", HERE, "-xc++", "-", "-o", f"{folder}/built.so"]
+                subprocess.run(command, input=source, text=True, check=True)
+                os.replace(f"{folder}/built.so", library)
+        self._launch = ctypes.CDLL(str(library)).launch
+        self._launch.restype = ctypes.c_char_p
+
+    def launch(self, blocks, argument, stream):
+        if fault := self._launch(blocks, self.threads, self.shared_bytes, argument, len(argument)):
+            raise RuntimeError(f"{self.name}: {fault.decode()}")
+
+
+def tensor_map(address, sizes, byte_strides, box):
+    """Refuses what cuTensorMapEncodeTiled would."""
+    assert all(number % 16 == 0 for number in (address, *byte_strides))
+    assert min(sizes) > 0
+    assert 2 * box[0] in (64, 128)
+    assert max(box) <= 256
+    return struct.pack("<12q32x", address, *sizes, *byte_strides, *box)
+
+
+@functools.cache
+def _counter():
+    return torch.zeros(1, dtype=torch.int32)
+
+
+@contextlib.contextmanager
+def as_hopper():
+    """Inside, the library takes the CPU for a Hopper card, and v3's launches go to the model."""
+    replacements = {
+        "flashtrio.jit.driver.Kernel": Kernel,
+        "flashtrio.jit.driver.tensor_map": tensor_map,
+        "flashtrio.jit.driver.stream_counter": lambda device, stream: _counter().data_ptr(),
+        "flashtrio.api.platform.capability": lambda device: (9, 0),
+        "flashtrio.v3.launch.processors": lambda device: PROCESSORS,
+        "torch.cuda.current_stream": lambda device: SimpleNamespace(cuda_stream=0),
+        "torch.cuda.is_current_stream_capturing": lambda: False,
+    }
+    _counter().zero_()
+    with contextlib.ExitStack() as stack:
+        for target, replacement in replacements.items():
+            stack.enter_context(mock.patch(target, replacement))
+        yield
+    assert _counter().item() == 0, "a kernel left its ticket counter above zero"

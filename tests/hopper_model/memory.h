@@ -1,0 +1,79 @@
+// Shared memory, its barriers, and TMA.
+#pragma once
+#include <map>
+
+#include "threads.h"
+
+namespace model {
+
+constexpr uint32_t SHARED_START = 1024;  // the driver keeps the first kilobyte
+inline char* shared_base;
+inline uint32_t shared_size;
+
+inline char* shared(uint32_t address, uint32_t size) {
+  require(address >= SHARED_START && address - SHARED_START + size <= shared_size, "outside shared memory");
+  require(address % size == 0, "misaligned in shared memory");
+  return shared_base + (address - SHARED_START);
+}
+
+inline uint32_t swizzle(uint32_t address, uint32_t width) { return address ^ (address >> 7) % (width / 16) << 4; }
+
+struct Mbarrier {
+  int expected, pending, bytes = 0;
+  uint32_t phase = 0;
+
+  void change(int arrivals, int more_bytes) {
+    pending -= arrivals, bytes += more_bytes;
+    require(pending >= 0, "too many arrivals at a barrier");
+    if (pending == 0 && bytes == 0) pending = expected, phase ^= 1;
+  }
+};
+inline std::map<uint32_t, Mbarrier> mbarriers;
+
+inline Mbarrier& mbarrier(uint32_t address) {
+  require(mbarriers.contains(address), "a barrier is used before it is initialised");
+  return mbarriers[address];
+}
+
+struct TensorMap {  // as __init__.py packs it
+  char* data;
+  int64_t sizes[4], byte_strides[3], box[4];
+
+  // Calls `move(global, shared)` for every 16 bytes of a box. Outside the tensor, `global` is null.
+  template <class Move> void each_chunk(uint32_t address, const int (&corner)[4], Move move) const {
+    const int width = 2 * box[0];
+    for (int row = 0; row < box[1]; ++row)
+      for (int byte = 0; byte < width; byte += 16) {
+        const int64_t at[4] = {corner[0] + byte / 2, corner[1] + row, corner[2], corner[3]};
+        char* global = data + 2 * at[0] + at[1] * byte_strides[0] + at[2] * byte_strides[1] + at[3] * byte_strides[2];
+        for (int axis = 0; axis < 4; ++axis)
+          if (at[axis] < 0 || at[axis] >= sizes[axis]) global = nullptr;
+        move(global, shared(swizzle(address + row * width + byte, width), 16));
+      }
+  }
+};
+
+// The target turns to NaN at once and gets its data late, so a reader on either side of the barrier is caught.
+inline void start_load(uint32_t address, const TensorMap& map, const int (&corner)[4], uint32_t barrier) {
+  map.each_chunk(address, corner, [](char*, char* target) { std::memset(target, 0xff, 16); });
+  deliveries.push_back([=, &filled = mbarrier(barrier)] {
+    map.each_chunk(address, corner, [](char* from, char* to) { from ? std::memcpy(to, from, 16) : std::memset(to, 0, 16); });
+    filled.change(0, -2 * map.box[0] * map.box[1]);
+  });
+}
+
+// A thread's asynchronous work, in the groups that it committed. Each piece happens only when it is waited for.
+template <class Piece> struct Groups {
+  std::vector<Piece> open;
+  std::deque<std::vector<Piece>> committed;
+
+  void commit() { committed.push_back(std::move(open)), open.clear(); }
+  std::vector<Piece> all_but(size_t latest) {
+    std::vector<Piece> due;
+    for (; committed.size() > latest; committed.pop_front()) due.insert(due.end(), committed[0].begin(), committed[0].end());
+    return due;
+  }
+};
+inline std::vector<Groups<std::function<void()>>> stores;
+
+}  // namespace model

@@ -1,0 +1,55 @@
+// The narrow number formats.
+#pragma once
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <cstdint>
+
+namespace model {
+
+struct Format {
+  int exponent_bits, fraction_bits;
+
+  constexpr int bytes() const { return (1 + exponent_bits + fraction_bits) / 8; }
+  constexpr int bias() const { return (1 << (exponent_bits - 1)) - 1; }
+  constexpr uint32_t sign() const { return 1u << (exponent_bits + fraction_bits); }
+  constexpr uint32_t nan() const { return sign() - 1; }
+  // What an overflow becomes: infinity, or in e4m3, which has none, the largest number.
+  constexpr uint32_t ceiling() const { return bytes() == 1 ? nan() - 1 : sign() - (1u << fraction_bits); }
+
+  float decode(uint32_t bits) const {
+    const int size = bits & nan(), exponent = size >> fraction_bits, fraction = size - (exponent << fraction_bits);
+    float x = std::ldexp(float(fraction + (exponent ? 1 << fraction_bits : 0)), std::max(exponent, 1) - bias() - fraction_bits);
+    if (size > int(ceiling())) x = NAN;
+    if (size == int(ceiling()) && bytes() == 2) x = INFINITY;
+    return bits & sign() ? -x : x;
+  }
+
+  // To nearest, ties to even.
+  uint32_t encode(float x) const {
+    if (std::isnan(x)) return nan();
+    const int exponent = std::clamp(std::ilogb(x), 1 - bias(), 128);
+    const double steps = std::nearbyint(std::ldexp(double(std::abs(x)), fraction_bits - exponent));
+    const double size = steps + ((exponent + bias() - 1) << fraction_bits);
+    return uint32_t(std::min(size, double(ceiling()))) | (std::signbit(x) ? sign() : 0);
+  }
+};
+
+constexpr Format f16{5, 10}, bf16{8, 7}, e4m3{4, 3};
+
+// One FP8 wgmma's sum for one entry. Every term is cut, toward zero, to 13 bits below the largest term's leading
+// one, and so is the result. That reproduces the drift that long FP8 sums show on an H100.
+inline float narrow_sum(float accumulator, const float* a, const float* b) {
+  constexpr uint32_t EXPONENT = 0x7f800000, KEPT = 0xfffffc00;
+  float terms[32];
+  uint32_t top = std::bit_cast<uint32_t>(accumulator) & EXPONENT;
+  for (int i = 0; i < 32; ++i) terms[i] = a[i] * b[i], top = std::max(top, std::bit_cast<uint32_t>(terms[i]) & EXPONENT);
+  if (top == EXPONENT) return NAN;
+  const float unit = std::max(std::bit_cast<float>(top), 0x1p-100f) * 0x1p-13f, inverse = 1 / unit;
+  int sum = int(accumulator * inverse);
+  for (int i = 0; i < 32; ++i) sum += int(terms[i] * inverse);
+  return std::bit_cast<float>(std::bit_cast<uint32_t>(sum * unit) & KEPT);
+}
+
+}  // namespace model

@@ -1,0 +1,93 @@
+// One function for each PTX instruction that the kernels use, named as translate.py names it.
+#pragma once
+#include "tensor_cores.h"
+
+namespace ptx {
+using namespace model;
+using u32 = uint32_t;
+using Words = std::initializer_list<const void*>;  // a vector operand: the addresses of its registers
+inline u32 _;
+
+template <class T> T& nth(Words words, int i) { return *static_cast<T*>(const_cast<void*>(words.begin()[i])); }
+
+// Arithmetic
+inline void mov_u32(u32& d, u32 a) { d = a; }
+inline void add_u32(u32& d, u32 a, u32 b) { d = a + b; }
+inline void selp_u32(u32& d, u32 a, u32 b, bool first) { d = first ? a : b; }
+inline void setp_eq_u32(u32& p, u32 a, u32 b) { p = a == b; }
+inline void setp_ne_b32(u32& p, u32 a, u32 b) { p = a != b; }
+inline void setp_lt_and_u32(u32& p, u32 a, u32 b, bool also) { p = a < b && also; }
+inline void max_NaN_f32(float& d, float a, float b) { d = a != a || a > b ? a : b; }
+inline void ex2_approx_ftz_f32(float& d, float a) { d = a < -126 ? 0.f : std::exp2(a); }
+inline void cvt_rn_f16x2_f32(u32& d, float high, float low) { d = f16.encode(high) << 16 | f16.encode(low); }
+inline void cvt_rn_bf16x2_f32(u32& d, float high, float low) { d = bf16.encode(high) << 16 | bf16.encode(low); }
+inline void cvt_rn_satfinite_e4m3x2_f32(u32& d, float high, float low) { d = e4m3.encode(high) << 8 | e4m3.encode(low); }
+inline void cvt_f32_f16(float& d, u32 a) { d = f16.decode(a); }
+inline void cvt_f32_bf16(float& d, u32 a) { d = bf16.decode(a); }
+inline void mov_b32(u32& d, Words halves) { d = nth<u32>(halves, 0) | nth<u32>(halves, 1) << 16; }
+inline void mov_b32(Words halves, u32 a) { nth<u32>(halves, 0) = a & 0xffff, nth<u32>(halves, 1) = a >> 16; }
+
+// Warps and named barriers
+inline void elect_sync(u32&, u32& chosen, u32) { across_warp(chosen, [](auto&) {}), chosen = lane() == 0; }
+inline void bar_sync(int name, int count) { meet("a named barrier", named_barriers[name], count, true, [] {}); }
+inline void bar_arrive(int name, int count) { meet("", named_barriers[name], count, false, [] {}); }
+inline void setmaxnreg_dec_sync_aligned_u32(int) {}
+inline void setmaxnreg_inc_sync_aligned_u32(int) {}
+
+// mbarriers. A wait blocks until it succeeds, and the scheduler reports one that never can.
+inline void mbarrier_init_shared_cta_b64(u32 at, int count) { shared(at, 8), mbarriers[at] = {count, count}; }
+inline void mbarrier_arrive_shared_cta_b64(u32&, u32 at) { mbarrier(at).change(1, 0); }
+inline void mbarrier_arrive_expect_tx_shared_cta_b64(u32&, u32 at, u32 bytes) { mbarrier(at).change(1, bytes); }
+inline void mbarrier_try_wait_parity_shared_cta_b64(u32& done, u32 at, u32 parity) {
+  wait_until("an mbarrier", [&barrier = mbarrier(at), parity] { return barrier.phase != parity; }), done = true;
+}
+inline void st_global_u32(uint64_t, u32) { require(false, "a wait timed out"); }
+inline void fence_proxy_async_shared_cta() {}
+
+// Four 8 x 8 matrices of 16-bit words, between shared memory and registers
+template <class Move> void each_matrix_word(u32 address, Words words, bool transposed, Move move) {
+  std::pair mine{address, words};
+  across_warp(mine, [&](auto& lanes) {
+    for (int lane = 0; lane < 32; ++lane)
+      for (int matrix = 0; matrix < 4; ++matrix)
+        for (int half = 0; half < 2; ++half) {
+          int row = lane / 4, column = lane % 4 * 2 + half;
+          if (transposed) std::swap(row, column);
+          move(&nth<char>(lanes[lane]->second, matrix) + 2 * half, shared(lanes[8 * matrix + row]->first, 16) + 2 * column);
+        }
+  });
+}
+inline void stmatrix_sync_aligned_m8n8_x4_shared_b16(u32 address, Words words) {
+  each_matrix_word(address, words, false, [](char* held, char* stored) { std::memcpy(stored, held, 2); });
+}
+inline void ldmatrix_sync_aligned_m8n8_x4_trans_shared_b16(Words words, u32 address) {
+  each_matrix_word(address, words, true, [](char* held, char* stored) { std::memcpy(held, stored, 2); });
+}
+
+// TMA
+inline void cp_async_bulk_tensor_4d_shared_cluster_global_mbarrier_complete_tx_bytes(u32 to, const void* map, Words at, u32 barrier) {
+  const int corner[4] = {nth<int>(at, 0), nth<int>(at, 1), nth<int>(at, 2), nth<int>(at, 3)};
+  start_load(to, *static_cast<const TensorMap*>(map), corner, barrier);
+}
+inline void cp_async_bulk_tensor_4d_global_shared_cta_bulk_group(const void* map, Words at, u32 from) {
+  const int corner[4] = {nth<int>(at, 0), nth<int>(at, 1), nth<int>(at, 2), nth<int>(at, 3)};
+  stores[threadIdx.x].open.push_back([=] {
+    static_cast<const TensorMap*>(map)->each_chunk(from, corner, [](char* to, char* from) { if (to) std::memcpy(to, from, 16); });
+  });
+}
+inline void cp_async_bulk_prefetch_tensor_4d_L2_global(const void*, Words) {}
+inline void cp_async_bulk_commit_group() { stores[threadIdx.x].commit(); }
+inline void cp_async_bulk_wait_group_read(int pending) { for (auto& store : stores[threadIdx.x].all_but(pending)) store(); }
+
+// Tensor cores
+inline void wgmma(Format format, Words c, uint64_t a, uint64_t b, bool add, int, int, int = 0, int transposed = 0) {
+  matmuls[threadIdx.x].open.push_back({format, 2 * int(c.size()), &nth<float>(c, 0), nullptr, a, b, add, transposed != 0});
+}
+inline void wgmma(Format format, Words c, Words a, uint64_t b, bool add, int, int, int transposed = 0) {
+  matmuls[threadIdx.x].open.push_back({format, 2 * int(c.size()), &nth<float>(c, 0), &nth<u32>(a, 0), 0, b, add, transposed != 0});
+}
+inline void wgmma_fence_sync_aligned() {}
+inline void wgmma_commit_group_sync_aligned() { matmuls[threadIdx.x].commit(); }
+inline void wgmma_wait_group_sync_aligned(int pending) { finish_matmuls(pending); }
+
+}  // namespace ptx
