@@ -37,10 +37,12 @@ def test_triton_kernels_fit_the_chip(arch):
 @both_halves
 @causal_or_not
 @pytest.mark.parametrize("head_dim", HEAD_DIMS)
-def test_v3_neither_spills_nor_serialises_its_matmuls(dtype, causal, head_dim):
-    from flashtrio.jit.compiler import compile_program
+def test_v3_neither_spills_nor_serialises_its_matmuls(dtype, causal, head_dim, monkeypatch):
+    from flashtrio.jit.compiler import OPTIONS, compile_program
     from flashtrio.v3.source import Variant, forward_program
 
+    # Where there is a driver, NVRTC keeps a cache of its own, and a hit has no log.
+    monkeypatch.setattr("flashtrio.jit.compiler.OPTIONS", (*OPTIONS, "--no-cache"))
     choices = {forward_tiles(head_dim, causal, seqlen) for seqlen in torch.logspace(0, 20, 200, 2).int().tolist()}
     assert len(choices) <= 3
     for tiles in choices:

@@ -43,7 +43,7 @@ def _v2_obstacles(problem: Problem) -> Iterator[str]:
 
 
 def _v3_obstacles(problem: Problem) -> Iterator[str]:
-    if platform.capability(problem.device) != (9, 0):
+    if not platform.is_hopper(problem.device):
         yield f"it needs a Hopper GPU (compute capability 9.0), and the tensors are on {_place(problem)}"
     elif fault := platform.nvrtc_fault():
         yield fault

@@ -71,3 +71,9 @@ def capability(device: torch.device) -> tuple[int, int] | None:
     if device.type != "cuda" or torch.version.hip or not torch.cuda.is_available():
         return None
     return torch.cuda.get_device_capability(device)
+
+
+@_asked_once
+def is_hopper(device: torch.device) -> bool:
+    """A probe of its own, because Dynamo cannot trace `!=` on a tuple that a probe returned."""
+    return capability(device) == (9, 0)
