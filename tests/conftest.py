@@ -11,7 +11,7 @@ if not GPU:
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
-pytest.register_assert_rewrite("checks")
+pytest.register_assert_rewrite("checks", "fp8")
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -24,3 +24,11 @@ def pytest_xdist_auto_num_workers():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def hopper():
+    from fp8 import card_or_model
+
+    with card_or_model():
+        yield

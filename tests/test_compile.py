@@ -1,10 +1,12 @@
 """What the compilers say of the kernels. None of this needs a GPU."""
 
+import itertools
 import json
 import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +15,17 @@ from backends import both_halves, causal_or_not, needs_nvrtc, needs_triton
 from flashtrio.v3.table import HEAD_DIMS, forward_tiles
 
 SHARED_LIMIT = {80: 99 * 1024, 90: 227 * 1024}  # sm_80's tiles also serve the cards with the least shared memory
+LENGTHS = torch.logspace(0, 20, 200, 2).int().tolist()
+
+
+def assert_compiles_cleanly(program):
+    from flashtrio.jit import compiler
+
+    # Where there is a driver, NVRTC keeps a cache of its own, and a hit has no log.
+    with mock.patch.object(compiler, "OPTIONS", (*compiler.OPTIONS, "--no-cache")):
+        log = compiler.compile_program(program).log
+    assert " 0 bytes stack frame, 0 bytes spill stores" in log
+    assert not any(word in log for word in ("serialized", "ignored", "warning")), log
 
 
 @needs_triton
@@ -37,16 +50,27 @@ def test_triton_kernels_fit_the_chip(arch):
 @both_halves
 @causal_or_not
 @pytest.mark.parametrize("head_dim", HEAD_DIMS)
-def test_v3_neither_spills_nor_serialises_its_matmuls(dtype, causal, head_dim, monkeypatch):
-    from flashtrio.jit.compiler import OPTIONS, compile_program
+def test_v3_neither_spills_nor_serialises_its_matmuls(dtype, causal, head_dim):
     from flashtrio.v3.source import Variant, forward_program
 
-    # Where there is a driver, NVRTC keeps a cache of its own, and a hit has no log.
-    monkeypatch.setattr("flashtrio.jit.compiler.OPTIONS", (*OPTIONS, "--no-cache"))
-    choices = {forward_tiles(head_dim, causal, seqlen) for seqlen in torch.logspace(0, 20, 200, 2).int().tolist()}
+    choices = {forward_tiles(head_dim, causal, seqlen) for seqlen in LENGTHS}
     assert len(choices) <= 3
     for tiles in choices:
         assert tiles.shared_bytes(head_dim) <= SHARED_LIMIT[90]
-        log = compile_program(forward_program(Variant(dtype, head_dim, causal, tiles))).log
-        assert " 0 bytes stack frame, 0 bytes spill stores" in log
-        assert not any(word in log for word in ("serialized", "ignored", "warning")), log
+        assert_compiles_cleanly(forward_program(Variant(dtype, head_dim, causal, tiles)))
+
+
+@needs_nvrtc
+@both_halves
+@pytest.mark.parametrize("head_dim", HEAD_DIMS)
+def test_fp8_neither_spills_nor_serialises_its_matmuls(dtype, head_dim):
+    from flashtrio.v3.fp8.source import Variant, forward_program, quantize_program
+    from flashtrio.v3.fp8.table import forward_tiles
+
+    assert_compiles_cleanly(quantize_program(dtype, head_dim))
+    for causal, block_scales in itertools.product((False, True), (False, True) if dtype == torch.bfloat16 else (True,)):
+        choices = {forward_tiles(head_dim, causal, seqlen, block_scales) for seqlen in LENGTHS}
+        assert len(choices) <= 3
+        for tiles in choices:
+            assert tiles.shared_bytes(head_dim, block_scales) <= SHARED_LIMIT[90]
+            assert_compiles_cleanly(forward_program(Variant(dtype, head_dim, causal, block_scales, tiles)))

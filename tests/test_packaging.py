@@ -24,7 +24,8 @@ def run_from_wheel(tmp_path):
     subprocess.run([sys.executable, "-c", build], cwd=project, check=True, capture_output=True)
     with zipfile.ZipFile(next(project.glob("dist/*-py3-none-any.whl"))) as wheel:
         wheel.extractall(site)
-    assert sorted(os.listdir(site / "flashtrio/v3/cuda")) == sorted(os.listdir(ROOT / "src/flashtrio/v3/cuda"))
+    shipped, written = ({path.relative_to(top) for path in top.rglob("*.cu*")} for top in (site, ROOT / "src"))
+    assert shipped == written != set()
 
     def run(code, **variables):
         environment = os.environ | {"PYTHONPATH": str(site), "FLASHTRIO_CACHE_DIR": str(tmp_path / "cache")} | variables

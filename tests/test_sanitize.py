@@ -6,6 +6,7 @@ import pytest
 import torch
 from backends import V1, V2, V3, causal_or_not, needs_gpu, needs_hopper
 from checks import everything
+from fp8 import E4M3, both_kinds, normal, relative_error
 
 import flashtrio
 from flashtrio.scoring import Scoring
@@ -56,3 +57,17 @@ def test_v3_with_each_tile_and_several_jobs_for_a_block(causal, head_dim):
     for tiles in {forward_tiles(head_dim, causal, 2**power) for power in range(20)}:
         out = forward(q.cuda(), k.cuda(), k.cuda(), Scoring(head_dim**-0.5, causal), tiles).out.cpu()
         assert (out - expected).norm() < 0.01 * expected.norm()
+
+
+@needs_hopper
+@both_kinds
+@pytest.mark.parametrize(("head_dim", "causal"), [(64, False), (59, True), (128, True), (256, False)])
+def test_v3_in_fp8(kind, head_dim, causal):
+    """The first shape has several jobs for a block, and the second has sums that go through shared memory."""
+    for seqlen_q, seqlen_k, heads in ((5, 130, 140), (140, 1100, 1)):
+        q, k, v = (x.to(E4M3) for x in normal(seqlen_q, seqlen_k, head_dim, heads=heads))
+        if kind == "plain":
+            out = flashtrio.attention_fp8((q.cuda(), k.cuda(), v.cuda()), causal=causal, v_descale=torch.ones(1).cuda())
+        else:
+            out = flashtrio.attention(*(x.bfloat16().cuda() for x in (q, k, v)), causal=causal, fp8=True)
+        assert relative_error(out, flashtrio.attention(q.double(), k.double(), v.double(), causal=causal)) < 0.07

@@ -1,6 +1,7 @@
 """FlashAttention v1, v2 and v3, rebuilt from the papers."""
 
 from .api.attention import attention, explain
+from .api.fp8 import attention_fp8, quantize_fp8
 
-__all__ = ["attention", "explain"]
+__all__ = ["attention", "attention_fp8", "explain", "quantize_fp8"]
 __version__ = "0.1.0"

@@ -87,7 +87,7 @@ def as_hopper():
         "flashtrio.jit.driver.Kernel": Kernel,
         "flashtrio.jit.driver.tensor_map": tensor_map,
         "flashtrio.jit.driver.stream_counter": lambda device, stream: _counter().data_ptr(),
-        "flashtrio.api.platform.capability": lambda device: (9, 0),
+        "flashtrio.api.platform.is_hopper": lambda device: True,
         "flashtrio.v3.launch.processors": lambda device: PROCESSORS,
         "torch.cuda.current_stream": lambda device: SimpleNamespace(cuda_stream=0),
         "torch.cuda.is_current_stream_capturing": lambda: False,

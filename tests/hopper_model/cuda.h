@@ -17,7 +17,6 @@ inline float __fmaf_ru(float a, float b, float c) {
   return nearest - double(a) * b < c ? std::nextafter(nearest, INFINITY) : nearest;
 }
 #define __log2f std::log2
-template <class T> T __ldg(const T* address) { return *address; }
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choice) {
   unsigned bytes = 0;
   for (int i = 0; i < 4; ++i) bytes |= uint8_t((uint64_t(high) << 32 | low) >> (choice >> 4 * i) % 8 * 8) << 8 * i;

@@ -17,7 +17,7 @@ inline void selp_u32(u32& d, u32 a, u32 b, bool first) { d = first ? a : b; }
 inline void setp_eq_u32(u32& p, u32 a, u32 b) { p = a == b; }
 inline void setp_ne_b32(u32& p, u32 a, u32 b) { p = a != b; }
 inline void setp_lt_and_u32(u32& p, u32 a, u32 b, bool also) { p = a < b && also; }
-inline void max_NaN_f32(float& d, float a, float b) { d = a != a || a > b ? a : b; }
+inline void ld_global_nc_f32(float& d, const float* address) { d = *address; }
 inline void ex2_approx_ftz_f32(float& d, float a) { d = a < -126 ? 0.f : std::exp2(a); }
 inline void cvt_rn_f16x2_f32(u32& d, float high, float low) { d = f16.encode(high) << 16 | f16.encode(low); }
 inline void cvt_rn_bf16x2_f32(u32& d, float high, float low) { d = bf16.encode(high) << 16 | bf16.encode(low); }

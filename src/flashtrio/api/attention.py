@@ -5,20 +5,21 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
-from . import ops
+from . import fp8_checks, ops
 from .choice import Version, choose, name_of
+from .fp8 import attention_fp8, quantize_fp8
 from .problem import check_flag, describe
 
 
 @overload
 def attention(
     q: Tensor, k: Tensor, v: Tensor, *, causal: bool = ..., scale: float | None = ..., mask: Tensor | None = ...,
-    dropout_p: float = ..., return_lse: Literal[False] = ..., version: Version | None = ...,
+    dropout_p: float = ..., fp8: bool = ..., return_lse: Literal[False] = ..., version: Version | None = ...,
 ) -> Tensor: ...  # fmt: skip
 @overload
 def attention(
     q: Tensor, k: Tensor, v: Tensor, *, causal: bool = ..., scale: float | None = ..., mask: Tensor | None = ...,
-    dropout_p: float = ..., return_lse: Literal[True], version: Version | None = ...,
+    dropout_p: float = ..., fp8: bool = ..., return_lse: Literal[True], version: Version | None = ...,
 ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 def attention(
     q: Tensor,
@@ -29,6 +30,7 @@ def attention(
     scale: float | None = None,
     mask: Tensor | None = None,
     dropout_p: float = 0.0,
+    fp8: bool = False,
     return_lse: bool = False,
     version: Version | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -41,6 +43,7 @@ def attention(
         scale: head_dim ** -0.5 unless given.
         mask: boolean, True where a query attends. It broadcasts to (batch, heads, seqlen_q, seqlen_k).
         dropout_p: the chance that a weight is dropped. The draw follows torch's generator for the device.
+        fp8: run `attention_fp8` on `quantize_fp8(q, k, v)`. It is not exact, and has no gradient, mask or dropout.
         return_lse: also return each row's log-sum-exp, (batch, heads, seqlen_q), which is differentiable too.
         version: 1, 2 or 3 for that paper's kernel, "portable" for plain PyTorch, None for the fastest that can run.
 
@@ -51,8 +54,14 @@ def attention(
         TypeError, ValueError: for bad arguments, or a version that cannot run them, before anything is launched.
     """
     check_flag("return_lse", return_lse)
-    chosen, _ = choose(describe(q, k, v, causal, scale, mask, dropout_p), version)
+    check_flag("fp8", fp8)
+    problem = describe(q, k, v, causal, scale, mask, dropout_p)
+    if fp8:
+        fp8_checks.check_options(problem, version)
+        out, lse = attention_fp8(quantize_fp8(q, k, v), causal=causal, scale=scale, return_lse=True)
+        return (out, lse) if return_lse else out
 
+    chosen, _ = choose(problem, version)
     scale = q.shape[3] ** -0.5 if scale is None else float(scale)
     if scale <= 0:  # kernels take a positive scale, so its sign moves into q, which is exact
         q, scale = (-q, -scale) if scale else (q * 0, 1.0)
@@ -77,6 +86,7 @@ def explain(
     scale: float | None = None,
     mask: Tensor | None = None,
     dropout_p: float = 0.0,
+    fp8: bool = False,
     return_lse: bool = False,
     version: Version | None = None,
 ) -> str:
@@ -85,7 +95,14 @@ def explain(
     The text is for people, and its wording may change.
     """
     check_flag("return_lse", return_lse)
-    chosen, passed_over = choose(describe(q, k, v, causal, scale, mask, dropout_p), version)
+    check_flag("fp8", fp8)
+    problem = describe(q, k, v, causal, scale, mask, dropout_p)
+    if fp8:
+        fp8_checks.check_options(problem, version)
+        fp8_checks.check_quantizable(q, k, v)
+        return "forward: v3 in FP8, after its quantiser\nbackward: none"
+
+    chosen, passed_over = choose(problem, version)
     forward = name_of(chosen)
     backward = ops.PASSES[forward].backward.partition(".")[0]
     borrowed = "" if backward == forward else f" ({forward} has no backward of its own)"

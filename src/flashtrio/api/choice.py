@@ -21,7 +21,8 @@ def _triton_obstacles(problem: Problem) -> Iterator[str]:
         if fault := platform.interpreter_fault():
             yield fault
     elif (platform.capability(problem.device) or (0, 0)) < (8, 0):
-        yield f"it needs an NVIDIA GPU from Ampere on (or TRITON_INTERPRET=1), and the tensors are on {_place(problem)}"
+        place = _place(problem.device)
+        yield f"it needs an NVIDIA GPU from Ampere on (or TRITON_INTERPRET=1), and the tensors are on {place}"
     if problem.head_dim > TRITON_HEAD_DIM:
         yield f"it takes head dims up to {TRITON_HEAD_DIM}, not {problem.head_dim}"
     if problem.value_dim != problem.head_dim:
@@ -42,11 +43,15 @@ def _v2_obstacles(problem: Problem) -> Iterator[str]:
         yield "its backward adds into dQ in no fixed order, and torch.use_deterministic_algorithms is on"
 
 
+def hopper_obstacle(device: torch.device) -> str | None:
+    if not platform.is_hopper(device):
+        return f"it needs a Hopper GPU (compute capability 9.0), and the tensors are on {_place(device)}"
+    return platform.nvrtc_fault()
+
+
 def _v3_obstacles(problem: Problem) -> Iterator[str]:
-    if not platform.is_hopper(problem.device):
-        yield f"it needs a Hopper GPU (compute capability 9.0), and the tensors are on {_place(problem)}"
-    elif fault := platform.nvrtc_fault():
-        yield fault
+    if obstacle := hopper_obstacle(problem.device):
+        yield obstacle
     else:
         yield from (f"it borrows v2's backward, and v2 cannot run: {why}" for why in _v2_obstacles(problem))
     if problem.dtype not in HALVES:
@@ -59,9 +64,9 @@ def _v3_obstacles(problem: Problem) -> Iterator[str]:
         yield "it has no dropout"
 
 
-def _place(problem: Problem) -> str:
-    found = platform.capability(problem.device)
-    return f"{problem.device}, of compute capability {found[0]}.{found[1]}" if found else str(problem.device)
+def _place(device: torch.device) -> str:
+    found = platform.capability(device)
+    return f"{device}, of compute capability {found[0]}.{found[1]}" if found else str(device)
 
 
 # Fastest first.

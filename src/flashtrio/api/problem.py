@@ -29,13 +29,9 @@ class Problem:
 def describe(
     q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float | None, mask: Tensor | None, dropout_p: float
 ) -> Problem:
-    _check_inputs(q, k, v)
+    check_inputs(q, k, v)
     check_flag("causal", causal)
-    if scale is not None:
-        _check_number("scale", scale)
-        size = abs(scale if isinstance(scale, int) else float(scale))
-        if size != 0 and not SCALE_RANGE[0] <= size <= SCALE_RANGE[1]:
-            raise ValueError(f"scale must be 0 or between {SCALE_RANGE[0]} and {SCALE_RANGE[1]} in size, got {scale}")
+    check_scale(scale)
     _check_number("dropout_p", dropout_p)
     if not 0 <= dropout_p < 1:
         raise ValueError(f"dropout_p must be at least 0 and below 1, got {dropout_p}")
@@ -55,6 +51,14 @@ def check_flag(name: str, value: object) -> None:
         raise TypeError(f"{name} must be True or False, got {value!r}")
 
 
+def check_scale(scale: float | None) -> None:
+    if scale is not None:
+        _check_number("scale", scale)
+        size = abs(scale if isinstance(scale, int) else float(scale))
+        if size != 0 and not SCALE_RANGE[0] <= size <= SCALE_RANGE[1]:
+            raise ValueError(f"scale must be 0 or between {SCALE_RANGE[0]} and {SCALE_RANGE[1]} in size, got {scale}")
+
+
 def _check_number(name: str, value: float) -> None:
     if isinstance(value, bool) or not isinstance(value, (float, int, Real)):
         raise TypeError(f"{name} must be a Python number, got {type(value).__name__}")
@@ -62,20 +66,20 @@ def _check_number(name: str, value: float) -> None:
         raise ValueError(f"{name} must be finite, got {value}")
 
 
-def _check_tensor(name: str, x: object) -> None:
+def check_tensor(name: str, x: object) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, got {type(x).__name__}")
     if x.is_nested or x.layout != torch.strided:
         raise TypeError(f"{name} must be a dense tensor, got a {'nested' if x.is_nested else x.layout} one")
 
 
-def _check_inputs(q: Tensor, k: Tensor, v: Tensor) -> None:
+def check_inputs(q: Tensor, k: Tensor, v: Tensor, dtypes: tuple[torch.dtype, ...] = DTYPES) -> None:
     for name, x in (("q", q), ("k", k), ("v", v)):
-        _check_tensor(name, x)
+        check_tensor(name, x)
         if x.ndim != 4:
             raise ValueError(f"{name} must have shape (batch, seqlen, heads, head_dim), got {tuple(x.shape)}")
-        if x.dtype not in DTYPES:
-            raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {x.dtype}")
+        if x.dtype not in dtypes:
+            raise TypeError(f"{name} must be {_one_of(dtypes)}, got {x.dtype}{_advice(x.dtype, dtypes)}")
         if x.dtype != q.dtype:
             raise TypeError(f"{name} must have q's dtype, {q.dtype}, got {x.dtype}")
         if x.device != q.device:
@@ -102,8 +106,21 @@ def _check_inputs(q: Tensor, k: Tensor, v: Tensor) -> None:
         )
 
 
+def _one_of(dtypes: tuple[torch.dtype, ...]) -> str:
+    *others, last = (str(dtype).removeprefix("torch.") for dtype in dtypes)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def _advice(dtype: torch.dtype, accepted: tuple[torch.dtype, ...]) -> str:
+    if dtype == torch.float8_e4m3fn:
+        return ". attention_fp8((q, k, v)) takes e4m3 tensors"
+    if dtype in DTYPES and torch.float8_e4m3fn in accepted:
+        return ". quantize_fp8(q, k, v) rounds 16-bit tensors"
+    return ""
+
+
 def _check_mask(mask: Tensor, q: Tensor, k: Tensor) -> None:
-    _check_tensor("mask", mask)
+    check_tensor("mask", mask)
     if mask.dtype != torch.bool:
         raise TypeError(f"mask must be torch.bool, True where a query attends, got {mask.dtype}")
     if mask.device != q.device:

@@ -1,0 +1,76 @@
+"""What FP8 asks of its arguments, beyond what `attention` does."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from ..v3.table import HEAD_DIMS
+from .choice import HALVES, Version, hopper_obstacle
+from .problem import Problem, check_inputs, check_tensor
+
+
+def check_options(problem: Problem, version: Version | None) -> None:
+    """For attention(fp8=True)."""
+    if problem.masked or problem.dropout:
+        raise ValueError(f"fp8=True takes no {'mask' if problem.masked else 'dropout'}. Leave out one or the other")
+    if version is not None and (type(version) is not int or version != 3):
+        raise ValueError(f"fp8=True needs version=3 or None, got {version!r}")
+
+
+def check_quantizable(q: Tensor, k: Tensor, v: Tensor) -> None:
+    check_inputs(q, k, v, HALVES)
+    _check_for_kernel(q, k, v)
+
+
+def check_e4m3(inputs: object, descales: Mapping[str, Tensor | None]) -> None:
+    if not isinstance(inputs, (tuple, list)) or len(inputs) != 3:
+        got = f"{len(inputs)} items" if isinstance(inputs, (tuple, list)) else type(inputs).__name__
+        raise TypeError(
+            f"quantized must be what quantize_fp8 returned, or a tuple (q, k, v) of e4m3 tensors, got {got}"
+        )
+    q, k, v = inputs
+    check_inputs(q, k, v, (torch.float8_e4m3fn,))
+    for name, descale in descales.items():
+        if descale is not None:
+            _check_descale(name, descale, q, k)
+    _check_for_kernel(q, k, v)
+
+
+def expanded_descale(descale: Tensor | None, batch: int) -> Tensor | None:
+    return None if descale is None else descale[(None,) * (2 - descale.ndim)].expand(batch, -1)
+
+
+def _check_descale(name: str, descale: Tensor, q: Tensor, k: Tensor) -> None:
+    check_tensor(name, descale)
+    if descale.dtype != torch.float32:
+        raise TypeError(f"{name} must be float32, got {descale.dtype}")
+    if descale.device != q.device:
+        raise ValueError(f"{name} must be on q's device, {q.device}, got {descale.device}")
+    batch, heads = (1, 1, *descale.shape)[-2:]
+    for_q = name == "q_descale"
+    if descale.ndim > 2 or batch not in (1, q.shape[0]) or heads not in (1, k.shape[2], (q if for_q else k).shape[2]):
+        also = f" or (batch, heads) = {q.shape[0], q.shape[2]}" if for_q else ""
+        raise ValueError(
+            f"{name} must broadcast to (batch, kv_heads) = {k.shape[0], k.shape[2]}{also}, got {tuple(descale.shape)}"
+        )
+    _refuse_gradient(name, descale)
+
+
+def _check_for_kernel(q: Tensor, k: Tensor, v: Tensor) -> None:
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        _refuse_gradient(name, x)
+    if q.shape[3] > HEAD_DIMS[-1]:
+        raise ValueError(f"FP8 takes head dims up to {HEAD_DIMS[-1]}, not {q.shape[3]}")
+    if v.shape[3] != k.shape[3]:
+        raise ValueError(f"FP8 needs v's head dim to be k's, {k.shape[3]}, not {v.shape[3]}")
+    if obstacle := hopper_obstacle(q.device):
+        raise ValueError(f"FP8 attention cannot run: {obstacle}")
+
+
+def _refuse_gradient(name: str, x: Tensor) -> None:
+    if x.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            f"{name} requires a gradient, and FP8 attention has no backward. "
+            "Detach it, call under torch.no_grad(), or train with attention(fp8=False)"
+        )

@@ -1,0 +1,79 @@
+"""The torch.library ops of FP8. They have no derivative. e4m3 travels as uint8, which every torch op can handle."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..scoring import Scoring
+from ..v3.fp8.layout import Blocks, empty_blocks
+from ..v3.fp8.table import SCALE_ROWS
+from .ops import _on_device_of
+
+
+@torch.library.custom_op("flashtrio::quantize_fp8", mutates_args=())
+def quantize(q: Tensor, k: Tensor, v: Tensor, block_scales: bool, rotate: bool, seed: int) -> list[Tensor]:
+    from ..v3.fp8.quantize import quantize
+
+    with _on_device_of(q):
+        return list(quantize(q, k, v, SCALE_ROWS if block_scales else None, rotate, seed))
+
+
+@torch.library.custom_op("flashtrio::forward_fp8_blocks", mutates_args=())
+def forward_blocks(
+    blocks: list[Tensor], seqlen_q: int, seqlen_k: int, head_dim: int, dtype: torch.dtype, scale: float, causal: bool
+) -> tuple[Tensor, Tensor]:
+    from ..v3.fp8.forward import forward_blocks
+
+    if blocks[0].numel() == 0 or seqlen_k == 0:
+        return _nothing_seen(*_result_of_blocks(blocks, seqlen_q, seqlen_k, head_dim, dtype))
+    with _on_device_of(blocks[0]):
+        out, lse = forward_blocks(Blocks(*blocks), seqlen_q, seqlen_k, dtype, Scoring(scale, causal))
+        return _without_padding(out, head_dim), lse
+
+
+@torch.library.custom_op("flashtrio::forward_fp8_plain", mutates_args=())
+def forward_plain(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_descale: Tensor | None,
+    k_descale: Tensor | None,
+    v_descale: Tensor | None,
+    scale: float,
+    causal: bool,
+) -> tuple[Tensor, Tensor]:
+    from ..v3.fp8.forward import forward_plain
+
+    if q.numel() == 0 or k.numel() == 0:
+        return _nothing_seen(*_result_of_plain(q))
+    with _on_device_of(q):
+        out, lse = forward_plain(q, k, v, (q_descale, k_descale, v_descale), Scoring(scale, causal))
+        return _without_padding(out, q.shape[3]), lse
+
+
+def _without_padding(out: Tensor, head_dim: int) -> Tensor:
+    return out if out.shape[3] == head_dim else out[..., :head_dim].clone(memory_format=torch.contiguous_format)
+
+
+def _nothing_seen(out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
+    return out.zero_(), lse.fill_(-torch.inf)
+
+
+def _result_of_blocks(
+    blocks: list[Tensor], seqlen_q: int, seqlen_k: int, head_dim: int, dtype: torch.dtype, *options: Any
+) -> tuple[Tensor, Tensor]:
+    q = blocks[0]
+    batch, heads = q.shape[:2]
+    out = q.new_empty((batch, seqlen_q, heads, head_dim), dtype=dtype)
+    return out, q.new_empty((batch, heads, seqlen_q), dtype=torch.float32)
+
+
+def _result_of_plain(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    batch, seqlen_q, heads, _ = q.shape
+    return q.new_empty(q.shape, dtype=torch.bfloat16), q.new_empty((batch, heads, seqlen_q), dtype=torch.float32)
+
+
+quantize.register_fake(lambda q, k, *rest: list(empty_blocks(q, k)))
+forward_blocks.register_fake(_result_of_blocks)
+forward_plain.register_fake(_result_of_plain)

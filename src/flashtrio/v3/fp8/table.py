@@ -1,0 +1,50 @@
+"""The FP8 kernels' tiles, and the shapes of what the quantiser writes. Importing it needs no CUDA."""
+
+from typing import NamedTuple
+
+from ..table import HEAD_DIMS
+
+SCALE_ROWS = 128  # rows that share one scale
+RAW_STAGES = 2  # buffers for a V that the kernel has yet to transpose
+
+
+class Tiles(NamedTuple):
+    consumers: int  # warpgroups of 64 queries each
+    block_k: int
+    q_stages: int
+    kv_stages: int
+    pingpong: bool = True
+    overlap: bool = True
+    span: int = 1024  # keys that the tensor cores sum before O goes to float32; 0 is all of them
+
+    @property
+    def block_q(self) -> int:
+        return 64 * self.consumers
+
+    def shared_bytes(self, head_dim: int, block_scales: bool) -> int:
+        blocks = 2 * self.kv_stages + (0 if block_scales else RAW_STAGES)
+        return (self.block_q * (self.q_stages + vault_bytes(head_dim)) + blocks * self.block_k) * head_dim + 1024
+
+
+def vault_bytes(head_dim: int) -> int:
+    """How much of each number of O shared memory has room for."""
+    return 4 if head_dim <= 128 else 2
+
+
+WIDE_64 = Tiles(consumers=3, block_k=128, q_stages=2, kv_stages=4)
+NARROW_64 = Tiles(consumers=2, block_k=128, q_stages=2, kv_stages=4, pingpong=False)
+SQUARE_128 = Tiles(consumers=2, block_k=128, q_stages=2, kv_stages=3)
+SQUARE_256 = Tiles(consumers=2, block_k=128, q_stages=1, kv_stages=2)
+NARROW_256 = Tiles(consumers=2, block_k=64, q_stages=2, kv_stages=2)  # leaves room for the raw V
+
+
+def forward_tiles(head_dim: int, causal: bool, seqlen_k: int, block_scales: bool) -> Tiles:
+    if head_dim == 64:
+        return NARROW_64 if causal and seqlen_k <= 1536 else WIDE_64
+    if head_dim == 128:
+        return SQUARE_128
+    return SQUARE_256 if block_scales else NARROW_256
+
+
+def padded_head_dim(head_dim: int) -> int:
+    return next(width for width in HEAD_DIMS if head_dim <= width)
