@@ -7,11 +7,15 @@ import warnings
 
 import torch
 
-from . import fp8_emulation, grid, memory, peak, speedup, store, traffic
+from flashtrio.api.choice import hopper_obstacle
+
+from . import fp8_drift, fp8_emulation, fp8_error, fp8_speed, grid, memory, peak, speedup, store, traffic
 
 EXPERIMENTS = {
     module.EXPERIMENT.name: module.EXPERIMENT for module in (traffic, speedup, memory, grid, peak, fp8_emulation)
 }
+# These need Hopper, and no notebook draws them.
+ON_REQUEST = {module.EXPERIMENT.name: module.EXPERIMENT for module in (fp8_error, fp8_drift, fp8_speed)}
 
 
 def obstacle() -> str | None:
@@ -24,13 +28,17 @@ def obstacle() -> str | None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m experiments", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="name", help=f"any of {', '.join(EXPERIMENTS)}; all by default")
+    known = EXPERIMENTS | ON_REQUEST
+    choices = f"by default {', '.join(EXPERIMENTS)}; also {', '.join(ON_REQUEST)}"
+    parser.add_argument("names", nargs="*", metavar="name", help=choices)
     names = parser.parse_args().names or list(EXPERIMENTS)
-    if unknown := [name for name in names if name not in EXPERIMENTS]:
-        parser.error(f"no experiment is called {', '.join(unknown)}. There are: {', '.join(EXPERIMENTS)}")
+    if unknown := [name for name in names if name not in known]:
+        parser.error(f"no experiment is called {', '.join(unknown)}. There are: {', '.join(known)}")
     warnings.filterwarnings("ignore", "Attempting to run cuBLAS")  # autograd's thread then sets its context itself
     for name in names:
-        experiment, start = EXPERIMENTS[name], time.monotonic()
+        experiment, start = known[name], time.monotonic()
+        if name in ON_REQUEST and (why := obstacle() or hopper_obstacle(torch.device("cuda"))):
+            sys.exit(f"{name}: not measured, as {why}")
         if experiment.needs_gpu and obstacle():
             print(f"{name}: not measured, as {obstacle()}. Its figures use the stored results.", file=sys.stderr)
             continue

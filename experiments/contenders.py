@@ -11,7 +11,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 import flashtrio
+from flashtrio.api.fp8 import QuantizedFP8
 from flashtrio.reference import standard_attention
+from flashtrio.scoring import Scoring
+from flashtrio.v3.fp8.layout import Blocks
+from flashtrio.v3.fp8.table import forward_tiles
 
 Attend = Callable[..., Any]
 
@@ -52,11 +56,23 @@ def flex(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
 
 
 def official_fa3(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
+    """In FP8 if the tensors are."""
     try:
         from flash_attn_interface import flash_attn_func
     except ImportError as error:
         raise UnavailableError("flash_attn_interface cannot be imported") from error
     return flash_attn_func(q, k, v, causal=causal)
+
+
+def fp8_without_float32_sums(quantized: QuantizedFP8, causal: bool = False) -> Tensor:
+    """attention_fp8 with all of P V left to the tensor cores' accumulator, as the official FA3 has it."""
+    from flashtrio.v3.fp8.forward import forward_blocks
+
+    head_dim, seqlens = quantized._head_dim, (quantized._seqlen_q, quantized._seqlen_k)
+    tiles = forward_tiles(head_dim, causal, seqlens[1], block_scales=True)._replace(span=0)
+    return forward_blocks(
+        Blocks(*quantized._blocks), *seqlens, quantized._dtype, Scoring(head_dim**-0.5, causal), tiles
+    )[0]
 
 
 CONTENDERS: dict[str, Attend] = {

@@ -19,9 +19,9 @@ BAND = 128  # queries computed at a time, so that their scores stay in the CPU's
 QUERIES = 2048  # of each sequence; rows are independent, so more would only average longer
 
 
-def with_outliers(*shape: int) -> Tensor:
-    """N(0, 1), and for one entry in a thousand an added N(0, 100)."""
-    return torch.randn(shape) + 10 * torch.randn(shape) * (torch.rand(shape) < 0.001)
+def with_outliers(*shape: int, size: float = 10) -> Tensor:
+    """N(0, 1), and for one entry in a thousand an added N(0, size^2)."""
+    return torch.randn(shape) + size * torch.randn(shape) * (torch.rand(shape) < 0.001)
 
 
 def e4m3(x: Tensor) -> Tensor:
@@ -39,12 +39,13 @@ def quantised(x: Tensor, block: int | None) -> Tensor:
     return (e4m3(groups / scale) * scale).reshape(x.shape)
 
 
-def rotation(head_dim: int) -> Tensor:
+def rotation(head_dim: int, negated: Tensor | None = None) -> Tensor:
     """Random signs times a Hadamard matrix. It is orthogonal, so rotating both Q and K leaves Q K^T alone."""
     hadamard = torch.ones(1, 1)
     while len(hadamard) < head_dim:
         hadamard = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), hadamard)
-    return (torch.randint(2, (head_dim, 1)) * 2 - 1) * hadamard / head_dim**0.5
+    signs = torch.randint(2, (head_dim, 1)) * 2 - 1 if negated is None else 1 - 2 * negated[:, None]
+    return signs * hadamard / head_dim**0.5
 
 
 def standard(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -63,8 +64,8 @@ def exact(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return (q @ k.mT * q.shape[-1] ** -0.5).softmax(-1) @ v
 
 
-def in_bands(attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return torch.cat([attend(band, k[head], v[head]) for head in range(len(q)) for band in q[head].split(BAND)])
+def in_bands(attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, *, band: int = BAND) -> Tensor:
+    return torch.cat([attend(rows, k[head], v[head]) for head in range(len(q)) for rows in q[head].split(band)])
 
 
 def measure(head_dim: int, seqlen: int) -> list[Row]:

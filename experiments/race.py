@@ -83,16 +83,16 @@ def race(contenders: Mapping[str, Attend], direction: str, tensors: list[Tensor]
             check(name, calls[name]())
             calls[name]()  # again, now that the allocator holds what the check left behind
         except (RuntimeError, UnavailableError) as error:
-            rows[name] = {"outcome": _outcome(name, error)}
+            rows[name] = {"outcome": outcome_of(name, error)}
             calls.pop(name, None)
     work = WORK[direction] * flops(tensors[0], options.get("causal", False))
     rows |= {name: {"outcome": "ok", "ms": ms, "tflops": work / ms / 1e9} for name, ms in rested(calls).items()}
     return [{"pass": direction, "impl": name} | rows[name] for name in contenders]
 
 
-def _outcome(name: str, error: Exception) -> str:
+def outcome_of(name: str, error: Exception) -> str:
     if isinstance(error, torch.OutOfMemoryError):
         return "out of memory"
-    if isinstance(error, UnavailableError) or name in RIVALS:
+    if isinstance(error, UnavailableError) or name.split()[0] in RIVALS:
         return "skipped: " + str(error).strip().partition("\n")[0]
     raise error

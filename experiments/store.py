@@ -26,6 +26,7 @@ HERE = Path(__file__).parent
 RESULTS, SCRATCH = HERE / "results", HERE / "scratch"
 LIBRARY = Path(flashtrio.__file__).parent
 ON_EVERY_PATH = ("api/ops.py", "layout.py", "reference.py", "scoring.py", "tiles")  # what decides any GPU time
+FP8_SOURCES = (*ON_EVERY_PATH, "api/fp8_ops.py", "jit", "v3", "v3/cuda", "v3/fp8", "v3/fp8/cuda")
 DEFAULT_GPU = "h100-80gb-hbm3"
 
 Row = dict[str, Any]

@@ -9,6 +9,7 @@ from hopper_model import as_hopper
 
 import flashtrio
 from flashtrio.reference import exact_attention
+from flashtrio.v3.fp8.layout import signs
 
 E4M3 = torch.float8_e4m3fn
 KEY_ORDER = [0, 1, 8, 9, 2, 3, 10, 11, 4, 5, 12, 13, 6, 7, 14, 15]
@@ -32,8 +33,6 @@ def placed(x, dtype):
 
 
 def rotation(width, seed):
-    from flashtrio.v3.fp8.quantize import signs
-
     negated = torch.tensor([signs(seed)[c // 8] >> c % 8 & 1 for c in range(width)])
     hadamard = torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(width)] for i in range(width)])
     return (1 - 2 * negated[:, None]) * hadamard.double() / width**0.5

@@ -91,4 +91,4 @@ def test_deterministic_algorithms_rule_out_the_atomic_backward():
 
 
 def test_the_public_names():
-    assert sorted(flashtrio.__all__) == ["attention", "explain"]
+    assert sorted(flashtrio.__all__) == ["attention", "attention_fp8", "explain", "quantize_fp8"]

@@ -1,5 +1,6 @@
 """What the quantiser writes and the forward reads. Importing it needs no CUDA."""
 
+import hashlib
 from typing import NamedTuple
 
 import torch
@@ -25,6 +26,11 @@ def empty_blocks(q: Tensor, k: Tensor) -> Blocks:
     shapes = (*q_grid, SCALE_ROWS, width), (*k_grid, SCALE_ROWS, width), (*k_grid, width, SCALE_ROWS)
     data = [q.new_empty(shape, dtype=torch.uint8) for shape in shapes]
     return Blocks(*data, *(q.new_empty(shape[:3], dtype=torch.float32) for shape in shapes))
+
+
+def signs(seed: int) -> bytes:
+    """The rotation negates channel c if bit c % 8 of byte c // 8 is set."""
+    return hashlib.sha256(str(seed).encode()).digest()
 
 
 def with_channels(x: Tensor, channels: int) -> Tensor:

@@ -1,7 +1,6 @@
 """Launching cuda/quantize.cu."""
 
 import functools
-import hashlib
 import itertools
 import struct
 from enum import IntEnum
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from ...jit import driver
 from ..launch import addressable
-from .layout import Blocks, empty_blocks, with_channels
+from .layout import Blocks, empty_blocks, signs, with_channels
 from .source import quantize_program, quantize_shared_bytes
 from .table import SCALE_ROWS, padded_head_dim
 
@@ -24,11 +23,6 @@ class Task(IntEnum):
     SCALE_AND_ROUND = 0
     SCALE_ONLY = 1
     ROUND_ONLY = 2
-
-
-def signs(seed: int) -> bytes:
-    """The rotation negates channel c if bit c % 8 of byte c // 8 is set."""
-    return hashlib.sha256(str(seed).encode()).digest()
 
 
 def quantize(q: Tensor, k: Tensor, v: Tensor, scale_rows: int | None, rotate: bool, seed: int) -> Blocks:

@@ -1,0 +1,56 @@
+"""FP8 throughput on the third paper's grid, with and without the time to quantise, each beside its error."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+import flashtrio
+from flashtrio.reference import exact_attention
+
+from . import grid
+from .contenders import UnavailableError, fp8_without_float32_sums, official_fa3
+from .race import CHECKED_ROWS, flops, outcome_of
+from .store import FP8_SOURCES, Experiment, Row
+from .timer import Call, rested
+
+TOLERANCE = 0.1  # relative; e4m3 gives about 0.055 on normal inputs, and a wrong kernel about 1
+
+
+def contenders(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> dict[str, Call]:
+    quantized = flashtrio.quantize_fp8(q, k, v)
+    plain = q.to(torch.float8_e4m3fn), k.to(torch.float8_e4m3fn), v.to(torch.float8_e4m3fn)
+    return {
+        "v3": partial(flashtrio.attention, q, k, v, causal=causal, version=3),
+        "v3 fp8": partial(flashtrio.attention_fp8, quantized, causal=causal),
+        "v3 fp8 with quantiser": partial(flashtrio.attention, q, k, v, causal=causal, fp8=True),
+        "v3 fp8 plain": partial(flashtrio.attention_fp8, plain, causal=causal),
+        "v3 fp8 without float32 sums": partial(fp8_without_float32_sums, quantized, causal),
+        "fa3 fp8": partial(official_fa3, *plain, causal),
+    }
+
+
+def measure(head_dim: int, causal: bool, seqlen: int) -> list[Row]:
+    q, k, v, _ = grid.inputs(head_dim, seqlen)
+    checked = (slice(-1, None), slice(-CHECKED_ROWS, None), slice(-1, None))  # the last queries of the last head
+    expected = exact_attention(q[checked], k[-1:, :, -1:], v[-1:, :, -1:], causal=causal)
+    assert isinstance(expected, Tensor)
+    calls, rows = contenders(q, k, v, causal), dict[str, Row]()
+    for name, call in list(calls.items()):
+        try:
+            out = call()
+        except (RuntimeError, UnavailableError) as refusal:
+            rows[name] = {"outcome": outcome_of(name, refusal)}
+            del calls[name]
+            continue
+        assert isinstance(out, Tensor)
+        error = ((out[checked] - expected).norm() / expected.norm()).item()
+        if not error < TOLERANCE:
+            raise ArithmeticError(f"{name} is wrong: relative error {error:.3g}")
+        rows[name] = {"outcome": "ok", "error": error}
+    for name, ms in rested(calls).items():
+        rows[name] |= {"ms": ms, "tflops": flops(q, causal) / ms / 1e9}
+    return [{"impl": name} | row for name, row in rows.items()]
+
+
+EXPERIMENT = Experiment("fp8_speed", grid.CASES, measure, FP8_SOURCES)
