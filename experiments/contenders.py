@@ -64,6 +64,10 @@ def official_fa3(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tenso
     return flash_attn_func(q, k, v, causal=causal)
 
 
+def as_e4m3(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return q.to(torch.float8_e4m3fn), k.to(torch.float8_e4m3fn), v.to(torch.float8_e4m3fn)
+
+
 def fp8_without_float32_sums(quantized: QuantizedFP8, causal: bool = False) -> Tensor:
     """attention_fp8 with all of P V left to the tensor cores' accumulator, as the official FA3 has it."""
     from flashtrio.v3.fp8.forward import forward_blocks

@@ -8,7 +8,7 @@ from torch import Tensor
 import flashtrio
 from flashtrio.reference import exact_attention
 
-from .contenders import UnavailableError, fp8_without_float32_sums, official_fa3
+from .contenders import UnavailableError, as_e4m3, fp8_without_float32_sums, official_fa3
 from .race import outcome_of
 from .store import FP8_SOURCES, Experiment, Row
 
@@ -38,13 +38,9 @@ CURES: dict[str, Callable[..., Tensor]] = {
     "no cure": uncured,
     "centred V": centred,
     "float32 sums": lambda *tensors: flashtrio.attention(*tensors, fp8=True),
-    "float32 sums, plain": lambda *tensors: flashtrio.attention_fp8(_e4m3(*tensors)),
-    "fa3 fp8": lambda *tensors: official_fa3(*_e4m3(*tensors)),
+    "float32 sums, plain": lambda *tensors: flashtrio.attention_fp8(as_e4m3(*tensors)),
+    "fa3 fp8": lambda *tensors: official_fa3(*as_e4m3(*tensors)),
 }
-
-
-def _e4m3(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return q.to(torch.float8_e4m3fn), k.to(torch.float8_e4m3fn), v.to(torch.float8_e4m3fn)
 
 
 def measure(head_dim: int, mean: str, seqlen: int) -> list[Row]:

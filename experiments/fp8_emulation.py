@@ -4,7 +4,7 @@ No FP8 kernel runs here. Sums are in float32, so the emulation leaves out the bi
 loses. The paper states no shape, block size or scaling of P, so the choices below are ours.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
@@ -17,6 +17,11 @@ E4M3_MAX = 448.0
 P_GAIN = 256.0  # weights lie in [0, 1], and are moved up into e4m3's range before rounding
 BAND = 128  # queries computed at a time, so that their scores stay in the CPU's cache
 QUERIES = 2048  # of each sequence; rows are independent, so more would only average longer
+FP8_VARIANTS = {  # whether blocks have their own scales, and whether Q and K are rotated
+    "fp8 blocks and rotation": (True, True),
+    "fp8 rotation only": (False, True),
+    "fp8 blocks only": (True, False),
+}
 
 
 def with_outliers(*shape: int, size: float = 10) -> Tensor:
@@ -68,20 +73,34 @@ def in_bands(attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, *, 
     return torch.cat([attend(rows, k[head], v[head]) for head in range(len(q)) for rows in q[head].split(band)])
 
 
+def table_3(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    turn: Tensor,
+    variants: Mapping[str, tuple[bool, bool]] = FP8_VARIANTS,
+    block: int = BLOCK,
+    band: int = BAND,
+) -> dict[str, Tensor]:
+    """The output for each row of the table, from the inputs rounded to float16. `turn` is the rotation."""
+    plain, banded = (half(q), half(k), half(v)), partial(in_bands, band=band)
+    rotated = (plain[0] @ turn, plain[1] @ turn, plain[2])
+    outputs = {
+        "fp16 standard": banded(standard, *plain),
+        "fp16 fused": banded(partial(fused, fp8=False), *plain),
+        "fp8 per-tensor baseline": banded(standard, *(quantised(x, None) for x in plain)),
+    }
+    for name, (blocks, rotate) in variants.items():
+        rounded = (quantised(x, block if blocks else None) for x in (rotated if rotate else plain))
+        outputs[name] = banded(partial(fused, fp8=True), *rounded)
+    return outputs
+
+
 def measure(head_dim: int, seqlen: int) -> list[Row]:
     heads = 2**15 // seqlen
     q, k, v = (with_outliers(heads, rows, head_dim) for rows in (min(seqlen, QUERIES), seqlen, seqlen))
     expected = in_bands(exact, q.double(), k.double(), v.double())
-    plain, rotate = (half(q), half(k), half(v)), rotation(head_dim)
-    rotated, fused_fp8 = (half(q) @ rotate, half(k) @ rotate, half(v)), partial(fused, fp8=True)
-    outputs = {
-        "fp16 standard": in_bands(standard, *plain),
-        "fp16 fused": in_bands(partial(fused, fp8=False), *plain),
-        "fp8 per-tensor baseline": in_bands(standard, *(quantised(x, None) for x in plain)),
-        "fp8 blocks and rotation": in_bands(fused_fp8, *(quantised(x, BLOCK) for x in rotated)),
-        "fp8 rotation only": in_bands(fused_fp8, *(quantised(x, None) for x in rotated)),
-        "fp8 blocks only": in_bands(fused_fp8, *(quantised(x, BLOCK) for x in plain)),
-    }
+    outputs = table_3(q, k, v, rotation(head_dim))
     return [{"variant": name, "rmse": (out - expected).square().mean().sqrt().item()} for name, out in outputs.items()]
 
 

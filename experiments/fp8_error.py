@@ -3,7 +3,6 @@
 The sweep varies one thing at a time from head dim 128, 8k tokens, outliers of size 10 and blocks of 128 tokens.
 """
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -20,12 +19,7 @@ from .store import FP8_SOURCES, Experiment, Row
 
 DEVICE = "cuda"
 TOKENS = 2**17  # over all heads. A few rows dominate the RMSE, so it takes many to settle
-FP8_VARIANTS = {  # whether blocks have their own scales, and whether Q and K are rotated
-    "fp8 blocks and rotation": (True, True),
-    "fp8 rotation only": (False, True),
-    "fp8 blocks only": (True, False),
-    "fp8 neither": (False, False),
-}
+FP8_VARIANTS = emulation.FP8_VARIANTS | {"fp8 neither": (False, False)}
 
 Outputs = dict[str, Tensor]
 
@@ -50,18 +44,8 @@ def from_kernels(q: Tensor, k: Tensor, v: Tensor, block: int) -> Outputs:
 
 def emulated(q: Tensor, k: Tensor, v: Tensor, block: int) -> Outputs:
     negated = torch.tensor([signs(0)[channel // 8] >> channel % 8 & 1 for channel in range(q.shape[2])])
-    plain, rotation = (q.float(), k.float(), v.float()), emulation.rotation(q.shape[2], negated).to(q.device)
-    rotated = (plain[0] @ rotation, plain[1] @ rotation, plain[2])
-    by_head = partial(emulation.in_bands, band=q.shape[1])
-    outputs = {
-        "fp16 standard": by_head(emulation.standard, *plain),
-        "fp16 fused": by_head(partial(emulation.fused, fp8=False), *plain),
-        "fp8 per-tensor baseline": by_head(emulation.standard, *(emulation.quantised(x, None) for x in plain)),
-    }
-    for name, (blocks, rotate) in FP8_VARIANTS.items():
-        rounded = (emulation.quantised(x, block if blocks else None) for x in (rotated if rotate else plain))
-        outputs[name] = by_head(partial(emulation.fused, fp8=True), *rounded)
-    return outputs
+    rotation = emulation.rotation(q.shape[2], negated).to(q.device)
+    return emulation.table_3(q, k, v, rotation, FP8_VARIANTS, block, band=q.shape[1])
 
 
 def measure(head_dim: int, seqlen: int, outliers: float, block: int) -> list[Row]:

@@ -2,14 +2,13 @@
 
 from functools import partial
 
-import torch
 from torch import Tensor
 
 import flashtrio
 from flashtrio.reference import exact_attention
 
 from . import grid
-from .contenders import UnavailableError, fp8_without_float32_sums, official_fa3
+from .contenders import UnavailableError, as_e4m3, fp8_without_float32_sums, official_fa3
 from .race import CHECKED_ROWS, flops, outcome_of
 from .store import FP8_SOURCES, Experiment, Row
 from .timer import Call, rested
@@ -19,7 +18,7 @@ TOLERANCE = 0.1  # relative; e4m3 gives about 0.055 on normal inputs, and a wron
 
 def contenders(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> dict[str, Call]:
     quantized = flashtrio.quantize_fp8(q, k, v)
-    plain = q.to(torch.float8_e4m3fn), k.to(torch.float8_e4m3fn), v.to(torch.float8_e4m3fn)
+    plain = as_e4m3(q, k, v)
     return {
         "v3": partial(flashtrio.attention, q, k, v, causal=causal, version=3),
         "v3 fp8": partial(flashtrio.attention_fp8, quantized, causal=causal),

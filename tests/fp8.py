@@ -44,12 +44,12 @@ def decoded(blocks):
     return q, k, v.unflatten(4, (-1, 16))[..., torch.tensor(KEY_ORDER).argsort()].flatten(4).mT
 
 
-def prepared(kind, q, k, v, dtype=torch.bfloat16, **options):
+def prepared(kind, q, k, v, dtype=torch.bfloat16):
     """An argument for attention_fp8, and the float64 q, k and v that it stands for, with zeros in added channels."""
     if kind == "plain":
         tensors = tuple(placed(x, E4M3) for x in (q, k, v))
         return tensors, [x.cpu().double() for x in tensors]
-    quantized = flashtrio.quantize_fp8(*(placed(x, dtype) for x in (q, k, v)), **options)
+    quantized = flashtrio.quantize_fp8(*(placed(x, dtype) for x in (q, k, v)))
     parts = zip(decoded(quantized._blocks), quantized._blocks[3:], (q, k, v), strict=True)
     scaled = [(x.double() * scales.cpu()[..., None, None], given.shape[1]) for x, scales, given in parts]
     return quantized, [x.flatten(2, 3).transpose(1, 2)[:, :seqlen] for x, seqlen in scaled]
