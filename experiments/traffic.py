@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from flashtrio.api import platform
 from flashtrio.scoring import Scoring
 from flashtrio.v1 import io_model
 from flashtrio.v1.table import backward_tiles, forward_tiles
@@ -34,14 +35,14 @@ SWEEP = [Setup("standard", FORWARD), *(Setup("v1", FORWARD, block_k=size) for si
 
 
 def _hopper() -> bool:
-    return torch.cuda.get_device_capability() == (9, 0)
+    return platform.is_hopper(torch.device("cuda"))
 
 
 def _with_block_size(block_k: int, q: Tensor, k: Tensor, v: Tensor, **_: Any) -> Tensor:
     from flashtrio.v1.forward import forward
 
     # A tile of scores has to fit in registers, so the widest key blocks get fewer queries.
-    tiles = forward_tiles(HEAD_DIM, _hopper())._replace(block_k=block_k, stages=2)
+    tiles = forward_tiles(HEAD_DIM, _hopper(), light=True)._replace(block_k=block_k, stages=2)
     if block_k > (256 if _hopper() else 128):
         tiles = tiles._replace(block_q=16, warps=8, stages=1)
     return forward(q, k, v, Scoring(HEAD_DIM**-0.5), tiles).out
@@ -57,7 +58,8 @@ def counted_bytes(setup: Setup, hopper: bool) -> int:
     if setup.impl == "standard":
         count = partial(io_model.standard_bytes, SEQLEN, HEAD_DIM, mask=setup.mask, dropout=setup.dropout)
         return BATCH * HEADS * sum(count(backward=backward) for backward in passes)
-    total = io_model.forward_bytes(SEQLEN, HEAD_DIM, setup.block_k or forward_tiles(HEAD_DIM, hopper).block_k)
+    block_k = setup.block_k or forward_tiles(HEAD_DIM, hopper, light=not setup.dropout).block_k
+    total = io_model.forward_bytes(SEQLEN, HEAD_DIM, block_k)
     if setup.direction == BOTH:
         total += io_model.backward_bytes(SEQLEN, HEAD_DIM, backward_tiles(HEAD_DIM, hopper).block_k)
     return BATCH * HEADS * (total + setup.dropout * len(passes) * io_model.dropout_gain_bytes(SEQLEN, HEAD_DIM))

@@ -98,7 +98,9 @@ def v1_forward(
 def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, tiles: Tiles | None = None) -> Result:
     batch, seqlen_q, heads, head_dim = q.shape
     _, seqlen_k, kv_heads, _ = k.shape
-    tiles = tiles or forward_tiles(head_dim, is_hopper() and q.element_size() == 2)
+    key_mask, pair_mask = split_mask(scoring.mask)
+    light = pair_mask is None and not scoring.dropout_p
+    tiles = tiles or forward_tiles(head_dim, is_hopper() and q.element_size() == 2, light)
     padded, width = triton.cdiv(seqlen_q, tiles.block_q) * tiles.block_q, tile_width(head_dim)
     out = q.new_empty(q.shape)
     lse, stats, running_o, running_stats = (
@@ -107,7 +109,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, tiles: Tiles | No
     )
     v1_forward[(batch * heads,)](
         by_tile(q, tiles.block_q), by_tile(k, tiles.block_k), by_tile(v, tiles.block_k), by_pointer(out),
-        lse, stats, running_o, running_stats, *split_mask(scoring.mask), dropout_of(scoring), scoring.scale,
+        lse, stats, running_o, running_stats, key_mask, pair_mask, dropout_of(scoring), scoring.scale,
         heads, heads // kv_heads, seqlen_q, seqlen_k,
         scoring.causal, head_dim, width, tiles.block_q, tiles.block_k, tiles.stages,
         num_warps=tiles.warps, num_stages=1,

@@ -7,6 +7,8 @@ HOPPER_FORWARD = {
     128: Tiles(block_q=64, block_k=128, warps=4, stages=1),
     256: Tiles(block_q=32, block_k=128, warps=8, stages=1),
 }
+# Dropout's random bits, or a mask over pairs, leave no registers for this one.
+HOPPER_LIGHT_FORWARD_64 = Tiles(block_q=64, block_k=256, warps=4, stages=2)
 HOPPER_BACKWARD = {
     64: Tiles(block_q=32, block_k=256, warps=8, stages=2),
     128: Tiles(block_q=32, block_k=128, warps=8, stages=2),
@@ -25,7 +27,10 @@ GENERAL_BACKWARD = {
 }
 
 
-def forward_tiles(head_dim: int, hopper: bool) -> Tiles:
+def forward_tiles(head_dim: int, hopper: bool, light: bool) -> Tiles:
+    """`light` is a call with neither dropout nor a mask that differs among queries."""
+    if hopper and light and head_dim <= 64:
+        return HOPPER_LIGHT_FORWARD_64
     return (HOPPER_FORWARD if hopper else GENERAL_FORWARD)[max(64, tile_width(head_dim))]
 
 
