@@ -7,40 +7,40 @@ import warnings
 
 import torch
 
-from flashtrio.api.choice import hopper_obstacle
+from flashtrio.api import platform
 
 from . import fp8_drift, fp8_emulation, fp8_error, fp8_speed, grid, memory, peak, speedup, store, traffic
 
 EXPERIMENTS = {
-    module.EXPERIMENT.name: module.EXPERIMENT for module in (traffic, speedup, memory, grid, peak, fp8_emulation)
+    module.EXPERIMENT.name: module.EXPERIMENT
+    for module in (traffic, speedup, memory, grid, peak, fp8_emulation, fp8_error, fp8_drift, fp8_speed)
 }
-# These need Hopper, and no notebook draws them.
-ON_REQUEST = {module.EXPERIMENT.name: module.EXPERIMENT for module in (fp8_error, fp8_drift, fp8_speed)}
 
 
-def obstacle() -> str | None:
-    if not torch.cuda.is_available() or torch.version.hip:
+def obstacle(experiment: store.Experiment) -> str | None:
+    """Why this machine cannot measure it, if it cannot."""
+    if experiment.needs == "cpu":
+        return None
+    device = torch.device("cuda")
+    capability = platform.capability(device)
+    if capability is None:
         return "there is no CUDA GPU"
-    if torch.cuda.get_device_capability() < (8, 0):
-        return "the kernels need a GPU from Ampere on"
-    return None
+    if experiment.needs == "hopper":
+        return platform.nvrtc_fault() if platform.is_hopper(device) else "it needs a Hopper GPU"
+    return "the kernels need a GPU from Ampere on" if capability < (8, 0) else None
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m experiments", description=__doc__)
-    known = EXPERIMENTS | ON_REQUEST
-    choices = f"by default {', '.join(EXPERIMENTS)}; also {', '.join(ON_REQUEST)}"
-    parser.add_argument("names", nargs="*", metavar="name", help=choices)
+    parser.add_argument("names", nargs="*", metavar="name", help=f"by default all: {', '.join(EXPERIMENTS)}")
     names = parser.parse_args().names or list(EXPERIMENTS)
-    if unknown := [name for name in names if name not in known]:
-        parser.error(f"no experiment is called {', '.join(unknown)}. There are: {', '.join(known)}")
+    if unknown := [name for name in names if name not in EXPERIMENTS]:
+        parser.error(f"no experiment is called {', '.join(unknown)}. There are: {', '.join(EXPERIMENTS)}")
     warnings.filterwarnings("ignore", "Attempting to run cuBLAS")  # autograd's thread then sets its context itself
     for name in names:
-        experiment, start = known[name], time.monotonic()
-        if name in ON_REQUEST and (why := obstacle() or hopper_obstacle(torch.device("cuda"))):
-            sys.exit(f"{name}: not measured, as {why}")
-        if experiment.needs_gpu and obstacle():
-            print(f"{name}: not measured, as {obstacle()}. Its figures use the stored results.", file=sys.stderr)
+        experiment, start = EXPERIMENTS[name], time.monotonic()
+        if why := obstacle(experiment):
+            print(f"{name}: not measured, as {why}. Its figures use the stored results.", file=sys.stderr)
             continue
         if name == "grid":
             print("grid: compiling FlexAttention for each shape", file=sys.stderr, flush=True)

@@ -68,15 +68,13 @@ def as_e4m3(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return q.to(torch.float8_e4m3fn), k.to(torch.float8_e4m3fn), v.to(torch.float8_e4m3fn)
 
 
-def fp8_without_float32_sums(quantized: QuantizedFP8, causal: bool = False) -> Tensor:
+def fp8_without_float32_sums(quantized: QuantizedFP8) -> Tensor:
     """attention_fp8 with all of P V left to the tensor cores' accumulator, as the official FA3 has it."""
     from flashtrio.v3.fp8.forward import forward_blocks
 
     head_dim, seqlens = quantized._head_dim, (quantized._seqlen_q, quantized._seqlen_k)
-    tiles = forward_tiles(head_dim, causal, seqlens[1], block_scales=True)._replace(span=0)
-    return forward_blocks(
-        Blocks(*quantized._blocks), *seqlens, quantized._dtype, Scoring(head_dim**-0.5, causal), tiles
-    )[0]
+    tiles = forward_tiles(head_dim, False, seqlens[1], block_scales=True)._replace(span=0)
+    return forward_blocks(Blocks(*quantized._blocks), *seqlens, quantized._dtype, Scoring(head_dim**-0.5), tiles)[0]
 
 
 CONTENDERS: dict[str, Attend] = {

@@ -66,4 +66,4 @@ CASES = [
     for mean in MEANS
     for power in range(10, 18)
 ]
-EXPERIMENT = Experiment("fp8_drift", CASES, measure, FP8_SOURCES)
+EXPERIMENT = Experiment("fp8_drift", CASES, measure, FP8_SOURCES, needs="hopper")

@@ -73,4 +73,4 @@ SWEEP = {
     "block": (8, 32, 512, 2048),  # the kernel has none under SCALE_ROWS
 }
 CASES = [CENTRE, *(CENTRE | {name: value} for name, values in SWEEP.items() for value in values)]
-EXPERIMENT = Experiment("fp8_error", CASES, measure, (*FP8_SOURCES, "v2"))
+EXPERIMENT = Experiment("fp8_error", CASES, measure, (*FP8_SOURCES, "v2"), needs="hopper")

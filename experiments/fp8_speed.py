@@ -14,19 +14,23 @@ from .store import FP8_SOURCES, Experiment, Row
 from .timer import Call, rested
 
 TOLERANCE = 0.1  # relative; e4m3 gives about 0.055 on normal inputs, and a wrong kernel about 1
+# The float32 sums are priced where they cost most. Short sequences never reach them, and causal rows half as often.
+SUMS_PRICED_FROM = 2048
 
 
 def contenders(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> dict[str, Call]:
     quantized = flashtrio.quantize_fp8(q, k, v)
     plain = as_e4m3(q, k, v)
-    return {
+    calls: dict[str, Call] = {
         "v3": partial(flashtrio.attention, q, k, v, causal=causal, version=3),
         "v3 fp8": partial(flashtrio.attention_fp8, quantized, causal=causal),
         "v3 fp8 with quantiser": partial(flashtrio.attention, q, k, v, causal=causal, fp8=True),
         "v3 fp8 plain": partial(flashtrio.attention_fp8, plain, causal=causal),
-        "v3 fp8 without float32 sums": partial(fp8_without_float32_sums, quantized, causal),
         "fa3 fp8": partial(official_fa3, *plain, causal),
     }
+    if not causal and k.shape[1] >= SUMS_PRICED_FROM:
+        calls["v3 fp8 without float32 sums"] = partial(fp8_without_float32_sums, quantized)
+    return calls
 
 
 def measure(head_dim: int, causal: bool, seqlen: int) -> list[Row]:
@@ -52,4 +56,4 @@ def measure(head_dim: int, causal: bool, seqlen: int) -> list[Row]:
     return [{"impl": name} | row for name, row in rows.items()]
 
 
-EXPERIMENT = Experiment("fp8_speed", grid.CASES, measure, FP8_SOURCES)
+EXPERIMENT = Experiment("fp8_speed", grid.CASES, measure, FP8_SOURCES, needs="hopper")

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import pandas as pd
 import torch
@@ -38,7 +38,7 @@ class Experiment:
     cases: Sequence[Row]  # the units that a run saves, and resumes after
     measure: Callable[..., list[Row]]  # takes one case as keywords
     sources: tuple[str, ...]  # the files and folders of flashtrio that it runs; a folder's subfolders do not count
-    needs_gpu: bool = True
+    needs: Literal["cpu", "ampere", "hopper"] = "ampere"  # "ampere" is any GPU from Ampere on
 
 
 @dataclass(frozen=True)
@@ -106,8 +106,16 @@ def run(experiment: Experiment, results: Path = RESULTS, scratch: Path = SCRATCH
 
 
 def load(experiment: Experiment, gpu: str | None = None, results: Path = RESULTS) -> Measured:
-    """The results in the folder `gpu`. By default: this machine's if there are any, else the H100's."""
-    folders = ["cpu"] if not experiment.needs_gpu else [gpu] if gpu else [folder_name(this_card()), DEFAULT_GPU]
+    """The results in the folder `gpu`. By default: this machine's if there are any, else the H100's.
+
+    Only Hopper can measure what needs Hopper, so there the H100's also stand in for a folder that has none.
+    """
+    if experiment.needs == "cpu":
+        folders = ["cpu"]
+    elif not gpu:
+        folders = [folder_name(this_card()), DEFAULT_GPU]
+    else:
+        folders = [gpu, DEFAULT_GPU] if experiment.needs == "hopper" and (results / gpu).is_dir() else [gpu]
     paths = [results / folder / f"{experiment.name}.csv" for folder in folders]
     path = next((path for path in paths if path.exists()), None)
     if path is None:
@@ -133,12 +141,12 @@ def _record(experiment: Experiment) -> Row:
     record: Row = {
         "format_version": FORMAT_VERSION,
         "date": datetime.now(UTC).date().isoformat(),
-        "card": this_card() if experiment.needs_gpu else "CPU",
+        "card": "CPU" if experiment.needs == "cpu" else this_card(),
         "seed": SEED,
         "source_hash": source_hash(experiment.sources),
         "versions": {"flashtrio": flashtrio.__version__, "torch": torch.__version__},
     }
-    if experiment.needs_gpu:
+    if experiment.needs != "cpu":
         record["sms"] = torch.cuda.get_device_properties(0).multi_processor_count
         record["power_limit"] = _power_limit()
         record["versions"] |= {"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version()}

@@ -37,3 +37,11 @@ def test_each_time_comes_with_its_error_and_a_wrong_kernel_has_none(monkeypatch)
     monkeypatch.setattr(fp8_speed, "official_fa3", lambda q, *_: q.bfloat16())
     with pytest.raises(ArithmeticError, match="fa3 fp8 is wrong"):
         fp8_speed.measure(128, True, 128)
+
+
+@pytest.mark.parametrize(
+    ("causal", "seqlen", "priced"), [(False, 2048, True), (False, 1024, False), (True, 2048, False)]
+)
+def test_the_float32_sums_are_priced_only_where_they_cost_most(causal, seqlen, priced):
+    q, k, v = (torch.randn(1, rows, 1, 128, device=DEVICE).bfloat16() for rows in (16, seqlen, seqlen))
+    assert ("v3 fp8 without float32 sums" in fp8_speed.contenders(q, k, v, causal)) == priced

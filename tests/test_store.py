@@ -1,6 +1,7 @@
 """Stored results: resuming, records, and refusing what cannot be trusted."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from experiments import store
 from experiments.__main__ import EXPERIMENTS
 
-SQUARES = store.Experiment("squares", [{"n": 2}, {"n": 3}], lambda n: [{"square": n * n}], ("v1",), needs_gpu=False)
+SQUARES = store.Experiment("squares", [{"n": 2}, {"n": 3}], lambda n: [{"square": n * n}], ("v1",), needs="cpu")
 
 
 @pytest.fixture
@@ -58,9 +59,26 @@ def test_a_later_format_is_refused(results):
         store.load(SQUARES, results=results)
 
 
-def test_an_unknown_card_names_the_known_ones():
-    with pytest.raises(FileNotFoundError, match=f"Folders that hold grid: .*{store.DEFAULT_GPU}"):
-        store.load(EXPERIMENTS["grid"], "no-such-card")
+def test_only_what_needs_hopper_falls_back_from_another_cards_folder(tmp_path):
+    shutil.copytree(store.RESULTS / store.DEFAULT_GPU, tmp_path / store.DEFAULT_GPU)
+    (tmp_path / "a100").mkdir()
+    assert store.load(EXPERIMENTS["fp8_speed"], "a100", tmp_path).caption.startswith("NVIDIA H100")
+    with pytest.raises(FileNotFoundError):
+        store.load(EXPERIMENTS["grid"], "a100", tmp_path)
+
+
+def test_another_hopper_keeps_its_own_results(tmp_path):
+    for folder in (store.DEFAULT_GPU, "h200"):
+        shutil.copytree(store.RESULTS / store.DEFAULT_GPU, tmp_path / folder)
+    record = tmp_path / "h200/fp8_speed.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"card": "NVIDIA H200"}))
+    assert store.load(EXPERIMENTS["fp8_speed"], "h200", tmp_path).card == "NVIDIA H200"
+
+
+@pytest.mark.parametrize("name", ["grid", "fp8_speed"])
+def test_an_unknown_card_names_the_known_ones(name):
+    with pytest.raises(FileNotFoundError, match=f"Folders that hold {name}: .*{store.DEFAULT_GPU}"):
+        store.load(EXPERIMENTS[name], "no-such-card")
 
 
 @pytest.mark.parametrize("name", EXPERIMENTS)
