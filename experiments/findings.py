@@ -3,13 +3,12 @@
 import numpy as np
 import pandas as pd
 
-from . import fp8_emulation, grid, memory, speedup, store, traffic
+from . import fp8_error, fp8_speed, grid, memory, speedup, store, traffic
 from .claims import Finding
 from .peak import data_sheet_tflops
 from .race import BACKWARD, BOTH, FORWARD, WORK
 
 CELL = ["head_dim", "causal", "seqlen", "batch", "heads"]
-TABLE_3_SHAPE = "head_dim == 128 and seqlen == 8192"
 
 
 def by_impl(table: pd.DataFrame, index: list[str], values: str) -> pd.DataFrame:
@@ -26,13 +25,34 @@ def grid_rates(table: pd.DataFrame, direction: str) -> pd.DataFrame:
     return by_impl(table[table["pass"] == direction], CELL, "tflops")
 
 
+def fp8_rates(table: pd.DataFrame) -> pd.DataFrame:
+    """TFLOP/s by cell, from `fp8_speed`."""
+    return by_impl(table, ["head_dim", "causal", "seqlen"], "tflops")
+
+
+def wins_from(gain: pd.Series) -> int | None:
+    """The length from which a gain, indexed by length, stays above 1. None if it ends at or below 1."""
+    wins = gain.sort_index(ascending=False).gt(1).cummin()
+    return int(wins.index[wins].min()) if wins.any() else None
+
+
+def along(table: pd.DataFrame, *varied: str) -> pd.DataFrame:
+    """The rows of `fp8_error` that leave its central case in nothing but what is `varied`."""
+    return table.query(" and ".join(f"{name} == {at}" for name, at in fp8_error.CENTRE.items() if name not in varied))
+
+
+def table_3(table: pd.DataFrame) -> pd.DataFrame:
+    """RMSE by variant, from "kernel" and "emulation". The FP8 baseline is no kernel, in the paper or here."""
+    return along(table).pivot(index="variant", columns="source", values="rmse")
+
+
 def typical(ratios: pd.Series, card: str) -> Finding:
     """The geometric mean of the cells that ran."""
     return Finding(float(np.exp(np.log(ratios).mean())), card, (ratios.min(), ratios.max()))
 
 
 def findings(gpu: str | None = None) -> dict[str, Finding]:
-    return _first_paper(gpu) | _on_the_grid(gpu) | _emulated()
+    return _first_paper(gpu) | _on_the_grid(gpu) | _fp8(gpu)
 
 
 def _first_paper(gpu: str | None) -> dict[str, Finding]:
@@ -76,10 +96,12 @@ def _on_the_grid(gpu: str | None) -> dict[str, Finding]:
     }
 
 
-def _emulated() -> dict[str, Finding]:
-    measured = store.load(fp8_emulation.EXPERIMENT)
-    rmse = measured.table.query(TABLE_3_SHAPE).set_index("variant").rmse
+def _fp8(gpu: str | None) -> dict[str, Finding]:
+    speed, errors = (store.load(module.EXPERIMENT, gpu) for module in (fp8_speed, fp8_error))
+    rmse = table_3(errors.table)
+    ours, baseline = rmse.kernel, rmse.emulation["fp8 per-tensor baseline"]
     return {
-        "v3-fp16-error": Finding(rmse["fp16 standard"] / rmse["fp16 fused"], measured.card),
-        "v3-fp8-error": Finding(rmse["fp8 per-tensor baseline"] / rmse["fp8 blocks and rotation"], measured.card),
+        "v3-fp8-rate": Finding(fp8_rates(speed.table)["v3 fp8"].max(), speed.card),
+        "v3-fp16-error": Finding(ours["fp16 standard"] / ours["fp16 fused"], errors.card),
+        "v3-fp8-error": Finding(baseline / ours["fp8 blocks and rotation"], errors.card),
     }

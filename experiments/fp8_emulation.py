@@ -104,5 +104,5 @@ def measure(head_dim: int, seqlen: int) -> list[Row]:
     return [{"variant": name, "rmse": (out - expected).square().mean().sqrt().item()} for name, out in outputs.items()]
 
 
-CASES = [{"head_dim": head_dim, "seqlen": seqlen} for head_dim in (64, 128, 256) for seqlen in (512, 2048, 8192)]
-EXPERIMENT = Experiment("fp8_emulation", CASES, measure, (), needs_gpu=False)
+CASES = [{"head_dim": 128, "seqlen": 8192}]  # fp8_error sweeps the shapes, on the card
+EXPERIMENT = Experiment("fp8_emulation", CASES, measure, (), needs="cpu")

@@ -1,13 +1,13 @@
-"""The tables that the README shows: every claim with its verdict, and the library against its rivals."""
+"""The tables that the README and docs/fp8.md show: every claim with its verdict, and the library against its rivals."""
 
 import re
 from pathlib import Path
 
 import pandas as pd
 
-from . import grid, peak, store
+from . import fp8_speed, grid, peak, store
 from .claims import Claim, Finding, load_claims
-from .findings import by_impl, findings, grid_rates, typical
+from .findings import by_impl, findings, fp8_rates, grid_rates, typical, wins_from
 from .race import BACKWARD, FORWARD
 
 NAMES = {
@@ -20,7 +20,12 @@ NAMES = {
     "cudnn": "cuDNN",
     "fa3": "official FA3",
     "gemm": "cuBLAS GEMM",
+    "v3 fp8": "our FP8",
+    "v3 fp8 plain": "our FP8, plain e4m3",
+    "v3 fp8 with quantiser": "our FP8 with its quantiser",
+    "fa3 fp8": "official FA3's FP8",
 }
+MASKS = {False: "no mask", True: "causal"}
 
 
 def scoreboard(gpu: str | None = None) -> pd.DataFrame:
@@ -43,6 +48,8 @@ def _row(claim: Claim, finding: Finding | None) -> dict[str, str]:
 
 
 def _shown(finding: Finding, unit: str) -> str:
+    if pd.isna(finding.value):
+        return "not run"
     digits = 2 if finding.value < 10 else 1 if finding.value < 100 else 0
     spread = f" ({finding.spread[0]:.{digits}f}-{finding.spread[1]:.{digits}f})" if finding.spread else ""
     return f"{finding.value:.{digits}f}{unit}{spread}"
@@ -54,9 +61,7 @@ def standings(gpu: str | None = None) -> pd.DataFrame:
     for ours, direction in (("v3", FORWARD), ("v2", FORWARD), ("v2", BACKWARD)):
         rates = grid_rates(measured.table, direction)
         gains = {NAMES[rival]: typical(rates[ours] / rates[rival], measured.card) for rival in ("fa2", "cudnn", "fa3")}
-        cells = {
-            f"over {name}": "not run" if pd.isna(gain.value) else _shown(gain, "x") for name, gain in gains.items()
-        }
+        cells = {f"over {name}": _shown(gain, "x") for name, gain in gains.items()}
         rows.append({"kernel": f"{ours} {direction}"} | cells)
     return pd.DataFrame(rows)
 
@@ -68,6 +73,36 @@ def peak_rates(gpu: str | None = None) -> pd.DataFrame:
     cells = (rested.map("{:.0f} / ".format) + sustained.map("{:.0f}".format)).where(rested.notna(), "not run")
     cells = cells[["v3", "fa3", "cudnn", "v2", "gemm"]].rename(columns=NAMES)
     return cells.rename_axis(index="head dim", columns=None).reset_index()
+
+
+def fp8_standings(gpu: str | None = None) -> pd.DataFrame:
+    """FP8's headline figures. A ratio is the geometric mean on the grid, with the worst and best cell."""
+    measured = store.load(fp8_speed.EXPERIMENT, gpu)
+    rates = fp8_rates(measured.table)
+    long = rates.query("head_dim >= 128 and seqlen >= 8192")
+    gains = {
+        "`attention_fp8` over the official FA3's FP8": rates["v3 fp8"] / rates["fa3 fp8"],
+        "The same on plain e4m3 tensors, as FA3 takes them": rates["v3 fp8 plain"] / rates["fa3 fp8"],
+        "With the quantiser, over our bfloat16, for d >= 128 and N >= 8k": long["v3 fp8 with quantiser"] / long.v3,
+    }
+    rows = {name: _shown(typical(gain, measured.card), "x") for name, gain in gains.items()}
+    head_dim, causal, seqlen = rates["v3 fp8"].idxmax()
+    where = f"d {head_dim}, N {short(seqlen)}, {MASKS[causal]}"
+    rows["Best rate of `attention_fp8`"] = f"{rates['v3 fp8'].max():.0f} TFLOP/s ({where})"
+    return pd.DataFrame(rows.items(), columns=["figure", "ours"])
+
+
+def fp8_pays_from(gpu: str | None = None) -> pd.DataFrame:
+    """The length from which FP8, its quantiser included, beats our bfloat16 forward."""
+    rates = fp8_rates(store.load(fp8_speed.EXPERIMENT, gpu).table)
+    gain = (rates["v3 fp8 with quantiser"] / rates.v3).unstack(["head_dim", "causal"])
+    never = f"not by {short(gain.index.max())}"
+    lengths = pd.Series({cell: short(length) if (length := wins_from(gain[cell])) else never for cell in gain})
+    return lengths.unstack().rename(columns=MASKS).rename_axis("head dim").reset_index()
+
+
+def short(length: int) -> str:
+    return f"{length // 1024}k" if length >= 1024 else str(length)
 
 
 def markdown(table: pd.DataFrame) -> str:

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure  # noqa: E402
 from matplotlib.lines import Line2D  # noqa: E402
 from matplotlib.patches import Patch  # noqa: E402
 
-from experiments.scoreboard import NAMES, markdown, scoreboard  # noqa: E402
+from experiments.scoreboard import NAMES, markdown, scoreboard, short  # noqa: E402
 
 COLOURS = {
     "standard": "#999999",
@@ -27,6 +27,10 @@ COLOURS = {
     "flex": "#c9bd2e",
     "cudnn": "#56b4e9",
     "fa3": "#d55e00",
+    "v3 fp8": "#5e2ca5",
+    "v3 fp8 plain": "#b79ce0",
+    "v3 fp8 with quantiser": "#2b2b2b",
+    "fa3 fp8": "#d55e00",
 }
 PAPER = {"marker": "D", "markersize": 4.5, "markerfacecolor": "white", "markeredgecolor": "black", "linestyle": "none"}
 
@@ -59,17 +63,15 @@ def verdicts(gpu: str | None, *ids: str) -> Markdown:
     return shown(scoreboard(gpu).set_index("id").loc[list(ids)].replace("", None))
 
 
-def short(length: int) -> str:
-    return f"{length // 1024}k" if length >= 1024 else str(length)
-
-
 def length_axis(axes: Axes, lengths: list[int], label: str = "sequence length (tokens)") -> None:
     axes.set_xscale("log", base=2)
     axes.set_xticks(lengths, [short(length) for length in lengths])
     axes.set_xlabel(label)
 
 
-def grid_bars(rates: pd.DataFrame, impls: list[str], marks: dict | None = None, marks_label: str = "") -> Figure:
+def grid_bars(
+    rates: pd.DataFrame, impls: list[str], marks: dict | None = None, marks_label: str = "", names: dict = NAMES
+) -> Figure:
     """One panel for each head dim and mask, one bar for each implementation, and the paper's values as markers."""
     impls = [impl for impl in impls if rates[impl].notna().any()]
     head_dims = rates.index.unique("head_dim")
@@ -89,7 +91,7 @@ def grid_bars(rates: pd.DataFrame, impls: list[str], marks: dict | None = None, 
         axes.grid(axis="x", visible=False)
     plt.setp(panels[:, 0], ylabel="TFLOP/s")
     plt.setp(panels[-1], xlabel="sequence length (tokens)")
-    handles: list = [Patch(color=COLOURS[impl], label=NAMES[impl]) for impl in impls]
+    handles: list = [Patch(color=COLOURS[impl], label=names[impl]) for impl in impls]
     handles += [Line2D([], [], label=marks_label, **PAPER)] if marks else []
     figure.legend(handles=handles, loc="outside lower center", ncols=len(handles), frameon=False)
     return figure

@@ -13,6 +13,7 @@ from traitlets.config import Config
 
 HERE = Path(__file__).resolve().parent
 NOTEBOOKS = ("v1", "v2", "v3", "scoreboard")
+PAGES = ("README.md", "docs/fp8.md")  # the scoreboard fills in their tables
 
 
 def run(notebook: Path, target: Path, parameters: dict[str, str]) -> None:
@@ -38,13 +39,14 @@ def run(notebook: Path, target: Path, parameters: dict[str, str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpu", help="a folder of experiments/results; by default this card's, else the H100's")
-    parser.add_argument("--into", type=Path, help="write notebooks, figures and README here, not into the checkout")
+    parser.add_argument("--into", type=Path, help="write notebooks, figures and pages here, not into the checkout")
     arguments = parser.parse_args()
     parameters, targets = {"gpu": arguments.gpu} if arguments.gpu else {}, HERE
     if arguments.into:
         targets = arguments.into.resolve()
-        targets.mkdir(parents=True, exist_ok=True)
-        shutil.copy(HERE.parent / "README.md", targets)
+        for page in PAGES:
+            (targets / page).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(HERE.parent / page, targets / page)
         parameters["output"] = str(targets)
     for name in NOTEBOOKS:
         run(HERE / f"{name}.ipynb", targets / f"{name}.ipynb", parameters)

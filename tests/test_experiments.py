@@ -9,10 +9,13 @@ import pandas as pd
 import pytest
 import torch
 
+from experiments import __main__ as command
 from experiments import counters, fp8_emulation, race, store
 from experiments.claims import Claim, Finding, load_claims
 from experiments.contenders import UnavailableError
-from experiments.findings import findings
+from experiments.findings import findings, wins_from
+from experiments.scoreboard import fp8_pays_from, fp8_standings, markdown
+from flashtrio.api import platform
 from flashtrio.reference import standard_attention
 
 ROOT = Path(__file__).parents[1]
@@ -38,6 +41,47 @@ def test_verdicts(changes, value, card, verdict):
 
 def test_each_claim_has_a_finding_or_says_what_it_needs():
     assert set(findings(store.DEFAULT_GPU)) == {claim.id for claim in load_claims() if not claim.needs}
+
+
+@pytest.mark.parametrize(
+    ("capability", "nvrtc_fault", "measured"),
+    [
+        (None, None, {"cpu"}),
+        ((7, 5), None, {"cpu"}),
+        ((8, 0), None, {"cpu", "ampere"}),
+        ((9, 0), None, {"cpu", "ampere", "hopper"}),
+        ((9, 0), "it needs NVRTC", {"cpu", "ampere"}),
+        ((10, 0), None, {"cpu", "ampere"}),
+    ],
+)
+def test_a_machine_measures_what_it_can_and_names_the_rest(monkeypatch, capsys, capability, nvrtc_fault, measured):
+    ran = []
+    monkeypatch.setattr(platform, "capability", lambda _: capability)
+    monkeypatch.setattr(platform, "is_hopper", lambda _: capability == (9, 0))
+    monkeypatch.setattr(platform, "nvrtc_fault", lambda: nvrtc_fault)
+    monkeypatch.setattr(command.grid, "compile_flex_in_parallel", lambda: None)
+    monkeypatch.setattr(store, "run", ran.append)
+    monkeypatch.setattr(sys, "argv", ["experiments"])
+    command.main()
+    said = capsys.readouterr().err
+    assert {experiment.needs for experiment in ran} == measured
+    for name, experiment in command.EXPERIMENTS.items():
+        assert (experiment in ran) == (experiment.needs in measured) != (f"{name}: not measured" in said)
+
+
+@pytest.mark.parametrize(
+    ("gains", "length"),
+    [([1.1, 1.2, 1.3], 512), ([1.1, 0.9, 1.3], 2048), ([0.9, 1.2, 1.0], None), ([0.9, 1.2, float("nan")], None)],
+)
+def test_fp8_pays_from_where_it_stays_ahead(gains, length):
+    assert wins_from(pd.Series(gains, index=[512, 1024, 2048])) == length
+
+
+def test_fp8_standings_do_without_the_official_fa3(monkeypatch):
+    measured = store.load(command.EXPERIMENTS["fp8_speed"], store.DEFAULT_GPU)
+    measured.table.loc[measured.table.impl == "fa3 fp8", "tflops"] = None
+    monkeypatch.setattr(store, "load", lambda *_: measured)
+    assert fp8_standings().ours.eq("not run").tolist() == [True, True, False, False]
 
 
 @pytest.fixture
@@ -85,7 +129,7 @@ def test_block_scales_save_small_rows_beside_large_ones():
     assert ((fp8_emulation.quantised(x, 2) - x).norm(dim=-1) < 0.05 * x.norm(dim=-1)).all()
 
 
-def test_the_notebooks_draw_every_figure_and_fill_the_readme(tmp_path):
+def test_the_notebooks_draw_every_figure_and_fill_the_pages(tmp_path):
     subprocess.run(
         [sys.executable, ROOT / "notebooks/run.py", "--gpu", store.DEFAULT_GPU, "--into", tmp_path], check=True
     )
@@ -96,3 +140,5 @@ def test_the_notebooks_draw_every_figure_and_fill_the_readme(tmp_path):
     assert all(
         f"| {row.ours} | {row.card} | {row.verdict} |" in readme for row in board.dropna(subset="ours").itertuples()
     )
+    manual = (tmp_path / "docs/fp8.md").read_text(encoding="utf-8")
+    assert all(markdown(table(store.DEFAULT_GPU)) in manual for table in (fp8_standings, fp8_pays_from))
