@@ -15,6 +15,7 @@ class Scoring:
     mask: Tensor | None = None  # bool, four axes, broadcasts to (batch, heads, seqlen_q, seqlen_k)
     dropout_p: float = 0.0  # kernels only drop weights: the gain 1 / (1 - p) is applied to their output
     seed: Tensor | None = None  # one int64 on the device; None without dropout
+    deterministic: bool = False  # whether every sum must be taken in an order that is the same from run to run
 
     @property
     def drop_below(self) -> int:
