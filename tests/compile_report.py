@@ -2,6 +2,8 @@
 
 import json
 import sys
+from dataclasses import replace
+from unittest import mock
 
 import torch
 from offline import compiling_for, resources
@@ -29,7 +31,11 @@ report = []
 for (forward, backward), head_dim, dtype, name, scoring in cases:
     x = torch.zeros(2, 256, 2, head_dim, dtype=dtype)
     with compiling_for(int(sys.argv[1])) as kernels:
-        backward.backward(x, None, x, x, x, forward.forward(x, x, x, scoring), scoring)
+        result = forward.forward(x, x, x, scoring)
+        backward.backward(x, None, x, x, x, result, scoring)
+        if backward is v2_backward and name == "loaded":  # the options that need the most shared memory
+            with mock.patch.multiple(backward, v2_prepare=mock.MagicMock(), v2_backward=mock.MagicMock()):  # just done
+                backward.backward(x, None, x, x, x, result, replace(scoring, deterministic=True))
     for kernel in kernels:
         case = {"kernel": kernel.name, "head_dim": head_dim, "dtype": str(dtype), "options": name}
         matmul = next((op for op in ("wgmma", "mma.sync") if op in kernel.asm["ptx"]), None)

@@ -1,8 +1,9 @@
 """The backward pass of the second paper (Algorithm 2).
 
 One program owns one block of keys. It keeps dK and dV on chip, streams the queries past, and adds its share of dQ
-atomically to a float32 buffer, so the last bits of dQ vary between runs. Tiles of S, P and their gradients lie
-transposed, keys by queries, which is how the products for dK and dV take them.
+atomically to a float32 buffer, so the last bits of dQ vary between runs. A deterministic call has no such buffer, and
+leaves dQ to ordered_dq.py. Tiles of S, P and their gradients lie transposed, keys by queries, which is how the
+products for dK and dV take them.
 """
 
 import torch
@@ -17,7 +18,8 @@ from ..tiles.softmax import LOG2_E, matmul
 from ..tiles.table import Tiles, tile_width
 from ..tiles.target import interpreted, is_hopper
 from ..tiles.visibility import Mask, query_range, split_mask, visible_keys, visible_pairs
-from .table import backward_tiles
+from .ordered_dq import v2_ordered_dq
+from .table import backward_tiles, ordered_dq_tiles
 
 
 @triton.jit(do_not_specialize=["heads", "seqlen_q"])
@@ -48,7 +50,8 @@ def v2_prepare(
     terms = RowTerms + tl.program_id(0).to(tl.int64) * 2 * BLOCK_Q + tl.arange(0, BLOCK_Q)
     tl.store(terms, tl.where(lse == float("-inf"), float("inf"), lse))  # +inf makes all of a row's weights 0
     tl.store(terms + BLOCK_Q, delta)
-    store_tile(SumdQ, q_head, row, tl.zeros((BLOCK_Q, WIDTH), tl.float32), HEAD_DIM)
+    if SumdQ is not None:
+        store_tile(SumdQ, q_head, row, tl.zeros((BLOCK_Q, WIDTH), tl.float32), HEAD_DIM)
 
 
 @triton.jit(do_not_specialize=["kv_heads", "seqlen_q", "seqlen_k"])
@@ -117,7 +120,8 @@ def v2_backward(
                 ds = (p * (dp - delta[None, :])).to(q.dtype)
                 dv = matmul(p_kept, do, dv)
                 dk = matmul(ds, q, dk)
-                add_tile(SumdQ, q_head, row, matmul(k.T, ds).T, HEAD_DIM)
+                if SumdQ is not None:
+                    add_tile(SumdQ, q_head, row, matmul(k.T, ds).T, HEAD_DIM)
 
     store_tile(dK, kv_head, col, dk * scale, HEAD_DIM)
     store_tile(dV, kv_head, col, dv, HEAD_DIM)
@@ -145,23 +149,36 @@ def backward(
     tiles = tiles or backward_tiles(head_dim, q.dtype, is_hopper())
     width, query_blocks = tile_width(head_dim), batch * heads * triton.cdiv(seqlen_q, tiles.block_q)
     dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
-    sum_dq = q.new_empty(q.shape, dtype=torch.float32)
     row_terms = q.new_empty((query_blocks, 2, tiles.block_q), dtype=torch.float32)
     if dout.stride(3) != 1:
         dout = dout.contiguous()
+    sum_dq = to_zero = to_add = None
+    if not scoring.deterministic:
+        sum_dq = q.new_empty(q.shape, dtype=torch.float32)
+        to_zero = by_pointer(sum_dq)
+        to_add = to_zero if interpreted() else by_tile(sum_dq, tiles.block_q)  # the interpreter has no TMA adds
+    scores = *split_mask(scoring.mask), dropout_of(scoring), scoring.scale
 
     v2_prepare[(query_blocks,)](
-        *map(by_pointer, (result.out, dout, sum_dq)), result.lse, dlse, row_terms,
+        by_pointer(result.out), by_pointer(dout), to_zero, result.lse, dlse, row_terms,
         heads, seqlen_q, head_dim, width, tiles.block_q, num_warps=8,
     )  # fmt: skip
     v2_backward[(batch * kv_heads * triton.cdiv(seqlen_k, tiles.block_k),)](
         by_tile(q, tiles.block_q), by_tile(k, tiles.block_k), by_tile(v, tiles.block_k), by_tile(dout, tiles.block_q),
-        by_pointer(sum_dq) if interpreted() else by_tile(sum_dq, tiles.block_q),  # the interpreter has no TMA adds
-        by_tile(dk, tiles.block_k), by_tile(dv, tiles.block_k),
-        row_terms, *split_mask(scoring.mask), dropout_of(scoring), scoring.scale,
+        to_add, by_tile(dk, tiles.block_k), by_tile(dv, tiles.block_k), row_terms, *scores,
         kv_heads, heads // kv_heads, seqlen_q, seqlen_k,
         scoring.causal, head_dim, width, tiles.block_q, tiles.block_k,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
-    v2_finish[(triton.cdiv(dq.numel(), 2048),)](sum_dq, dq, scoring.scale, dq.numel(), 2048)
+    if scoring.deterministic:
+        block_q, block_k, warps, stages = ordered_dq_tiles(head_dim, q.dtype, is_hopper())
+        v2_ordered_dq[(batch * heads * triton.cdiv(seqlen_q, block_q),)](
+            by_tile(q, block_q), by_tile(k, block_k), by_tile(v, block_k), by_tile(dout, block_q),
+            by_tile(dq, block_q), row_terms, *scores,
+            heads, heads // kv_heads, seqlen_q, seqlen_k,
+            scoring.causal, head_dim, width, block_q, block_k, tiles.block_q,
+            num_warps=warps, num_stages=stages,
+        )  # fmt: skip
+    else:
+        v2_finish[(triton.cdiv(dq.numel(), 2048),)](sum_dq, dq, scoring.scale, dq.numel(), 2048)
     return dq, dk, dv
