@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from backends import CAPABILITY, DEVICE, GPU, needs_hopper, runs_triton
-from checks import inputs, leaves
+from backends import DEVICE, needs_hopper, needs_nvrtc, runs_triton
+from checks import inputs
 
 import flashtrio
+from flashtrio.api import platform
 
 
 def zeros(*shape, **options):
@@ -26,6 +27,7 @@ BAD_ARGUMENTS = [
     (lambda: {"q": zeros(2, 1, 4, 64).expand(2, 2**30 + 1, 4, 64)}, ValueError, "q may have at most 1073741824 tokens"),
     (lambda: {"v": zeros(2, 7, 2, 64)}, ValueError, r"v must have k's \(batch, seqlen, heads\), \(2, 6, 2\), got"),
     (lambda: {"causal": "no"}, TypeError, "causal must be True or False, got 'no'"),
+    (lambda: {"deterministic": 1}, TypeError, "deterministic must be True or False, got 1"),
     (lambda: {"return_lse": None}, TypeError, "return_lse must be True or False"),
     (lambda: {"scale": torch.tensor(1.0)}, TypeError, "scale must be a Python number, got Tensor"),
     (lambda: {"scale": torch.nan}, ValueError, "scale must be finite"),
@@ -44,6 +46,7 @@ BAD_ARGUMENTS = [
     (lambda: {"version": [2]}, ValueError, "version must be None"),
     (lambda: {"version": 3, "dropout_p": 0.1}, ValueError, "version=3 cannot .* no dropout. Use .*version='portable'"),
     (lambda: {"version": 2, "v": zeros(2, 6, 2, 32)}, ValueError, "version=2 .* head dim to be k's, 64, not 32"),
+    (lambda: {"version": 3, "v": zeros(2, 6, 2, 32)}, ValueError, "version=3 .* head dim to be k's, 64, not 32"),
 ]  # fmt: skip
 
 
@@ -67,27 +70,27 @@ def test_a_cpu_gets_portable():
 
 @needs_hopper
 def test_explain_on_hopper():
-    assert flashtrio.explain(*inputs(4, 4)) == "forward: v3\nbackward: v2 (v3 has no backward of its own)"
+    assert flashtrio.explain(*inputs(4, 4, 96)) == "forward: v3\nbackward: v3"
     assert (
-        flashtrio.explain(*inputs(4, 4, 96))
-        == "forward: v2\nbackward: v2\nnot v3: it takes head dims 64, 128, 256, not 96"
+        flashtrio.explain(*inputs(4, 4, 32))
+        == "forward: v2\nbackward: v2\nnot v3: it takes head dims 64, 80, 96, 128, 192, 256, not 32"
     )
 
 
+@needs_nvrtc
+@pytest.mark.parametrize("head_dim", [64, 80, 96, 128, 192, 256])
+def test_v3_needs_no_triton(monkeypatch, head_dim):
+    monkeypatch.setattr(platform, "is_hopper", lambda device: True)
+    monkeypatch.setattr(platform, "installed", lambda module: module != "triton")
+    assert flashtrio.explain(*inputs(4, 4, head_dim)) == "forward: v3\nbackward: v3"
+
+
 @runs_triton
-def test_deterministic_algorithms_rule_out_the_atomic_backward():
-    q, k, v = leaves(*inputs(4, 4))
-    torch.use_deterministic_algorithms(True)
-    try:
-        assert flashtrio.explain(q, k, v).startswith(
-            "forward: v1" if GPU and CAPABILITY >= (8, 0) else "forward: portable"
-        )
-        with pytest.raises(ValueError, match="adds into dQ in no fixed order"):
-            flashtrio.attention(q, k, v, version=2)
-        with torch.no_grad():
-            assert flashtrio.explain(q, k, v, version=2).startswith("forward: v2")
-    finally:
-        torch.use_deterministic_algorithms(False)
+@pytest.mark.parametrize("lookalike", [True, 1.0])
+def test_a_remembered_choice_lets_no_bad_version_through(lookalike):
+    flashtrio.attention(*inputs(4, 4), version=1)
+    with pytest.raises(ValueError, match="version must be None"):
+        flashtrio.attention(*inputs(4, 4), version=lookalike)
 
 
 def test_the_public_names():

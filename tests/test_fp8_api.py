@@ -35,6 +35,7 @@ LEAF = X.clone().requires_grad_()
         (lambda: attention(X, X, X, fp8=True, dropout_p=0.1), ValueError, "takes no dropout"),
         (lambda: attention(X, X, X, fp8=True, mask=torch.tensor(True)), ValueError, "takes no mask"),
         (lambda: attention(*PLAIN, fp8=True), TypeError, r"attention_fp8\(\(q, k, v\)\) takes e4m3"),
+        (lambda: attention(*[X.float()] * 3, fp8=True), TypeError, "q must be float16 or bfloat16, got torch.float32"),
         (lambda: quantize_fp8(*[X.float()] * 3), TypeError, "q must be float16 or bfloat16, got torch.float32"),
         (lambda: quantize_fp8(*[X.repeat(1, 1, 1, 5)] * 3), ValueError, "head dims up to 256, not 320"),
         (lambda: quantize_fp8(X, KV, KV[..., :32]), ValueError, "v's head dim to be k's, 64, not 32"),
@@ -82,7 +83,7 @@ class TestOnHopper:
         options = {"causal": True, "scale": 0.2, "return_lse": True}
         expected = attention_fp8(quantize_fp8(*tensors), **options)
         with torch.no_grad():
-            got = attention(*(x.requires_grad_() for x in tensors), fp8=True, version=3, **options)
+            got = attention(*(x.requires_grad_() for x in tensors), fp8=True, deterministic=True, version=3, **options)
             assert explain(*tensors, fp8=True).startswith("forward: v3 in FP8")
         torch.testing.assert_close(got, expected, rtol=0, atol=0)
 
@@ -94,11 +95,20 @@ class TestOnHopper:
         _, tensors = self.call("quantised", 80)
         blocks, plain = quantize_fp8(*tensors)._blocks, [x.to(E4M3).view(torch.uint8) for x in tensors]
         for op, arguments in (
-            (fp8_ops.quantize, (*tensors, True, True, 0)),
-            (fp8_ops.forward_blocks, (blocks, 40, 200, 80, torch.bfloat16, 0.1, True)),
-            (fp8_ops.forward_plain, (*plain, None, torch.ones(1, 1, device=DEVICE), None, 0.1, True)),
+            (fp8_ops.quantize_op, (*tensors, True, True, 0)),
+            (fp8_ops.forward_blocks_op, (blocks, 40, 200, 80, torch.bfloat16, 0.1, True)),
+            (fp8_ops.forward_plain_op, (*plain, None, torch.ones(1, 1, device=DEVICE), None, 0.1, True)),
         ):
             assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+
+    @both_kinds
+    def test_a_plain_call_skips_the_ops_and_gives_their_bits(self, kind, monkeypatch):
+        attend, tensors = self.call(kind)
+        with torch.device(DEVICE):  # a function mode
+            expected = attend(*tensors)
+        for op in ("quantize_op", "forward_blocks_op", "forward_plain_op"):
+            monkeypatch.delattr(fp8_ops, op)
+        assert torch.equal(attend(*tensors), expected)
 
     @both_kinds
     def test_torch_compile(self, kind):

@@ -1,5 +1,6 @@
-"""Living inside PyTorch: the ops' registration, compilation, graphs, streams and threads."""
+"""Living inside PyTorch: the ops and the road past them, compilation, graphs, streams and threads."""
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -7,17 +8,31 @@ import pytest
 import torch
 from backends import DEVICE, V1, V2, V3, every_version, needs_gpu
 from checks import everything, inputs, leaves
+from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import flashtrio
 from flashtrio.api import ops
 from flashtrio.api.choice import name_of
+
+both_roads = pytest.mark.parametrize(
+    "road", [contextlib.nullcontext, partial(torch.device, DEVICE)], ids=["direct", "op"]
+)  # torch.device is a function mode
+
+
+class Attend(torch.nn.Module):
+    def forward(self, q, k, v):
+        return flashtrio.attention(q, k, v, causal=True)
 
 
 @every_version
 def test_opcheck(version):
     q, k, v = leaves(*(x.contiguous() for x in inputs(20, 24, kv_heads=1)))
     results = torch.library.opcheck(
-        ops.forward, (q, k, v, None, None, 0.125, True, 0.0, name_of(version)), rtol=2e-3, atol=1e-3
+        ops.forward, (q, k, v, None, None, 0.125, True, 0.0, False, name_of(version)), rtol=2e-3, atol=1e-3
     )
     assert set(results.values()) == {"SUCCESS"}
 
@@ -31,9 +46,105 @@ def test_torch_compile(version):
     torch.testing.assert_close(everything(compiled, q, k, v, dout), everything(attend, q, k, v, dout))
 
 
-def test_a_second_derivative_raises():
+@every_version
+def test_a_plain_call_skips_the_ops_and_gives_their_bits(version, monkeypatch):
+    q, k, v = inputs(20, 24)
+    attend = partial(flashtrio.attention, causal=True, deterministic=True, version=version)
+    seeds = torch.randn_like(q), torch.randn(2, 2, 20, device=DEVICE)
+    with torch.device(DEVICE):
+        expected = everything(attend, q, k, v, *seeds)
+    monkeypatch.delattr(ops, "forward")
+    monkeypatch.delattr(ops, "backward")
+    torch.testing.assert_close(everything(attend, q, k, v, *seeds), expected, rtol=0, atol=0)
+    with torch.inference_mode():
+        out = attend(torch.nn.Parameter(q), k, v)
+    assert torch.equal(out, expected["out"])
+    assert not out.requires_grad
+
+
+@pytest.mark.parametrize("kind", [TorchDispatchMode, TorchFunctionMode])
+def test_a_mode_sees_the_op(kind):
+    seen = []
+
+    def record(self, function, types, args=(), kwargs=None):
+        seen.append(function)
+        return function(*args, **kwargs or {})
+
+    hook = "__torch_dispatch__" if kind is TorchDispatchMode else "__torch_function__"
+    with type("Recorder", (kind,), {hook: record})():
+        flashtrio.attention(*leaves(*inputs(4, 4))).sum().backward()
+    assert torch.ops.flashtrio.forward.default in seen
+    assert torch.ops.flashtrio.backward.default in seen or kind is TorchFunctionMode
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda module, tensors: torch.export.export(module, tensors).module(),
+        lambda module, tensors: torch.jit.trace(module, tensors),
+        lambda module, tensors: make_fx(module)(*tensors),
+    ],
+    ids=["export", "jit", "make_fx"],
+)
+def test_a_trace_records_the_op(trace):
+    traced, others = trace(Attend(), tuple(inputs(4, 6))), inputs(4, 6)
+    assert "flashtrio" in traced.code
+    assert torch.equal(traced(*others), Attend()(*others))
+
+
+def test_tensors_without_memory_get_shapes():
+    shape = (1, 2**20, 2, 64)
+    with FakeTensorMode():
+        fake = torch.empty(shape, dtype=torch.float16, device=DEVICE)
+    for x in leaves(fake, torch.empty(shape, device="meta")):
+        (grad,) = torch.autograd.grad(flashtrio.attention(x, x, x).sum(), x)
+        assert (type(grad), grad.device, grad.shape) == (type(x), x.device, shape)
+
+
+def test_a_subclass_stays_one():
+    class Tagged(torch.Tensor):
+        pass
+
+    q, k, v = inputs(4, 4)
+    out = flashtrio.attention(q, k, v.as_subclass(Tagged))
+    assert type(out) is Tagged
+    assert torch.equal(out, flashtrio.attention(q, k, v))
+
+
+@every_version
+def test_lazily_negated_views(version):
+    q, k, v = (x.contiguous() for x in inputs(4, 4))
+    attend, negated = partial(flashtrio.attention, version=version), torch._neg_view
+    torch.testing.assert_close(everything(attend, q, k, negated(v), q), everything(attend, q, k, -v, q))
+    torch.testing.assert_close(everything(attend, q, k, v, negated(q)), everything(attend, q, k, v, -q))
+
+
+@every_version
+def test_vmap_and_batched_gradients(version):
+    q, k, v = inputs(4, 4)
+    attend, many = partial(flashtrio.attention, k=k, v=v, version=version), torch.stack([q, -q])
+    torch.testing.assert_close(torch.vmap(attend)(many), torch.stack([attend(x) for x in many]))
+    (q,) = leaves(q)
+    grad = partial(torch.autograd.grad, attend(q), q, retain_graph=True)
+    torch.testing.assert_close(grad(many, is_grads_batched=True)[0], torch.stack([grad(x)[0] for x in many]))
+
+
+@both_roads
+def test_a_mask_changed_before_the_backward_is_noticed(road):
+    mask = torch.ones(4, dtype=torch.bool, device=DEVICE)
+    with road():
+        out = flashtrio.attention(*leaves(*inputs(4, 4)), mask=mask, version="portable")
+    mask.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+@both_roads
+def test_a_second_derivative_raises(road):
     q, k, v = leaves(*inputs(4, 4))
-    (dq,) = torch.autograd.grad(flashtrio.attention(q, k, v).sum(), q, create_graph=True)
+    with road():
+        (dq,) = torch.autograd.grad(flashtrio.attention(q, k, v).sum(), q, create_graph=True)
     with pytest.raises(RuntimeError, match=r"flashtrio\.backward"):
         dq.sum().backward()
 
@@ -42,6 +153,12 @@ def test_forward_mode_raises_and_does_not_give_zero():
     q, k, v = (x.contiguous() for x in inputs(4, 4))
     with pytest.raises(ValueError, match="v carries a forward-mode tangent"):
         torch.func.jvp(partial(flashtrio.attention, q, k), (v,), (v,))
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(q, v)
+        with pytest.raises(ValueError, match="q carries a forward-mode tangent"):
+            flashtrio.attention(dual, k, v)
+        with pytest.raises(ValueError, match="gradient carries a forward-mode tangent"):
+            flashtrio.attention(*leaves(q, k, v)).backward(dual)
 
 
 def test_autocast_does_not_narrow_portable():

@@ -1,1 +1,1 @@
-"""Argument checks -> a description of the problem -> the choice of kernel -> a torch.library op."""
+"""Argument checks -> a description of the problem -> the choice of kernel -> its passes, directly or as ops."""

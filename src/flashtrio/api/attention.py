@@ -6,20 +6,24 @@ import torch
 from torch import Tensor
 
 from . import fp8_checks, ops
-from .choice import Version, choose, name_of
-from .fp8 import attention_fp8, quantize_fp8
+from .choice import Version, choose, name_of, remembered_choice
+from .eager import is_plain
+from .fp8 import quantize_and_attend
+from .platform import torch_is_deterministic
 from .problem import check_flag, describe
 
 
 @overload
 def attention(
     q: Tensor, k: Tensor, v: Tensor, *, causal: bool = ..., scale: float | None = ..., mask: Tensor | None = ...,
-    dropout_p: float = ..., fp8: bool = ..., return_lse: Literal[False] = ..., version: Version | None = ...,
+    dropout_p: float = ..., deterministic: bool = ..., fp8: bool = ..., return_lse: Literal[False] = ...,
+    version: Version | None = ...,
 ) -> Tensor: ...  # fmt: skip
 @overload
 def attention(
     q: Tensor, k: Tensor, v: Tensor, *, causal: bool = ..., scale: float | None = ..., mask: Tensor | None = ...,
-    dropout_p: float = ..., fp8: bool = ..., return_lse: Literal[True], version: Version | None = ...,
+    dropout_p: float = ..., deterministic: bool = ..., fp8: bool = ..., return_lse: Literal[True],
+    version: Version | None = ...,
 ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 def attention(
     q: Tensor,
@@ -30,6 +34,7 @@ def attention(
     scale: float | None = None,
     mask: Tensor | None = None,
     dropout_p: float = 0.0,
+    deterministic: bool = False,
     fp8: bool = False,
     return_lse: bool = False,
     version: Version | None = None,
@@ -43,6 +48,8 @@ def attention(
         scale: head_dim ** -0.5 unless given.
         mask: boolean, True where a query attends. It broadcasts to (batch, heads, seqlen_q, seqlen_k).
         dropout_p: the chance that a weight is dropped. The draw follows torch's generator for the device.
+        deterministic: give dQ, too, equal bits from run to run, and each sequence the bits that it would get alone.
+            torch.use_deterministic_algorithms(True) does the same, during either pass.
         fp8: run `attention_fp8` on `quantize_fp8(q, k, v)`. It is not exact, and has no gradient, mask or dropout.
         return_lse: also return each row's log-sum-exp, (batch, heads, seqlen_q), which is differentiable too.
         version: 1, 2 or 3 for that paper's kernel, "portable" for plain PyTorch, None for the fastest that can run.
@@ -54,22 +61,27 @@ def attention(
         TypeError, ValueError: for bad arguments, or a version that cannot run them, before anything is launched.
     """
     check_flag("return_lse", return_lse)
+    check_flag("deterministic", deterministic)
     check_flag("fp8", fp8)
     problem = describe(q, k, v, causal, scale, mask, dropout_p)
     if fp8:
-        fp8_checks.check_options(problem, version)
-        out, lse = attention_fp8(quantize_fp8(q, k, v), causal=causal, scale=scale, return_lse=True)
+        fp8_checks.check_call(q, k, v, problem, version)
+        out, lse = quantize_and_attend(q, k, v, causal, scale)
         return (out, lse) if return_lse else out
 
-    chosen, _ = choose(problem, version)
-    scale = q.shape[3] ** -0.5 if scale is None else float(scale)
+    if is_plain(q, k, v, mask):
+        forward, kernel = ops.plain_forward, remembered_choice(problem, version)
+    else:
+        forward, kernel = ops.forward, name_of(choose(problem, version)[0])
+    scale = problem.head_dim**-0.5 if scale is None else float(scale)
     if scale <= 0:  # kernels take a positive scale, so its sign moves into q, which is exact
         q, scale = (-q, -scale) if scale else (q * 0, 1.0)
     if mask is not None:
         mask = mask[(None,) * (4 - mask.ndim)]
     seed = torch.randint(2**63 - 1, (1,), device=q.device) if dropout_p else None
+    deterministic = deterministic or torch_is_deterministic()
 
-    out, lse, _ = ops.forward(q, k, v, mask, seed, scale, causal, float(dropout_p), name_of(chosen))
+    out, lse, _ = forward(q, k, v, mask, seed, scale, causal, float(dropout_p), deterministic, kernel)
     if dropout_p:
         # The backward subtracts dO . O from each dO . v. Where one key has all the weight the two must cancel, so the
         # O that it reads has to be v itself, and not v times the gain, rounded.
@@ -86,6 +98,7 @@ def explain(
     scale: float | None = None,
     mask: Tensor | None = None,
     dropout_p: float = 0.0,
+    deterministic: bool = False,
     fp8: bool = False,
     return_lse: bool = False,
     version: Version | None = None,
@@ -95,17 +108,15 @@ def explain(
     The text is for people, and its wording may change.
     """
     check_flag("return_lse", return_lse)
+    check_flag("deterministic", deterministic)
     check_flag("fp8", fp8)
     problem = describe(q, k, v, causal, scale, mask, dropout_p)
     if fp8:
-        fp8_checks.check_options(problem, version)
-        fp8_checks.check_quantizable(q, k, v)
+        fp8_checks.check_call(q, k, v, problem, version)
         return "forward: v3 in FP8, after its quantiser\nbackward: none"
 
     chosen, passed_over = choose(problem, version)
-    forward = name_of(chosen)
-    backward = ops.PASSES[forward].backward.partition(".")[0]
-    borrowed = "" if backward == forward else f" ({forward} has no backward of its own)"
-    lines = [f"forward: {forward}", f"backward: {backward}{borrowed}"]
+    order = ", deterministic" if deterministic or torch_is_deterministic() else ""
+    lines = [f"forward: {name_of(chosen)}", f"backward: {name_of(chosen)}{order}"]
     lines += [f"not {name_of(other)}: {'; '.join(obstacles)}" for other, obstacles in passed_over.items()]
     return "\n".join(lines)

@@ -1,5 +1,6 @@
 """Which version runs a problem, and why the faster ones do not."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Literal
 
@@ -25,6 +26,10 @@ def _triton_obstacles(problem: Problem) -> Iterator[str]:
         yield f"it needs an NVIDIA GPU from Ampere on (or TRITON_INTERPRET=1), and the tensors are on {place}"
     if problem.head_dim > TRITON_HEAD_DIM:
         yield f"it takes head dims up to {TRITON_HEAD_DIM}, not {problem.head_dim}"
+    yield from _value_dim_obstacles(problem)
+
+
+def _value_dim_obstacles(problem: Problem) -> Iterator[str]:
     if problem.value_dim != problem.head_dim:
         yield f"it needs v's head dim to be k's, {problem.head_dim}, not {problem.value_dim}"
 
@@ -39,8 +44,6 @@ def _v2_obstacles(problem: Problem) -> Iterator[str]:
     yield from _triton_obstacles(problem)
     if problem.dtype not in (*HALVES, torch.float32):
         yield f"it takes float16, bfloat16 and float32, not {problem.dtype}"
-    if problem.repeatable_gradients:
-        yield "its backward adds into dQ in no fixed order, and torch.use_deterministic_algorithms is on"
 
 
 def hopper_obstacle(device: torch.device) -> str | None:
@@ -52,12 +55,11 @@ def hopper_obstacle(device: torch.device) -> str | None:
 def _v3_obstacles(problem: Problem) -> Iterator[str]:
     if obstacle := hopper_obstacle(problem.device):
         yield obstacle
-    else:
-        yield from (f"it borrows v2's backward, and v2 cannot run: {why}" for why in _v2_obstacles(problem))
     if problem.dtype not in HALVES:
         yield f"it takes float16 and bfloat16, not {problem.dtype}"
     if problem.head_dim not in HEAD_DIMS:
         yield f"it takes head dims {', '.join(map(str, HEAD_DIMS))}, not {problem.head_dim}"
+    yield from _value_dim_obstacles(problem)
     if problem.masked:
         yield "it takes no mask"
     if problem.dropout:
@@ -94,11 +96,24 @@ def choose(problem: Problem, version: Version | None) -> tuple[Version, dict[Ver
     return version, {}
 
 
+def remembered_choice(problem: Problem, version: Version | None) -> str:
+    """The name of what `choose` picks. Not for traced calls, whose sizes may be symbols."""
+    if version is not None and type(version) not in (int, str):  # as keys, True and 1.0 would pass for 1
+        return name_of(choose(problem, version)[0])
+    return _remembered(problem, version, platform.is_hopper(problem.device))
+
+
+@functools.cache
+def _remembered(problem: Problem, version: Version | None, hopper: bool) -> str:
+    """`hopper` is part of the key because a model of the card can stand in for it, for a while, on the CPU."""
+    return name_of(choose(problem, version)[0])
+
+
 def _fastest(problem: Problem) -> tuple[Version, dict[Version, list[str]]]:
     passed_over: dict[Version, list[str]] = {}
     for version, find in OBSTACLES.items():
         obstacles = list(find(problem))
-        if not obstacles and version != "portable" and platform.interpreting():
+        if not obstacles and version in (1, 2) and platform.interpreting():
             obstacles = ["Triton's interpreter is on, and is slower than plain PyTorch"]
         if not obstacles:
             break

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from . import fp8_ops
+from .eager import is_plain
 from .fp8_checks import check_e4m3, check_quantizable, expanded_descale
 from .problem import check_flag, check_scale
 
@@ -48,8 +49,7 @@ def quantize_fp8(
     if not 0 <= seed < 2**63:
         raise ValueError(f"seed must be at least 0 and below 2**63, got {seed}")
     check_quantizable(q, k, v)
-    blocks = fp8_ops.quantize(q, k, v, block_scales, rotate, seed)
-    return QuantizedFP8(blocks, q.shape[1], k.shape[1], q.shape[3], q.dtype)
+    return _quantize(q, k, v, block_scales, rotate, seed)
 
 
 @overload
@@ -93,17 +93,34 @@ def attention_fp8(
     if isinstance(quantized, QuantizedFP8):
         if given := [name for name, descale in descales.items() if descale is not None]:
             raise ValueError(f"{given[0]} is for plain e4m3 tensors: what quantize_fp8 returns has its own scales")
-        q, *others = quantized._blocks
-        q, scale = _with_sign_in_q(q, scale, quantized._head_dim)
-        sizes = quantized._seqlen_q, quantized._seqlen_k, quantized._head_dim
-        out, lse = fp8_ops.forward_blocks([q, *others], *sizes, quantized._dtype, scale, causal)
+        out, lse = _attend(quantized, causal, scale)
     else:
         check_e4m3(quantized, descales)
         q, k, v = (x.view(torch.uint8) for x in quantized)
         q, scale = _with_sign_in_q(q, scale, q.shape[3])
-        tables = [expanded_descale(descale, q.shape[0]) for descale in descales.values()]
-        out, lse = fp8_ops.forward_plain(q, k, v, *tables, scale, causal)
+        q_descale, k_descale, v_descale = (expanded_descale(descale, q.shape[0]) for descale in descales.values())
+        tensors = q, k, v, q_descale, k_descale, v_descale
+        run = fp8_ops.forward_plain if is_plain(*tensors) else fp8_ops.forward_plain_op
+        out, lse = run(*tensors, scale, causal)
     return (out, lse) if return_lse else out
+
+
+def quantize_and_attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float | None) -> tuple[Tensor, Tensor]:
+    """attention(fp8=True), which has checked the arguments."""
+    return _attend(_quantize(q, k, v, block_scales=True, rotate=True, seed=0), causal, scale)
+
+
+def _quantize(q: Tensor, k: Tensor, v: Tensor, block_scales: bool, rotate: bool, seed: int) -> QuantizedFP8:
+    run = fp8_ops.quantize if is_plain(q, k, v) else fp8_ops.quantize_op
+    return QuantizedFP8(run(q, k, v, block_scales, rotate, seed), q.shape[1], k.shape[1], q.shape[3], q.dtype)
+
+
+def _attend(quantized: QuantizedFP8, causal: bool, scale: float | None) -> tuple[Tensor, Tensor]:
+    q, *others = quantized._blocks
+    q, scale = _with_sign_in_q(q, scale, quantized._head_dim)
+    sizes = quantized._seqlen_q, quantized._seqlen_k, quantized._head_dim
+    run = fp8_ops.forward_blocks if is_plain(q) else fp8_ops.forward_blocks_op  # one op made them all
+    return run([q, *others], *sizes, quantized._dtype, scale, causal)
 
 
 def _with_sign_in_q(q: Tensor, scale: float | None, head_dim: int) -> tuple[Tensor, float]:

@@ -5,17 +5,19 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ..v3.table import HEAD_DIMS
+from ..v3.fp8.table import WIDTHS
 from .choice import HALVES, Version, hopper_obstacle
-from .problem import Problem, check_inputs, check_tensor
+from .problem import Problem, check_dtype, check_inputs, check_tensor
 
 
-def check_options(problem: Problem, version: Version | None) -> None:
-    """For attention(fp8=True)."""
+def check_call(q: Tensor, k: Tensor, v: Tensor, problem: Problem, version: Version | None) -> None:
+    """For attention(fp8=True), whose arguments `problem` describes."""
     if problem.masked or problem.dropout:
         raise ValueError(f"fp8=True takes no {'mask' if problem.masked else 'dropout'}. Leave out one or the other")
     if version is not None and (type(version) is not int or version != 3):
         raise ValueError(f"fp8=True needs version=3 or None, got {version!r}")
+    check_dtype("q", problem.dtype, HALVES)
+    _check_for_kernel(q, k, v)
 
 
 def check_quantizable(q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -60,8 +62,8 @@ def _check_descale(name: str, descale: Tensor, q: Tensor, k: Tensor) -> None:
 def _check_for_kernel(q: Tensor, k: Tensor, v: Tensor) -> None:
     for name, x in (("q", q), ("k", k), ("v", v)):
         _refuse_gradient(name, x)
-    if q.shape[3] > HEAD_DIMS[-1]:
-        raise ValueError(f"FP8 takes head dims up to {HEAD_DIMS[-1]}, not {q.shape[3]}")
+    if q.shape[3] > WIDTHS[-1]:
+        raise ValueError(f"FP8 takes head dims up to {WIDTHS[-1]}, not {q.shape[3]}")
     if v.shape[3] != k.shape[3]:
         raise ValueError(f"FP8 needs v's head dim to be k's, {k.shape[3]}, not {v.shape[3]}")
     if obstacle := hopper_obstacle(q.device):

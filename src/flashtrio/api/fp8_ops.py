@@ -1,4 +1,7 @@
-"""The torch.library ops of FP8. They have no derivative. e4m3 travels as uint8, which every torch op can handle."""
+"""FP8's passes, and each as a torch.library op for the calls that are not plain. They have no derivative.
+
+e4m3 travels as uint8, which every torch op can handle.
+"""
 
 from typing import Any
 
@@ -8,31 +11,24 @@ from torch import Tensor
 from ..scoring import Scoring
 from ..v3.fp8.layout import Blocks, empty_blocks
 from ..v3.fp8.table import SCALE_ROWS
-from .ops import _on_device_of
+from .eager import launcher, on_device_of
 
 
-@torch.library.custom_op("flashtrio::quantize_fp8", mutates_args=())
 def quantize(q: Tensor, k: Tensor, v: Tensor, block_scales: bool, rotate: bool, seed: int) -> list[Tensor]:
-    from ..v3.fp8.quantize import quantize
-
-    with _on_device_of(q):
-        return list(quantize(q, k, v, SCALE_ROWS if block_scales else None, rotate, seed))
+    run = launcher("v3.fp8.quantize", "quantize")
+    return list(on_device_of(q, run, q, k, v, SCALE_ROWS if block_scales else None, rotate, seed))
 
 
-@torch.library.custom_op("flashtrio::forward_fp8_blocks", mutates_args=())
 def forward_blocks(
     blocks: list[Tensor], seqlen_q: int, seqlen_k: int, head_dim: int, dtype: torch.dtype, scale: float, causal: bool
 ) -> tuple[Tensor, Tensor]:
-    from ..v3.fp8.forward import forward_blocks
-
     if blocks[0].numel() == 0 or seqlen_k == 0:
         return _nothing_seen(*_result_of_blocks(blocks, seqlen_q, seqlen_k, head_dim, dtype))
-    with _on_device_of(blocks[0]):
-        out, lse = forward_blocks(Blocks(*blocks), seqlen_q, seqlen_k, dtype, Scoring(scale, causal))
-        return _without_padding(out, head_dim), lse
+    run = launcher("v3.fp8.forward", "forward_blocks")
+    out, lse = on_device_of(blocks[0], run, Blocks(*blocks), seqlen_q, seqlen_k, dtype, Scoring(scale, causal))
+    return _without_padding(out, head_dim), lse
 
 
-@torch.library.custom_op("flashtrio::forward_fp8_plain", mutates_args=())
 def forward_plain(
     q: Tensor,
     k: Tensor,
@@ -43,13 +39,11 @@ def forward_plain(
     scale: float,
     causal: bool,
 ) -> tuple[Tensor, Tensor]:
-    from ..v3.fp8.forward import forward_plain
-
     if q.numel() == 0 or k.numel() == 0:
         return _nothing_seen(*_result_of_plain(q))
-    with _on_device_of(q):
-        out, lse = forward_plain(q, k, v, (q_descale, k_descale, v_descale), Scoring(scale, causal))
-        return _without_padding(out, q.shape[3]), lse
+    run = launcher("v3.fp8.forward", "forward_plain")
+    out, lse = on_device_of(q, run, q, k, v, (q_descale, k_descale, v_descale), Scoring(scale, causal))
+    return _without_padding(out, q.shape[3]), lse
 
 
 def _without_padding(out: Tensor, head_dim: int) -> Tensor:
@@ -74,6 +68,9 @@ def _result_of_plain(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     return q.new_empty(q.shape, dtype=torch.bfloat16), q.new_empty((batch, heads, seqlen_q), dtype=torch.float32)
 
 
-quantize.register_fake(lambda q, k, *rest: list(empty_blocks(q, k)))
-forward_blocks.register_fake(_result_of_blocks)
-forward_plain.register_fake(_result_of_plain)
+quantize_op = torch.library.custom_op("flashtrio::quantize_fp8", quantize, mutates_args=())
+forward_blocks_op = torch.library.custom_op("flashtrio::forward_fp8_blocks", forward_blocks, mutates_args=())
+forward_plain_op = torch.library.custom_op("flashtrio::forward_fp8_plain", forward_plain, mutates_args=())
+quantize_op.register_fake(lambda q, k, *rest: list(empty_blocks(q, k)))
+forward_blocks_op.register_fake(_result_of_blocks)
+forward_plain_op.register_fake(_result_of_plain)

@@ -11,19 +11,29 @@ import torch
 Probe = TypeVar("Probe", bound=Callable[..., Any])
 
 
-def _asked_once(probe: Probe) -> Probe:
-    """Cache a probe, and keep torch.compile from tracing into it.
+def _untraced(probe: Probe) -> Probe:
+    """Have torch.compile call a probe and keep the answer, instead of tracing into it.
 
     The attribute is what torch.compiler.assume_constant_result sets. Calling that would import Dynamo and Triton.
     """
+    probe.__dict__["_dynamo_marked_constant"] = True
+    return probe
+
+
+def _asked_once(probe: Probe) -> Probe:
     cached = functools.cache(probe)
 
     @functools.wraps(probe)
     def answer(*arguments: Any) -> Any:
         return cached(*arguments)
 
-    answer.__dict__["_dynamo_marked_constant"] = True
-    return cast(Probe, answer)
+    return _untraced(cast(Probe, answer))
+
+
+@_untraced  # Dynamo cannot trace the second question, but compiles again when either answer changes
+def torch_is_deterministic() -> bool:
+    """Whether torch.use_deterministic_algorithms is on, and is more than a request for warnings."""
+    return torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
 
 
 @_asked_once

@@ -1,8 +1,8 @@
 """Argument checks. What passes them becomes one frozen description of the call."""
 
 import math
-from dataclasses import dataclass
 from numbers import Real
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,8 +13,7 @@ SCALE_RANGE = (1e-30, 1e30)  # kernels hold the scale in float32
 MAX_SEQLEN = 2**30  # kernels count tokens in 32 bits
 
 
-@dataclass(frozen=True)
-class Problem:
+class Problem(NamedTuple):
     """All that the choice of kernel depends on."""
 
     device: torch.device
@@ -23,7 +22,6 @@ class Problem:
     value_dim: int
     masked: bool
     dropout: bool
-    repeatable_gradients: bool  # torch.use_deterministic_algorithms is on, and a gradient is needed
 
 
 def describe(
@@ -37,13 +35,7 @@ def describe(
         raise ValueError(f"dropout_p must be at least 0 and below 1, got {dropout_p}")
     if mask is not None:
         _check_mask(mask, q, k)
-    repeatable = (
-        torch.are_deterministic_algorithms_enabled()
-        and not torch.is_deterministic_algorithms_warn_only_enabled()
-        and torch.is_grad_enabled()
-        and (q.requires_grad or k.requires_grad or v.requires_grad)
-    )
-    return Problem(q.device, q.dtype, q.shape[3], v.shape[3], mask is not None, bool(dropout_p > 0), repeatable)
+    return Problem(q.device, q.dtype, q.shape[3], v.shape[3], mask is not None, bool(dropout_p > 0))
 
 
 def check_flag(name: str, value: object) -> None:
@@ -73,37 +65,51 @@ def check_tensor(name: str, x: object) -> None:
         raise TypeError(f"{name} must be a dense tensor, got a {'nested' if x.is_nested else x.layout} one")
 
 
-def check_inputs(q: Tensor, k: Tensor, v: Tensor, dtypes: tuple[torch.dtype, ...] = DTYPES) -> None:
-    for name, x in (("q", q), ("k", k), ("v", v)):
-        check_tensor(name, x)
-        if x.ndim != 4:
-            raise ValueError(f"{name} must have shape (batch, seqlen, heads, head_dim), got {tuple(x.shape)}")
-        if x.dtype not in dtypes:
-            raise TypeError(f"{name} must be {_one_of(dtypes)}, got {x.dtype}{_advice(x.dtype, dtypes)}")
-        if x.dtype != q.dtype:
-            raise TypeError(f"{name} must have q's dtype, {q.dtype}, got {x.dtype}")
-        if x.device != q.device:
-            raise ValueError(f"{name} must be on q's device, {q.device}, got {x.device}")
-        if x.shape[1] > MAX_SEQLEN:
-            raise ValueError(f"{name} may have at most {MAX_SEQLEN} tokens in a sequence, got {x.shape[1]}")
-        if forward_ad.unpack_dual(x).tangent is not None:
-            raise ValueError(f"{name} carries a forward-mode tangent, and attention has only a reverse-mode derivative")
-        if x.shape[3] == 0:
-            raise ValueError(f"{name} must have a head dim of at least 1, got shape {tuple(x.shape)}")
+def check_dtype(name: str, dtype: torch.dtype, accepted: tuple[torch.dtype, ...]) -> None:
+    if dtype not in accepted:
+        raise TypeError(f"{name} must be {_one_of(accepted)}, got {dtype}{_advice(dtype, accepted)}")
 
-    if k.shape[0] != q.shape[0]:
-        raise ValueError(f"k must have q's batch size, {q.shape[0]}, got {k.shape[0]}")
-    if k.shape[3] != q.shape[3]:
-        raise ValueError(f"k must have q's head dim, {q.shape[3]}, got {k.shape[3]}")
-    if v.shape[:3] != k.shape[:3]:
+
+def refuse_tangent(name: str, x: Tensor | None) -> None:
+    if forward_ad._current_level >= 0 and x is not None and forward_ad.unpack_dual(x).tangent is not None:
+        raise ValueError(f"{name} carries a forward-mode tangent, and attention has only a reverse-mode derivative")
+
+
+def check_inputs(q: Tensor, k: Tensor, v: Tensor, dtypes: tuple[torch.dtype, ...] = DTYPES) -> None:
+    batch, _, heads, head_dim = _checked_shape("q", q, q, dtypes)
+    k_batch, seqlen_k, kv_heads, k_dim = _checked_shape("k", k, q, dtypes)
+    v_batch, seqlen_v, v_heads, _ = _checked_shape("v", v, q, dtypes)
+    if k_batch != batch:
+        raise ValueError(f"k must have q's batch size, {batch}, got {k_batch}")
+    if k_dim != head_dim:
+        raise ValueError(f"k must have q's head dim, {head_dim}, got {k_dim}")
+    if v_batch != batch or seqlen_v != seqlen_k or v_heads != kv_heads:
         raise ValueError(f"v must have k's (batch, seqlen, heads), {tuple(k.shape[:3])}, got {tuple(v.shape[:3])}")
-    if k.shape[2] == 0:
+    if kv_heads == 0:
         raise ValueError(f"k must have at least one head, got shape {tuple(k.shape)}")
-    if q.shape[2] % k.shape[2]:
+    if heads % kv_heads:
         raise ValueError(
-            f"k's number of heads must divide q's {q.shape[2]}, got {k.shape[2]}. "
+            f"k's number of heads must divide q's {heads}, got {kv_heads}. "
             "The layout is (batch, seqlen, heads, head_dim)"
         )
+
+
+def _checked_shape(name: str, x: Tensor, q: Tensor, dtypes: tuple[torch.dtype, ...]) -> torch.Size:
+    check_tensor(name, x)
+    shape, dtype = x.shape, x.dtype
+    if len(shape) != 4:
+        raise ValueError(f"{name} must have shape (batch, seqlen, heads, head_dim), got {tuple(shape)}")
+    check_dtype(name, dtype, dtypes)
+    if dtype != q.dtype:
+        raise TypeError(f"{name} must have q's dtype, {q.dtype}, got {dtype}")
+    if x.device != q.device:
+        raise ValueError(f"{name} must be on q's device, {q.device}, got {x.device}")
+    if shape[1] > MAX_SEQLEN:
+        raise ValueError(f"{name} may have at most {MAX_SEQLEN} tokens in a sequence, got {shape[1]}")
+    refuse_tangent(name, x)
+    if shape[3] == 0:
+        raise ValueError(f"{name} must have a head dim of at least 1, got shape {tuple(shape)}")
+    return shape
 
 
 def _one_of(dtypes: tuple[torch.dtype, ...]) -> str:
