@@ -88,13 +88,13 @@ def as_hopper():
         "flashtrio.jit.driver.tensor_map": tensor_map,
         "flashtrio.jit.driver.stream_counter": lambda device, stream: _counter().data_ptr(),
         "flashtrio.api.platform.is_hopper": lambda device: True,
-        "flashtrio.v3.launch.processors": lambda device: PROCESSORS,
-        "torch.cuda.current_stream": lambda device: SimpleNamespace(cuda_stream=0),
+        "torch.cuda.get_device_properties": lambda device: SimpleNamespace(multi_processor_count=PROCESSORS),
+        "torch._C._cuda_getCurrentRawStream": lambda device: 0,
         "torch.cuda.is_current_stream_capturing": lambda: False,
     }
     _counter().zero_()
     with contextlib.ExitStack() as stack:
         for target, replacement in replacements.items():
-            stack.enter_context(mock.patch(target, replacement))
+            stack.enter_context(mock.patch(target, replacement, create=target.startswith("torch._C")))
         yield
     assert _counter().item() == 0, "a kernel left its ticket counter above zero"

@@ -6,6 +6,7 @@
 
 struct alignas(8) uint2 { unsigned x, y; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
+struct alignas(16) float4 { float x, y, z, w; };
 using std::max, std::min;
 
 inline float __int_as_float(int x) { return std::bit_cast<float>(x); }
@@ -33,8 +34,21 @@ template <class T> T __shfl_sync(unsigned, T value, int source) {
   return mine.received;
 }
 template <class T> T __shfl_xor_sync(unsigned mask, T value, int bits) { return __shfl_sync(mask, value, model::lane() ^ bits); }
+inline bool __any_sync(unsigned, bool holds) {
+  model::across_warp(holds, [](auto& lanes) {
+    const bool any = std::any_of(lanes, lanes + 32, [](bool* lane) { return *lane; });
+    for (bool* lane : lanes) *lane = any;
+  });
+  return holds;
+}
 inline void __syncwarp() { __shfl_sync(~0u, 0, 0); }
 inline void __syncthreads() { ptx::bar_sync(0, model::threads.size()); }
+inline bool __syncthreads_or(bool holds) {
+  static bool any;
+  any = false, __syncthreads(), any |= holds, __syncthreads();
+  holds = any, __syncthreads();
+  return holds;
+}
 
 // Runs the blocks one after another. Returns what went wrong, if anything did.
 template <class Arguments>

@@ -14,7 +14,6 @@ template <class T> T& nth(Words words, int i) { return *static_cast<T*>(const_ca
 inline void mov_u32(u32& d, u32 a) { d = a; }
 inline void add_u32(u32& d, u32 a, u32 b) { d = a + b; }
 inline void selp_u32(u32& d, u32 a, u32 b, bool first) { d = first ? a : b; }
-inline void setp_eq_u32(u32& p, u32 a, u32 b) { p = a == b; }
 inline void setp_ne_b32(u32& p, u32 a, u32 b) { p = a != b; }
 inline void setp_lt_and_u32(u32& p, u32 a, u32 b, bool also) { p = a < b && also; }
 inline void ld_global_nc_f32(float& d, const float* address) { d = *address; }
@@ -25,6 +24,7 @@ inline void cvt_rn_satfinite_e4m3x2_f32(u32& d, float high, float low) { d = e4m
 inline void cvt_f32_f16(float& d, u32 a) { d = f16.decode(a); }
 inline void cvt_f32_bf16(float& d, u32 a) { d = bf16.decode(a); }
 inline void mov_b32(u32& d, Words halves) { d = nth<u32>(halves, 0) | nth<u32>(halves, 1) << 16; }
+inline void mov_b64(unsigned long long& d, Words halves) { d = nth<u32>(halves, 0) | uint64_t(nth<u32>(halves, 1)) << 32; }
 inline void mov_b32(Words halves, u32 a) { nth<u32>(halves, 0) = a & 0xffff, nth<u32>(halves, 1) = a >> 16; }
 
 // Warps and named barriers
@@ -60,6 +60,9 @@ template <class Move> void each_matrix_word(u32 address, Words words, bool trans
 inline void stmatrix_sync_aligned_m8n8_x4_shared_b16(u32 address, Words words) {
   each_matrix_word(address, words, false, [](char* held, char* stored) { std::memcpy(stored, held, 2); });
 }
+inline void stmatrix_sync_aligned_m8n8_x4_trans_shared_b16(u32 address, Words words) {
+  each_matrix_word(address, words, true, [](char* held, char* stored) { std::memcpy(stored, held, 2); });
+}
 inline void ldmatrix_sync_aligned_m8n8_x4_trans_shared_b16(Words words, u32 address) {
   each_matrix_word(address, words, true, [](char* held, char* stored) { std::memcpy(held, stored, 2); });
 }
@@ -78,13 +81,28 @@ inline void cp_async_bulk_tensor_4d_global_shared_cta_bulk_group(const void* map
 inline void cp_async_bulk_prefetch_tensor_4d_L2_global(const void*, Words) {}
 inline void cp_async_bulk_commit_group() { stores[threadIdx.x].commit(); }
 inline void cp_async_bulk_wait_group_read(int pending) { for (auto& store : stores[threadIdx.x].all_but(pending)) store(); }
+inline void cp_async_bulk_wait_group(int pending) { cp_async_bulk_wait_group_read(pending); }
+inline void cp_async_bulk_shared_cluster_global_mbarrier_complete_tx_bytes(u32 to, const void* from, int bytes, u32 barrier) {
+  shared(to + bytes - 16, 16), std::memset(shared(to, 16), 0xff, bytes);
+  deliveries.push_back([=, &filled = mbarrier(barrier)] { std::memcpy(shared(to, 16), from, bytes), filled.change(0, -bytes); });
+}
+inline void cp_reduce_async_bulk_global_shared_cta_bulk_group_add_f32(void* sums, u32 from, u32 bytes) {
+  stores[threadIdx.x].open.push_back([=] {
+    for (u32 i = 0; i < bytes / 4; ++i) static_cast<float*>(sums)[i] += *reinterpret_cast<float*>(shared(from + 4 * i, 4));
+  });
+}
+
+// Global memory. Thread blocks run one after another, so a count that is not there yet never comes.
+inline void red_release_gpu_global_add_u32(u32* counter, u32 more) { *counter += more; }
+inline void ld_acquire_gpu_global_u32(u32& d, const u32* counter) { d = *counter; }
+inline void fence_proxy_async_global() {}
 
 // Tensor cores
-inline void wgmma(Format format, Words c, uint64_t a, uint64_t b, bool add, int, int, int = 0, int transposed = 0) {
-  matmuls[threadIdx.x].open.push_back({format, 2 * int(c.size()), &nth<float>(c, 0), nullptr, a, b, add, transposed != 0});
+inline void wgmma(Format format, Words c, uint64_t a, uint64_t b, bool add, int, int, bool turn_a = false, bool turn_b = false) {
+  matmuls[threadIdx.x].open.push_back({format, 2 * int(c.size()), &nth<float>(c, 0), nullptr, a, b, add, turn_a, turn_b});
 }
-inline void wgmma(Format format, Words c, Words a, uint64_t b, bool add, int, int, int transposed = 0) {
-  matmuls[threadIdx.x].open.push_back({format, 2 * int(c.size()), &nth<float>(c, 0), &nth<u32>(a, 0), 0, b, add, transposed != 0});
+inline void wgmma(Format format, Words c, Words a, uint64_t b, bool add, int, int, bool turn_b = false) {
+  matmuls[threadIdx.x].open.push_back({format, 2 * int(c.size()), &nth<float>(c, 0), &nth<u32>(a, 0), 0, b, add, false, turn_b});
 }
 inline void wgmma_fence_sync_aligned() {}
 inline void wgmma_commit_group_sync_aligned() { matmuls[threadIdx.x].commit(); }

@@ -11,7 +11,7 @@ struct Matmul {
   float* c;
   const uint32_t* a_registers;  // or null, and then:
   uint64_t a, b;
-  bool add, b_transposed;
+  bool add, a_transposed, b_transposed;
 };
 inline std::vector<Groups<Matmul>> matmuls;
 
@@ -39,7 +39,7 @@ inline void multiply(const Matmul* const (&lanes)[32]) {
     for (int row = 0; row < 16; ++row) {
       const uint32_t* registers = lanes[row % 8 * 4 + byte % 16 / 4]->a_registers;
       a[row][k] = values[registers ? (registers[row / 8 + byte / 16 * 2] >> byte % 4 * 8) % values.size()
-                                   : operand_bits(op.a, warp() % 4 * 16 + row, k, size, false)];
+                                   : operand_bits(op.a, warp() % 4 * 16 + row, k, size, op.a_transposed)];
     }
     for (int row = 0; row < op.width; ++row) b[row][k] = values[operand_bits(op.b, row, k, size, op.b_transposed)];
   }

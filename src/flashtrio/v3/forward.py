@@ -13,7 +13,7 @@ from .source import Variant, forward_program
 from .table import Tiles, forward_tiles
 
 # struct Arguments: three tensor maps, Output, Schedule and two scales. Padded to the maps' alignment of 64 bytes.
-ARGUMENTS = struct.Struct("<128s128s128s 192s 32s ff24x")
+ARGUMENTS = struct.Struct("<128s128s128s 192s 48s ff8x")
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, tiles: Tiles | None = None) -> Result:
@@ -23,11 +23,11 @@ def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, tiles: Tiles | No
     launch = Launch(q, k, q.dtype, scoring.causal, tiles.block_q)
     (q, q_map), (k, k_map), (v, v_map) = mapped(q, 64), mapped(k, tiles.block_k), mapped(v, tiles.block_k)
     arguments = ARGUMENTS.pack(q_map, k_map, v_map, launch.output, launch.schedule, scale, scale * math.log2(math.e))
-    kernel.launch(launch.blocks, arguments, launch.stream)
+    kernel.launch(launch.order.blocks, arguments, launch.order.stream)
     return Result(launch.out, launch.lse, launch.lse.new_empty(0))
 
 
 @functools.cache
 def _kernel(variant: Variant, device: int) -> driver.Kernel:
-    threads, shared_bytes = 128 * (1 + variant.tiles.consumers), variant.tiles.shared_bytes(variant.head_dim)
+    threads, shared_bytes = variant.tiles.threads, variant.tiles.shared_bytes(variant.head_dim)
     return driver.Kernel(forward_program(variant), "v3_forward", threads, shared_bytes)

@@ -1,4 +1,4 @@
-"""What the forward kernels share on the host: tensor maps, and the structs Output and Schedule."""
+"""What the kernels share on the host: tensor maps, and the structs Order, Output and Schedule."""
 
 import functools
 import struct
@@ -9,14 +9,20 @@ from torch import Tensor
 from ..jit import driver
 from ..layout import tma_strides
 
+ORDER = struct.Struct("<QIIIII4x")
 OUTPUT = struct.Struct("<128sQQ48x")  # padded to a tensor map's alignment of 64 bytes
-SCHEDULE = struct.Struct("<QiiiiII")
+SCHEDULE = struct.Struct("<32siii4x")
 BUNDLE_WAVES = 2  # a causal bundle holds this many jobs for each SM: enough to even out the end, and they fit in L2
 
 
 @functools.cache
 def processors(device: int) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def current_stream(device: int) -> int:
+    """As torch's compiled code finds it. torch.cuda.current_stream takes many times as long."""
+    return torch._C._cuda_getCurrentRawStream(device)
 
 
 def addressable(x: Tensor) -> tuple[Tensor, list[int]]:
@@ -34,24 +40,31 @@ def mapped(x: Tensor, rows: int) -> tuple[Tensor, bytes]:
     return x, driver.tensor_map(x.data_ptr(), (words, seqlen, heads, batch), byte_strides, (min(words, 64), rows, 1, 1))
 
 
+class Order:
+    """The jobs of one launch: `ranks` blocks of tokens in each head. `x` is any tensor on the device.
+
+    A thread block draws a ticket after each job, and with `draws_first` also for its first.
+    """
+
+    def __init__(self, x: Tensor, batch: int, heads: int, ranks: int, causal: bool, draws_first: bool) -> None:
+        device, jobs = x.get_device(), batch * heads * ranks
+        self.stream = current_stream(device)
+        self.blocks = min(jobs, processors(device))
+        # A captured graph may be replayed on any stream, so it gets a ticket counter of its own.
+        self._counter = x.new_zeros(1, dtype=torch.int32) if torch.cuda.is_current_stream_capturing() else None
+        tickets = driver.stream_counter(device, self.stream) if self._counter is None else self._counter.data_ptr()
+        bundle = -(-BUNDLE_WAVES * processors(device) // ranks) if causal else 1
+        self.packed = ORDER.pack(tickets, jobs, ranks, heads, bundle, jobs - 1 + draws_first * self.blocks)
+
+
 class Launch:
     """The results of one forward call, and the part of its arguments that says where they go and in what order."""
 
     def __init__(self, q: Tensor, k: Tensor, dtype: torch.dtype, causal: bool, block_q: int) -> None:
-        batch, seqlen_q, heads, _ = q.shape
+        batch, seqlen_q, heads, _ = shape = q.shape
         _, seqlen_k, kv_heads, _ = k.shape
-        device = q.device.index
-        self.out = q.new_empty(q.shape, dtype=dtype)
+        self.out = q.new_empty(shape, dtype=dtype)
         self.lse = q.new_empty((batch, heads, seqlen_q), dtype=torch.float32)
-
-        # A captured graph may be replayed on any stream, so it gets a ticket counter of its own.
-        self.stream = torch.cuda.current_stream(device).cuda_stream
-        self._counter = q.new_zeros(1, dtype=torch.int32) if torch.cuda.is_current_stream_capturing() else None
-        tickets = driver.stream_counter(device, self.stream) if self._counter is None else self._counter.data_ptr()
-        query_blocks = -(-seqlen_q // block_q)
-        jobs = batch * heads * query_blocks
-        bundle = -(-BUNDLE_WAVES * processors(device) // query_blocks) if causal else 1
-
-        self.blocks = min(jobs, processors(device))
+        self.order = Order(q, batch, heads, -(-seqlen_q // block_q), causal, draws_first=False)
         self.output = OUTPUT.pack(mapped(self.out, 16)[1], self.out.data_ptr(), self.lse.data_ptr())
-        self.schedule = SCHEDULE.pack(tickets, seqlen_q, seqlen_k, heads, heads // kv_heads, jobs, bundle)
+        self.schedule = SCHEDULE.pack(self.order.packed, seqlen_q, seqlen_k, heads // kv_heads)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from importlib import resources
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,8 +21,26 @@ class Variant(NamedTuple):
 
 def forward_program(variant: Variant) -> Program:
     dtype, head_dim, causal, tiles = variant
-    constants = tiles._asdict() | {"head_dim": head_dim, "causal": causal, "shared_bytes": tiles.shared_bytes(head_dim)}
-    return Program("forward.cu", cuda_files(__package__) | generated_headers(dtype, dtype, constants), "sm_90a")
+    constants = constants_of(tiles, head_dim=head_dim, causal=causal, shared_bytes=tiles.shared_bytes(head_dim))
+    return program("forward.cu", __package__, dtype, dtype, constants)
+
+
+def constants_of(tiles: Any, **others: int) -> dict[str, int]:
+    return {**tiles._asdict(), "block_q": tiles.block_q, "block_k": tiles.block_k, **others}
+
+
+def program(
+    main: str, package: str, operands: torch.dtype, output: torch.dtype, constants: Mapping[str, int]
+) -> Program:
+    """`package` adds its files to this one's. The tensor cores multiply `operands`, and `output` is a 16-bit dtype."""
+    values = {**constants, "input_bytes": operands.itemsize}
+    lines = [f"constexpr int {name.upper()} = {value:d};" for name, value in values.items()]
+    widths = {values[name] for name in ("head_dim", "block_k", "block_q", "piece_rows") if name in values}
+    generated = {
+        "variant.cuh": "\n".join([f'#define ELEMENT "{PTX_TYPES[output]}"', *lines, ""]),
+        "wgmma_shapes.cuh": "".join(_matmuls(width, operands) for width in sorted(widths)),
+    }
+    return Program(main, cuda_files(__package__) | cuda_files(package) | generated, "sm_90a")
 
 
 def cuda_files(package: str) -> dict[str, str]:
@@ -30,47 +48,27 @@ def cuda_files(package: str) -> dict[str, str]:
     return {file.name: file.read_text() for file in folder.iterdir() if file.name.endswith((".cu", ".cuh"))}
 
 
-def generated_headers(operands: torch.dtype, output: torch.dtype, constants: Mapping[str, int]) -> dict[str, str]:
-    """`operands` is what the tensor cores multiply, and `output` is a 16-bit dtype."""
-    values = {**constants, "input_bytes": operands.itemsize}
-    lines = [f"constexpr int {name.upper()} = {value:d};" for name, value in values.items()]
-    return {
-        "variant.cuh": "\n".join([f'#define ELEMENT "{PTX_TYPES[output]}"', *lines, ""]),
-        "wgmma_shapes.cuh": _mma_shared(values["block_k"], operands) + _mma_registers(values["head_dim"], operands),
-    }
-
-
-# Inline PTX has to name each accumulator register, so there is one wrapper for each width of the result.
-# Only 16-bit instructions end in flags that transpose an operand in shared memory.
-
-
-def _accumulator(width: int, dtype: torch.dtype) -> tuple[int, str, str]:
-    """How many registers a 64 x width result takes, the instruction up to them, and their constraints."""
-    count, kind = width // 2, PTX_TYPES[dtype]
-    registers = ", ".join(f"%{i}" for i in range(count))
+def _matmuls(width: int, dtype: torch.dtype) -> str:
+    """Inline PTX has to name each register of a 64 x width result, so each width has wrappers of its own."""
+    n, kind = width // 2, PTX_TYPES[dtype]
+    registers = ", ".join(f"%{i}" for i in range(n))
     instruction = f"wgmma.mma_async.sync.aligned.m64n{width}k{32 // dtype.itemsize}.f32.{kind}.{kind} {{{registers}}}"
-    return count, instruction, ", ".join(f'"+f"(c[{i}])' for i in range(count))
-
-
-def _mma_shared(width: int, dtype: torch.dtype) -> str:
-    n, instruction, outputs = _accumulator(width, dtype)
-    flags = ", 0, 0" if dtype.itemsize == 2 else ""
+    written, updated = (", ".join(f'"{access}f"(c[{i}])' for i in range(n)) for access in "=+")
+    # Only 16-bit instructions end in flags that transpose an operand in shared memory.
+    both_flags, one_flag = (f", %{n}, %{n + 1}", f", %{n}") if dtype.itemsize == 2 else ("", "")
+    a_registers = ", ".join(f"%{n + i}" for i in range(1, 5))
     return f"""
-// c = a b^T, plus the old c if `add`. Both operands are in shared memory.
-INLINE void mma_shared(float (&c)[{n}], u64 a, u64 b, int add) {{
-  asm volatile("{{.reg .pred add; setp.ne.b32 add, %{n + 2}, 0; {instruction}, %{n}, %{n + 1}, add, 1, 1{flags};}}"
-               : {outputs} : "l"(a), "l"(b), "r"(add));
+template <int A, int B> INLINE void mma_shared(float (&c)[{n}], u64 a, u64 b) {{
+  asm volatile("{instruction}, %{n + 2}, %{n + 3}, 0, 1, 1{both_flags};" : {written} : "n"(A), "n"(B), "l"(a), "l"(b));
 }}
-"""
-
-
-def _mma_registers(width: int, dtype: torch.dtype) -> str:
-    n, instruction, outputs = _accumulator(width, dtype)
-    flags = ", 1" if dtype.itemsize == 2 else ""
-    return f"""
-// c += a b, with a in registers. Shared memory holds b, or in FP8 its transpose.
-INLINE void mma_registers(float (&c)[{n}], const u32* a, u64 b) {{
-  asm volatile("{instruction}, {{%{n}, %{n + 1}, %{n + 2}, %{n + 3}}}, %{n + 4}, 1, 1, 1{flags};"
-               : {outputs} : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+template <int A, int B> INLINE void mma_shared(float (&c)[{n}], u64 a, u64 b, int add) {{
+  asm volatile("{{.reg .pred add; setp.ne.b32 add, %{n + 4}, 0;"
+               "{instruction}, %{n + 2}, %{n + 3}, add, 1, 1{both_flags};}}"
+               : {updated} : "n"(A), "n"(B), "l"(a), "l"(b), "r"(add));
+}}
+template <int B> INLINE void mma_registers(float (&c)[{n}], const u32* a, u64 b, int add) {{
+  asm volatile("{{.reg .pred add; setp.ne.b32 add, %{n + 6}, 0;"
+               "{instruction}, {{{a_registers}}}, %{n + 5}, add, 1, 1{one_flag};}}"
+               : {updated} : "n"(B), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add));
 }}
 """

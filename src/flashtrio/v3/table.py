@@ -2,7 +2,12 @@
 
 from typing import NamedTuple
 
-HEAD_DIMS = (64, 128, 256)
+HEAD_DIMS = (64, 80, 96, 128, 192, 256)
+
+
+def row_bytes(head_dim: int) -> int:
+    """In shared memory, where a row is whole slabs of 64 channels."""
+    return -(-head_dim // 64) * 128
 
 
 class Tiles(NamedTuple):
@@ -13,21 +18,29 @@ class Tiles(NamedTuple):
     out_stages: int  # 2 KB buffers for each warp's output; with none it is stored from registers
     pingpong: bool = True  # consumers take turns at the tensor cores
     overlap: bool = True  # a consumer computes the softmax while its own P V runs
+    early: int = 12  # of a thread's weights, how many it computes then. The rest hide the rounding of P
+    trust: bool = False  # look for a row's largest score only after its weights have overflowed
+    specialised: bool = True  # the loads have a warpgroup of their own
 
     @property
     def block_q(self) -> int:
         return 64 * self.consumers
 
+    @property
+    def threads(self) -> int:
+        return 128 * (self.specialised + self.consumers)
+
     def shared_bytes(self, head_dim: int) -> int:
         rows = self.block_q * self.q_stages + 2 * self.block_k * self.kv_stages
-        return rows * head_dim * 2 + 4 * self.consumers * self.out_stages * 2048 + 1024
+        return rows * row_bytes(head_dim) + 4 * self.consumers * self.out_stages * 2048 + 1024
 
 
 # Head dim 64 is bound by exponentials, and a third consumer keeps that unit busy.
-WIDE_64 = Tiles(consumers=3, block_k=128, q_stages=2, kv_stages=3, out_stages=1, overlap=False)
+WIDE_64 = Tiles(consumers=3, block_k=128, q_stages=2, kv_stages=3, out_stages=1, trust=True)
 # Short causal sequences waste less on the diagonal with smaller tiles.
 NARROW_64 = Tiles(consumers=2, block_k=128, q_stages=2, kv_stages=4, out_stages=1, pingpong=False)
 SQUARE_128 = Tiles(consumers=2, block_k=128, q_stages=2, kv_stages=2, out_stages=2)
+WIDE_192 = Tiles(consumers=2, block_k=96, q_stages=1, kv_stages=2, out_stages=2)
 WIDE_256 = Tiles(consumers=2, block_k=80, q_stages=1, kv_stages=2, out_stages=0, pingpong=False)
 NARROW_256 = Tiles(consumers=2, block_k=64, q_stages=1, kv_stages=2, out_stages=2)
 
@@ -35,6 +48,8 @@ NARROW_256 = Tiles(consumers=2, block_k=64, q_stages=1, kv_stages=2, out_stages=
 def forward_tiles(head_dim: int, causal: bool, seqlen_k: int) -> Tiles:
     if head_dim == 64:
         return NARROW_64 if causal and seqlen_k <= 1536 else WIDE_64
-    if head_dim == 128:
+    if head_dim <= 128:
         return SQUARE_128
+    if head_dim == 192:
+        return WIDE_192
     return NARROW_256 if causal and seqlen_k <= 768 else WIDE_256

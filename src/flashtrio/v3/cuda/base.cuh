@@ -10,7 +10,9 @@ using u64 = unsigned long long;
 
 // In shared memory a tile is cut into slabs, whose rows have up to 128 bytes. TMA counts in 16-bit words.
 constexpr int SLAB_ROW_BYTES = 128, SLAB_WORDS = SLAB_ROW_BYTES / 2;
-constexpr int CONSUMER_ROWS = 64, BLOCK_Q = CONSUMERS * CONSUMER_ROWS;
+constexpr int CONSUMER_ROWS = 64;
+
+constexpr float LN_2 = 0.6931471806f, LOG2_E = 1.4426950409f;
 
 INLINE float minus_infinity() { return __int_as_float(0xff800000); }
 INLINE int lane() { return threadIdx.x % 32; }
@@ -18,6 +20,8 @@ INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_sh
 
 // Tells the compiler that a value is the same across the warp, so that it can live in a uniform register.
 INLINE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
+INLINE bool in_any_lane(bool holds) { return __any_sync(~0u, holds); }
 
 // True in one lane of a converged warp, the same lane each time.
 INLINE bool elected() {
@@ -38,10 +42,26 @@ INLINE u32 pack(float low, float high) {
   return pair;
 }
 
+// The inverse of pack().
+INLINE void unpack(u32 pair, float& low, float& high) {
+  asm("{.reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32." ELEMENT " %0, a; cvt.f32." ELEMENT " %1, b;}"
+      : "=f"(low), "=f"(high) : "r"(pair));
+}
+
 // Stores four 8 x 8 matrices from the accumulator layout. Lane i gives the address of row i % 8 of matrix i / 8.
 INLINE void store_matrices(u32 address, const u32* pairs) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                :: "r"(address), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
+}
+
+// The same with each matrix transposed, and its inverse.
+INLINE void store_matrices_transposed(u32 address, const u32* pairs) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+               :: "r"(address), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
+}
+INLINE void load_matrices_transposed(u32 address, u32* pairs) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3]) : "r"(address) : "memory");
 }
 
 template <int COUNT> INLINE void shrink_registers_to() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(COUNT)); }

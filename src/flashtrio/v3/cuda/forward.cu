@@ -4,8 +4,10 @@
 // TMA filling circular buffers with Q, K and V. Each other warpgroup is a consumer, and owns 64 of a job's queries.
 // A consumer's step starts two matmuls, S for a new block of keys and O += P V for the block before, and computes
 // the new block's softmax while the second runs. Steps carry on across jobs, so the tensor cores never drain.
+#include "consumer.cuh"
 #include "output.cuh"
 #include "producer.cuh"
+#include "softmax.cuh"
 
 constexpr int PRODUCER_REGISTERS = CONSUMERS == 2 ? 24 : 32, CONSUMER_REGISTERS = CONSUMERS == 2 ? 240 : 160;
 
@@ -27,56 +29,47 @@ struct Shared {
 };
 static_assert(sizeof(Shared) == SHARED_BYTES, "v3/table.py counts shared memory differently");
 
-INLINE void produce(const Arguments& args, Shared& shared) {
+struct Producer {
+  Loader<Arguments, Shared> loader;
   Cursor<KV_STAGES> v_at;
-  load_jobs(args, shared, [&](Corner at, bool) {
-    load_tile(shared.v[v_at.slot], args.v, at, shared.v_ring.acquire(v_at)), v_at.advance();
-  });
-}
 
-INLINE void consume(const Arguments& args, Shared& shared, int warp) {
-  const int consumer = warp / 4;
-  const Turns turns{consumer};
-  Cursor<Q_STAGES> q_at;
-  Cursor<KV_STAGES> k_at, v_at;
-  Scores s;
+  INLINE void step() {
+    loader.step([&](Corner at, bool) {
+      Shared& shared = loader.shared;
+      load_tile(shared.v[v_at.slot()], loader.args.v, at, shared.v_ring.acquire(v_at)), v_at.advance();
+    });
+  }
+};
+
+// between_steps() is called after each block of keys.
+template <class Then> INLINE void consume(const Arguments& args, Shared& shared, int warp, Then between_steps) {
+  Consumer<Shared> me{shared, warp};
+  Scores s{};
   Packed<BLOCK_K> p;
-  Accumulator<HEAD_DIM> o;
-  Softmax softmax;
+  Accumulator<HEAD_DIM> o{};
+  Softmax softmax{args.scale_log2};
   float normalise[2];
 
-  auto await_job = [&] {
-    shared.q_ring[consumer].await(q_at);
-    const Job job = shared.job[consumer][q_at.slot];
-    return Job{job.batch, job.head, uniform(job.row) + 16 * warp, uniform(job.key_blocks)};
+  auto start_both = [&](bool add) {
+    me.turns.take();
+    me.start_scores(s);
+    softmax.rescale(o);
+    me.start_values(o, p, add);
+    me.turns.pass();
   };
-  auto start_scores = [&] { start_product(s, shared.q[consumer][q_at.slot], shared.k[k_at.slot]); };
-  auto start_values = [&] {
-    shared.v_ring.await(v_at);
-    start_adding_product(o, p, shared.v[v_at.slot]);
+  auto begin_softmax = [&](Job job, int block, bool first) {
+    args.schedule.mask(s, job, block);
+    if (!TRUST) softmax.follow(s, first), softmax.weigh<0, EARLY>(s);
+    me.await_keys();
   };
-  auto start_both = [&] {
-    shared.k_ring.await(k_at);
-    turns.take(), start_scores(), start_values(), turns.pass();
+  auto end_softmax = [&](bool first) {
+    if (TRUST) softmax.weigh_on_trust(s, p, first);
+    else softmax.weigh<EARLY, Scores::SIZE>(s), p.round(s);
+    between_steps();
   };
-  auto weigh_scores = [&](Job job, int block) {
-    s.pin();
-    shared.k_ring.release_by_warp(k_at);
-    if (block == 0) shared.q_ring[consumer].release_by_thread(q_at);
-    args.schedule.hide_unseen(s, job.row, block * BLOCK_K);
-    softmax.update(s, args.scale_log2);
-    s.pin();
-  };
-  auto await_values = [&] {
-    // V arrived long ago, but asking again ends the basic block. Without that, ptxas moves the wait for P V above
-    // the softmax that it should overlap.
-    if (OVERLAP) shared.v_ring.await(v_at);
-    await_matmuls<0>(), o.pin(), p.pin();
-    shared.v_ring.release_by_warp(v_at);
-  };
-  auto finish_softmax = [&](Job job) {
+  auto finish_rows = [&](Job job) {
     float lse[2];
-    softmax.finish(args.scale, args.scale_log2, normalise, lse);
+    softmax.finish(args.scale, normalise, lse);
     args.output.store_lse(lse, {job.batch, job.head, job.row}, args.schedule);
     softmax.reset();
   };
@@ -84,50 +77,62 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     Packed<HEAD_DIM> rounded;
     o.scale_rows(normalise), rounded.round(o);
     Staging* staging = reinterpret_cast<Staging*>(shared.staging) + warp * OUT_STAGES;
-    if (OUT_STAGES) args.output.store_staged(rounded, {job.batch, job.head, job.row}, staging);
+    if constexpr (OUT_STAGES) store_staged<OUT_STAGES ? OUT_STAGES : 1>(rounded, args.output.map, {job.batch, job.head, job.row}, staging);
     else args.output.store_direct(rounded, {job.batch, job.head, job.row}, args.schedule);
   };
 
   // Fill the pipeline: the first scores have no P V to overlap with.
-  turns.open();
-  Job job = await_job();
+  me.turns.open();
+  Job job = me.await_job();
   softmax.reset();
-  shared.k_ring.await(k_at);
-  start_scores(), await_matmuls<0>();
-  weigh_scores(job, job.key_blocks - 1);
-  p.round(s);
+  me.await_keys(), me.start_scores(s), me.await_scores<0>(s, job.key_blocks == 1);
+  begin_softmax(job, job.key_blocks - 1, true), end_softmax(true);
 
   while (true) {
     // The main loop.
-    o.clear();
+    softmax.moved = false;
     ROLLED for (int block = job.key_blocks - 2; block >= 0; --block) {
-      start_both();
-      await_matmuls<OVERLAP ? 1 : 0>(), weigh_scores(job, block);
-      await_values(), p.round(s);
-      o.scale_rows(softmax.shrink);
+      start_both(block < job.key_blocks - 2);
+      me.await_scores<OVERLAP>(s, block == 0), begin_softmax(job, block, false);
+      me.await_values(o, p), end_softmax(false);
     }
 
     // The same step across two jobs: the first scores of the next, with the last P V of this one.
-    const Job next = await_job();
+    const Job next = me.await_job();
     if (!next.key_blocks) break;
-    start_both();
-    finish_softmax(job);
-    await_matmuls<OVERLAP ? 1 : 0>(), weigh_scores(next, next.key_blocks - 1);
-    await_values(), p.round(s);
+    start_both(job.key_blocks > 1);
+    finish_rows(job);
+    me.await_scores<OVERLAP>(s, next.key_blocks == 1), begin_softmax(next, next.key_blocks - 1, true);
+    me.await_values(o, p), end_softmax(true);
     store_output(job);
     job = next;
   }
 
   // Drain the pipeline.
-  start_values();
-  finish_softmax(job);
-  await_values();
+  softmax.rescale(o);
+  me.start_values(o, p, job.key_blocks > 1);
+  finish_rows(job);
+  me.await_values(o, p);
   store_output(job);
-  turns.close();
+  me.turns.close();
   await_stores<0>();
 }
 
-extern "C" __global__ __launch_bounds__(128 * (1 + CONSUMERS), 1) void v3_forward(const __grid_constant__ Arguments args) {
+// For the ablation: no producer warps. A thread of the consumer that comes last does their work between its steps.
+INLINE void consume_and_produce(const Arguments& args, Shared& shared, int warp, Producer& producer) {
+  static_assert(SPECIALISED || Q_STAGES > 1, "the thread would wait for a Q that it has yet to release");
+  auto produce = [&](bool first) {
+    if (warp != 4 * CONSUMERS - 1) return;
+    if (elected()) {
+      if (first) producer.loader.start();
+      if (producer.loader.has_more()) producer.step();
+    }
+    __syncwarp();
+  };
+  produce(true), consume(args, shared, warp, [&] { produce(false); });
+}
+
+extern "C" __global__ __launch_bounds__(128 * (SPECIALISED + CONSUMERS), 1) void v3_forward(const __grid_constant__ Arguments args) {
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
   if (threadIdx.x == 0) {
@@ -138,11 +143,13 @@ extern "C" __global__ __launch_bounds__(128 * (1 + CONSUMERS), 1) void v3_forwar
   __syncthreads();
 
   const int warp = uniform(threadIdx.x / 32);
+  Producer producer{{args, shared}};
+  if (!SPECIALISED) return consume_and_produce(args, shared, warp, producer);
   if (warp < 4) {
     shrink_registers_to<PRODUCER_REGISTERS>();
-    if (warp == 0 && elected()) produce(args, shared);
+    if (warp == 0 && elected()) ROLLED for (producer.loader.start(); producer.loader.has_more();) producer.step();
   } else {
     grow_registers_to<CONSUMER_REGISTERS>();
-    consume(args, shared, warp - 4);
+    consume(args, shared, warp - 4, [] {});
   }
 }

@@ -1,9 +1,7 @@
 // Writing a warp's 16 finished rows to HBM, without waiting for them to arrive.
 #pragma once
 #include "schedule.cuh"
-
-// One warp's room in shared memory for rows on their way out.
-struct alignas(1024) Staging { char slab[16 * SLAB_ROW_BYTES]; };
+#include "staging.cuh"
 
 struct Output {
   TensorMap map;
@@ -13,23 +11,7 @@ struct Output {
   INLINE void store_lse(const float (&value)[2], Corner at, const Schedule& sizes) const {
     const int row = at.row + lane() / 4 + lane() % 2 * 8;
     if (lane() % 4 < 2 && row < sizes.seqlen_q)
-      lse[u64(at.batch * sizes.heads + at.head) * sizes.seqlen_q + row] = lane() % 2 ? value[1] : value[0];
-  }
-
-  // Through shared memory and TMA, a slab at a time.
-  INLINE void store_staged(const Packed<HEAD_DIM>& o, Corner at, Staging* staging) const {
-    UNROLL for (int slab = 0; slab < HEAD_DIM / SLAB_WORDS; ++slab) {
-      const u32 buffer = shared_address(staging + slab % max(OUT_STAGES, 1));
-      await_stores<OUT_STAGES ? OUT_STAGES - 1 : 0>();
-      __syncwarp();
-      UNROLL for (int i = 0; i < 4; ++i) {
-        const int swizzled = (2 * i + lane() / 16) ^ lane() % 8;
-        store_matrices(buffer + lane() % 16 * SLAB_ROW_BYTES + swizzled * 16, o.at + 16 * slab + 4 * i);
-      }
-      publish_to_async_units();
-      __syncwarp();
-      store_slab(map, at, slab, buffer);
-    }
+      lse[u64(at.batch * sizes.order.heads + at.head) * sizes.seqlen_q + row] = lane() % 2 ? value[1] : value[0];
   }
 
   // From registers, for tiles that leave no shared memory over. Four lanes first transpose their 4 x 4 words, so
@@ -37,7 +19,7 @@ struct Output {
   INLINE void store_direct(const Packed<HEAD_DIM>& o, Corner at, const Schedule& sizes) const {
     UNROLL for (int r = 0; r < 2; ++r) {
       const int row = at.row + 8 * r + lane() / 4;
-      uint4* target = out + ((u64(at.batch) * sizes.seqlen_q + row) * sizes.heads + at.head) * (HEAD_DIM / 8) + lane() % 4;
+      uint4* target = out + ((u64(at.batch) * sizes.seqlen_q + row) * sizes.order.heads + at.head) * (HEAD_DIM / 8) + lane() % 4;
       UNROLL for (int chunk = 0; chunk < HEAD_DIM / 8; chunk += 4) {
         u32 word[4];
         UNROLL for (int i = 0; i < 4; ++i) word[i] = o.at[2 * (chunk + i) + r];

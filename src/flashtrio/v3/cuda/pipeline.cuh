@@ -1,4 +1,4 @@
-// Barriers: a circular buffer between producer and consumers, and turns among the consumers.
+// Barriers, and circular buffers made of them.
 #pragma once
 #include "base.cuh"
 
@@ -12,8 +12,8 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(shared_address(this)) : "memory");
   }
   INLINE void arrive_once_per_warp() {
-    asm volatile("{.reg .pred first; setp.eq.u32 first, %1, 0; @first mbarrier.arrive.shared::cta.b64 _, [%0];}"
-                 :: "r"(shared_address(this)), "r"(lane()) : "memory");
+    asm volatile("{.reg .pred chosen; elect.sync _|chosen, 0xffffffff; @chosen mbarrier.arrive.shared::cta.b64 _, [%0];}"
+                 :: "r"(shared_address(this)) : "memory");
   }
   // Arrives, and holds the barrier shut until TMA has delivered this many bytes.
   INLINE void expect(u32 bytes) {
@@ -41,13 +41,16 @@ struct Barrier {
 // Makes ordinary writes to shared memory visible to TMA and the tensor cores.
 INLINE void publish_to_async_units() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+INLINE void meet_warpgroup(int consumer) { asm volatile("bar.sync %0, 128;" :: "r"(1 + consumer) : "memory"); }
+
 // A position in a circular buffer. Each end keeps its own; the parity flips on every lap.
 template <int SLOTS> struct Cursor {
-  u32 slot = 0, parity = 0;
+  static constexpr u32 LAP = SLOTS > 4 ? 8 : SLOTS == 3 ? 4 : SLOTS;
+  u32 count = 0;  // both in one register
 
-  INLINE void advance() {
-    if (++slot == SLOTS) slot = 0, parity ^= 1;
-  }
+  INLINE u32 slot() const { return count % LAP; }
+  INLINE u32 parity() const { return count / LAP % 2; }
+  INLINE void advance() { count += SLOTS < LAP && slot() == SLOTS - 1 ? LAP - SLOTS + 1 : 1; }
 };
 
 // The barriers of a circular buffer. The producer acquires a slot and has TMA fill it; readers await and release it.
@@ -58,29 +61,11 @@ template <int SLOTS> struct Ring {
     for (int slot = 0; slot < SLOTS; ++slot) filled[slot].init(writers), drained[slot].init(readers);
   }
   INLINE Barrier& acquire(Cursor<SLOTS> at) {
-    drained[at.slot].wait(at.parity ^ 1);  // passes at once on the first lap
-    return filled[at.slot];
+    drained[at.slot()].wait(at.parity() ^ 1);  // passes at once on the first lap
+    return filled[at.slot()];
   }
-  INLINE void await(Cursor<SLOTS> at) { filled[at.slot].wait(at.parity); }
+  INLINE void await(Cursor<SLOTS> at) { filled[at.slot()].wait(at.parity()); }
   // A reader is a warp where only the tensor cores read the slot, and a thread where threads read it too.
-  INLINE void release_by_warp(Cursor<SLOTS>& at) { drained[at.slot].arrive_once_per_warp(), at.advance(); }
-  INLINE void release_by_thread(Cursor<SLOTS>& at) { drained[at.slot].arrive(), at.advance(); }
-};
-
-// Ping-pong: consumers issue their matmuls in turn, so that one's softmax falls under another's matmuls.
-struct Turns {
-  int consumer;
-
-  INLINE void take() const {
-    if (PINGPONG) asm volatile("bar.sync %0, 256;" :: "r"(1 + consumer) : "memory");
-  }
-  INLINE void pass() const {
-    if (PINGPONG) asm volatile("bar.arrive %0, 256;" :: "r"(consumer == CONSUMERS - 1 ? 1 : 2 + consumer) : "memory");
-  }
-  INLINE void open() const {
-    if (consumer == CONSUMERS - 1) pass();
-  }
-  INLINE void close() const {
-    if (consumer == 0) take();
-  }
+  INLINE void release_by_warp(Cursor<SLOTS>& at) { drained[at.slot()].arrive_once_per_warp(), at.advance(); }
+  INLINE void release_by_thread(Cursor<SLOTS>& at) { drained[at.slot()].arrive(), at.advance(); }
 };

@@ -1,12 +1,14 @@
 // The tensor memory accelerator: one thread asks for a tile, and the hardware moves it.
-// Rows past the end of a sequence read as zero and are never written.
+// Rows past the end of a sequence, and channels past the head dim, read as zero and are never written.
 #pragma once
 #include "pipeline.cuh"
 
 struct alignas(64) TensorMap { u64 opaque[16]; };
 struct Corner { int batch, head, row; };
 
-template <int ROWS, int ROW_BYTES = HEAD_DIM * INPUT_BYTES> struct alignas(1024) SharedTile {
+constexpr int HEAD_SLABS = (HEAD_DIM + SLAB_WORDS - 1) / SLAB_WORDS;  // in 16 bits
+
+template <int ROWS, int ROW_BYTES = HEAD_SLABS * SLAB_WORDS * INPUT_BYTES> struct alignas(1024) SharedTile {
   static constexpr int PITCH = ROW_BYTES < SLAB_ROW_BYTES ? ROW_BYTES : SLAB_ROW_BYTES, SLABS = ROW_BYTES / PITCH;
   char slab[SLABS][ROWS * PITCH];
 

@@ -13,13 +13,18 @@ template <int COLS> struct Accumulator {
   static constexpr int column(int i) { return i / 4 * 8 + i % 2; }     // counted from first_column()
   static INLINE int first_column() { return lane() % 4 * 2; }
 
-  INLINE void clear() { UNROLL for (int i = 0; i < SIZE; ++i) at[i] = 0.f; }
   INLINE void scale_rows(const float (&factor)[2]) { UNROLL for (int i = 0; i < SIZE; ++i) at[i] *= factor[half(i)]; }
   // The compiler does not know that a matmul runs on. This keeps it from moving uses across an issue or a wait.
   INLINE void pin() { UNROLL for (int i = 0; i < SIZE; ++i) asm volatile("" : "+f"(at[i]) :: "memory"); }
 };
 
-// The same matrix rounded to 16 bits. That is already the layout of a matmul's left operand.
+// A number for each of a thread's two rows.
+struct Pair {
+  float of_row[2];
+  INLINE float operator[](int r) const { return of_row[r]; }
+};
+
+// An accumulator rounded to 16 bits. That is already the layout of a matmul's left operand.
 template <int COLS> struct Packed {
   static constexpr int SIZE = COLS / 4;
   u32 at[SIZE];
@@ -27,19 +32,38 @@ template <int COLS> struct Packed {
   INLINE void round(const Accumulator<COLS>& x) {
     UNROLL for (int i = 0; i < SIZE; ++i) at[i] = pack(x.at[2 * i], x.at[2 * i + 1]);
   }
+  INLINE void round(const Accumulator<COLS>& x, float scale) {
+    UNROLL for (int i = 0; i < SIZE; ++i) at[i] = pack(x.at[2 * i] * scale, x.at[2 * i + 1] * scale);
+  }
   INLINE void pin() { UNROLL for (int i = 0; i < SIZE; ++i) asm volatile("" : "+r"(at[i]) :: "memory"); }
 };
 
 // Names an operand in shared memory to the tensor cores: address, distance between slabs, distance between groups
 // of eight rows, and the swizzle: 1 for rows of 128 bytes, 2 for 64. Distances are in units of 16 bytes.
-template <class Tile> struct Operand {
-  u32 address;
+template <class Tile> INLINE u64 describe(const Tile& tile, u32 offset) {
+  constexpr u32 slab_bytes = sizeof(Tile) / Tile::SLABS, high = 8 * Tile::PITCH / 16 | 128u / Tile::PITCH << 30;
+  const u32 low = (shared_address(&tile) + offset) % 0x40000 / 16 | slab_bytes / 16 << 16;
+  u64 descriptor;
+  asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor) : "r"(low), "r"(high));
+  return descriptor;
+}
 
-  INLINE explicit Operand(const Tile& tile) : address(shared_address(&tile) % 0x40000 / 16) {}
-  INLINE u64 at(int row, int byte) const {
-    constexpr u32 slab_bytes = sizeof(Tile) / Tile::SLABS, high = 8 * Tile::PITCH / 16 | 128u / Tile::PITCH << 30;
-    return u64(high) << 32 | (address + (Tile::offset(row, byte) / 16 + (slab_bytes / 16 << 16)));
-  }
+// A product takes the dot product of each vector of one operand with each of the other, 32 bytes in an instruction.
+// The vectors are a tile's rows from `first` on, or, in 16 bits only, its columns from a slab on.
+template <class Tile> struct Rows {
+  static constexpr int TRANSPOSED = 0;
+  u64 descriptor;
+
+  INLINE explicit Rows(const Tile& tile, u32 first = 0) : descriptor(describe(tile, Tile::offset(first, 0))) {}
+  INLINE u64 step(int i) const { return descriptor + Tile::offset(0, 32 * i) / 16; }
+};
+
+template <class Tile> struct Columns {
+  static constexpr int TRANSPOSED = 1;
+  u64 descriptor;
+
+  INLINE explicit Columns(const Tile& tile, u32 slab = 0) : descriptor(describe(tile, slab * sizeof(tile.slab[0]))) {}
+  INLINE u64 step(int i) const { return descriptor + Tile::offset(16 * i, 0) / 16; }
 };
 
 INLINE void begin_matmul() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -50,21 +74,30 @@ template <int PENDING> INLINE void await_matmuls() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory");
 }
 
-// Starts c = a b^T.
-template <int ROWS> INLINE void start_product(Accumulator<ROWS>& c, const SharedTile<64>& a, const SharedTile<ROWS>& b) {
-  const Operand left(a);
-  const Operand right(b);
+// Starts c = a b, for vectors of length DEPTH. With OWN, c keeps its registers between products. Otherwise they may
+// hold something else meanwhile, which can lead ptxas to copy accumulators about.
+template <int DEPTH, bool OWN = false, class C, class A, class B> INLINE void start_product(C& c, A a, B b) {
   begin_matmul();
-  UNROLL for (int byte = 0; byte < HEAD_DIM * INPUT_BYTES; byte += 32)
-    mma_shared(c.at, left.at(0, byte), right.at(0, byte), byte > 0);
+  if (OWN) mma_shared<A::TRANSPOSED, B::TRANSPOSED>(c.at, a.step(0), b.step(0), false);
+  else mma_shared<A::TRANSPOSED, B::TRANSPOSED>(c.at, a.step(0), b.step(0));
+  UNROLL for (int i = 1; i < DEPTH * INPUT_BYTES / 32; ++i) mma_shared<A::TRANSPOSED, B::TRANSPOSED>(c.at, a.step(i), b.step(i), true);
   commit_matmul();
 }
 
-// Starts c += a b.
-template <int ROWS> INLINE void start_adding_product(Accumulator<HEAD_DIM>& c, Packed<ROWS>& a, const SharedTile<ROWS>& b) {
-  const Operand right(b);
+// Starts c = a b, plus the old c if `add`, with a in registers.
+template <int DEPTH, class C, class A, class B> INLINE void start_sum(C& c, A& a, B b, bool add) {
   c.pin(), a.pin();
   begin_matmul();
-  UNROLL for (int row = 0; row < ROWS; row += 16) mma_registers(c.at, a.at + row / 4, right.at(row, 0));
+  UNROLL for (int i = 0; i < DEPTH * INPUT_BYTES / 32; ++i) mma_registers<B::TRANSPOSED>(c.at, a.at + 4 * i, b.step(i), add || i > 0);
+  commit_matmul();
+}
+
+// The same for a c of several slabs of rows, which are a's columns in shared memory.
+template <int DEPTH, class C, int SLABS, class Tile, class B> INLINE void start_sums(C (&c)[SLABS], const Tile& a, B b, bool add) {
+  UNROLL for (int slab = 0; slab < SLABS; ++slab) c[slab].pin();
+  begin_matmul();
+  UNROLL for (int slab = 0; slab < SLABS; ++slab)
+    UNROLL for (int i = 0; i < DEPTH / 16; ++i)
+      mma_shared<1, B::TRANSPOSED>(c[slab].at, Columns(a, slab).step(i), b.step(i), add || i > 0);
   commit_matmul();
 }

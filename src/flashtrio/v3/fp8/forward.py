@@ -17,7 +17,7 @@ from .table import Tiles, forward_tiles, padded_head_dim
 
 SCALE_TABLE = struct.Struct("<QQQI4x")
 # struct Arguments: three tensor maps, Output, Schedule, ScaleTables and a scale. Padded to the maps' alignment.
-ARGUMENTS = struct.Struct("<128s128s128s 192s 32s 96s f60x")
+ARGUMENTS = struct.Struct("<128s128s128s 192s 48s 96s f44x")
 
 
 def forward_blocks(
@@ -52,7 +52,7 @@ def _run(
     tables = b"".join(_scale_table(table, q.shape[2]) for table in scales)
     scale_log2 = scoring.scale * math.log2(math.e)
     arguments = ARGUMENTS.pack(q_map, k_map, v_map, launch.output, launch.schedule, tables, scale_log2)
-    kernel.launch(launch.blocks, arguments, launch.stream)
+    kernel.launch(launch.order.blocks, arguments, launch.order.stream)
     return launch.out, launch.lse
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...jit import driver
-from ..launch import addressable
+from ..launch import addressable, current_stream
 from .layout import Blocks, empty_blocks, signs, with_channels
 from .source import quantize_program, quantize_shared_bytes
 from .table import SCALE_ROWS, padded_head_dim
@@ -41,7 +41,7 @@ def quantize(q: Tensor, k: Tensor, v: Tensor, scale_rows: int | None, rotate: bo
         for (x, strides), out, table, start in zip(inputs, blocks[:3], tables, starts, strict=True)
     )
     kernel = _kernel(q.dtype, padded_head_dim(q.shape[3]), q.device.index)
-    stream = torch.cuda.current_stream(q.device.index).cuda_stream
+    stream = current_stream(q.get_device())
 
     def run(task: Task) -> None:
         kernel.launch(tiles, ARGUMENTS.pack(sources, signs(seed), pieces, rotate, task), stream)

@@ -1,12 +1,11 @@
 """The programs for the FP8 kernels: the files in cuda/, on top of the 16-bit kernel's headers."""
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 
 from ...jit.compiler import Program
-from ..source import cuda_files, generated_headers
+from ..source import constants_of, program
 from .table import RAW_STAGES, SCALE_ROWS, Tiles, vault_bytes
 
 
@@ -23,7 +22,7 @@ class Variant(NamedTuple):
 
 
 def forward_program(variant: Variant) -> Program:
-    constants = variant.tiles._asdict() | {
+    constants = constants_of(variant.tiles) | {
         "head_dim": variant.head_dim,
         "causal": variant.causal,
         "block_scales": variant.block_scales,
@@ -33,18 +32,13 @@ def forward_program(variant: Variant) -> Program:
         "vault_bytes": vault_bytes(variant.head_dim),
         "shared_bytes": variant.shared_bytes,
     }
-    return _program("forward_fp8.cu", variant.dtype, constants)
+    return program("forward_fp8.cu", __package__, torch.float8_e4m3fn, variant.dtype, constants)
 
 
 def quantize_program(dtype: torch.dtype, head_dim: int) -> Program:
     constants = {"head_dim": head_dim, "block_k": SCALE_ROWS, "shared_bytes": quantize_shared_bytes(head_dim)}
-    return _program("quantize.cu", dtype, constants | {"consumers": 0, "pingpong": False})
+    return program("quantize.cu", __package__, torch.float8_e4m3fn, dtype, constants)
 
 
 def quantize_shared_bytes(head_dim: int) -> int:
     return 2 * SCALE_ROWS * head_dim + 1024
-
-
-def _program(main: str, dtype: torch.dtype, constants: Mapping[str, int]) -> Program:
-    files = cuda_files(__package__.rpartition(".")[0]) | cuda_files(__package__)
-    return Program(main, files | generated_headers(torch.float8_e4m3fn, dtype, constants), "sm_90a")

@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from ..table import HEAD_DIMS
-
+WIDTHS = (64, 128, 256)  # the head dims that are compiled
 SCALE_ROWS = 128  # rows that share one scale
 RAW_STAGES = 2  # buffers for a V that the kernel has yet to transpose
 
@@ -16,6 +15,8 @@ class Tiles(NamedTuple):
     pingpong: bool = True
     overlap: bool = True
     span: int = 1024  # keys that the tensor cores sum before O goes to float32; 0 is all of them
+    early: int = 8
+    gain: int = 7
 
     @property
     def block_q(self) -> int:
@@ -31,10 +32,10 @@ def vault_bytes(head_dim: int) -> int:
     return 4 if head_dim <= 128 else 2
 
 
-WIDE_64 = Tiles(consumers=3, block_k=128, q_stages=2, kv_stages=4)
+WIDE_64 = Tiles(consumers=3, block_k=128, q_stages=2, kv_stages=4, early=0)
 NARROW_64 = Tiles(consumers=2, block_k=128, q_stages=2, kv_stages=4, pingpong=False)
 SQUARE_128 = Tiles(consumers=2, block_k=128, q_stages=2, kv_stages=3)
-SQUARE_256 = Tiles(consumers=2, block_k=128, q_stages=1, kv_stages=2)
+SQUARE_256 = Tiles(consumers=2, block_k=128, q_stages=1, kv_stages=2, pingpong=False, early=0)
 NARROW_256 = Tiles(consumers=2, block_k=64, q_stages=2, kv_stages=2)  # leaves room for the raw V
 
 
@@ -47,4 +48,4 @@ def forward_tiles(head_dim: int, causal: bool, seqlen_k: int, block_scales: bool
 
 
 def padded_head_dim(head_dim: int) -> int:
-    return next(width for width in HEAD_DIMS if head_dim <= width)
+    return next(width for width in WIDTHS if head_dim <= width)

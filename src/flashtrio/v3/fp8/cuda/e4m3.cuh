@@ -1,4 +1,4 @@
-// Conversions, and the P V product in FP8.
+// Conversions, and the operands of P V in FP8.
 #pragma once
 #include "wgmma.cuh"
 
@@ -20,12 +20,6 @@ INLINE u32 pack_bfloat16(float low, float high) {
   return pair;
 }
 
-// The inverse of pack().
-INLINE void unpack(u32 pair, float& low, float& high) {
-  asm("{.reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32." ELEMENT " %0, a; cvt.f32." ELEMENT " %1, b;}"
-      : "=f"(low), "=f"(high) : "r"(pair));
-}
-
 // The FP8 tensor cores cannot transpose an operand, so V has a row for each channel.
 using TransposedValues = SharedTile<HEAD_DIM, BLOCK_K>;
 
@@ -43,12 +37,3 @@ struct Weights {
   }
   INLINE void pin() { UNROLL for (int i = 0; i < SIZE; ++i) asm volatile("" : "+r"(at[i]) :: "memory"); }
 };
-
-// Starts o += p v.
-INLINE void start_adding_product(Accumulator<HEAD_DIM>& o, Weights& p, const TransposedValues& v) {
-  const Operand right(v);
-  o.pin(), p.pin();
-  begin_matmul();
-  UNROLL for (int key = 0; key < BLOCK_K; key += 32) mma_registers(o.at, p.at + key / 8, right.at(0, key));
-  commit_matmul();
-}

@@ -2,6 +2,7 @@
 //
 // With BLOCK_SCALES the inputs come from the quantiser, which has transposed V. Otherwise TMA brings V as it lies in
 // HBM, and the producer's three idle warps transpose it.
+#include "consumer.cuh"
 #include "producer.cuh"
 #include "scaled_softmax.cuh"
 #include "scales.cuh"
@@ -31,23 +32,25 @@ struct Shared {
   Ring<KV_STAGES> k_ring, v_ring;
   Ring<RAW_STAGES> raw_ring;
 
-  INLINE SharedTile<BLOCK_K>& raw(Cursor<RAW_STAGES> at) { return k[KV_STAGES + at.slot]; }
+  INLINE SharedTile<BLOCK_K>& raw(Cursor<RAW_STAGES> at) { return k[KV_STAGES + at.slot()]; }
 };
 static_assert(sizeof(Shared) == SHARED_BYTES, "v3/fp8/table.py counts shared memory differently");
 
 INLINE void produce(const Arguments& args, Shared& shared) {
   Cursor<KV_STAGES> v_at;
   Cursor<RAW_STAGES> raw_at;
-  load_jobs(args, shared, [&](Corner at, bool last) {
+  auto load_v = [&](Corner at, bool last) {
     if (BLOCK_SCALES) {
       at.row = u32(at.row) / BLOCK_K * HEAD_DIM;
-      load_tile(shared.v[v_at.slot], args.v, at, shared.v_ring.acquire(v_at)), v_at.advance();
+      load_tile(shared.v[v_at.slot()], args.v, at, shared.v_ring.acquire(v_at)), v_at.advance();
     } else {
       Barrier& filled = shared.raw_ring.acquire(raw_at);
-      shared.last_raw[raw_at.slot] = last;
+      shared.last_raw[raw_at.slot()] = last;
       load_tile(shared.raw(raw_at), args.v, at, filled), raw_at.advance();
     }
-  });
+  };
+  Loader<Arguments, Shared> loader{args, shared};
+  ROLLED for (loader.start(); loader.has_more();) loader.step(load_v);
 }
 
 INLINE void transpose_values(Shared& shared, int transposer) {
@@ -55,56 +58,43 @@ INLINE void transpose_values(Shared& shared, int transposer) {
   Cursor<KV_STAGES> v_at;
   for (bool last = false; !last; v_at.advance()) {
     shared.raw_ring.await(raw_at);
-    last = uniform(shared.last_raw[raw_at.slot]);
+    last = uniform(shared.last_raw[raw_at.slot()]);
     Barrier& filled = shared.v_ring.acquire(v_at);
     ROLLED for (u32 channel = 16 * transposer; channel < HEAD_DIM; channel += 16 * TRANSPOSERS)
-      transpose_channels(shared.raw(raw_at), shared.v[v_at.slot], channel);
+      transpose_channels(shared.raw(raw_at), shared.v[v_at.slot()], channel);
     publish_to_async_units(), filled.arrive();
     shared.raw_ring.release_by_thread(raw_at);
   }
 }
 
 INLINE void consume(const Arguments& args, Shared& shared, int warp) {
-  const int consumer = warp / 4;
-  const Turns turns{consumer};
-  Cursor<Q_STAGES> q_at;
-  Cursor<KV_STAGES> k_at, v_at;
-  Scores s;
+  Consumer<Shared> me{shared, warp};
+  Scores s{};
   Weights p;
-  Accumulator<HEAD_DIM> o;
-  ScaledSoftmax softmax;
-  Scales scales;
+  Accumulator<HEAD_DIM> o{};
+  ScaledSoftmax softmax{};
+  Scales scales{};
   Vault vault{shared.vault[warp]};
   float normalise[2];
+  bool add;
 
-  auto await_job = [&] {
-    shared.q_ring[consumer].await(q_at);
-    const Job job = shared.job[consumer][q_at.slot];
-    return Job{uniform(job.batch), uniform(job.head), uniform(job.row) + 16 * warp, uniform(job.key_blocks)};
-  };
-  auto start_scores = [&] { start_product(s, shared.q[consumer][q_at.slot], shared.k[k_at.slot]); };
-  auto start_values = [&] {
-    shared.v_ring.await(v_at);
-    start_adding_product(o, p, shared.v[v_at.slot]);
+  auto rescale = [&] {
+    if (softmax.moved) vault.rescale(o, softmax.shrink);
   };
   auto start_both = [&] {
-    shared.k_ring.await(k_at);
-    turns.take(), start_scores(), start_values(), turns.pass();
+    me.turns.take();
+    me.start_scores(s);
+    rescale();
+    me.start_values(o, p, add);
+    me.turns.pass();
   };
-  auto weigh_scores = [&](Job job, int block) {
-    s.pin();
-    shared.k_ring.release_by_warp(k_at);
-    if (block == 0) shared.q_ring[consumer].release_by_thread(q_at);
-    args.schedule.hide_unseen(s, job.row, block * BLOCK_K);
-    softmax.update(s, scales.slope(args.scale_log2));
-    s.pin();
+  auto begin_softmax = [&](Job job, int block, float slope, float convert) {
+    args.schedule.mask(s, job, block);
+    softmax.follow(s, slope, convert), softmax.weigh<0, EARLY>(s);
+    me.await_keys();
   };
-  auto await_values = [&] {
-    if (OVERLAP) shared.v_ring.await(v_at);  // ends the basic block, which keeps the wait below the softmax
-    await_matmuls<0>(), o.pin(), p.pin();
-    shared.v_ring.release_by_warp(v_at);
-  };
-  auto finish_softmax = [&](Job job) {
+  auto end_softmax = [&] { softmax.weigh<EARLY, Scores::SIZE>(s), p.round(s); };
+  auto finish_rows = [&](Job job) {
     float lse[2];
     softmax.finish(scales.unit, normalise, lse);
     args.output.store_lse(lse, {job.batch, job.head, job.row}, args.schedule);
@@ -114,49 +104,72 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     Packed<HEAD_DIM> rounded;
     vault.settle(o, job.key_blocks);
     o.scale_rows(normalise), rounded.round(o);
-    args.output.store_staged(rounded, {job.batch, job.head, job.row}, vault.space.staging);
+    store_staged<OUT_STAGES>(rounded, args.output.map, {job.batch, job.head, job.row}, vault.space.staging);
   };
 
+  if (!OVERLAP) {
+    me.turns.open();
+    for (Job job = me.await_job(); job.key_blocks; job = me.await_job()) {
+      scales.fetch_job(args.scales, job, args.schedule.seqlen_q);
+      softmax.reset(), scales.take_first_unit(), add = false;
+      ROLLED for (int block = job.key_blocks - 1; ; --block) {
+        me.await_keys(), me.turns.take(), me.start_scores(s), me.turns.pass();
+        const float slope = scales.slope(args.scale_log2), convert = scales.take_next_unit();
+        scales.fetch_block(args.scales, max(block - 1, 0));
+        me.await_scores<0>(s, block == 0);
+        args.schedule.mask(s, job, block);
+        softmax.follow(s, slope, convert), rescale(), softmax.weigh<0, Scores::SIZE>(s), p.round(s);
+        me.start_values(o, p, add), me.await_values(o, p);
+        if (block == 0) break;
+        add = vault.carry_on(o, block, job.key_blocks);
+      }
+      finish_rows(job), store_output(job);
+    }
+    me.turns.close();
+    return await_stores<0>();
+  }
+
   // Fill the pipeline.
-  turns.open();
-  Job job = await_job();
+  me.turns.open();
+  Job job = me.await_job();
   scales.fetch_job(args.scales, job, args.schedule.seqlen_q);
   softmax.reset();
-  shared.k_ring.await(k_at);
-  start_scores(), await_matmuls<0>();
-  weigh_scores(job, job.key_blocks - 1);
-  p.round(s);
+  me.await_keys(), me.start_scores(s), me.await_scores<0>(s, job.key_blocks == 1);
+  begin_softmax(job, job.key_blocks - 1, scales.slope(args.scale_log2), 1.f), end_softmax();
 
   while (true) {
     // The main loop.
-    o.clear(), scales.take_first_unit();
+    scales.take_first_unit(), softmax.moved = add = false;
+    scales.fetch_block(args.scales, max(job.key_blocks - 2, 0));
     ROLLED for (int block = job.key_blocks - 2; block >= 0; --block) {
-      scales.fetch_block(args.scales, block);
       start_both();
-      await_matmuls<OVERLAP ? 1 : 0>(), weigh_scores(job, block);
-      const float convert = scales.take_next_unit();
-      await_values(), p.round(s);
-      vault.carry_on(o, {convert * softmax.shrink[0], convert * softmax.shrink[1]}, block + 1, job.key_blocks);
+      const float slope = scales.slope(args.scale_log2), convert = scales.take_next_unit();
+      me.await_scores<OVERLAP>(s, block == 0), begin_softmax(job, block, slope, convert);
+      scales.fetch_block(args.scales, max(block - 1, 0));
+      me.await_values(o, p), end_softmax();
+      add = vault.carry_on(o, block + 1, job.key_blocks);
     }
 
     // The same step across two jobs.
-    const Job next = await_job();
+    const Job next = me.await_job();
     if (!next.key_blocks) break;
     scales.fetch_job(args.scales, next, args.schedule.seqlen_q);
     start_both();
-    finish_softmax(job);
-    await_matmuls<OVERLAP ? 1 : 0>(), weigh_scores(next, next.key_blocks - 1);
-    await_values(), p.round(s);
+    finish_rows(job);
+    me.await_scores<OVERLAP>(s, next.key_blocks == 1);
+    begin_softmax(next, next.key_blocks - 1, scales.slope(args.scale_log2), 1.f);
+    me.await_values(o, p), end_softmax();
     store_output(job);
     job = next;
   }
 
   // Drain the pipeline.
-  start_values();
-  finish_softmax(job);
-  await_values();
+  rescale();
+  me.start_values(o, p, add);
+  finish_rows(job);
+  me.await_values(o, p);
   store_output(job);
-  turns.close();
+  me.turns.close();
   await_stores<0>();
 }
 

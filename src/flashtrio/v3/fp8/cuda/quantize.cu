@@ -109,6 +109,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1024 / THREADS) void v3_quantiz
   } else {
     const float largest = largest_in_block(x, shared);
     scale = largest == 0.f ? 0.f : fmaxf(largest * (norm / 448.f), SMALLEST_SCALE);
+    if (values) scale = __int_as_float(__float_as_int(scale) + 0x7fffff & 0x7f800000);
     if (threadIdx.x == 0) source.scales[slot] = scale;
     if (args.task == SCALE_ONLY) return;
   }

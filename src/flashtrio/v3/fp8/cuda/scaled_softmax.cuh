@@ -1,39 +1,58 @@
 // Online softmax where each block of keys has a scale of its own, so that maxima are compared after scaling.
 #pragma once
-#include "softmax.cuh"
+#include "rows.cuh"
 
-constexpr float GAIN_LOG2 = 8.f;  // a row's largest weight is 256, not 1, which keeps small weights within e4m3's range
+// A score that moves m gets the weight 2^GAIN, which keeps small weights within e4m3's range. Later ones may reach
+// e4m3's largest number before m moves again.
+constexpr float GAIN_LOG2 = GAIN, CEILING_LOG2 = 8.8f;
 
 struct ScaledSoftmax {
-  float m[2];       // the largest base-2 exponent so far, less GAIN_LOG2
+  float m[2];       // the base-2 exponent that has the weight 1
   float l[2];       // this thread's part of the sum of weights
-  float shrink[2];  // what the latest block did to all earlier weights
+  float slopes[2];  // of the latest block
+  bool moved;       // whether O needs rescaling after it
+  float shrink[2];  // and if so, by what
+  bool ordinary;    // whether all of the warp's m come from scores that are positive and not huge
 
-  INLINE void reset() { UNROLL for (int r = 0; r < 2; ++r) m[r] = -0x1p127f, l[r] = 0.f; }
+  INLINE void reset() {
+    UNROLL for (int r = 0; r < 2; ++r) m[r] = -0x1p127f, l[r] = 0.f;
+    ordinary = false;
+  }
 
-  // Turns scores into weights, in place.
-  INLINE void update(Scores& s, float slope) {
-    float top[4] = {s.at[0], s.at[1], s.at[2], s.at[3]};
-    UNROLL for (int i = 4; i < Scores::SIZE; ++i) top[i % 4] = fmaxf(top[i % 4], s.at[i]);
-
-    // m is rounded up, so no weight passes 256. With large exponents that rounding would leave the largest weight far
-    // from a power of two. There the slope keeps 10 bits, whose product with a score's 14 is exact.
-    const float coarse = __int_as_float(__float_as_int(slope) + 0x3fff & ~0x3fff);
-    float slopes[2];
-    UNROLL for (int r = 0; r < 2; ++r) {
-      const float best = row_max(fmaxf(top[2 * r], top[2 * r + 1]));
-      slopes[r] = fabsf(best * slope) > 0x1p14f ? coarse : slope;
-      const float m_new = fmaxf(m[r], __fmaf_ru(best, slopes[r], -GAIN_LOG2));
-      shrink[r] = exp2_fast(m[r] - m_new);
-      m[r] = m_new;
-      l[r] *= shrink[r];
+  // Moves m where these scores need it. `convert` is one more factor for O.
+  INLINE void follow(const Scores& s, float slope, float convert) {
+    auto passes = [&](float score, int r) { return fmaf(score, slopes[r], -m[r]) > CEILING_LOG2; };
+    slopes[0] = slopes[1] = slope;
+    Pair top;
+    if (ordinary) {
+      top = largest_above_zero(s);
+      moved = in_any_lane(passes(top[0], 0) | passes(top[1], 1) | convert != 1.f);
+      if (!moved) return;
+    } else {
+      top = largest(s), moved = true;
     }
 
-    UNROLL for (int i = 0; i < Scores::SIZE; ++i) {
+    // With large exponents the rounding of m would leave the largest weight far from a power of two. There the slope
+    // keeps 10 bits, whose product with a score's 14 is exact.
+    const float coarse = __int_as_float(__float_as_int(slope) + 0x3fff & ~0x3fff);
+    UNROLL for (int r = 0; r < 2; ++r) {
+      const float best = row_max(top[r]);
+      if (fabsf(best * slope) > 0x1p14f) slopes[r] = coarse;
+      const float m_new = passes(best, r) ? __fmaf_ru(best, slopes[r], -GAIN_LOG2) : m[r];
+      const float factor = exp2_fast(m[r] - m_new);
+      m[r] = m_new, l[r] *= factor, shrink[r] = factor * convert;
+    }
+    ordinary = !in_any_lane(fminf(m[0], m[1]) < -GAIN_LOG2 | fmaxf(m[0], m[1]) > 0x1p13f);
+  }
+
+  // Turns some of the scores into weights, in place.
+  template <int BEGIN, int END> INLINE void weigh(Scores& s) {
+    UNROLL for (int i = BEGIN; i < END; ++i) {
       const int r = Scores::half(i);
       s.at[i] = exp2_fast(fmaf(s.at[i], slopes[r], -m[r]));
       l[r] += s.at[i];
     }
+    s.pin();
   }
 
   // The factor that normalises each row of O, and its log-sum-exp: 0 and -inf for a row that saw no key.
@@ -41,7 +60,7 @@ struct ScaledSoftmax {
     UNROLL for (int r = 0; r < 2; ++r) {
       const float sum = row_sum(l[r]);
       factor[r] = sum == 0.f ? 0.f : unit / sum;
-      lse[r] = (m[r] + __log2f(sum)) * 0.6931471806f;
+      lse[r] = (m[r] + __log2f(sum)) * LN_2;
     }
   }
 };

@@ -2,12 +2,6 @@
 #pragma once
 #include "e4m3.cuh"
 
-// Loads four 8 x 8 matrices of 16-bit words, each transposed. Lane i gives the address of row i.
-INLINE void load_matrices_transposed(u32 address, u32 (&pairs)[4]) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3]) : "r"(address) : "memory");
-}
-
 // One warp moves the 16 channels from `channel` on, 32 keys at a time. The load transposes pairs of channels, which
 // leaves a register with 2 keys x 2 channels. Byte permutes turn two such registers into 4 keys of each channel.
 INLINE void transpose_channels(const SharedTile<BLOCK_K>& from, TransposedValues& to, u32 channel) {

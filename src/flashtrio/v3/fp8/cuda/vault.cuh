@@ -21,16 +21,19 @@ struct Vault {
   float pending[2];  // what its rows still have to be multiplied by
 
   // Call this after each P V but a job's last: for the block of keys `done`, of the job's `blocks`.
-  INLINE void carry_on(O& o, const float (&factor)[2], u32 done, int blocks) {
-    if (done % SPAN_BLOCKS == 0) {
-      if (done + SPAN_BLOCKS >= blocks) empty();
-      add_to(o), keep(o);
-    }
+  INLINE bool carry_on(O& o, u32 done, int blocks) {
+    if (done % SPAN_BLOCKS) return true;
+    if (done + SPAN_BLOCKS >= blocks) empty();
+    add_to(o), keep(o);
+    return VAULT_BYTES < 4;
+  }
+
+  INLINE void rescale(O& o, const float (&factor)[2]) {
     o.scale_rows(factor);
     UNROLL for (int r = 0; r < 2; ++r) pending[r] *= factor[r];
   }
 
-  // And this after the last.
+  // Call this after a job's last P V.
   INLINE void settle(O& o, int blocks) const {
     if (blocks > SPAN_BLOCKS) add_to(o);
   }
@@ -53,7 +56,7 @@ struct Vault {
           o.at[at] += factor * __int_as_float(words[i]);
         } else {
           o.at[at] += factor * __int_as_float(words[i] << 16);
-          o.at[at + 1] += factor * __int_as_float(words[i] & 0xffff0000);
+          o.at[at + 1] += factor * __int_as_float(words[i]);
         }
       }
     }
@@ -65,10 +68,10 @@ struct Vault {
       UNROLL for (int i = 0; i < 4; ++i) {
         float* x = o.at + (4 * row + i) * 4 / VAULT_BYTES;
         if constexpr (VAULT_BYTES == 4) {
-          words[i] = __float_as_int(x[0]), x[0] = 0.f;
+          words[i] = __float_as_int(x[0]);
         } else {
           words[i] = pack_bfloat16(x[0], x[1]);
-          x[0] -= __int_as_float(words[i] << 16), x[1] -= __int_as_float(words[i] & 0xffff0000);
+          x[0] -= __int_as_float(words[i] << 16), x[1] -= __int_as_float(words[i]);
         }
       }
       space.words[row][lane()] = {words[0], words[1], words[2], words[3]};

@@ -1,0 +1,62 @@
+// What narrow.cu and wide.cu share: the producer, and how a thread block's warps get their roles.
+#pragma once
+#include "dq.cuh"
+
+// One thread. Each load waits for its buffer, so they are listed in the order in which the job before frees them.
+template <class Shared> INLINE void produce(const Arguments& args, Shared& shared) {
+  Cursor<Q_STAGES> q_at;
+  Cursor<DO_STAGES> do_at;
+  for (u32 jobs = 0;; ++jobs) {
+    const Cursor<JOB_STAGES> job_at{jobs};
+    const Cursor<K_STAGES> k_at{jobs};
+    const Job job = args.next_job();
+    Barrier& announced = shared.job_ring.acquire(job_at);
+    shared.job[job_at.slot()] = job, announced.arrive();
+    if (job.col < 0) return;
+
+    const Corner keys{job.batch, int(u32(job.head) / args.parts), job.col};
+    auto load_k = [&] { load_tile(shared.k[k_at.slot()], args.k, keys, shared.k_ring.acquire(k_at)); };
+    if (K_STAGES > 1) load_k();
+    else prefetch_to_l2(args.k, keys);
+    prefetch_to_l2(args.v, keys);
+
+    bool first = true;
+    ROLLED for (Step step(args);; step.advance(args, job), first = false) {
+      const Corner queries = step.corner(args, job);
+      if (DO_STAGES == 1) prefetch_to_l2(args.dout, queries);
+      Barrier& filled = shared.q_ring.acquire(q_at);
+      load_tile(shared.q[q_at.slot()], args.q, queries, filled);
+      load_whole(shared.terms[q_at.slot()], args.workspace.terms + step.index(args, job), filled), q_at.advance();
+      if (first) load_tile(shared.v, args.v, keys, shared.v_ring.acquire({jobs}));
+      load_tile(shared.dout[do_at.slot()], args.dout, queries, shared.do_ring.acquire(do_at)), do_at.advance();
+      if (first && K_STAGES == 1) load_k();
+      if (step.is_last(args, job)) break;
+    }
+  }
+}
+
+// V_READERS warps read V, and EXCHANGE_WRITERS warps fill each buffer between the consumers.
+template <int V_READERS, int EXCHANGE_WRITERS, class Shared, class Consume>
+INLINE void take_role(const Arguments& args, Shared& shared, Consume consume) {
+  static_assert(sizeof(Shared) <= SHARED_BYTES, "v3/backward/table.py counts shared memory differently");
+  if (threadIdx.x == 0) {
+    shared.job_ring.init(32 * (CONSUMER_WARPS + WRITERS));
+    shared.k_ring.init(CONSUMER_WARPS), shared.v_ring.init(V_READERS);
+    shared.q_ring.init(CONSUMER_WARPS, 2), shared.do_ring.init(CONSUMER_WARPS);
+    shared.exchange_ring.init(CONSUMER_WARPS, EXCHANGE_WRITERS);
+    for (auto& ring : shared.dq_ring) ring.init(1, 4);
+    publish_to_async_units();
+  }
+  __syncthreads();
+
+  const int warp = uniform(threadIdx.x / 32);
+  if (warp < 4) {
+    shrink_registers_to<24>();
+    if (warp < WRITERS) write_pieces(args, shared, warp);
+    else if (warp == WRITERS && elected()) produce(args, shared);
+  } else {
+    grow_registers_to<240>();
+    consume(warp - 4);
+    await_stores<0>();
+  }
+}

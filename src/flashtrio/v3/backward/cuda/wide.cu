@@ -1,0 +1,145 @@
+// The backward pass for head dims above 128, where a consumer's registers hold dK or dV but not both.
+//
+// So the two consumers split the work by matrix. The first computes S, P and dV, and the second dP, dS and dK. Both sum
+// their matrix transposed, which frees a job's keys from being a multiple of 64. More keys mean fewer additions into
+// dQ, and those are what limits this kernel.
+#include "mask.cuh"
+#include "roles.cuh"
+#include "transposed.cuh"
+
+using Scores = Accumulator<BLOCK_K>;  // queries x keys
+constexpr int P = 0, DS = 1;          // the consumers, by what each hands to both
+static_assert(BLOCK_Q == CONSUMER_ROWS);
+
+// There is no room for P and its consumer's piece of dQ, but they are never needed together.
+struct Exchange {
+  using Tile = SharedTile<BLOCK_K, SLAB_ROW_BYTES>;  // keys x queries
+  union { Tile p; float4 first_piece[PIECE_QUADS]; };
+  Tile ds;
+  float4 second_piece[PIECE_QUADS];
+
+  INLINE Tile& tile(int consumer) { return consumer == P ? p : ds; }
+  INLINE float4* piece(int consumer) { return consumer == P ? first_piece : second_piece; }
+};
+using Shared = SharedWith<Exchange>;
+
+INLINE Pair terms_of_rows(const float* terms, int warp) {
+  const float* first = terms + RowTerms::place(warp % 4 * 16 + lane() / 4);
+  return {first[0], first[RowTerms::place(8)]};
+}
+
+// For the 16 queries from `warp_row` on, against the keys from `col` on.
+INLINE void weigh(Scores& s, const Arguments& args, const RowTerms& terms, Pair shift, bool huge, int warp, int warp_row, int col) {
+  hide_unseen(s, warp_row, col, args.seqlen_q, args.seqlen_k);
+  if (huge) {
+    const Pair lse = terms_of_rows(terms.lse, warp);
+    UNROLL for (int i = 0; i < Scores::SIZE; ++i) s.at[i] = exponent_of_huge(s.at[i], args.scale, lse[Scores::half(i)]);
+  }
+  const float slope = huge ? 1.f : args.scale_log2;
+  UNROLL for (int i = 0; i < Scores::SIZE; ++i) s.at[i] = exp2_fast(fmaf(s.at[i], slope, -shift[Scores::half(i)]));
+}
+
+template <int ME> INLINE void consume(const Arguments& args, Shared& shared, int warp) {
+  Cursor<JOB_STAGES> job_at;
+  Cursor<K_STAGES> k_at;
+  Cursor<1> v_at;
+  u32 steps = 0;
+  Cursor<Q_STAGES> q_at;
+  Cursor<DO_STAGES> do_at;
+  PieceSender<Shared> sender{shared, warp};
+  Accumulator<BLOCK_K> sum[HEAD_SLABS] = {};  // dV or dK
+  Scores s;                                   // or dP
+  Packed<BLOCK_K> rounded;
+  Piece dq;
+
+  auto slot_of = [&](int which) { return Cursor<2>{2 * steps + which}; };  // P and dS alternate in one ring
+  auto await_shared = [&](int which) { shared.exchange_ring.await(slot_of(which)); };
+  auto release_shared = [&](int which) { shared.exchange_ring.drained[which].arrive_once_per_warp(); };
+  auto acquire_tile = [&]() -> Barrier& {
+    if (ME == P) sender.await_room();
+    return shared.exchange_ring.acquire(slot_of(ME));
+  };
+  auto share = [&] {
+    Barrier& filled = acquire_tile();
+    store_transposed(&shared.exchange.tile(ME), rounded, warp), publish_to_async_units(), __syncwarp();
+    filled.arrive_once_per_warp(), await_shared(ME);
+  };
+  auto start_dq = [&](int piece) { start_product<BLOCK_K>(dq, Columns(shared.k[k_at.slot()], piece), Columns(shared.exchange.ds)); };
+  auto send_dq = [&] { sender.await_room(), sender.send(dq); };
+  auto pin_sum = [&] { UNROLL for (auto& slab : sum) slab.pin(); };
+
+  for (Job job; (job = shared.await_job(job_at)).col >= 0;) {
+    bool add = false;
+    ROLLED for (Step step(args);; step.advance(args, job), add = true) {
+      const bool last = step.is_last(args, job);
+      const auto &q = shared.q[q_at.slot()], &dout = shared.dout[do_at.slot()];
+      const RowTerms& terms = shared.terms[q_at.slot()];
+
+      if constexpr (ME == P) {
+        if (!add) shared.k_ring.await(k_at);
+        shared.q_ring.await(q_at);
+        const Pair shift = terms_of_rows(terms.shift, warp);
+        const int huge = terms.huge;
+        start_product<HEAD_DIM>(s, Rows(q), Rows(shared.k[k_at.slot()]));
+        await_matmuls<0>(), s.pin();
+        weigh(s, args, terms, shift, in_any_lane(huge), warp, step.block * BLOCK_Q + 16 * warp, job.col);
+        shared.q_ring.release_by_warp(q_at), rounded.round(s), share();
+
+        shared.do_ring.await(do_at), start_sums<BLOCK_Q>(sum, dout, Rows(shared.exchange.p), add);
+        await_matmuls<0>(), pin_sum();
+        shared.do_ring.release_by_warp(do_at), release_shared(P);
+        await_shared(DS), start_dq(ME);
+        shared.exchange_ring.acquire(slot_of(P + 2));  // the piece takes P's place
+        await_matmuls<0>(), dq.pin(), send_dq();
+      } else {
+        if (!add) shared.v_ring.await(v_at);
+        shared.do_ring.await(do_at), start_product<HEAD_DIM>(s, Rows(dout), Rows(shared.v));
+        shared.q_ring.await(q_at);
+        const Pair delta = terms_of_rows(terms.delta, warp);
+        await_matmuls<0>(), s.pin();
+        shared.do_ring.release_by_warp(do_at);
+        if (last) shared.v_ring.release_by_warp(v_at);
+        await_shared(P);
+        UNROLL for (int i = 0; i < Scores::SIZE; i += 2) {
+          u32& pair = rounded.at[i / 2];
+          if (i % 8 == 0) load_matrices_transposed(transposed_address(&shared.exchange.p, warp) + 2 * i * SLAB_ROW_BYTES, &pair);
+          float p[2];
+          unpack(pair, p[0], p[1]);
+          pair = pack(p[0] * (s.at[i] - delta[Scores::half(i)]), p[1] * (s.at[i + 1] - delta[Scores::half(i)]));
+        }
+        release_shared(P), share();
+
+        if (!add) shared.k_ring.await(k_at);
+        start_dq(ME), start_sums<BLOCK_Q>(sum, q, Rows(shared.exchange.ds), add);
+        await_matmuls<1>(), dq.pin(), send_dq();
+      }
+
+      if (ME + 2 < PIECES) await_shared(DS), start_dq(ME + 2);
+      await_matmuls<0>(), dq.pin(), pin_sum();
+      release_shared(DS), ++steps;
+      if (ME == DS) shared.q_ring.release_by_warp(q_at);
+      if (last) shared.k_ring.release_by_warp(k_at);
+      if (ME + 2 < PIECES) send_dq();
+      if (last) break;
+    }
+
+    // dV and dK leave through the buffers of P and dS, a slab at a time.
+    acquire_tile();
+    UNROLL for (int slab = 0; slab < HEAD_SLABS; ++slab) {
+      if (ME == DS) sum[slab].scale_rows({args.scale, args.scale});
+      rounded.round(sum[slab]);
+      if (slab > 0) await_stores<0>(), meet_warpgroup(ME);
+      store_transposed(&shared.exchange.tile(ME), rounded, warp), publish_to_async_units(), meet_warpgroup(ME);
+      if (warp % 4 == 0) store_slab(ME == P ? args.dv : args.dk, {job.batch, job.head, job.col}, slab, shared_address(&shared.exchange.tile(ME)));
+    }
+    await_stores<0>(), meet_warpgroup(ME);
+  }
+}
+
+extern "C" __global__ __launch_bounds__(384, 1) void v3_backward(const __grid_constant__ Arguments args) {
+  extern __shared__ Shared memory[];
+  take_role<4, 4>(args, memory[0], [&](int warp) {
+    if (warp < 4) consume<P>(args, memory[0], warp);
+    else consume<DS>(args, memory[0], warp);
+  });
+}
