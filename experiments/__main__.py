@@ -9,12 +9,25 @@ import torch
 
 from flashtrio.api import platform
 
-from . import fp8_drift, fp8_emulation, fp8_error, fp8_speed, grid, memory, peak, speedup, store, traffic
+from . import (
+    ablation,
+    costs,
+    fp8_drift,
+    fp8_emulation,
+    fp8_error,
+    fp8_speed,
+    grid,
+    memory,
+    off_grid,
+    peak,
+    speedup,
+    store,
+    traffic,
+)
 
-EXPERIMENTS = {
-    module.EXPERIMENT.name: module.EXPERIMENT
-    for module in (traffic, speedup, memory, grid, peak, fp8_emulation, fp8_error, fp8_drift, fp8_speed)
-}
+OF_16_BITS = (traffic, speedup, memory, grid, peak, ablation, off_grid, costs)
+OF_FP8 = (fp8_emulation, fp8_error, fp8_drift, fp8_speed)
+EXPERIMENTS = {module.EXPERIMENT.name: module.EXPERIMENT for module in (*OF_16_BITS, *OF_FP8)}
 
 
 def obstacle(experiment: store.Experiment) -> str | None:
@@ -42,9 +55,9 @@ def main() -> None:
         if why := obstacle(experiment):
             print(f"{name}: not measured, as {why}. Its figures use the stored results.", file=sys.stderr)
             continue
-        if name == "grid":
-            print("grid: compiling FlexAttention for each shape", file=sys.stderr, flush=True)
-            grid.compile_flex_in_parallel()
+        if experiment.compile_ahead:
+            print(f"{name}: compiling its kernels", file=sys.stderr, flush=True)
+            experiment.compile_ahead()
         store.run(experiment)
         print(f"{name}: done in {time.monotonic() - start:.0f} s", file=sys.stderr, flush=True)
 

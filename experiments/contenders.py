@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from torch.nn.functional import scaled_dot_product_attention
 
 import flashtrio
 from flashtrio.api.fp8 import QuantizedFP8
@@ -33,8 +34,9 @@ def ours(version: Any, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tenso
 
 def sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
     with sdpa_kernel(backend):
+        grouped = q.shape[2] != k.shape[2]
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal).transpose(1, 2)
+        return scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=grouped).transpose(1, 2)
 
 
 @functools.cache
@@ -55,13 +57,17 @@ def flex(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
     return _compiled_flex()(*(x.transpose(1, 2) for x in (q, k, v)), block_mask=blocks).transpose(1, 2)
 
 
-def official_fa3(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
-    """In FP8 if the tensors are."""
+def fa3_function() -> Attend:
     try:
         from flash_attn_interface import flash_attn_func
     except ImportError as error:
         raise UnavailableError("flash_attn_interface cannot be imported") from error
-    return flash_attn_func(q, k, v, causal=causal)
+    return flash_attn_func
+
+
+def official_fa3(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, deterministic: bool = False) -> Tensor:
+    """In FP8 if the tensors are."""
+    return fa3_function()(q, k, v, causal=causal, deterministic=deterministic)
 
 
 def as_e4m3(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:

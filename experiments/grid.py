@@ -9,7 +9,7 @@ import torch
 
 from .contenders import CONTENDERS, flex
 from .race import BACKWARD, FORWARD, prepare, race, random_inputs
-from .store import ON_EVERY_PATH, Experiment, Row
+from .store import V3_SOURCES, Experiment, Row
 
 TOKENS, HIDDEN = 16384, 2048
 CASES = [
@@ -26,7 +26,7 @@ def inputs(head_dim: int, seqlen: int) -> list[torch.Tensor]:
 
 def backward_contenders(head_dim: int) -> list[str]:
     """Head dim 256 is only in the third paper, which has no v1 and no backward at that size."""
-    return ["v2", "fa2", "cudnn", "fa3"] + (["v1", "flex", "standard"] if head_dim < 256 else [])
+    return ["v2", "v3", "fa2", "cudnn", "fa3"] + (["v1", "flex", "standard"] if head_dim < 256 else [])
 
 
 def measure(head_dim: int, causal: bool, seqlen: int) -> list[Row]:
@@ -56,4 +56,4 @@ def _compile_flex(case: Row) -> None:
     torch.cuda.empty_cache()
 
 
-EXPERIMENT = Experiment("grid", CASES, measure, (*ON_EVERY_PATH, "jit", "v1", "v2", "v3", "v3/cuda"))
+EXPERIMENT = Experiment("grid", CASES, measure, (*V3_SOURCES, "v1", "v2"), compile_ahead=compile_flex_in_parallel)

@@ -1,4 +1,4 @@
-"""The ceiling and the headline: a large GEMM, and the forward at 16k, both rested and sustained."""
+"""The ceiling and the headline: a large GEMM, and attention at 16k, both rested and sustained."""
 
 from collections.abc import Mapping
 
@@ -6,11 +6,12 @@ import torch
 
 from . import grid
 from .contenders import CONTENDERS
-from .race import FORWARD, flops, prepare, race
-from .store import ON_EVERY_PATH, Experiment, Row
+from .race import BACKWARD, FORWARD, prepare, race
+from .store import V3_SOURCES, Experiment, Row
 from .timer import rested, sustained
 
 GEMM_SIZE, SEQLEN = 8192, 16384
+BACKWARD_HEAD_DIM = 128
 # Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first pattern found in the card's name applies.
 DATA_SHEET: Mapping[str, float] = {
     "H100 PCIe": 756,
@@ -27,7 +28,8 @@ def data_sheet_tflops(card: str) -> float:
 
 
 def measure(head_dim: int) -> list[Row]:
-    a, b = torch.randn(2, GEMM_SIZE, GEMM_SIZE, dtype=torch.bfloat16, device="cuda")
+    tensors = grid.inputs(head_dim, SEQLEN)
+    a, b = torch.randn(2, GEMM_SIZE, GEMM_SIZE, dtype=torch.bfloat16, device=tensors[0].device)
     torch.testing.assert_close((a @ b)[-1].double(), a[-1].double() @ b.double(), rtol=0.01, atol=0.5)
     work = 2 * GEMM_SIZE**3 / 1e9
     rates = {
@@ -35,14 +37,15 @@ def measure(head_dim: int) -> list[Row]:
         "sustained_tflops": work / sustained(lambda: a @ b),
     }
 
-    tensors = grid.inputs(head_dim, SEQLEN)
     rows = race({name: CONTENDERS[name] for name in ("v2", "v3", "cudnn", "fa3")}, FORWARD, tensors)
+    if head_dim == BACKWARD_HEAD_DIM:
+        rows += race({name: CONTENDERS[name] for name in ("v3", "cudnn", "fa3")}, BACKWARD, tensors)
     for row in rows:
         if row["outcome"] == "ok":
-            ms = sustained(prepare(CONTENDERS[row["impl"]], FORWARD, tensors))
-            row["sustained_tflops"] = flops(tensors[0]) / ms / 1e9
+            ms = sustained(prepare(CONTENDERS[row["impl"]], row["pass"], tensors))
+            row["sustained_tflops"] = row["tflops"] * row["ms"] / ms
     return [*rows, {"pass": FORWARD, "impl": "gemm", "outcome": "ok"} | rates]
 
 
 CASES = [{"head_dim": head_dim} for head_dim in (64, 128, 256)]
-EXPERIMENT = Experiment("peak", CASES, measure, (*ON_EVERY_PATH, "jit", "v2", "v3", "v3/cuda"))
+EXPERIMENT = Experiment("peak", CASES, measure, (*V3_SOURCES, "v2"))

@@ -13,21 +13,25 @@ from .contenders import RIVALS, Attend, UnavailableError
 from .store import Row
 from .timer import Call, rested
 
+DEVICE = "cuda"
 CHECKED_ROWS = 2048
 TOLERANCE = 0.02  # relative; bfloat16 rounding gives under 0.01, and a wrong kernel about 1
 FORWARD, BACKWARD, BOTH = "forward", "backward", "both"
 WORK = {FORWARD: 1.0, BACKWARD: 2.5, BOTH: 3.5}  # the papers' convention, in units of the forward's FLOPs
 
 
-def random_inputs(batch: int, seqlen: int, heads: int, head_dim: int, dtype: torch.dtype) -> list[Tensor]:
+def random_inputs(
+    batch: int, seqlen: int, heads: int, head_dim: int, dtype: torch.dtype, kv_heads: int | None = None
+) -> list[Tensor]:
     """q, k, v and the incoming gradient."""
-    return [torch.randn(batch, seqlen, heads, head_dim, dtype=dtype, device="cuda") for _ in range(4)]
+    counts = heads, kv_heads or heads, kv_heads or heads, heads
+    return [torch.randn(batch, seqlen, count, head_dim, dtype=dtype, device=DEVICE) for count in counts]
 
 
 def padding_mask(batch: int, seqlen: int) -> Tensor:
     """As in the first paper: each sequence loses up to 20 keys at its end."""
-    lengths = torch.randint(seqlen - 20, seqlen + 1, (batch, 1, 1, 1), device="cuda")
-    return torch.arange(seqlen, device="cuda") < lengths
+    lengths = torch.randint(seqlen - 20, seqlen + 1, (batch, 1, 1, 1), device=DEVICE)
+    return torch.arange(seqlen, device=DEVICE) < lengths
 
 
 def flops(q: Tensor, causal: bool = False) -> float:
@@ -46,8 +50,16 @@ def prepare(attend: Attend, direction: str, tensors: list[Tensor], **options: An
 
 
 def checker(direction: str, tensors: list[Tensor], **options: Any) -> Callable[[str, Any], None]:
-    """A check of the last head of the last sequence against float64, a band of queries at a time."""
-    q, k, v, dout = (x[-1:, :, -1:].double() for x in tensors)
+    """A check of the last sequence's last head of K and V, and of the query heads that read it, against float64.
+
+    The reference is computed a band of queries at a time.
+    """
+    kv_heads = tensors[1].shape[2]
+
+    def last_group(x: Tensor) -> Tensor:
+        return x[-1:, :, -(x.shape[2] // kv_heads) :]
+
+    q, k, v, dout = (last_group(x).double() for x in tensors)
     leaves = [x.requires_grad_(direction != FORWARD) for x in (q, k, v)]
     mask, causal, outs = options.get("mask"), options.get("causal", False), []
     for row in range(0, q.shape[1], CHECKED_ROWS):
@@ -63,7 +75,7 @@ def checker(direction: str, tensors: list[Tensor], **options: Any) -> Callable[[
 
     def check(name: str, results: Any) -> None:
         for got, want in zip(results, expected, strict=True):
-            error = ((got[-1:, :, -1:] - want).norm() / want.norm()).item()
+            error = ((last_group(got) - want).norm() / want.norm()).item()
             if not abs(error - noise) < TOLERANCE + 0.3 * noise:
                 raise ArithmeticError(
                     f"{name} ({direction}) is wrong: relative error {error:.3g}, expected {noise:.3g}"

@@ -25,8 +25,10 @@ SEED = 0
 HERE = Path(__file__).parent
 RESULTS, SCRATCH = HERE / "results", HERE / "scratch"
 LIBRARY = Path(flashtrio.__file__).parent
-ON_EVERY_PATH = ("api/ops.py", "layout.py", "reference.py", "scoring.py", "tiles")  # what decides any GPU time
-FP8_SOURCES = (*ON_EVERY_PATH, "api/fp8_ops.py", "jit", "v3", "v3/cuda", "v3/fp8", "v3/fp8/cuda")
+ON_EVERY_PATH = ("api/ops.py", "api/passes.py", "layout.py", "reference.py", "scoring.py", "tiles")  # of any GPU time
+V3_FORWARD_SOURCES = (*ON_EVERY_PATH, "jit", "v3", "v3/cuda")
+V3_SOURCES = (*V3_FORWARD_SOURCES, "v3/backward", "v3/backward/cuda")
+FP8_SOURCES = (*V3_FORWARD_SOURCES, "api/fp8_ops.py", "v3/fp8", "v3/fp8/cuda")
 DEFAULT_GPU = "h100-80gb-hbm3"
 
 Row = dict[str, Any]
@@ -39,6 +41,7 @@ class Experiment:
     measure: Callable[..., list[Row]]  # takes one case as keywords
     sources: tuple[str, ...]  # the files and folders of flashtrio that it runs; a folder's subfolders do not count
     needs: Literal["cpu", "ampere", "hopper"] = "ampere"  # "ampere" is any GPU from Ampere on
+    compile_ahead: Callable[[], None] | None = None  # on many cores, what `measure` would compile one by one
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,7 @@ def folder_name(card: str) -> str:
 
 
 def source_hash(sources: Sequence[str]) -> str:
-    paths = [path for source in sources for path in (LIBRARY / source, *(LIBRARY / source).glob("*"))]
+    paths = {path for source in sources for path in (LIBRARY / source, *(LIBRARY / source).glob("*"))}
     digest = hashlib.sha256()
     for path in sorted(path for path in paths if path.suffix in (".py", ".cu", ".cuh")):
         digest.update(path.relative_to(LIBRARY).as_posix().encode() + path.read_text(encoding="utf-8").encode())

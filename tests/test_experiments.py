@@ -1,18 +1,21 @@
 """The logic of the experiments, and the notebooks under papermill."""
 
+import itertools
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
 import pytest
 import torch
+from backends import DEVICE, GPU, needs_hopper, needs_model
 
 from experiments import __main__ as command
-from experiments import counters, fp8_emulation, race, store
+from experiments import ablation, costs, counters, fp8_emulation, off_grid, peak, race, store
 from experiments.claims import Claim, Finding, load_claims
-from experiments.contenders import UnavailableError
+from experiments.contenders import CONTENDERS, UnavailableError
 from experiments.findings import findings, wins_from
 from experiments.scoreboard import fp8_pays_from, fp8_standings, markdown
 from flashtrio.api import platform
@@ -59,14 +62,15 @@ def test_a_machine_measures_what_it_can_and_names_the_rest(monkeypatch, capsys, 
     monkeypatch.setattr(platform, "capability", lambda _: capability)
     monkeypatch.setattr(platform, "is_hopper", lambda _: capability == (9, 0))
     monkeypatch.setattr(platform, "nvrtc_fault", lambda: nvrtc_fault)
-    monkeypatch.setattr(command.grid, "compile_flex_in_parallel", lambda: None)
+    quick = {name: replace(experiment, compile_ahead=None) for name, experiment in command.EXPERIMENTS.items()}
+    monkeypatch.setattr(command, "EXPERIMENTS", quick)
     monkeypatch.setattr(store, "run", ran.append)
     monkeypatch.setattr(sys, "argv", ["experiments"])
     command.main()
-    said = capsys.readouterr().err
+    said = "\n" + capsys.readouterr().err
     assert {experiment.needs for experiment in ran} == measured
     for name, experiment in command.EXPERIMENTS.items():
-        assert (experiment in ran) == (experiment.needs in measured) != (f"{name}: not measured" in said)
+        assert (experiment in ran) == (experiment.needs in measured) != (f"\n{name}: not measured" in said)
 
 
 @pytest.mark.parametrize(
@@ -108,6 +112,79 @@ def test_what_cannot_run_is_recorded(untimed, error, outcome):
         raise error
 
     assert race.race({"x": failing}, race.FORWARD, untimed) == [{"pass": "forward", "impl": "x", "outcome": outcome}]
+
+
+@pytest.mark.parametrize("kv_heads", [1, 2])
+def test_grouped_heads_are_checked_over_the_whole_group(untimed, kv_heads):
+    def first_of_each_group_learns_nothing(q, k, v):
+        k, v = (x.repeat_interleave(4 // kv_heads, 2) for x in (k, v))
+        learns = (torch.arange(4) % (4 // kv_heads) > 0)[:, None]
+        return standard_attention(q, k.where(learns, k.detach()), v.where(learns, v.detach()))
+
+    tensors = [torch.randn(2, 100, heads, 64) for heads in (4, kv_heads, kv_heads, 4)]
+    assert race.race({"fa2": CONTENDERS["fa2"]}, race.BACKWARD, tensors, causal=True)[0]["outcome"] == "ok"
+    with pytest.raises(ArithmeticError, match=r"lazy .* is wrong"):
+        race.race({"lazy": first_of_each_group_learns_nothing}, race.BACKWARD, tensors)
+
+
+@pytest.fixture
+def stand_ins(monkeypatch, untimed):
+    """Standard attention on the CPU under each contender's name. The list gathers who was called, and how."""
+    calls = []
+
+    def attend(name, q, k, v, causal=False, deterministic=False):
+        calls.append((name, deterministic))
+        return standard_attention(q.float(), k.float(), v.float(), causal=causal)
+
+    monkeypatch.setattr(race, "DEVICE", "cpu")
+    for name in CONTENDERS:
+        monkeypatch.setitem(CONTENDERS, name, partial(attend, name))
+    return calls
+
+
+@pytest.mark.parametrize("case", off_grid.CASES, ids=lambda case: case["case"])
+def test_off_the_grid_only_equal_work_is_compared(stand_ins, case):
+    rows = off_grid.measure(**case | {"batch": 1, "seqlen": 50})
+    timed = {row["impl"] for row in rows if row["outcome"] == "ok"}
+    assert ("fa3" in timed) == (case["head_dim"] in (64, 128, 256))
+    assert ("cudnn" in timed) != case["deterministic"]
+    assert set(stand_ins) == {(name, case["deterministic"]) for name in timed}
+    assert {row["impl"] for row in rows if row["outcome"].startswith("skipped: ")} == {"v3", "cudnn", "fa3"} - timed
+
+
+def test_a_sustained_backward_counts_the_backwards_flops(monkeypatch, stand_ins, untimed):
+    monkeypatch.setattr(peak, "GEMM_SIZE", 64)
+    monkeypatch.setattr(peak.grid, "inputs", lambda *_: untimed)
+    monkeypatch.setattr(peak, "rested", race.rested)
+    monkeypatch.setattr(peak, "sustained", lambda _: 2.0)
+    rates = {(row["pass"], row["impl"]): row["sustained_tflops"] for row in peak.measure(peak.BACKWARD_HEAD_DIM)}
+    assert rates["backward", "v3"] == pytest.approx(2.5 * race.flops(untimed[0]) / 2e9)
+    assert rates["forward", "v3"] == pytest.approx(race.flops(untimed[0]) / 2e9)
+
+
+@(needs_hopper if GPU else needs_model)
+@pytest.mark.usefixtures("hopper")
+def test_every_kernel_of_the_ablation_is_right_and_has_its_own_switches(monkeypatch, untimed):
+    monkeypatch.setattr(race, "DEVICE", DEVICE)
+    rows = ablation.measure(batch=1, seqlen=300, heads=1, head_dim=128)
+    assert [row["outcome"] for row in rows] == 6 * ["ok"]
+    assert len({ablation.tiles_with(switches, 128, 300) for switches in ablation.VARIANTS.values()}) == 6
+
+
+def test_host_time_is_per_call(monkeypatch):
+    ticks = itertools.count()
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(costs.time, "perf_counter", lambda: next(ticks) * 1e-6)
+    assert costs.host_microseconds({"x": lambda: next(ticks)}) == {"x": pytest.approx(1, rel=0.01)}
+
+
+def test_compile_times_cover_every_kernel_of_both_passes(monkeypatch):
+    compiler = pytest.importorskip("flashtrio.jit.compiler")
+    options = []
+    monkeypatch.setattr(compiler, "compile_program", lambda _: options.append(compiler.OPTIONS[-1]))
+    assert [row["pass"] for row in costs.measure("compile")] == ["forward", "backward"]
+    assert options == 4 * ["--no-cache"]
+    assert "--no-cache" not in compiler.OPTIONS
 
 
 def test_counters_are_summed_for_each_call():
