@@ -8,40 +8,15 @@ time, registers, fences or what ptxas does, and so does not replace a run on the
 import contextlib
 import ctypes
 import functools
-import hashlib
-import os
 import struct
-import subprocess
-import tempfile
-from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import torch
 
-from .translate import to_cpp
+from .build import library_of
 
-HERE = Path(__file__).parent
-BUILT = HERE.parents[1] / "build/hopper_model"
 PROCESSORS = 2  # few, so that each block takes several jobs
-ENTRY = """
-extern "C" const char* launch(unsigned blocks, unsigned threads, unsigned shared, const char* packed, unsigned size) {{
-  alignas(1024) static char memory[227 * 1024];
-  if (shared > sizeof(memory)) return "too much shared memory";
-  return launch_blocks({name}, memory, blocks, threads, shared, packed, size);
-}}
-"""
-FLAGS = [
-    "-std=c++20",
-    "-O2",
-    "-ftree-vectorize",
-    "-fno-strict-aliasing",
-    "-fno-gnu-unique",
-    "-w",
-    "-Wno-psabi",
-    "-shared",
-    "-fPIC",
-]
 
 
 class Kernel:
@@ -49,16 +24,7 @@ class Kernel:
 
     def __init__(self, program, name, threads, shared_bytes):
         self.name, self.threads, self.shared_bytes = name, threads, shared_bytes
-        BUILT.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=BUILT) as folder:
-            source = '#include "cuda.h"\n' + to_cpp(program, Path(folder)) + ENTRY.format(name=name)
-            identity = repr([source, FLAGS, *(path.read_text() for path in sorted(HERE.glob("*.h")))])
-            library = BUILT / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.so"
-            if not library.exists():
-                command = ["g++", *FLAGS, "-iquote", HERE, "-xc++", "-", "-o", f"{folder}/built.so"]
-                subprocess.run(command, input=source, text=True, check=True)
-                os.replace(f"{folder}/built.so", library)
-        self._launch = ctypes.CDLL(str(library)).launch
+        self._launch = ctypes.CDLL(str(library_of(program, name))).launch
         self._launch.restype = ctypes.c_char_p
 
     def launch(self, blocks, argument, stream):

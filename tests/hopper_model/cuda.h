@@ -1,8 +1,28 @@
-// CUDA's built-in types and functions, and the launch.
+// All that a kernel sees: CUDA's built-in types and functions, and declarations of what runtime.cc holds.
 #pragma once
+#include <cstring>
 #include <utility>
 
-#include "ptx.h"
+#include "numbers.h"
+
+struct Index { unsigned x; };
+extern Index threadIdx, blockIdx, gridDim;
+
+namespace model {
+extern char* shared_base;
+uint64_t shuffle(uint64_t value, unsigned source);
+const char* launch(void (*kernel)(), unsigned blocks, unsigned threads, unsigned shared_bytes);
+}  // namespace model
+
+#ifndef RUNTIME
+namespace ptx {
+using model::Format;
+using u32 = uint32_t;
+using Words = std::initializer_list<const void*>;
+extern u32 _;
+#include "instructions.h"  // build.py lists them from ptx.h
+}  // namespace ptx
+#endif
 
 struct alignas(8) uint2 { unsigned x, y; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
@@ -24,49 +44,25 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choice) {
   return bytes;
 }
 inline unsigned atomicInc(unsigned* counter, unsigned last) { return std::exchange(*counter, *counter >= last ? 0 : *counter + 1); }
-inline size_t __cvta_generic_to_shared(const void* pointer) {
-  return static_cast<const char*>(pointer) - model::shared_base + model::SHARED_START;
-}
+size_t __cvta_generic_to_shared(const void* pointer);
 
 template <class T> T __shfl_sync(unsigned, T value, int source) {
-  struct { T sent, received; int source; } mine{value, {}, source};
-  model::across_warp(mine, [](auto& lanes) { for (auto lane : lanes) lane->received = lanes[lane->source]->sent; });
-  return mine.received;
+  uint64_t bits = 0;
+  std::memcpy(&bits, &value, sizeof(T)), bits = model::shuffle(bits, source), std::memcpy(&value, &bits, sizeof(T));
+  return value;
 }
-template <class T> T __shfl_xor_sync(unsigned mask, T value, int bits) { return __shfl_sync(mask, value, model::lane() ^ bits); }
-inline bool __any_sync(unsigned, bool holds) {
-  model::across_warp(holds, [](auto& lanes) {
-    const bool any = std::any_of(lanes, lanes + 32, [](bool* lane) { return *lane; });
-    for (bool* lane : lanes) *lane = any;
-  });
-  return holds;
-}
-inline void __syncwarp() { __shfl_sync(~0u, 0, 0); }
-inline void __syncthreads() { ptx::bar_sync(0, model::threads.size()); }
-inline bool __syncthreads_or(bool holds) {
-  static bool any;
-  any = false, __syncthreads(), any |= holds, __syncthreads();
-  holds = any, __syncthreads();
-  return holds;
-}
+template <class T> T __shfl_xor_sync(unsigned mask, T value, int bits) { return __shfl_sync(mask, value, threadIdx.x % 32 ^ bits); }
+bool __any_sync(unsigned, bool holds);
+inline void __syncwarp() { model::shuffle(0, 0); }
+void __syncthreads();
+bool __syncthreads_or(bool holds);
 
-// Runs the blocks one after another. Returns what went wrong, if anything did.
 template <class Arguments>
-const char* launch_blocks(void (*kernel)(Arguments), void* memory, unsigned blocks, unsigned threads, unsigned shared_bytes,
-                          const char* packed, unsigned packed_bytes) {
+const char* launch_with(void (*kernel)(Arguments), unsigned blocks, unsigned threads, unsigned shared_bytes, const char* packed,
+                        unsigned packed_bytes) {
   if (packed_bytes != sizeof(Arguments)) return "the host packs another size of Arguments";
   static Arguments arguments;
   static auto entry = kernel;
   std::memcpy(&arguments, packed, packed_bytes);
-  model::shared_base = static_cast<char*>(memory), model::shared_size = shared_bytes, model::fault.clear();
-  gridDim.x = blocks;
-  for (blockIdx.x = 0; blockIdx.x < blocks && model::fault.empty(); ++blockIdx.x) {
-    std::memset(memory, 0xff, shared_bytes);
-    model::mbarriers.clear(), model::stores.assign(threads, {}), model::matmuls.assign(threads, {});
-    model::run_block(threads, [] {
-      entry(arguments);
-      model::require(model::stores[threadIdx.x].all_but(0).empty(), "it ended before its stores had left");
-    });
-  }
-  return model::fault.c_str();
+  return model::launch([] { entry(arguments); }, blocks, threads, shared_bytes);
 }

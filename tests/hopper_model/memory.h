@@ -1,5 +1,6 @@
 // Shared memory, its barriers, and TMA.
 #pragma once
+#include <list>
 #include <map>
 
 #include "threads.h"
@@ -7,7 +8,6 @@
 namespace model {
 
 constexpr uint32_t SHARED_START = 1024;  // the driver keeps the first kilobyte
-inline char* shared_base;
 inline uint32_t shared_size;
 
 inline char* shared(uint32_t address, uint32_t size) {
@@ -65,12 +65,12 @@ inline void start_load(uint32_t address, const TensorMap& map, const int (&corne
 // A thread's asynchronous work, in the groups that it committed. Each piece happens only when it is waited for.
 template <class Piece> struct Groups {
   std::vector<Piece> open;
-  std::deque<std::vector<Piece>> committed;
+  std::list<std::vector<Piece>> committed;
 
   void commit() { committed.push_back(std::move(open)), open.clear(); }
   std::vector<Piece> all_but(size_t latest) {
     std::vector<Piece> due;
-    for (; committed.size() > latest; committed.pop_front()) due.insert(due.end(), committed[0].begin(), committed[0].end());
+    for (; committed.size() > latest; committed.pop_front()) due.insert(due.end(), committed.front().begin(), committed.front().end());
     return due;
   }
 };
