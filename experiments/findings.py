@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from . import fp8_error, fp8_speed, grid, memory, speedup, store, traffic
+from . import ablation, fp8_error, fp8_speed, grid, memory, speedup, store, traffic
 from .claims import Finding
 from .peak import data_sheet_tflops
 from .race import BACKWARD, BOTH, FORWARD, WORK
@@ -30,6 +30,12 @@ def fp8_rates(table: pd.DataFrame) -> pd.DataFrame:
     return by_impl(table, ["head_dim", "causal", "seqlen"], "tflops")
 
 
+def ablation_gains(table: pd.DataFrame) -> pd.Series:
+    """How many times faster than each variant of `ablation` the whole kernel is."""
+    rates = table.set_index("impl").tflops
+    return rates["all three"] / rates
+
+
 def wins_from(gain: pd.Series) -> int | None:
     """The length from which a gain, indexed by length, stays above 1. None if it ends at or below 1."""
     wins = gain.sort_index(ascending=False).gt(1).cummin()
@@ -52,7 +58,7 @@ def typical(ratios: pd.Series, card: str) -> Finding:
 
 
 def findings(gpu: str | None = None) -> dict[str, Finding]:
-    return _first_paper(gpu) | _on_the_grid(gpu) | _fp8(gpu)
+    return _first_paper(gpu) | _on_the_grid(gpu) | _ablation(gpu) | _fp8(gpu)
 
 
 def _first_paper(gpu: str | None) -> dict[str, Finding]:
@@ -76,6 +82,7 @@ def _on_the_grid(gpu: str | None) -> dict[str, Finding]:
     forward = grid_rates(measured.table, FORWARD)
     # The second paper stops at head dim 128.
     fwd, bwd, both = (grid_rates(measured.table, direction).query("head_dim <= 128") for direction in WORK)
+    figure_6 = bwd.xs(False, level="causal")  # the cells in which the third paper shows its backward
     busy = both.query(f"batch * heads >= {measured.record['sms']}")
     causal, full = (fwd.v2.xs(flag, level="causal") for flag in (True, False))
     return {
@@ -93,7 +100,16 @@ def _on_the_grid(gpu: str | None) -> dict[str, Finding]:
         "v3-over-fa2": typical(forward.v3 / forward.fa2, card),
         "v3-over-standard": typical(forward.v3 / forward.standard, card),
         "v3-over-cudnn": typical(forward.query("seqlen >= 1024").eval("v3 / cudnn"), card),
+        "v3-backward": typical(figure_6.v3 / figure_6.fa2, card),
+        "v3-backward-over-cudnn": typical(figure_6.v3 / figure_6.cudnn, card),
     }
+
+
+def _ablation(gpu: str | None) -> dict[str, Finding]:
+    """The paper claims a gain from each switch, so the smaller gain is judged."""
+    measured = store.load(ablation.EXPERIMENT, gpu)
+    gains = ablation_gains(measured.table)[["no overlap", "no warp specialisation"]]
+    return {"v3-ablation": Finding(gains.min(skipna=False), measured.card)}
 
 
 def _fp8(gpu: str | None) -> dict[str, Finding]:

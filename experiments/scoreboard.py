@@ -1,5 +1,6 @@
 """The tables that the README and docs/fp8.md show: every claim with its verdict, and the library against its rivals."""
 
+import itertools
 import re
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import pandas as pd
 
 from . import fp8_speed, grid, peak, store
 from .claims import Claim, Finding, load_claims
-from .findings import by_impl, findings, fp8_rates, grid_rates, typical, wins_from
+from .findings import findings, fp8_rates, grid_rates, typical, wins_from
 from .race import BACKWARD, FORWARD
 
 NAMES = {
@@ -56,23 +57,29 @@ def _shown(finding: Finding, unit: str) -> str:
 
 
 def standings(gpu: str | None = None) -> pd.DataFrame:
-    """Our speed over each rival's on the grid: the geometric mean, and the worst and best cell."""
+    """Our speed over each rival's on the grid: the geometric mean, and the worst and best cell.
+
+    The last column takes the faster of cuDNN and FA3 in each cell, and so needs both.
+    """
     measured, rows = store.load(grid.EXPERIMENT, gpu), []
-    for ours, direction in (("v3", FORWARD), ("v2", FORWARD), ("v2", BACKWARD)):
+    for ours, direction in itertools.product(("v3", "v2"), (FORWARD, BACKWARD)):
         rates = grid_rates(measured.table, direction)
-        gains = {NAMES[rival]: typical(rates[ours] / rates[rival], measured.card) for rival in ("fa2", "cudnn", "fa3")}
+        rivals = {NAMES[rival]: rates[rival] for rival in ("fa2", "cudnn", "fa3")}
+        rivals["the better of cuDNN and FA3"] = rates[["cudnn", "fa3"]].max(axis="columns", skipna=False)
+        gains = {name: typical(rates[ours] / rival, measured.card) for name, rival in rivals.items()}
         cells = {f"over {name}": _shown(gain, "x") for name, gain in gains.items()}
         rows.append({"kernel": f"{ours} {direction}"} | cells)
     return pd.DataFrame(rows)
 
 
 def peak_rates(gpu: str | None = None) -> pd.DataFrame:
-    """TFLOP/s of the forward at N 16k without a mask, as "rested / sustained"."""
+    """TFLOP/s at N 16k without a mask, as "rested / sustained". A dash was not asked to run."""
     table = store.load(peak.EXPERIMENT, gpu).table
-    rested, sustained = (by_impl(table, ["head_dim"], column) for column in ("tflops", "sustained_tflops"))
-    cells = (rested.map("{:.0f} / ".format) + sustained.map("{:.0f}".format)).where(rested.notna(), "not run")
-    cells = cells[["v3", "fa3", "cudnn", "v2", "gemm"]].rename(columns=NAMES)
-    return cells.rename_axis(index="head dim", columns=None).reset_index()
+    text = table.tflops.map("{:.0f} / ".format) + table.sustained_tflops.map("{:.0f}".format)
+    table = table.assign(text=text.where(table.outcome == "ok", "not run"))
+    cells = table.pivot(index=["pass", "head_dim"], columns="impl", values="text").sort_index(ascending=[False, True])
+    cells = cells[["v3", "fa3", "cudnn", "v2", "gemm"]].fillna("-").rename(columns=NAMES)
+    return cells.rename_axis(index=["pass", "head dim"], columns=None).reset_index()
 
 
 def fp8_standings(gpu: str | None = None) -> pd.DataFrame:

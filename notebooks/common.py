@@ -38,10 +38,10 @@ sns.set_theme(style="whitegrid", rc={"figure.dpi": 100, "figure.constrained_layo
 
 
 def excerpt(path: str, first: str, last: str) -> Markdown:
-    """The lines of a library file, from the one that holds `first` to the next that holds `last`."""
+    """The lines of a library file, from the one that holds `first` to the next in which `last` ends."""
     text = (ROOT / "src/flashtrio" / path).read_text(encoding="utf-8")
     start = text.rindex("\n", 0, text.index(first)) + 1
-    lines = text[start : text.index("\n", text.index(last, start))]
+    lines = text[start : text.index("\n", text.index(last, start) + len(last.rstrip("\n")))]
     language = "python" if path.endswith(".py") else "cpp"
     return Markdown(f"`src/flashtrio/{path}`\n```{language}\n{textwrap.dedent(lines)}\n```")
 
@@ -61,6 +61,17 @@ def _cell(value: object) -> str:
 
 def verdicts(gpu: str | None, *ids: str) -> Markdown:
     return shown(scoreboard(gpu).set_index("id").loc[list(ids)].replace("", None))
+
+
+def refusals(table: pd.DataFrame) -> list[Markdown]:
+    """Why each contender that has no result in some row has none."""
+    reasons = table.query("outcome != 'ok'")[["impl", "outcome"]].drop_duplicates()
+    return [Markdown(f"{NAMES.get(impl, impl)}: {why}") for impl, why in reasons.to_numpy()]
+
+
+def legend_below(figure: Figure, axes: Axes) -> None:
+    handles, labels = axes.get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", ncols=len(labels), frameon=False)
 
 
 def length_axis(axes: Axes, lengths: list[int], label: str = "sequence length (tokens)") -> None:

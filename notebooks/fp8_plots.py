@@ -2,8 +2,7 @@
 
 import matplotlib.pyplot as plt
 import pandas as pd
-from common import COLOURS, NAMES, PAPER, grid_bars, length_axis, short
-from matplotlib.axes import Axes
+from common import COLOURS, NAMES, PAPER, grid_bars, legend_below, length_axis, short
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
@@ -41,7 +40,7 @@ def table_3(rmse: pd.DataFrame) -> Figure:
         axes.ticklabel_format(axis="x", scilimits=(0, 0), useMathText=True)
         axes.grid(axis="y", visible=False)
         axes.invert_yaxis()
-    _legend(figure, panels[0])
+    legend_below(figure, panels[0])
     return figure
 
 
@@ -86,7 +85,7 @@ def drift(table: pd.DataFrame) -> Figure:
             axes.set(yscale="log", title=f"d {head_dim}: mean {title}", ylabel="relative error (%)")
             axes.yaxis.set(major_formatter="{x:g}", minor_locator=NullLocator())
             axes.label_outer()
-    _legend(figure, panels[0, 0])
+    legend_below(figure, panels[0, 0])
     return figure
 
 
@@ -96,8 +95,3 @@ def speed(table: pd.DataFrame, marks: dict) -> Figure:
     names = {impl: f"{NAMES[impl]}\nerror {errors[impl]:.1%}" for impl in RACED}
     names["v3"] = names["v3"].replace("\n", ", bfloat16\n")
     return grid_bars(fp8_rates(table), RACED, marks, "the paper's FP8 bar (H100)", names)
-
-
-def _legend(figure: Figure, axes: Axes) -> None:
-    handles, labels = axes.get_legend_handles_labels()
-    figure.legend(handles, labels, loc="outside lower center", ncols=len(labels), frameon=False)

@@ -17,7 +17,7 @@ from experiments import ablation, costs, counters, fp8_emulation, off_grid, peak
 from experiments.claims import Claim, Finding, load_claims
 from experiments.contenders import CONTENDERS, UnavailableError
 from experiments.findings import findings, wins_from
-from experiments.scoreboard import fp8_pays_from, fp8_standings, markdown
+from experiments.scoreboard import fp8_pays_from, fp8_standings, markdown, peak_rates, standings
 from flashtrio.api import platform
 from flashtrio.reference import standard_attention
 
@@ -86,6 +86,30 @@ def test_fp8_standings_do_without_the_official_fa3(monkeypatch):
     measured.table.loc[measured.table.impl == "fa3 fp8", "tflops"] = None
     monkeypatch.setattr(store, "load", lambda *_: measured)
     assert fp8_standings().ours.eq("not run").tolist() == [True, True, False, False]
+
+
+def loading(monkeypatch, rows):
+    measured = store.Measured(pd.DataFrame(rows), {"card": "H100"}, stale=False)
+    monkeypatch.setattr(store, "load", lambda *_: measured)
+
+
+@pytest.mark.parametrize(("fa3", "shown"), [([1, 8], "1.00x (0.50-2.00)"), ([None, None], "not run")])
+def test_the_better_rival_is_chosen_in_each_cell_and_takes_both(monkeypatch, fa3, shown):
+    rates = {"v2": [1, 1], "v3": [4, 4], "fa2": [1, 1], "cudnn": [2, 2], "fa3": fa3}
+    shape = {"head_dim": 64, "causal": False, "batch": 1, "heads": 1}
+    cells = itertools.product(("forward", "backward"), rates, range(2))
+    loading(
+        monkeypatch, [shape | {"pass": p, "impl": impl, "seqlen": n, "tflops": rates[impl][n]} for p, impl, n in cells]
+    )
+    assert standings().set_index("kernel").iloc[:, -1]["v3 backward"] == shown
+
+
+def test_peak_rates_tell_what_could_not_run_from_what_was_not_asked_to(monkeypatch):
+    ran = {"head_dim": 128, "outcome": "ok", "tflops": 2, "sustained_tflops": 1}
+    rows = [ran | {"pass": "forward", "impl": impl} for impl in ("v2", "v3", "cudnn", "fa3", "gemm")]
+    rows += [ran | {"pass": "backward", "impl": impl} for impl in ("v3", "cudnn")]
+    loading(monkeypatch, [*rows, {"head_dim": 128, "pass": "backward", "impl": "fa3", "outcome": "skipped: why"}])
+    assert peak_rates().iloc[-1].tolist() == ["backward", 128, "2 / 1", "not run", "2 / 1", "-", "-"]
 
 
 @pytest.fixture
