@@ -33,11 +33,12 @@ needs_model = pytest.mark.skipif(
     or not (os.environ.get("CI") or (sys.platform == "linux" and shutil.which("g++") and installed("cuda.bindings"))),
     reason="the model of Hopper runs where there is no GPU, and needs Linux, g++ and cuda-bindings",
 )
+runs_v3 = needs_hopper if GPU else needs_model
 
 PORTABLE = pytest.param("portable", id="portable")
 V1 = pytest.param(1, id="v1", marks=runs_triton)
 V2 = pytest.param(2, id="v2", marks=runs_triton)
-V3 = pytest.param(3, id="v3", marks=needs_hopper)
+V3 = pytest.param(3, id="v3", marks=runs_v3)  # conftest.py brings the model
 
 every_version = pytest.mark.parametrize("version", [PORTABLE, V1, V2, V3])
 general_versions = pytest.mark.parametrize("version", [PORTABLE, V1, V2])  # any head dim, mask and dropout

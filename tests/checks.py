@@ -73,17 +73,32 @@ def next_dropout_choice(q, k, dropout_p):
     return kept(scoring, q.shape[0], q.shape[2], range(q.shape[1]), range(k.shape[1]))
 
 
-def check(version, q, k, v, *, through_lse=False, **options):
+def assert_lse_is_close(got, exact):
+    assert got.dtype == torch.float32
+    torch.testing.assert_close(got.double(), exact, rtol=1e-5, atol=1e-4, equal_nan=True)
+
+
+def check_forward(version, q, k, v, **options):
+    """Hold the output and the LSE to the rule, and return them."""
+    with fresh_memory_is_nan():
+        out, lse = flashtrio.attention(q, k, v, return_lse=True, version=version, **options)
+    exact, exact_lse = exact_attention(q, k, v, return_lse=True, **options)
+    assert_within_rule("out", out, standard_attention(q, k, v, **options), exact)
+    assert_lse_is_close(lse, exact_lse)
+    return out, lse
+
+
+def check(version, q, k, v, *, through_lse=False, deterministic=False, **options):
     """Hold the output, the LSE and the gradients to the rule. Returns ours, and the exact ones."""
     dout = torch.randn(*q.shape[:3], v.shape[3], device=q.device).to(q.dtype)
     dlse = torch.randn_like(dout[..., 0]).transpose(1, 2) if through_lse else None
     keep = next_dropout_choice(q, k, options["dropout_p"]) if options.get("dropout_p") else None
+    attend = partial(flashtrio.attention, deterministic=deterministic, version=version, **options)
     with fresh_memory_is_nan():
-        got = everything(partial(flashtrio.attention, version=version, **options), q, k, v, dout, dlse)
+        got = everything(attend, q, k, v, dout, dlse)
     standard = everything(partial(standard_attention, keep=keep, **options), q, k, v, dout, dlse)
     exact = everything(partial(exact_attention, keep=keep, **options), q.double(), k.double(), v.double(), dout, dlse)
     for name in ("out", "dq", "dk", "dv"):
         assert_within_rule(name, got[name], standard[name], exact[name])
-    assert got["lse"].dtype == torch.float32
-    torch.testing.assert_close(got["lse"].double(), exact["lse"], rtol=1e-5, atol=1e-4, equal_nan=True)
+    assert_lse_is_close(got["lse"], exact["lse"])
     return got, exact

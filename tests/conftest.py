@@ -1,9 +1,11 @@
 """Without a GPU, v1 and v2 run in Triton's interpreter. That must be chosen before Triton is imported."""
 
+import contextlib
 import os
 
 import pytest
 import torch
+from hopper_model import as_hopper
 
 GPU = torch.cuda.is_available()
 if not GPU:
@@ -28,7 +30,19 @@ def seeded():
 
 @pytest.fixture
 def hopper():
-    from fp8 import card_or_model
-
-    with card_or_model():
+    """The card, or else its model."""
+    with contextlib.nullcontext() if GPU else as_hopper():
         yield
+
+
+@pytest.fixture(autouse=True)
+def hopper_for_v3(request):
+    if hasattr(request.node, "callspec") and request.node.callspec.params.get("version") == 3:
+        request.getfixturevalue("hopper")
+
+
+@pytest.fixture
+def two_sms(hopper, monkeypatch):
+    """v3 launches two thread blocks, so that even on small inputs each takes job after job."""
+    for module in ("launch", "backward.launch"):
+        monkeypatch.setattr(f"flashtrio.v3.{module}.processors", lambda device: 2)

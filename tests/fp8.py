@@ -1,11 +1,8 @@
 """Inputs and references for FP8. Inputs are drawn on the CPU, so that the card and its model get the same ones."""
 
-import contextlib
-
 import pytest
 import torch
-from backends import DEVICE, GPU, needs_hopper, needs_model
-from hopper_model import as_hopper
+from backends import DEVICE, runs_v3
 
 import flashtrio
 from flashtrio.reference import exact_attention
@@ -14,12 +11,8 @@ from flashtrio.v3.fp8.layout import signs
 E4M3 = torch.float8_e4m3fn
 KEY_ORDER = [0, 1, 8, 9, 2, 3, 10, 11, 4, 5, 12, 13, 6, 7, 14, 15]
 
-on_hopper = [needs_hopper if GPU else needs_model, pytest.mark.usefixtures("hopper")]
+on_hopper = [runs_v3, pytest.mark.usefixtures("hopper")]
 both_kinds = pytest.mark.parametrize("kind", ["quantised", "plain"])
-
-
-def card_or_model():
-    return contextlib.nullcontext() if GPU else as_hopper()
 
 
 def normal(seqlen_q, seqlen_k, head_dim=128, batch=1, heads=2, kv_heads=1):

@@ -20,6 +20,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import flashtrio
+from flashtrio.v3.table import HEAD_DIMS
 
 
 @every_version
@@ -101,13 +102,23 @@ def test_long_sequences_and_more_jobs_than_sms(version, causal, head_dim, shape)
 
 
 @needs_hopper
+@both_halves
+@causal_or_not
+@pytest.mark.parametrize("head_dim", HEAD_DIMS)
+def test_v3_at_each_head_dim(dtype, causal, head_dim):
+    """The first shape has 640 or more jobs in each pass, for an H100's 132 SMs. The second has the long tiles."""
+    check(3, *inputs(130, 200, head_dim, dtype, batch=40, heads=16, kv_heads=8), causal=causal)
+    check(3, *inputs(1700, 1900, head_dim, dtype, batch=1, heads=4, kv_heads=2), causal=causal, through_lse=True)
+
+
+@needs_hopper
 @causal_or_not
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
-@pytest.mark.parametrize("seqlen", [700, 4500])
-def test_v3_repeats_its_bits(causal, head_dim, seqlen):
-    q, k, v = inputs(seqlen, seqlen, head_dim, torch.bfloat16, batch=4, heads=8)
+def test_v3_repeats_its_bits_on_long_sequences(causal, head_dim):
+    q, k, v = inputs(4500, 4500, head_dim, torch.bfloat16, batch=4, heads=8)
     first = flashtrio.attention(q, k, v, causal=causal, version=3)
-    assert all(torch.equal(first, flashtrio.attention(q, k, v, causal=causal, version=3)) for _ in range(100))
+    changed = sum((first != flashtrio.attention(q, k, v, causal=causal, version=3)).any() for _ in range(100))
+    assert changed == 0
 
 
 @pytest.mark.parametrize("version", [PORTABLE, V1, V2, V3])

@@ -10,12 +10,13 @@ from unittest import mock
 
 import pytest
 import torch
-from backends import both_halves, causal_or_not, needs_nvrtc, needs_triton
+from backends import GPU, both_halves, causal_or_not, needs_nvrtc, needs_triton
+from v3_tiles import LENGTHS, ablations, backward_choices, forward_choices
 
-from flashtrio.v3.table import HEAD_DIMS, forward_tiles
+from flashtrio.v3.fp8.table import WIDTHS
+from flashtrio.v3.table import HEAD_DIMS
 
 SHARED_LIMIT = {80: 99 * 1024, 90: 227 * 1024}  # sm_80's tiles also serve the cards with the least shared memory
-LENGTHS = torch.logspace(0, 20, 200, 2).int().tolist()
 
 
 def assert_compiles_cleanly(program):
@@ -29,6 +30,7 @@ def assert_compiles_cleanly(program):
 
 
 @needs_triton
+@pytest.mark.skipif(GPU, reason="takes minutes and no GPU, so it runs where there is none")
 @pytest.mark.parametrize("arch", SHARED_LIMIT)
 def test_triton_kernels_fit_the_chip(arch):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
@@ -50,10 +52,10 @@ def test_triton_kernels_fit_the_chip(arch):
 @both_halves
 @causal_or_not
 @pytest.mark.parametrize("head_dim", HEAD_DIMS)
-def test_v3_neither_spills_nor_serialises_its_matmuls(dtype, causal, head_dim):
+def test_v3s_forward_neither_spills_nor_serialises_its_matmuls(dtype, causal, head_dim):
     from flashtrio.v3.source import Variant, forward_program
 
-    choices = {forward_tiles(head_dim, causal, seqlen) for seqlen in LENGTHS}
+    choices = forward_choices(head_dim, causal)
     assert len(choices) <= 3
     for tiles in choices:
         assert tiles.shared_bytes(head_dim) <= SHARED_LIMIT[90]
@@ -61,8 +63,32 @@ def test_v3_neither_spills_nor_serialises_its_matmuls(dtype, causal, head_dim):
 
 
 @needs_nvrtc
+@pytest.mark.parametrize("off", ablations())
+def test_an_ablation_neither_spills_nor_serialises_its_matmuls(off):
+    from flashtrio.v3.source import Variant, forward_program
+
+    assert_compiles_cleanly(forward_program(Variant(torch.float16, 128, False, ablations()[off])))
+
+
+@needs_nvrtc
 @both_halves
 @pytest.mark.parametrize("head_dim", HEAD_DIMS)
+def test_v3s_backward_neither_spills_nor_serialises_its_matmuls(dtype, head_dim):
+    from flashtrio.v3.backward.source import Variant, backward_program, side_program
+
+    flags = itertools.product((False, True), repeat=2)
+    variants = [Variant(dtype, head_dim, *each, tiles) for each in flags for tiles in backward_choices(head_dim, *each)]
+    for variant in variants:
+        assert_compiles_cleanly(backward_program(variant))
+    for tiles in {variant.tiles for variant in variants}:
+        assert tiles.shared_bytes(head_dim) <= SHARED_LIMIT[90]
+        for name in ("prepare", "finish"):
+            assert_compiles_cleanly(side_program(name, dtype, head_dim, tiles))
+
+
+@needs_nvrtc
+@both_halves
+@pytest.mark.parametrize("head_dim", WIDTHS)
 def test_fp8_neither_spills_nor_serialises_its_matmuls(dtype, head_dim):
     from flashtrio.v3.fp8.source import Variant, forward_program, quantize_program
     from flashtrio.v3.fp8.table import forward_tiles

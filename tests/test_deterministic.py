@@ -40,12 +40,6 @@ def told(monkeypatch):
     return values
 
 
-@pytest.fixture
-def flag_on(monkeypatch):
-    """For `check`, which would hand the flag to the references too."""
-    monkeypatch.setattr(flashtrio, "attention", partial(flashtrio.attention, deterministic=True))
-
-
 def bits(x):
     return x.view({2: torch.int16, 4: torch.int32}[x.element_size()])
 
@@ -96,9 +90,9 @@ def test_explain_says_so(version):
 @pytest.mark.parametrize(
     ("head_dim", "seqlen_q", "seqlen_k", "causal"), [(64, 70, 129, False), (128, 130, 65, True), (256, 33, 95, True)]
 )
-def test_accuracy(flag_on, version, head_dim, seqlen_q, seqlen_k, causal):
+def test_accuracy(version, head_dim, seqlen_q, seqlen_k, causal):
     tensors = inputs(seqlen_q, seqlen_k, head_dim, kv_heads=1)
-    check(version, *tensors, causal=causal, through_lse=True)
+    check(version, *tensors, causal=causal, deterministic=True, through_lse=True)
 
 
 @pytest.mark.parametrize("version", [PORTABLE, V2])
@@ -110,9 +104,9 @@ def test_accuracy(flag_on, version, head_dim, seqlen_q, seqlen_k, causal):
         (8, torch.float32, (2, 1, 20, 70), 0),
     ],
 )
-def test_accuracy_with_masks_and_dropout(flag_on, version, head_dim, dtype, mask_shape, dropout_p):
+def test_accuracy_with_masks_and_dropout(version, head_dim, dtype, mask_shape, dropout_p):
     mask = torch.rand(mask_shape, device=DEVICE) < 0.7
-    check(version, *inputs(20, 70, head_dim, dtype), causal=True, mask=mask, dropout_p=dropout_p)
+    check(version, *inputs(20, 70, head_dim, dtype), causal=True, mask=mask, dropout_p=dropout_p, deterministic=True)
 
 
 @every_version

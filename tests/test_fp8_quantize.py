@@ -23,9 +23,12 @@ def assert_matches(blocks, tensors, block_scales=True, rotate=True, seed=0):
         x = pad(x.cpu().double().transpose(1, 2), (0, width - x.shape[3], 0, -x.shape[1] % 128)).unflatten(2, (-1, 128))
         x = x @ rotation(width, seed) if rotate and name != "v" else x
         largest = x.abs().amax((3, 4)) if block_scales else x.abs().max().expand(x.shape[:3])
-        torch.testing.assert_close(scales.cpu().double(), largest / 448, rtol=1e-5, atol=0)
+        expected = largest / 448
+        if name == "v":
+            expected = expected.log2().ceil().exp2()
+        torch.testing.assert_close(scales.cpu().double(), expected, rtol=1e-5, atol=0)
         # Where float32's error decides a tie, either neighbour is right.
-        x = (x / (largest / 448)[..., None, None]).nan_to_num()
+        x = (x / expected[..., None, None]).nan_to_num()
         low, high = (
             (x + nudge * (1e-4 + 1e-5 * x.abs())).clamp(-448, 448).float().to(E4M3).float() for nudge in (-1, 1)
         )

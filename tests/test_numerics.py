@@ -30,10 +30,10 @@ def test_huge_equal_logits(version, seqlen):
 
 
 @every_version
-@pytest.mark.parametrize("size", [50, 700, 5e3, 1e5, 1e12])
-def test_huge_logits_pick_the_largest(version, size):
+@pytest.mark.parametrize(("head_dim", "size"), [*((64, size) for size in (50, 700, 5e3, 1e5, 1e12)), (256, 1e12)])
+def test_huge_logits_pick_the_largest(version, head_dim, size):
     """Query i is key i, scaled up until the softmax is one-hot. Neither factor is a power of two."""
-    _, k, v = inputs(200, 200, dtype=torch.bfloat16, batch=1)
+    _, k, v = inputs(200, 200, head_dim, torch.bfloat16, batch=1)
     k, dout = k.sign() * size, torch.randn_like(v)
     got = everything(partial(flashtrio.attention, scale=0.1, version=version), k, k, v, dout)
     torch.testing.assert_close(got["out"], v)

@@ -1,8 +1,10 @@
 """Living inside PyTorch: the ops and the road past them, compilation, graphs, streams and threads."""
 
 import contextlib
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -232,9 +234,10 @@ def test_nothing_synchronises_with_the_host(version):
 def test_new_lengths_do_not_compile_again(version, monkeypatch):
     import triton
 
-    from flashtrio.v3.forward import _kernel
+    from flashtrio.jit import driver
 
-    compiled, loaded_before = [], _kernel.cache_info().currsize
+    compiled, loaded = [], mock.Mock(wraps=driver.Kernel)
+    monkeypatch.setattr(driver, "Kernel", loaded)
     monkeypatch.setattr(
         triton.knobs.runtime, "jit_post_compile_hook", lambda **details: compiled.append(details["repr"])
     )
@@ -242,7 +245,7 @@ def test_new_lengths_do_not_compile_again(version, monkeypatch):
         q, k, v = inputs(seqlen_q, seqlen_k)
         everything(partial(flashtrio.attention, version=version), q, k, v, q)
     assert len(compiled) <= 4, compiled
-    assert _kernel.cache_info().currsize - loaded_before <= 3
+    assert max(Counter(call.args[1] for call in loaded.call_args_list).values(), default=0) <= 3
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

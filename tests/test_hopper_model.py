@@ -1,0 +1,26 @@
+"""The model of Hopper notices a kernel that leaves out a step."""
+
+import pytest
+from backends import needs_model
+from checks import check_forward, inputs
+
+pytestmark = [needs_model, pytest.mark.usefixtures("hopper")]
+
+
+@pytest.mark.parametrize(
+    ("file", "step", "error", "symptom"),
+    [
+        ("consumer.cuh", "shared.v_ring.release_by_warp(v_at);", RuntimeError, "deadlock"),
+        ("consumer.cuh", "shared.v_ring.await(v_at);", AssertionError, "non-finite"),
+        ("forward.cu", "await_stores<0>();", RuntimeError, "before its stores had left"),
+    ],
+)
+def test_a_missing_step_is_reported(monkeypatch, file, step, error, symptom):
+    from flashtrio.v3 import forward, source
+
+    files = source.cuda_files("flashtrio.v3")
+    assert files[file].count(step) == 1
+    monkeypatch.setattr(source, "cuda_files", lambda _: files | {file: files[file].replace(step, "")})
+    monkeypatch.setattr(forward, "_kernel", forward._kernel.__wrapped__)
+    with pytest.raises(error, match=symptom):
+        check_forward(3, *inputs(5, 600, batch=1, heads=1))

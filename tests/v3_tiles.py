@@ -1,0 +1,34 @@
+"""The tiles that v3's tables can choose, and ways to make a call use a given one."""
+
+import itertools
+from unittest import mock
+
+import torch
+
+from flashtrio.v3.backward.table import backward_tiles
+from flashtrio.v3.table import forward_tiles
+
+LENGTHS = torch.logspace(0, 20, 200, 2).int().tolist()
+SWITCHES = ("specialised", "overlap", "pingpong")
+
+
+def forward_choices(head_dim, causal):
+    return sorted({forward_tiles(head_dim, causal, seqlen) for seqlen in LENGTHS})
+
+
+def backward_choices(head_dim, causal, deterministic):
+    return [backward_tiles(head_dim, causal, deterministic)]
+
+
+def ablations():
+    """The tiles for head dim 128 with some switches off, by the names of those."""
+    chosen = (off for count in (1, 2, 3) for off in itertools.combinations(SWITCHES, count))
+    return {"-".join(off): forward_choices(128, False)[0]._replace(**dict.fromkeys(off, False)) for off in chosen}
+
+
+def forward_with(tiles):
+    return mock.patch("flashtrio.v3.forward.forward_tiles", return_value=tiles)
+
+
+def backward_with(tiles):
+    return mock.patch("flashtrio.v3.backward.launch.backward_tiles", return_value=tiles)
