@@ -13,6 +13,7 @@ import torch
 
 SANITIZER = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path="/usr/local/cuda/bin")
 TOOLS = ("memcheck", "racecheck", "synccheck")
+VERSIONS = ("v1", "v2", "v3", "fp8")  # as the tests' names have them
 
 
 def is_clean(tool, version):
@@ -34,6 +35,6 @@ def is_clean(tool, version):
 if __name__ == "__main__":
     if SANITIZER is None or not torch.cuda.is_available():
         sys.exit("make sanitize needs a CUDA GPU, and compute-sanitizer from the CUDA toolkit on the PATH")
-    with ThreadPoolExecutor(min(9, os.cpu_count())) as pool:
-        verdicts = list(pool.map(lambda job: is_clean(*job), itertools.product(TOOLS, ("v1", "v2", "v3"))))
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        verdicts = list(pool.map(lambda job: is_clean(*job), itertools.product(TOOLS, VERSIONS)))
     sys.exit(0 if all(verdicts) else "compute-sanitizer found faults")
