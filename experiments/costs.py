@@ -95,7 +95,7 @@ def compile_time() -> list[Row]:
     from flashtrio.v3.backward.table import backward_tiles
 
     forward = source.Variant(DTYPE, HEAD_DIM, False, table.forward_tiles(HEAD_DIM, False, MEMORY_SEQLENS[-1]))
-    backward = backward_source.Variant(DTYPE, HEAD_DIM, False, False, backward_tiles(HEAD_DIM, False, False))
+    backward = backward_source.Variant(DTYPE, HEAD_DIM, False, False, backward_tiles(HEAD_DIM))
     sides = [backward_source.side_program(name, DTYPE, HEAD_DIM, backward.tiles) for name in ("prepare", "finish")]
     passes = {
         FORWARD: [source.forward_program(forward)],

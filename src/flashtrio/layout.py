@@ -1,16 +1,22 @@
 """Which memory layouts Hopper's copy engine (TMA) can address."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 
 def tma_strides(x: Tensor) -> list[int] | None:
-    """The (batch, seqlen, heads) strides to give TMA, in elements, or None if it cannot address `x`.
+    """The (batch, seqlen, heads) strides to give TMA, in elements, or None if it cannot address `x`."""
+    return tma_strides_at(x.data_ptr(), x.shape, x.stride(), x.element_size())
 
-    TMA needs contiguous channels, and an address and strides that are multiples of 16 bytes. An axis of size 1 is
-    never stepped along, so it gets a valid stride whatever torch recorded for it.
+
+def tma_strides_at(address: int, shape: Sequence[int], all_strides: Sequence[int], itemsize: int) -> list[int] | None:
+    """TMA needs contiguous channels, and an address and strides that are multiples of 16 bytes.
+
+    An axis of size 1 is never stepped along, so it gets a valid stride whatever torch recorded for it.
     """
-    unit = 16 // x.element_size()
-    *outer, channel = x.stride()
-    strides = [stride if size > 1 else unit for size, stride in zip(x.shape, outer, strict=False)]
-    aligned = x.data_ptr() % 16 == 0 and x.shape[3] % unit == 0 and all(s > 0 and s % unit == 0 for s in strides)
+    unit = 16 // itemsize
+    *outer, channel = all_strides
+    strides = [stride if size > 1 else unit for size, stride in zip(shape, outer, strict=False)]
+    aligned = address % 16 == 0 and shape[3] % unit == 0 and all(s > 0 and s % unit == 0 for s in strides)
     return strides if aligned and channel == 1 else None

@@ -94,6 +94,7 @@ inline void cp_reduce_async_bulk_global_shared_cta_bulk_group_add_f32(void* sums
 
 // Global memory. Thread blocks run one after another, so a count that is not there yet never comes.
 inline void red_release_gpu_global_add_u32(u32* counter, u32 more) { *counter += more; }
+inline void red_global_add_v4_f32(void* sums, Words more) { for (int i = 0; i < 4; ++i) static_cast<float*>(sums)[i] += nth<float>(more, i); }
 inline void ld_acquire_gpu_global_u32(u32& d, const u32* counter) { d = *counter; }
 inline void fence_proxy_async_global() {}
 

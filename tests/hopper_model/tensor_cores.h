@@ -18,8 +18,9 @@ inline std::vector<Groups<Matmul>> matmuls;
 // The number at `depth` of a row. A transposed operand has the rows, not the depth, contiguous.
 inline uint32_t operand_bits(uint64_t descriptor, int row, int depth, int size, bool transposed) {
   const uint32_t start = descriptor % 0x4000 * 16, leading = (descriptor >> 16) % 0x4000 * 16;
-  const uint32_t stride = (descriptor >> 32) % 0x4000 * 16, width = 256 >> (descriptor >> 62);
-  require(width < 256, "the model has no unswizzled operands");
+  const uint32_t stride = (descriptor >> 32) % 0x4000 * 16, mode = descriptor >> 62;
+  const uint32_t width = mode ? 256 >> mode : 16;
+  require(mode || !transposed, "the model cannot transpose an unswizzled operand");
   const uint32_t outer = transposed ? depth : row, byte = (transposed ? row : depth) * size;
   const uint32_t address = start + outer / 8 * stride + outer % 8 * width + byte / width * leading + byte % width;
   uint32_t bits = 0;
@@ -30,7 +31,8 @@ inline uint32_t operand_bits(uint64_t descriptor, int row, int depth, int size, 
 inline void multiply(const Matmul* const (&lanes)[32]) {
   const Matmul& op = *lanes[0];
   const int size = op.format.bytes(), depth = 32 / size;
-  static std::vector<float> values;  // a kernel multiplies one format
+  static std::vector<float> tables[9];
+  std::vector<float>& values = tables[op.format.exponent_bits];
   for (uint32_t bits = values.size(); bits < 1u << 8 * size; ++bits) values.push_back(op.format.decode(bits));
 
   static float a[16][32], b[256][32];

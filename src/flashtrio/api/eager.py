@@ -50,9 +50,11 @@ def on_device_of(x: Tensor, function: Callable[..., Returned], *arguments: Any) 
     if not cuda:
         return function(*arguments)
     index = x.get_device()
-    with torch.cuda.device(index):
-        torch.cuda.set_device(index)  # a new thread, such as autograd's, has no CUDA context until this call
-        return function(*arguments)
+    if torch._C._cuda_getDevice() != index:
+        with torch.cuda.device(index):
+            return on_device_of(x, function, *arguments)
+    torch._C._cuda_setDevice(index)  # a new thread, such as autograd's, has no CUDA context until this call
+    return function(*arguments)
 
 
 @functools.cache

@@ -29,7 +29,6 @@ class Kernel:
         checked(launched, f"launching {self.name}")
 
 
-@functools.lru_cache(maxsize=1024)
 def tensor_map(address: int, sizes: tuple[int, ...], byte_strides: tuple[int, ...], box: tuple[int, ...]) -> bytes:
     """A TMA map over 16-bit elements, innermost axis first, with zeros out of bounds.
 

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from ..jit import driver
-from ..layout import tma_strides
+from ..layout import tma_strides, tma_strides_at
 
 ORDER = struct.Struct("<QIIIII4x")
 OUTPUT = struct.Struct("<128sQQ48x")  # padded to a tensor map's alignment of 64 bytes
 SCHEDULE = struct.Struct("<32siii4x")
-BUNDLE_WAVES = 2  # a causal bundle holds this many jobs for each SM: enough to even out the end, and they fit in L2
 
 
 @functools.cache
@@ -33,11 +32,20 @@ def addressable(x: Tensor) -> tuple[Tensor, list[int]]:
 
 def mapped(x: Tensor, rows: int) -> tuple[Tensor, bytes]:
     """`x` or its copy, which must live until the launch, and its map for slabs of `rows` rows."""
-    x, strides = addressable(x)
-    batch, seqlen, heads, channels = x.shape
-    size = x.element_size()
+    found = _tensor_map(x.data_ptr(), x.shape, x.stride(), x.element_size(), rows)
+    return mapped(addressable(x)[0], rows) if found is None else (x, found)
+
+
+@functools.lru_cache(maxsize=1024)  # torch's allocator hands a model the same addresses again and again
+def _tensor_map(
+    address: int, shape: tuple[int, ...], all_strides: tuple[int, ...], size: int, rows: int
+) -> bytes | None:
+    strides = tma_strides_at(address, shape, all_strides, size)
+    if strides is None:
+        return None
+    batch, seqlen, heads, channels = shape
     words, byte_strides = channels * size // 2, (size * strides[1], size * strides[2], size * strides[0])
-    return x, driver.tensor_map(x.data_ptr(), (words, seqlen, heads, batch), byte_strides, (min(words, 64), rows, 1, 1))
+    return driver.tensor_map(address, (words, seqlen, heads, batch), byte_strides, (min(words, 64), rows, 1, 1))
 
 
 class Order:
@@ -53,7 +61,8 @@ class Order:
         # A captured graph may be replayed on any stream, so it gets a ticket counter of its own.
         self._counter = x.new_zeros(1, dtype=torch.int32) if torch.cuda.is_current_stream_capturing() else None
         tickets = driver.stream_counter(device, self.stream) if self._counter is None else self._counter.data_ptr()
-        bundle = -(-BUNDLE_WAVES * processors(device) // ranks) if causal else 1
+        # Enough causal jobs for every SM and two heads more even out the end. More would not fit in L2.
+        bundle = min(processors(device) // ranks + 2, batch * heads) if causal else 1
         self.packed = ORDER.pack(tickets, jobs, ranks, heads, bundle, jobs - 1 + draws_first * self.blocks)
 
 

@@ -38,7 +38,7 @@ def program(
     widths = {values[name] for name in ("head_dim", "block_k", "block_q", "piece_rows") if name in values}
     generated = {
         "variant.cuh": "\n".join([f'#define ELEMENT "{PTX_TYPES[output]}"', *lines, ""]),
-        "wgmma_shapes.cuh": "".join(_matmuls(width, operands) for width in sorted(widths)),
+        "wgmma_shapes.cuh": "".join(matmuls(width, operands) for width in sorted(widths)),
     }
     return Program(main, cuda_files(__package__) | cuda_files(package) | generated, "sm_90a")
 
@@ -48,7 +48,7 @@ def cuda_files(package: str) -> dict[str, str]:
     return {file.name: file.read_text() for file in folder.iterdir() if file.name.endswith((".cu", ".cuh"))}
 
 
-def _matmuls(width: int, dtype: torch.dtype) -> str:
+def matmuls(width: int, dtype: torch.dtype) -> str:
     """Inline PTX has to name each register of a 64 x width result, so each width has wrappers of its own."""
     n, kind = width // 2, PTX_TYPES[dtype]
     registers = ", ".join(f"%{i}" for i in range(n))

@@ -39,15 +39,19 @@ class Tiles(NamedTuple):
 WIDE_64 = Tiles(consumers=3, block_k=128, q_stages=2, kv_stages=3, out_stages=1, trust=True)
 # Short causal sequences waste less on the diagonal with smaller tiles.
 NARROW_64 = Tiles(consumers=2, block_k=128, q_stages=2, kv_stages=4, out_stages=1, pingpong=False)
-SQUARE_128 = Tiles(consumers=2, block_k=128, q_stages=2, kv_stages=2, out_stages=2)
+WIDE_96 = Tiles(consumers=3, block_k=96, q_stages=1, kv_stages=2, out_stages=1)
+SQUARE_128 = Tiles(consumers=2, block_k=128, q_stages=2, kv_stages=2, out_stages=2, pingpong=False)
 WIDE_192 = Tiles(consumers=2, block_k=96, q_stages=1, kv_stages=2, out_stages=2)
 WIDE_256 = Tiles(consumers=2, block_k=80, q_stages=1, kv_stages=2, out_stages=0, pingpong=False)
 NARROW_256 = Tiles(consumers=2, block_k=64, q_stages=1, kv_stages=2, out_stages=2)
 
 
 def forward_tiles(head_dim: int, causal: bool, seqlen_k: int) -> Tiles:
+    short_causal = causal and seqlen_k <= 1536
     if head_dim == 64:
-        return NARROW_64 if causal and seqlen_k <= 1536 else WIDE_64
+        return NARROW_64 if short_causal else WIDE_64
+    if head_dim <= 96 and not short_causal:
+        return WIDE_96
     if head_dim <= 128:
         return SQUARE_128
     if head_dim == 192:

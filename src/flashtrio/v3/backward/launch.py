@@ -14,10 +14,10 @@ from .source import Variant, backward_program, side_program
 from .table import NARROW_LIMIT, Tiles, backward_tiles
 
 # The structs of cuda/workspace.cuh and the three called Arguments, padded to a tensor map's alignment of 64 bytes.
-WORKSPACE = struct.Struct("<QQQII")
-PREPARE = struct.Struct("<32s QQQQ QQQ i4x")
-MAIN = struct.Struct("<128s128s128s128s128s128s 32s 32s iiii ff40x")
-FINISH = struct.Struct("<128s 32s f28x")
+WORKSPACE = struct.Struct("<QQQQII")
+PREPARE = struct.Struct("<40s QQQQ QQQ if")
+MAIN = struct.Struct("<128s128s128s128s128s128s 40s 32s iiii ff32x")
+FINISH = struct.Struct("<128s 40s f20x")
 PREPARE_THREADS = 256
 JOBS_WANTED = 3  # for each SM
 
@@ -33,24 +33,25 @@ def backward(
     tiles: Tiles | None = None,
 ) -> Gradients:
     batch, seqlen_q, heads, head_dim = q.shape
-    tiles = tiles or backward_tiles(head_dim, scoring.causal, scoring.deterministic)
+    tiles = tiles or backward_tiles(head_dim)
     variant, device = Variant(q.dtype, head_dim, scoring.causal, scoring.deterministic, tiles), q.get_device()
     query_blocks, stream = -(-seqlen_q // tiles.block_q), current_stream(device)
     count, pieces = batch * heads * query_blocks, tiles.pieces(head_dim)
 
     terms = q.new_empty((count, tiles.terms_bytes), dtype=torch.uint8)
+    plain_terms = q.new_empty((count, tiles.block_q, 2), dtype=torch.float32)
     sums = q.new_empty((count, tiles.block_q, head_dim), dtype=torch.float32)
     turns = q.new_empty((count, pieces), dtype=torch.int32)
-    workspace = WORKSPACE.pack(terms.data_ptr(), sums.data_ptr(), turns.data_ptr(), heads, query_blocks)
+    workspace = WORKSPACE.pack(*(x.data_ptr() for x in (terms, plain_terms, sums, turns)), heads, query_blocks)
 
     (dout, strides), out = addressable(dout), addressable(result.out.contiguous())[0]
     addresses = out.data_ptr(), dout.data_ptr(), result.lse.data_ptr(), 0 if dlse is None else dlse.data_ptr()
-    arguments = PREPARE.pack(workspace, *addresses, *(stride // 8 for stride in strides), seqlen_q)
+    arguments = PREPARE.pack(workspace, *addresses, *(stride // 8 for stride in strides), seqlen_q, 1 / scoring.scale)
     _side_kernel("prepare", q.dtype, head_dim, tiles, device).launch(count, arguments, stream)
 
     dk, dv = _run_main(variant, dout, q, k, v, workspace, scoring.scale)
 
-    del terms, turns  # before dQ is allocated, which is the peak
+    del terms, plain_terms, turns  # before dQ is allocated, which is the peak
     dq = q.new_empty(q.shape)
     arguments = FINISH.pack(mapped(dq, tiles.piece_rows(head_dim))[1], workspace, scoring.scale)
     _side_kernel("finish", q.dtype, head_dim, tiles, device).launch(count * pieces, arguments, stream)

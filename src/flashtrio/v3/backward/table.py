@@ -1,4 +1,4 @@
-"""The backward's tiles, by head dim and mask. Importing it needs no CUDA."""
+"""The backward's tiles, by head dim. Importing it needs no CUDA."""
 
 from typing import NamedTuple
 
@@ -13,9 +13,7 @@ class Tiles(NamedTuple):
     k_stages: int
     q_stages: int
     do_stages: int
-    lag: bool = True
-    pingpong: int = 0
-    window: int = 4
+    dv_first: bool = False  # start dV before dS is computed. That holds P in both precisions at once
 
     def piece_rows(self, head_dim: int) -> int:
         """dQ leaves in pieces of one slab of channels by this many queries. Each consumer needs one."""
@@ -26,7 +24,7 @@ class Tiles(NamedTuple):
 
     @property
     def terms_bytes(self) -> int:
-        return 12 * self.block_q + 16
+        return 16 * self.block_q + 128
 
     def shared_bytes(self, head_dim: int) -> int:
         rows = (self.k_stages + 1) * self.block_k + (self.q_stages + self.do_stages) * self.block_q
@@ -37,12 +35,12 @@ class Tiles(NamedTuple):
 
 
 NARROW_64 = Tiles(block_q=128, block_k=128, k_stages=2, q_stages=2, do_stages=2)
-NARROW_128 = Tiles(block_q=64, block_k=128, k_stages=2, q_stages=2, do_stages=2)
+NARROW_128 = Tiles(block_q=64, block_k=128, k_stages=2, q_stages=2, do_stages=2, dv_first=True)
 WIDE_192 = Tiles(block_q=64, block_k=96, k_stages=1, q_stages=2, do_stages=2)
 WIDE_256 = Tiles(block_q=64, block_k=80, k_stages=1, q_stages=2, do_stages=1)
 
 
-def backward_tiles(head_dim: int, causal: bool, deterministic: bool) -> Tiles:
+def backward_tiles(head_dim: int) -> Tiles:
     if head_dim <= NARROW_LIMIT:
         return NARROW_64 if head_dim == 64 else NARROW_128
     if head_dim == 192:

@@ -39,13 +39,16 @@ template <int COLS> struct Packed {
 };
 
 // Names an operand in shared memory to the tensor cores: address, distance between slabs, distance between groups
-// of eight rows, and the swizzle: 1 for rows of 128 bytes, 2 for 64. Distances are in units of 16 bytes.
-template <class Tile> INLINE u64 describe(const Tile& tile, u32 offset) {
-  constexpr u32 slab_bytes = sizeof(Tile) / Tile::SLABS, high = 8 * Tile::PITCH / 16 | 128u / Tile::PITCH << 30;
-  const u32 low = (shared_address(&tile) + offset) % 0x40000 / 16 | slab_bytes / 16 << 16;
+// of eight rows, and the swizzle: 1 for rows of 128 bytes, 2 for 64, 0 for none.
+INLINE u64 descriptor_of(u32 address, u32 slab_bytes, u32 group_bytes, u32 swizzle) {
+  const u32 low = address % 0x40000 / 16 | slab_bytes / 16 << 16, high = group_bytes / 16 | swizzle << 30;
   u64 descriptor;
   asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor) : "r"(low), "r"(high));
   return descriptor;
+}
+
+template <class Tile> INLINE u64 describe(const Tile& tile, u32 offset) {
+  return descriptor_of(shared_address(&tile) + offset, sizeof(Tile) / Tile::SLABS, 8 * Tile::PITCH, 128 / Tile::PITCH);
 }
 
 // A product takes the dot product of each vector of one operand with each of the other, 32 bytes in an instruction.
@@ -74,14 +77,17 @@ template <int PENDING> INLINE void await_matmuls() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory");
 }
 
-// Starts c = a b, for vectors of length DEPTH. With OWN, c keeps its registers between products. Otherwise they may
+// Issues c = a b, for vectors of length DEPTH. With OWN, c keeps its registers between products. Otherwise they may
 // hold something else meanwhile, which can lead ptxas to copy accumulators about.
-template <int DEPTH, bool OWN = false, class C, class A, class B> INLINE void start_product(C& c, A a, B b) {
+template <int DEPTH, bool OWN = false, class C, class A, class B> INLINE void begin_product(C& c, A a, B b) {
   begin_matmul();
   if (OWN) mma_shared<A::TRANSPOSED, B::TRANSPOSED>(c.at, a.step(0), b.step(0), false);
   else mma_shared<A::TRANSPOSED, B::TRANSPOSED>(c.at, a.step(0), b.step(0));
   UNROLL for (int i = 1; i < DEPTH * INPUT_BYTES / 32; ++i) mma_shared<A::TRANSPOSED, B::TRANSPOSED>(c.at, a.step(i), b.step(i), true);
-  commit_matmul();
+}
+
+template <int DEPTH, bool OWN = false, class C, class A, class B> INLINE void start_product(C& c, A a, B b) {
+  begin_product<DEPTH, OWN>(c, a, b), commit_matmul();
 }
 
 // Starts c = a b, plus the old c if `add`, with a in registers.

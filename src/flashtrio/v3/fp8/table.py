@@ -15,8 +15,6 @@ class Tiles(NamedTuple):
     pingpong: bool = True
     overlap: bool = True
     span: int = 1024  # keys that the tensor cores sum before O goes to float32; 0 is all of them
-    early: int = 8
-    gain: int = 7
 
     @property
     def block_q(self) -> int:
@@ -24,7 +22,8 @@ class Tiles(NamedTuple):
 
     def shared_bytes(self, head_dim: int, block_scales: bool) -> int:
         blocks = 2 * self.kv_stages + (0 if block_scales else RAW_STAGES)
-        return (self.block_q * (self.q_stages + vault_bytes(head_dim)) + blocks * self.block_k) * head_dim + 1024
+        rows = self.block_q * (self.q_stages + vault_bytes(head_dim)) + blocks * self.block_k
+        return rows * head_dim + 1024 * (self.consumers + 1)
 
 
 def vault_bytes(head_dim: int) -> int:
@@ -32,10 +31,12 @@ def vault_bytes(head_dim: int) -> int:
     return 4 if head_dim <= 128 else 2
 
 
-WIDE_64 = Tiles(consumers=3, block_k=128, q_stages=2, kv_stages=4, early=0)
+WIDE_64 = Tiles(consumers=3, block_k=128, q_stages=2, kv_stages=4)
 NARROW_64 = Tiles(consumers=2, block_k=128, q_stages=2, kv_stages=4, pingpong=False)
 SQUARE_128 = Tiles(consumers=2, block_k=128, q_stages=2, kv_stages=3)
-SQUARE_256 = Tiles(consumers=2, block_k=128, q_stages=1, kv_stages=2, pingpong=False, early=0)
+# Without overlap there are registers for a third consumer, which hides more of the softmax.
+WIDE_128 = Tiles(consumers=3, block_k=128, q_stages=1, kv_stages=2, pingpong=False, overlap=False)
+SQUARE_256 = Tiles(consumers=2, block_k=128, q_stages=1, kv_stages=2, pingpong=False)
 NARROW_256 = Tiles(consumers=2, block_k=64, q_stages=2, kv_stages=2)  # leaves room for the raw V
 
 
@@ -43,7 +44,7 @@ def forward_tiles(head_dim: int, causal: bool, seqlen_k: int, block_scales: bool
     if head_dim == 64:
         return NARROW_64 if causal and seqlen_k <= 1536 else WIDE_64
     if head_dim == 128:
-        return SQUARE_128
+        return SQUARE_128 if seqlen_k <= (4096 if causal else 1536) else WIDE_128
     return SQUARE_256 if block_scales else NARROW_256
 
 

@@ -14,6 +14,10 @@ INLINE void start_adding(float4* sums, const float4* source, u32 bytes) {
                :: "l"(sums), "r"(shared_address(source)), "r"(bytes) : "memory");
 }
 
+INLINE void add_quad(float4* sums, const float* x) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" :: "l"(sums), "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]) : "memory");
+}
+
 // It gives up as Barrier::wait does.
 INLINE void await_count(const u32* counter, u32 count) {
   u32 seen, tries = 0;

@@ -3,6 +3,13 @@
 #include "bulk.cuh"
 #include "jobs.cuh"
 
+// With more pieces than writers, one would wait for its room. The first is then added from registers, if order is free.
+constexpr bool is_direct(int piece) { return piece == 0 && PIECES > WRITERS && !DETERMINISTIC; }
+
+INLINE void add_direct(const Piece& dq, float4* sums, int warp) {
+  UNROLL for (int i = 0; i < Piece::SIZE; i += 4) add_quad(sums + warp % 4 * WARP_QUADS + 8 * i + lane(), dq.at + i);
+}
+
 // A consumer's end. It has the pieces consumer, consumer + 2 and so on.
 template <class Shared> struct PieceSender {
   Shared& shared;
@@ -19,17 +26,18 @@ template <class Shared> struct PieceSender {
   }
 };
 
-// The writer's end. If DETERMINISTIC, blocks of keys add in their own order, which is also the order of their jobs.
+// The writer's end. If DETERMINISTIC, blocks of keys add in the order of their jobs.
 template <class Shared> INLINE void write_pieces(const Arguments& args, Shared& shared, int consumer) {
   Cursor<JOB_STAGES> job_at;
   Cursor<1> at;
   for (Job job; (job = shared.await_job(job_at)).col >= 0; __syncwarp()) {
     if (lane() > 0) continue;
-    ROLLED for (Step step(args);; step.advance(args, job)) {
+    ROLLED for (Step step(args, job);; step.advance(args)) {
       ROLLED for (int piece = consumer; piece < PIECES; piece += 2) {
+        if (is_direct(piece)) continue;
         const u32 index = step.index(args, job);
         u32* turn = args.workspace.turns + u64(index) * PIECES + piece;
-        if (DETERMINISTIC) await_count(turn, u32(job.col) / BLOCK_K);
+        if (DETERMINISTIC) await_count(turn, step.turn(args, job));
         shared.dq_ring[consumer].await(at);
         publish_to_async_units();  // here it does not hold up the consumer
         start_adding(args.workspace.sums_of(index, piece), shared.exchange.piece(consumer), warps_of(piece) * WARP_QUADS * 16);

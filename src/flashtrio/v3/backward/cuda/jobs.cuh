@@ -6,6 +6,11 @@
 // BLOCK_K keys, against the queries of `members` heads from the block `first_block` on. `col` is -1 after the last job.
 struct alignas(16) Job { int batch, head, col, first_block; };
 
+// Usually the first keys are drawn first, and queries are visited last to first: jobs that start together then meet
+// the same queries together. If causal jobs must add to dQ in turn, short ones would spend their time waiting for long
+// ones. So there both orders are reversed, and each job reaches a block of queries just after the job before it.
+constexpr bool FROM_DIAGONAL = CAUSAL && DETERMINISTIC;
+
 struct Arguments {  // v3/backward/launch.py packs this
   TensorMap q, dout, k, v, dk, dv;
   Workspace workspace;
@@ -22,22 +27,30 @@ struct Arguments {  // v3/backward/launch.py packs this
     const u32 index = order.draw();
     if (index >= order.jobs) return {0, 0, -1, 0};
     const Place place = order.place(index);
-    const int col = (order.ranks - 1 - place.rank) * BLOCK_K;
+    const int col = (FROM_DIAGONAL ? place.rank : order.ranks - 1 - place.rank) * BLOCK_K;
     return {place.batch, place.head, col, CAUSAL ? max(first_to_see(col), 0) / BLOCK_Q : 0};
   }
 };
 
-// Queries are visited last to first, so that jobs which start together meet the same ones together.
+// One block of queries of one head. The head changes fastest, which keeps jobs of unlike lengths side by side in L2.
 struct Step {
   int member, block;
 
-  INLINE explicit Step(const Arguments& args) : member(0), block(args.workspace.query_blocks - 1) {}
-  INLINE bool is_last(const Arguments& args, Job job) const { return block == job.first_block && member == args.members - 1; }
-  INLINE void advance(const Arguments& args, Job job) {
-    if (block-- == job.first_block) ++member, block = args.workspace.query_blocks - 1;
+  static INLINE int end(const Arguments& args, Job job, bool diagonal) { return diagonal ? job.first_block : args.workspace.query_blocks - 1; }
+
+  INLINE Step(const Arguments& args, Job job) : member(0), block(end(args, job, FROM_DIAGONAL)) {}
+  INLINE bool is_last(const Arguments& args, Job job) const { return block == end(args, job, !FROM_DIAGONAL) && member == args.members - 1; }
+  INLINE void advance(const Arguments& args) {
+    if (++member == args.members) member = 0, block += FROM_DIAGONAL ? 1 : -1;
+  }
+  // How many earlier jobs add to this step's dQ.
+  INLINE u32 turn(const Arguments& args, Job job) const {
+    const int last_key = min(args.seqlen_k, (block + 1) * BLOCK_Q + args.seqlen_k - args.seqlen_q) - 1;
+    return u32(FROM_DIAGONAL ? last_key - job.col : job.col) / BLOCK_K;
   }
   INLINE Corner corner(const Arguments& args, Job job) const { return {job.batch, job.head * args.members + member, block * BLOCK_Q}; }
   INLINE u32 index(const Arguments& args, Job job) const { return args.workspace.index(job.batch, job.head * args.members + member, block); }
+  INLINE const PlainTerms& plain_terms(const Arguments& args, Job job) const { return args.workspace.plain_terms[index(args, job)]; }
 };
 
 constexpr int CONSUMER_WARPS = 8, JOB_STAGES = 2, WRITERS = 2;
@@ -47,7 +60,7 @@ template <class Exchange> struct SharedWith {
   SharedTile<BLOCK_K> k[K_STAGES], v;
   SharedTile<BLOCK_Q> q[Q_STAGES], dout[DO_STAGES];
   Exchange exchange;
-  RowTerms terms[Q_STAGES];  // travel with Q
+  Terms terms[Q_STAGES];  // travel with Q
   Job job[JOB_STAGES];
   Ring<JOB_STAGES> job_ring;
   Ring<K_STAGES> k_ring;
@@ -65,7 +78,3 @@ template <class Exchange> struct SharedWith {
     return same;
   }
 };
-
-// A huge score's base-2 exponent. It is scaled and rounded before the LSE is taken from it, as the LSE itself was: the
-// usual fused multiply-add would leave a residue that overflows.
-INLINE float exponent_of_huge(float score, float scale, float lse) { return (__fmul_rn(score, scale) - lse) * LOG2_E; }

@@ -2,13 +2,14 @@
 //
 // A job is 128 keys, and each of two consumers keeps dK and dV for 64 of them in registers while the queries stream
 // past. It computes S and dP transposed, so that P and dS are already the left operands of dV and dK. Only dS goes to
-// shared memory, where both consumers need all of it for their pieces of dQ.
+// shared memory, where both consumers need all of it for their pieces of dQ. That product runs one step late, so the
+// consumers need not keep in step, and one's exponentials fall under the other's matmuls.
 #include "roles.cuh"
 #include "staging.cuh"
 #include "transposed.cuh"
 
 using Scores = Accumulator<BLOCK_Q>;  // keys x queries
-static_assert(BLOCK_K == 2 * CONSUMER_ROWS);
+static_assert(BLOCK_K == 2 * CONSUMER_ROWS && K_STAGES == 2 && Q_STAGES == DO_STAGES);
 
 struct Exchange {
   SharedTile<BLOCK_Q, 2 * BLOCK_K> ds[2];  // of two steps, with a slab from each consumer
@@ -17,18 +18,6 @@ struct Exchange {
   INLINE float4* piece(int consumer) { return pieces[consumer]; }
 };
 using Shared = SharedWith<Exchange>;
-
-// A thread's terms for 16 queries, which are 8 of its scores.
-struct Terms {
-  float at[4];
-
-  Terms() = default;
-  INLINE Terms(const float* all, int first_score) {
-    const float4 four = reinterpret_cast<const float4*>(all)[first_score / 2 + lane() % 4];
-    at[0] = four.x, at[1] = four.y, at[2] = four.z, at[3] = four.w;
-  }
-  INLINE float of(int score) const { return at[score % 8 / 4 * 2 + score % 2]; }
-};
 
 // For the 16 keys from `warp_col` on, against the queries from `row` on.
 INLINE void mask(Scores& s, const Arguments& args, int warp_col, int row) {
@@ -47,20 +36,15 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
   Cursor<JOB_STAGES> job_at;
   Cursor<K_STAGES> k_at, k_before;
   Cursor<1> v_at;
-  Cursor<Q_STAGES> q_at;
-  Cursor<DO_STAGES> do_at;
+  Cursor<Q_STAGES> q_at;  // and of dO
   Cursor<2> ds_at, ds_before;
   PieceSender<Shared> sender{shared, warp};
   Accumulator<HEAD_DIM> dk{}, dv{};
   Scores s, dp;
   Packed<BLOCK_Q> p, ds;
   Piece dq;
+  Picker lse(LSE), delta(DELTA);
 
-  auto turn = [&](int mode, bool take) {
-    if (PINGPONG != mode) return;
-    if (take) asm volatile("bar.sync %0, 256;" :: "r"(1 + consumer) : "memory");
-    else asm volatile("bar.arrive %0, 256;" :: "r"(2 - consumer) : "memory");
-  };
   auto start_dq = [&](Cursor<K_STAGES> keys, Cursor<2> at) {
     start_product<BLOCK_K>(dq, Columns(shared.k[keys.slot()], slab_of(consumer)), Rows(shared.exchange.ds[at.slot()], first_row_of(consumer)));
   };
@@ -72,86 +56,65 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
   };
 
   Job job = shared.await_job(job_at);
-  Step step(args);
-  bool add = false;
+  Step step(args, job);
+  bool add = false;  // whether the job has had a step
   if (job.col < 0) return;
-  if (consumer == 1) turn(1, false), turn(2, false), turn(3, false);
-  turn(1, true);
   do {
-    const RowTerms& terms = shared.terms[q_at.slot()];
-    const auto &q = shared.q[q_at.slot()], &dout = shared.dout[do_at.slot()];
+    const Terms& terms = shared.terms[q_at.slot()];
+    const auto &q = shared.q[q_at.slot()], &dout = shared.dout[q_at.slot()];
     const bool last = step.is_last(args, job), behind = ds_at.count > 0;
+    auto plain = [&](Term term, int i) { return step.plain_terms(args, job).of[Scores::first_column() + Scores::column(i)][term]; };
 
-    // S and dP. The tensor cores go first at shared memory, so the row terms are asked for well ahead.
+    // S and dP, each less its term.
     if (!add) shared.k_ring.await(k_at);
     shared.q_ring.await(q_at);
-    constexpr int GROUPS = Scores::SIZE / 8;
-    Terms ahead[2 * GROUPS];
-    auto fetch = [&](int i) {
-      if (i < 2 * GROUPS) ahead[i] = Terms(i < GROUPS ? terms.shift : terms.delta, i % GROUPS * 8);
-    };
-    const int flag = terms.huge;
-    UNROLL for (int i = 0; i < WINDOW; ++i) fetch(i);
-    start_product<HEAD_DIM>(s, Rows(shared.k[k_at.slot()], consumer * CONSUMER_ROWS), Rows(q));
+    const int flag = terms.unusual;
+    start_product_less(s, Rows(shared.k[k_at.slot()], consumer * CONSUMER_ROWS), Rows(q), terms, lse);
     if (!add) shared.v_ring.await(v_at);
-    shared.do_ring.await(do_at);
-    start_product<HEAD_DIM>(dp, Rows(shared.v, consumer * CONSUMER_ROWS), Rows(dout));
-    turn(1, false);
+    shared.do_ring.await(q_at);
+    start_product_less(dp, Rows(shared.v, consumer * CONSUMER_ROWS), Rows(dout), terms, delta);
 
-    // P and dS.
+    // P and dS. Once all of the dS before is there, the dQ before that is done, which frees a buffer for this dS.
     await_matmuls<1>(), s.pin();
-    turn(2, true), turn(3, true);
     mask(s, args, job.col + 16 * warp, step.block * BLOCK_Q);
-    const bool huge = in_any_lane(flag);
-    if (huge) UNROLL for (int i = 0; i < Scores::SIZE; ++i) s.at[i] = exponent_of_huge(s.at[i], args.scale, Terms(terms.lse, i / 8 * 8).of(i));
-    const float slope = huge ? 1.f : args.scale_log2;
-    UNROLL for (int i = 0; i < Scores::SIZE; ++i) {
-      s.at[i] = exp2_fast(fmaf(s.at[i], slope, -ahead[i / 8].of(i)));
-      if (i % 8 == 7) fetch(i / 8 + WINDOW);
-    }
+    const bool unusual = in_any_lane(flag);
+    if (unusual) UNROLL for (int i = 0; i < Scores::SIZE; ++i) s.at[i] = exponent_of_huge(s.at[i], args.scale, plain(LSE, i));
+    const float slope = unusual ? 1.f : args.scale_log2;
+    UNROLL for (int i = 0; i < Scores::SIZE; ++i) s.at[i] = exp2_fast(s.at[i] * slope);
     s.pin();
-    Barrier& filled = shared.exchange_ring.acquire(ds_at);
-    await_matmuls<0>(), dp.pin();
-    UNROLL for (int i = 0; i < Scores::SIZE; ++i) {
-      dp.at[i] = s.at[i] * (dp.at[i] - ahead[GROUPS + i / 8].of(i));
-      if (i % 8 == 7) fetch(GROUPS + i / 8 + WINDOW);
-    }
-    p.round(s), ds.round(dp), p.pin(), ds.pin();
-    turn(3, false);
+    if (DV_FIRST) p.round(s), p.pin();
+    if (behind) shared.exchange_ring.await(ds_before);
+    if (DV_FIRST) start_sum<BLOCK_Q>(dv, p, Columns(dout), add);
+    await_matmuls<DV_FIRST>(), dp.pin(), lse.pin(), delta.pin();
+    if (unusual) UNROLL for (int i = 0; i < Scores::SIZE; ++i) dp.at[i] -= plain(DELTA, i);
+    UNROLL for (int i = 0; i < Scores::SIZE; ++i) dp.at[i] *= s.at[i];
+    if (!DV_FIRST) p.round(s), p.pin();
+    ds.round(dp), ds.pin();
     if (last) shared.v_ring.release_by_warp(v_at);
-    if (LAG && behind) shared.exchange_ring.await(ds_before);
-    store_transposed(shared.exchange.ds[ds_at.slot()].slab[consumer], ds, warp);
-    turn(2, false), turn(1, true);
 
     // dQ of the step before, dV and dK.
-    if (LAG) start_dq(k_before, ds_before);
-    start_sum<BLOCK_Q>(dv, p, Columns(dout), add);
-    if (LAG) start_sum<BLOCK_Q>(dk, ds, Columns(q), add);
-    publish_to_async_units(), __syncwarp(), filled.arrive_once_per_warp();
-    if (!LAG) shared.exchange_ring.await(ds_at), start_dq(k_at, ds_at), start_sum<BLOCK_Q>(dk, ds, Columns(q), add);
-    ds_at.advance();
-    sender.await_room();
-    if (!add) await_stores<0>(), __syncwarp();
-    await_matmuls<LAG ? 2 : 1>(), dq.pin();
-    if (behind || !LAG) {
-      shared.exchange_ring.release_by_warp(ds_before), sender.send(dq);
-      if (LAG ? !add : last) shared.k_ring.release_by_warp(k_before);
-    }
+    store_transposed(shared.exchange.ds[ds_at.slot()].slab[consumer], ds, warp);
+    start_dq(k_before, ds_before);
+    if (!DV_FIRST) start_sum<BLOCK_Q>(dv, p, Columns(dout), add);
+    start_sum<BLOCK_Q>(dk, ds, Columns(q), add);
+    publish_to_async_units(), sender.await_room();
+    if (!add) await_stores<0>();
+    await_matmuls<2 - DV_FIRST>(), dq.pin(), __syncwarp();
+    shared.exchange_ring.filled[ds_at.slot()].arrive_once_per_warp(), ds_before = ds_at, ds_at.advance();
+    if (behind) sender.send(dq);
+    if (behind && !add) shared.k_ring.release_by_warp(k_before);
     await_matmuls<0>(), dk.pin(), dv.pin(), p.pin(), ds.pin();
-    shared.q_ring.release_by_warp(q_at), shared.do_ring.release_by_warp(do_at);
+    shared.do_ring.drained[q_at.slot()].arrive_once_per_warp(), shared.q_ring.release_by_warp(q_at);
 
     // dK and dV leave through this warp's room for dQ.
-    step.advance(args, job), add = !last;
+    step.advance(args), add = !last;
     if (last) {
       sender.await_room();
       store(dv, args.dv, job), store(dk, args.dk, job, args.scale);
-      k_at.advance(), step = Step(args), job = shared.await_job(job_at);
+      k_at.advance(), job = shared.await_job(job_at), step = Step(args, job);
     }
   } while (job.col >= 0);
 
-  turn(1, false);
-  if (consumer == 0) turn(1, true), turn(2, true), turn(3, true);
-  if (!LAG) return;
   shared.exchange_ring.await(ds_before), start_dq(k_before, ds_before);
   await_stores<0>(), __syncwarp();
   await_matmuls<0>(), dq.pin(), sender.send(dq);

@@ -1,4 +1,4 @@
-// Before the backward: each query's row terms, and zeros for the sums of dQ. A thread block takes BLOCK_Q queries.
+// Before the backward: each query's terms, and zeros for the sums of dQ. A thread block takes BLOCK_Q queries.
 #include "workspace.cuh"
 
 constexpr int THREADS = 256, ROW_LANES = 8, RUNS = HEAD_DIM / 8;  // a run is 8 channels
@@ -9,6 +9,7 @@ struct Arguments {  // v3/backward/launch.py packs this
   const float *lse, *dlse;                    // dlse may be null
   u64 batch_stride, row_stride, head_stride;  // of dout, in runs
   int seqlen_q;
+  float inverse_scale;
 };
 
 INLINE float dot(uint4 a, uint4 b, float sum) {
@@ -22,18 +23,21 @@ INLINE float dot(uint4 a, uint4 b, float sum) {
 }
 
 extern "C" __global__ __launch_bounds__(THREADS) void v3_prepare(const __grid_constant__ Arguments args) {
-  constexpr int ROWS_AT_ONCE = THREADS / ROW_LANES, ROUNDS = (BLOCK_Q + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE;
+  constexpr int ROWS_AT_ONCE = THREADS / ROW_LANES, ROUNDS = BLOCK_Q / ROWS_AT_ONCE;
+  static_assert(BLOCK_Q % ROWS_AT_ONCE == 0);
+  auto row_of = [](int round) { return int(round * ROWS_AT_ONCE + threadIdx.x / ROW_LANES); };
   const Workspace& workspace = args.workspace;
   const Corner at = workspace.corner(blockIdx.x);
   const u32 index = workspace.index(at);
-  const u64 first_lse = u64(at.batch * workspace.heads + at.head) * args.seqlen_q + at.row;
+  const u64 first_lse = u64(at.batch * workspace.heads + at.head) * args.seqlen_q;
   const int rows = min(BLOCK_Q, args.seqlen_q - at.row);
 
   // All loads come before any store, so that they are in flight together.
-  const float lse = threadIdx.x < rows ? args.lse[first_lse + threadIdx.x] : minus_infinity();
-  float delta[ROUNDS] = {};
+  float lse[ROUNDS], delta[ROUNDS];
   UNROLL for (int round = 0; round < ROUNDS; ++round) {
-    const int row = round * ROWS_AT_ONCE + threadIdx.x / ROW_LANES, token = at.row + min(row, rows - 1);
+    const int token = at.row + min(row_of(round), rows - 1);
+    lse[round] = args.lse[first_lse + token];
+    delta[round] = args.dlse && threadIdx.x % ROW_LANES == 0 ? -args.dlse[first_lse + token] : 0.f;
     const uint4* out = args.out + ((u64(at.batch) * args.seqlen_q + token) * workspace.heads + at.head) * RUNS;
     const uint4* dout = args.dout + at.batch * args.batch_stride + token * args.row_stride + at.head * args.head_stride;
     UNROLL for (int first = 0; first < RUNS; first += ROW_LANES) {
@@ -42,20 +46,23 @@ extern "C" __global__ __launch_bounds__(THREADS) void v3_prepare(const __grid_co
     }
   }
 
-  RowTerms& terms = workspace.terms[index];
+  bool unusual = false;
   UNROLL for (int round = 0; round < ROUNDS; ++round) {
-    const int row = round * ROWS_AT_ONCE + threadIdx.x / ROW_LANES;
     UNROLL for (int step = 1; step < ROW_LANES; step *= 2) delta[round] += __shfl_xor_sync(~0u, delta[round], step);
-    if (threadIdx.x % ROW_LANES == 0 && row < BLOCK_Q)
-      terms.delta[RowTerms::place(row)] = row >= rows ? 0.f : delta[round] - (args.dlse ? args.dlse[first_lse + row] : 0.f);
+    if (row_of(round) >= rows) lse[round] = minus_infinity(), delta[round] = 0.f;
+    unusual |= !(fabsf(delta[round]) < 0x1p127f) || !(fabsf(lse[round]) <= HUGE_LSE || lse[round] == minus_infinity());
   }
+  unusual = __syncthreads_or(unusual);
 
-  const bool empty = lse == minus_infinity(), huge = __syncthreads_or(!empty && fabsf(lse) > HUGE_LSE);
-  if (threadIdx.x < BLOCK_Q) {
-    const int place = RowTerms::place(threadIdx.x);
-    terms.lse[place] = empty ? -lse : lse;
-    terms.shift[place] = huge ? 0.f : (empty ? -lse : lse) * LOG2_E;
+  // A row without weights is wholly masked, or has a dO of zeros. Any finite term suits it.
+  Terms& terms = workspace.terms[index];
+  if (const int term = threadIdx.x % ROW_LANES; term <= DELTA) UNROLL for (int round = 0; round < ROUNDS; ++round) {
+    const bool empty = lse[round] == minus_infinity();
+    const float plain = term == DELTA ? delta[round] : empty ? -lse[round] : lse[round];
+    const float scaled = term == DELTA ? plain : empty ? 0.f : plain * args.inverse_scale;
+    terms.minus[row_of(round)][term] = Split::of(unusual ? 0.f : -scaled);
+    if (unusual) workspace.plain_terms[index].of[row_of(round)][term] = plain;
   }
-  if (threadIdx.x < PIECES) terms.huge = huge, workspace.turns[u64(index) * PIECES + threadIdx.x] = 0;
+  if (threadIdx.x < PIECES) terms.unusual = unusual, workspace.turns[u64(index) * PIECES + threadIdx.x] = 0;
   for (int i = threadIdx.x; i < BLOCK_Q * HEAD_DIM / 4; i += THREADS) workspace.sums_of(index, 0)[i] = {};
 }

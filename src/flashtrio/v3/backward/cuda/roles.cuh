@@ -21,7 +21,7 @@ template <class Shared> INLINE void produce(const Arguments& args, Shared& share
     prefetch_to_l2(args.v, keys);
 
     bool first = true;
-    ROLLED for (Step step(args);; step.advance(args, job), first = false) {
+    ROLLED for (Step step(args, job);; step.advance(args), first = false) {
       const Corner queries = step.corner(args, job);
       if (DO_STAGES == 1) prefetch_to_l2(args.dout, queries);
       Barrier& filled = shared.q_ring.acquire(q_at);

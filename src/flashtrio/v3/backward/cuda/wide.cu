@@ -23,20 +23,25 @@ struct Exchange {
 };
 using Shared = SharedWith<Exchange>;
 
-INLINE Pair terms_of_rows(const float* terms, int warp) {
-  const float* first = terms + RowTerms::place(warp % 4 * 16 + lane() / 4);
-  return {first[0], first[RowTerms::place(8)]};
+// Here a query is a row, so a thread needs only two of each term.
+struct RowTerms {
+  Split minus[2];
+  int unusual;
+
+  INLINE RowTerms(const Terms& terms, Term term, int row) : minus{terms.minus[row][term], terms.minus[row + 8][term]}, unusual(terms.unusual) {}
+};
+
+INLINE void weigh(Scores& s, const Arguments& args, RowTerms terms, const PlainTerms& plain, int row) {
+  const bool unusual = in_any_lane(terms.unusual);
+  if (unusual) UNROLL for (int i = 0; i < Scores::SIZE; ++i)
+    s.at[i] = exponent_of_huge(s.at[i], args.scale, plain.of[row + 8 * Scores::half(i)][LSE]);
+  const float slope = unusual ? 1.f : args.scale_log2, shift[2] = {terms.minus[0].sum() * slope, terms.minus[1].sum() * slope};
+  UNROLL for (int i = 0; i < Scores::SIZE; ++i) s.at[i] = exp2_fast(fmaf(s.at[i], slope, shift[Scores::half(i)]));
 }
 
-// For the 16 queries from `warp_row` on, against the keys from `col` on.
-INLINE void weigh(Scores& s, const Arguments& args, const RowTerms& terms, Pair shift, bool huge, int warp, int warp_row, int col) {
-  hide_unseen(s, warp_row, col, args.seqlen_q, args.seqlen_k);
-  if (huge) {
-    const Pair lse = terms_of_rows(terms.lse, warp);
-    UNROLL for (int i = 0; i < Scores::SIZE; ++i) s.at[i] = exponent_of_huge(s.at[i], args.scale, lse[Scores::half(i)]);
-  }
-  const float slope = huge ? 1.f : args.scale_log2;
-  UNROLL for (int i = 0; i < Scores::SIZE; ++i) s.at[i] = exp2_fast(fmaf(s.at[i], slope, -shift[Scores::half(i)]));
+INLINE Pair deltas(RowTerms terms, const PlainTerms& plain, int row) {
+  if (in_any_lane(terms.unusual)) return {plain.of[row][DELTA], plain.of[row + 8][DELTA]};
+  return {-terms.minus[0].sum(), -terms.minus[1].sum()};
 }
 
 template <int ME> INLINE void consume(const Arguments& args, Shared& shared, int warp) {
@@ -65,37 +70,40 @@ template <int ME> INLINE void consume(const Arguments& args, Shared& shared, int
     filled.arrive_once_per_warp(), await_shared(ME);
   };
   auto start_dq = [&](int piece) { start_product<BLOCK_K>(dq, Columns(shared.k[k_at.slot()], piece), Columns(shared.exchange.ds)); };
-  auto send_dq = [&] { sender.await_room(), sender.send(dq); };
   auto pin_sum = [&] { UNROLL for (auto& slab : sum) slab.pin(); };
 
   for (Job job; (job = shared.await_job(job_at)).col >= 0;) {
     bool add = false;
-    ROLLED for (Step step(args);; step.advance(args, job), add = true) {
+    ROLLED for (Step step(args, job);; step.advance(args), add = true) {
       const bool last = step.is_last(args, job);
       const auto &q = shared.q[q_at.slot()], &dout = shared.dout[do_at.slot()];
-      const RowTerms& terms = shared.terms[q_at.slot()];
+      const int row = warp % 4 * 16 + lane() / 4;
+      auto send_dq = [&](int piece) {
+        if (is_direct(piece)) add_direct(dq, args.workspace.sums_of(step.index(args, job), piece), warp);
+        else sender.await_room(), sender.send(dq);
+      };
 
       if constexpr (ME == P) {
         if (!add) shared.k_ring.await(k_at);
         shared.q_ring.await(q_at);
-        const Pair shift = terms_of_rows(terms.shift, warp);
-        const int huge = terms.huge;
+        const RowTerms terms(shared.terms[q_at.slot()], LSE, row);
         start_product<HEAD_DIM>(s, Rows(q), Rows(shared.k[k_at.slot()]));
         await_matmuls<0>(), s.pin();
-        weigh(s, args, terms, shift, in_any_lane(huge), warp, step.block * BLOCK_Q + 16 * warp, job.col);
+        hide_unseen(s, step.block * BLOCK_Q + 16 * warp, job.col, args.seqlen_q, args.seqlen_k);
+        weigh(s, args, terms, step.plain_terms(args, job), row);
         shared.q_ring.release_by_warp(q_at), rounded.round(s), share();
 
         shared.do_ring.await(do_at), start_sums<BLOCK_Q>(sum, dout, Rows(shared.exchange.p), add);
         await_matmuls<0>(), pin_sum();
         shared.do_ring.release_by_warp(do_at), release_shared(P);
         await_shared(DS), start_dq(ME);
-        shared.exchange_ring.acquire(slot_of(P + 2));  // the piece takes P's place
-        await_matmuls<0>(), dq.pin(), send_dq();
+        shared.exchange_ring.acquire(slot_of(P + 2));  // a piece takes P's place
+        await_matmuls<0>(), dq.pin(), send_dq(ME);
       } else {
         if (!add) shared.v_ring.await(v_at);
         shared.do_ring.await(do_at), start_product<HEAD_DIM>(s, Rows(dout), Rows(shared.v));
         shared.q_ring.await(q_at);
-        const Pair delta = terms_of_rows(terms.delta, warp);
+        const Pair delta = deltas({shared.terms[q_at.slot()], DELTA, row}, step.plain_terms(args, job), row);
         await_matmuls<0>(), s.pin();
         shared.do_ring.release_by_warp(do_at);
         if (last) shared.v_ring.release_by_warp(v_at);
@@ -111,7 +119,7 @@ template <int ME> INLINE void consume(const Arguments& args, Shared& shared, int
 
         if (!add) shared.k_ring.await(k_at);
         start_dq(ME), start_sums<BLOCK_Q>(sum, q, Rows(shared.exchange.ds), add);
-        await_matmuls<1>(), dq.pin(), send_dq();
+        await_matmuls<1>(), dq.pin(), send_dq(ME);
       }
 
       if (ME + 2 < PIECES) await_shared(DS), start_dq(ME + 2);
@@ -119,7 +127,7 @@ template <int ME> INLINE void consume(const Arguments& args, Shared& shared, int
       release_shared(DS), ++steps;
       if (ME == DS) shared.q_ring.release_by_warp(q_at);
       if (last) shared.k_ring.release_by_warp(k_at);
-      if (ME + 2 < PIECES) send_dq();
+      if (ME + 2 < PIECES) send_dq(ME + 2);
       if (last) break;
     }
 

@@ -1,18 +1,6 @@
 // What the backward's three kernels hand to each other, for each block of BLOCK_Q queries of each head.
 #pragma once
-#include "wgmma.cuh"
-
-constexpr float HUGE_LSE = 1024.f;
-
-struct alignas(16) RowTerms {
-  float shift[BLOCK_Q];  // the LSE in base 2, or 0 if `huge`
-  float delta[BLOCK_Q];  // rowsum(dO * O) - dLSE
-  float lse[BLOCK_Q];    // +inf for a row without weights
-  int huge;              // some LSE of the block is beyond HUGE_LSE
-
-  // Where a query's terms lie. The four of every 16 that a thread meets as columns of S^T are adjacent.
-  static constexpr int place(int row) { return row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2; }
-};
+#include "terms.cuh"
 
 // dQ is summed transposed, in PIECES of one slab of channels by PIECE_ROWS queries. In memory a piece is in the order
 // of its registers, warp after warp, so that every access is whole lines. Warps past the head dim are left out.
@@ -24,7 +12,8 @@ constexpr int first_row_of(int piece) { return HEAD_SLABS > 1 ? 0 : piece * PIEC
 INLINE int warps_of(int piece) { return HEAD_DIM % SLAB_WORDS ? min(4, HEAD_DIM / 16 - 4 * piece) : 4; }
 
 struct Workspace {
-  RowTerms* terms;
+  Terms* terms;
+  PlainTerms* plain_terms;
   float4* sums;  // of dQ, unscaled
   u32* turns;    // for each piece, how many blocks of keys have added to it. Only if DETERMINISTIC
   u32 heads, query_blocks;

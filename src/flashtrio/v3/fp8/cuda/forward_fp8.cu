@@ -26,6 +26,7 @@ struct Shared {
   SharedTile<BLOCK_K> k[KV_STAGES + (BLOCK_SCALES ? 0 : RAW_STAGES)];  // then V on its way to the transposers, if any
   TransposedValues v[KV_STAGES];
   VaultSpace vault[4 * CONSUMERS];
+  alignas(8) float pending[128 * CONSUMERS][2];
   Job job[CONSUMERS][Q_STAGES];  // travels with Q
   int last_raw[RAW_STAGES];      // travels with the raw V
   Ring<Q_STAGES> q_ring[CONSUMERS];
@@ -74,14 +75,13 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
   Accumulator<HEAD_DIM> o{};
   ScaledSoftmax softmax{};
   Scales scales{};
-  Vault vault{shared.vault[warp]};
+  Vault vault{shared.vault[warp], shared.pending[threadIdx.x - 128]};
   float normalise[2];
-  bool add;
 
   auto rescale = [&] {
     if (softmax.moved) vault.rescale(o, softmax.shrink);
   };
-  auto start_both = [&] {
+  auto start_both = [&](bool add) {
     me.turns.take();
     me.start_scores(s);
     rescale();
@@ -90,10 +90,10 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
   };
   auto begin_softmax = [&](Job job, int block, float slope, float convert) {
     args.schedule.mask(s, job, block);
-    softmax.follow(s, slope, convert), softmax.weigh<0, EARLY>(s);
+    softmax.follow(s, slope, convert, block == job.key_blocks - 2);
     me.await_keys();
   };
-  auto end_softmax = [&] { softmax.weigh<EARLY, Scores::SIZE>(s), p.round(s); };
+  auto end_softmax = [&] { softmax.weigh(s), p.round(s); };
   auto finish_rows = [&](Job job) {
     float lse[2];
     softmax.finish(scales.unit, normalise, lse);
@@ -107,21 +107,22 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     store_staged<OUT_STAGES>(rounded, args.output.map, {job.batch, job.head, job.row}, vault.space.staging);
   };
 
+  // Without overlap a consumer waits for each of its matmuls, and the others fill the gaps.
   if (!OVERLAP) {
     me.turns.open();
     for (Job job = me.await_job(); job.key_blocks; job = me.await_job()) {
       scales.fetch_job(args.scales, job, args.schedule.seqlen_q);
-      softmax.reset(), scales.take_first_unit(), add = false;
+      softmax.reset(), scales.take_first_unit();
       ROLLED for (int block = job.key_blocks - 1; ; --block) {
         me.await_keys(), me.turns.take(), me.start_scores(s), me.turns.pass();
         const float slope = scales.slope(args.scale_log2), convert = scales.take_next_unit();
         scales.fetch_block(args.scales, max(block - 1, 0));
         me.await_scores<0>(s, block == 0);
         args.schedule.mask(s, job, block);
-        softmax.follow(s, slope, convert), rescale(), softmax.weigh<0, Scores::SIZE>(s), p.round(s);
-        me.start_values(o, p, add), me.await_values(o, p);
+        softmax.follow(s, slope, convert, block == job.key_blocks - 2), rescale(), softmax.weigh(s), p.round(s);
+        me.start_values(o, p, vault.left_over(block, job.key_blocks)), me.await_values(o, p);
         if (block == 0) break;
-        add = vault.carry_on(o, block, job.key_blocks);
+        vault.carry_on(o, block, job.key_blocks);
       }
       finish_rows(job), store_output(job);
     }
@@ -139,22 +140,22 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
 
   while (true) {
     // The main loop.
-    scales.take_first_unit(), softmax.moved = add = false;
+    scales.take_first_unit(), softmax.moved = false;
     scales.fetch_block(args.scales, max(job.key_blocks - 2, 0));
     ROLLED for (int block = job.key_blocks - 2; block >= 0; --block) {
-      start_both();
+      start_both(vault.left_over(block + 1, job.key_blocks));
       const float slope = scales.slope(args.scale_log2), convert = scales.take_next_unit();
       me.await_scores<OVERLAP>(s, block == 0), begin_softmax(job, block, slope, convert);
       scales.fetch_block(args.scales, max(block - 1, 0));
       me.await_values(o, p), end_softmax();
-      add = vault.carry_on(o, block + 1, job.key_blocks);
+      vault.carry_on(o, block + 1, job.key_blocks);
     }
 
     // The same step across two jobs.
     const Job next = me.await_job();
     if (!next.key_blocks) break;
     scales.fetch_job(args.scales, next, args.schedule.seqlen_q);
-    start_both();
+    start_both(vault.left_over(0, job.key_blocks));
     finish_rows(job);
     me.await_scores<OVERLAP>(s, next.key_blocks == 1);
     begin_softmax(next, next.key_blocks - 1, scales.slope(args.scale_log2), 1.f);
@@ -165,7 +166,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
 
   // Drain the pipeline.
   rescale();
-  me.start_values(o, p, add);
+  me.start_values(o, p, vault.left_over(0, job.key_blocks));
   finish_rows(job);
   me.await_values(o, p);
   store_output(job);

@@ -102,7 +102,8 @@ extern "C" __global__ __launch_bounds__(THREADS, 1024 / THREADS) void v3_quantiz
   if (rotated) rotate(x, args.signs);
   UNROLL for (int i = 0; i < HELD; ++i) x[i] = __fmaf_rn(x[i], 0.f, x[i]);
 
-  // Scale, so that the largest magnitude becomes e4m3's largest. A block of zeros gets the scale 0.
+  // Scale, so that the largest magnitude becomes e4m3's largest. A block of zeros gets the scale 0. V's scale is
+  // rounded up to a power of two: neighbouring blocks then mostly share it, and the forward need not rescale O.
   float scale;
   if (args.task == ROUND_ONLY) {
     scale = source.scales[slot];

@@ -18,15 +18,18 @@ union VaultSpace {
 struct Vault {
   using O = Accumulator<HEAD_DIM>;
   VaultSpace& space;
-  float pending[2];  // what its rows still have to be multiplied by
+  float (&pending)[2];  // what this thread's rows still have to be multiplied by. It too is in shared memory
 
   // Call this after each P V but a job's last: for the block of keys `done`, of the job's `blocks`.
-  INLINE bool carry_on(O& o, u32 done, int blocks) {
-    if (done % SPAN_BLOCKS) return true;
-    if (done + SPAN_BLOCKS >= blocks) empty();
-    add_to(o), keep(o);
-    return VAULT_BYTES < 4;
+  INLINE void carry_on(O& o, u32 done, int blocks) {
+    if (done % SPAN_BLOCKS) return;
+    if (done + SPAN_BLOCKS < blocks) add_to(o);
+    else await_stores<0>(), __syncwarp();  // the job before may still be leaving
+    keep(o);
   }
+
+  // Whether the accumulator holds anything before the P V of this block of keys.
+  static INLINE bool left_over(u32 block, int blocks) { return block + 1 < blocks && (VAULT_BYTES < 4 || (block + 1) % SPAN_BLOCKS); }
 
   INLINE void rescale(O& o, const float (&factor)[2]) {
     o.scale_rows(factor);
@@ -39,12 +42,6 @@ struct Vault {
   }
 
  private:
-  INLINE void empty() {
-    await_stores<0>(), __syncwarp();
-    UNROLL for (auto& row : space.words) row[lane()] = {};
-    pending[0] = pending[1] = 0.f;
-  }
-
   INLINE void add_to(O& o) const {
     UNROLL for (int row = 0; row < VAULT_WORDS / 4; ++row) {
       const uint4 held = space.words[row][lane()];
