@@ -1,5 +1,6 @@
 """Checking contenders against float64, then timing them side by side."""
 
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -106,5 +107,6 @@ def outcome_of(name: str, error: Exception) -> str:
     if isinstance(error, torch.OutOfMemoryError):
         return "out of memory"
     if isinstance(error, UnavailableError) or name.split()[0] in RIVALS:
-        return "skipped: " + str(error).strip().partition("\n")[0]
+        reason = str(error).strip().partition("\n")[0]
+        return "skipped: " + re.sub(r"(?<!\S)/\S*/", "", reason)  # a rival's errors name the folder it was built in
     raise error
