@@ -91,7 +91,7 @@ template <int ME> INLINE void consume(const Arguments& args, Shared& shared, int
         await_matmuls<0>(), s.pin();
         hide_unseen(s, step.block * BLOCK_Q + 16 * warp, job.col, args.seqlen_q, args.seqlen_k);
         weigh(s, args, terms, step.plain_terms(args, job), row);
-        shared.q_ring.release_by_warp(q_at), rounded.round(s), share();
+        __syncwarp(), shared.q_ring.release_by_warp(q_at), rounded.round(s), share();
 
         shared.do_ring.await(do_at), start_sums<BLOCK_Q>(sum, dout, Rows(shared.exchange.p), add);
         await_matmuls<0>(), pin_sum();
@@ -115,7 +115,7 @@ template <int ME> INLINE void consume(const Arguments& args, Shared& shared, int
           unpack(pair, p[0], p[1]);
           pair = pack(p[0] * (s.at[i] - delta[Scores::half(i)]), p[1] * (s.at[i + 1] - delta[Scores::half(i)]));
         }
-        release_shared(P), share();
+        __syncwarp(), release_shared(P), share();
 
         if (!add) shared.k_ring.await(k_at);
         start_dq(ME), start_sums<BLOCK_Q>(sum, q, Rows(shared.exchange.ds), add);
