@@ -25,12 +25,12 @@ def assert_compiles_cleanly(program):
     # Where there is a driver, NVRTC keeps a cache of its own, and a hit has no log.
     with mock.patch.object(compiler, "OPTIONS", (*compiler.OPTIONS, "--no-cache")):
         log = compiler.compile_program(program).log
-    assert " 0 bytes stack frame, 0 bytes spill stores" in log
+    assert " 0 bytes stack frame, 0 bytes spill stores" in log, program.files["variant.cuh"] + log
     assert not any(word in log for word in ("serialized", "ignored", "warning")), log
 
 
 @needs_triton
-@pytest.mark.skipif(GPU, reason="takes minutes and no GPU, so it runs where there is none")
+@pytest.mark.skipif(GPU, reason="takes a minute and no GPU, so it runs where there is none")
 @pytest.mark.parametrize("arch", SHARED_LIMIT)
 def test_triton_kernels_fit_the_chip(arch):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

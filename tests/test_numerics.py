@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from backends import both_halves, every_version
+from backends import PORTABLE, V1, V2, V3, both_halves, every_version
 from checks import check, everything, filled, inputs, leaves, ramp
 
 import flashtrio
@@ -29,8 +29,12 @@ def test_huge_equal_logits(version, seqlen):
         torch.testing.assert_close(got["dv"], torch.ones_like(x))
 
 
-@every_version
-@pytest.mark.parametrize(("head_dim", "size"), [*((64, size) for size in (50, 700, 5e3, 1e5, 1e12)), (256, 1e12)])
+@pytest.mark.parametrize(
+    ("version", "head_dim"),
+    [pytest.param(*each.values, 64, marks=each.marks, id=each.id) for each in (PORTABLE, V1, V2, V3)]
+    + [pytest.param(3, 256, marks=V3.marks, id="v3-wide")],  # v3's backward has another kernel for wide heads
+)
+@pytest.mark.parametrize("size", [50, 700, 5e3, 1e5, 1e12])
 def test_huge_logits_pick_the_largest(version, head_dim, size):
     """Query i is key i, scaled up until the softmax is one-hot. Neither factor is a power of two."""
     _, k, v = inputs(200, 200, head_dim, torch.bfloat16, batch=1)

@@ -48,7 +48,11 @@ def test_v3_runs_with_no_compiler_on_the_path(run_from_wheel):
     code = """
 import torch, flashtrio
 from flashtrio.reference import exact_attention
-x = torch.randn(2, 300, 2, 128, dtype=torch.float16, device="cuda")
-print((flashtrio.attention(x, x, x, version=3) - exact_attention(x, x, x)).abs().max().item())
+x = torch.randn(2, 300, 2, 128, dtype=torch.float16, device="cuda", requires_grad=True)
+outs = flashtrio.attention(x, x, x, version=3), exact_attention(x, x, x)
+ours, exact = (torch.autograd.grad(out.sum(), x)[0].double() for out in outs)
+print((outs[0] - outs[1]).abs().max().item(), ((ours - exact).norm() / exact.norm()).item())
 """
-    assert float(run_from_wheel(code, PATH="", CUDA_HOME="", CUDA_PATH="")) < 5e-3
+    out_error, gradient_error = map(float, run_from_wheel(code, PATH="", CUDA_HOME="", CUDA_PATH="").split())
+    assert out_error < 5e-3
+    assert gradient_error < 5e-3

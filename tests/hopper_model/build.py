@@ -1,6 +1,5 @@
 """From a CUDA program to a library that runs it on the CPU. What g++ makes is kept in build/."""
 
-import fcntl
 import functools
 import hashlib
 import re
@@ -42,6 +41,8 @@ def library_of(program, name):
 @functools.cache
 def _runtime():
     """A folder with runtime.o, and with cuda.h precompiled as kernel.h."""
+    import fcntl  # Windows has none
+
     sources = {path.name: path.read_text() for path in sorted(HERE.iterdir()) if path.suffix in (".h", ".cc")}
     folder = BUILT / _digest([sources, COMPILER, RUNTIME_LEVEL, KERNEL_LEVEL])
     folder.mkdir(parents=True, exist_ok=True)
