@@ -11,8 +11,9 @@ from unittest import mock
 import pytest
 import torch
 from backends import GPU, both_halves, causal_or_not, needs_nvrtc, needs_triton
-from v3_tiles import LENGTHS, ablations, backward_choices, forward_choices
+from v3_tiles import LENGTHS, ablations, forward_choices
 
+from flashtrio.v3.backward.table import backward_tiles
 from flashtrio.v3.fp8.table import WIDTHS
 from flashtrio.v3.table import HEAD_DIMS
 
@@ -76,14 +77,12 @@ def test_an_ablation_neither_spills_nor_serialises_its_matmuls(off):
 def test_v3s_backward_neither_spills_nor_serialises_its_matmuls(dtype, head_dim):
     from flashtrio.v3.backward.source import Variant, backward_program, side_program
 
-    flags = itertools.product((False, True), repeat=2)
-    variants = [Variant(dtype, head_dim, *each, tiles) for each in flags for tiles in backward_choices(head_dim, *each)]
-    for variant in variants:
-        assert_compiles_cleanly(backward_program(variant))
-    for tiles in {variant.tiles for variant in variants}:
-        assert tiles.shared_bytes(head_dim) <= SHARED_LIMIT[90]
-        for name in ("prepare", "finish"):
-            assert_compiles_cleanly(side_program(name, dtype, head_dim, tiles))
+    tiles = backward_tiles(head_dim)
+    assert tiles.shared_bytes(head_dim) <= SHARED_LIMIT[90]
+    for causal, deterministic in itertools.product((False, True), repeat=2):
+        assert_compiles_cleanly(backward_program(Variant(dtype, head_dim, causal, deterministic, tiles)))
+    for name in ("prepare", "finish"):
+        assert_compiles_cleanly(side_program(name, dtype, head_dim, tiles))
 
 
 @needs_nvrtc

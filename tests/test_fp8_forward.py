@@ -7,6 +7,7 @@ from checks import fresh_memory_is_nan
 from fp8 import E4M3, assert_as_rounding_explains, both_kinds, normal, on_hopper, placed, prepared
 
 import flashtrio
+from flashtrio.v3.fp8.table import forward_tiles
 
 pytestmark = on_hopper
 
@@ -26,6 +27,16 @@ def check(kind, q, k, v, dtype=torch.bfloat16, **options):
 def test_ragged_lengths_and_grouped_heads(kind, causal, head_dim):
     for seqlen_q, seqlen_k in ((1, 1), (129, 127), (270, 70), (64, 257)):
         check(kind, *normal(seqlen_q, seqlen_k, head_dim, batch=2, heads=4, kv_heads=2), causal=causal)
+
+
+@both_kinds
+@causal_or_not
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_the_tiles_of_long_sequences(two_sms, monkeypatch, kind, causal, head_dim):
+    tiles = forward_tiles(head_dim, causal, 2**20, kind != "plain")
+    monkeypatch.setattr("flashtrio.v3.fp8.forward.forward_tiles", lambda *_, **__: tiles)
+    for seqlen_q, seqlen_k in ((1, 1), (400, 70), (200, 1200)):
+        check(kind, *normal(seqlen_q, seqlen_k, head_dim, heads=2), causal=causal)
 
 
 @both_kinds

@@ -1,6 +1,5 @@
 """Small ragged cases that reach every kernel, for `make sanitize` to run under compute-sanitizer."""
 
-import itertools
 from functools import partial
 
 import pytest
@@ -8,7 +7,7 @@ import torch
 from backends import DEVICE, V1, V2, causal_or_not, needs_gpu, needs_hopper
 from checks import everything
 from fp8 import E4M3, both_kinds, normal, relative_error
-from v3_tiles import backward_choices, backward_with, forward_choices, forward_with
+from v3_tiles import forward_choices, forward_with
 
 import flashtrio
 from flashtrio.v3.table import HEAD_DIMS
@@ -53,9 +52,8 @@ def test_float32(version):
 def test_v3_with_each_tile_and_several_jobs_for_a_block(two_sms, causal, head_dim):
     """Head dims and masks take turns at being deterministic."""
     deterministic = (HEAD_DIMS.index(head_dim) + causal) % 2 == 1
-    choices = forward_choices(head_dim, causal), backward_choices(head_dim, causal, deterministic)
-    for forward, backward in itertools.product(*choices):
-        with forward_with(forward), backward_with(backward):
+    for tiles in forward_choices(head_dim, causal):
+        with forward_with(tiles):
             run(3, head_dim, (140, 150), (3, 3), causal=causal, deterministic=deterministic)
 
 
@@ -69,10 +67,10 @@ def test_v3_with_grouped_heads(two_sms, head_dim, deterministic, heads):
 
 @needs_hopper
 @both_kinds
-@pytest.mark.parametrize(("head_dim", "causal"), [(64, False), (59, True), (128, True), (256, False)])
+@pytest.mark.parametrize(("head_dim", "causal"), [(64, False), (59, True), (128, False), (128, True), (256, False)])
 def test_fp8(two_sms, kind, head_dim, causal):
     """The first shape has several jobs for a block, and the second has sums that go through shared memory."""
-    for seqlen_q, seqlen_k, heads in ((5, 130, 7), (140, 1100, 1)):
+    for seqlen_q, seqlen_k, heads in ((5, 130, 7), (140, 1600, 1)):
         q, k, v = (x.to(E4M3) for x in normal(seqlen_q, seqlen_k, head_dim, heads=heads))
         if kind == "plain":
             descale = torch.ones(1, device=DEVICE)

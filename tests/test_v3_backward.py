@@ -7,7 +7,6 @@ import pytest
 import torch
 from backends import DEVICE, causal_or_not, runs_v3
 from checks import check, everything, inputs
-from v3_tiles import backward_choices, backward_with
 
 import flashtrio
 from flashtrio.reference import exact_attention
@@ -24,9 +23,7 @@ def test_each_tile_with_ragged_lengths(causal, deterministic, head_dim):
     """In the second shape most causal rows see no key, and a head has only one block of keys."""
     for seqlen_q, seqlen_k, heads in ((135, 270, 1), (200, 50, 3), (1, 1, 1)):
         tensors = inputs(seqlen_q, seqlen_k, head_dim, torch.bfloat16, batch=1, heads=heads)
-        for tiles in backward_choices(head_dim, causal, deterministic):
-            with backward_with(tiles):
-                check(3, *tensors, causal=causal, deterministic=deterministic, through_lse=True)
+        check(3, *tensors, causal=causal, deterministic=deterministic, through_lse=True)
 
 
 @narrow_and_wide

@@ -5,7 +5,6 @@ from unittest import mock
 
 import torch
 
-from flashtrio.v3.backward.table import backward_tiles
 from flashtrio.v3.table import forward_tiles
 
 LENGTHS = torch.logspace(0, 20, 200, 2).int().tolist()
@@ -16,10 +15,6 @@ def forward_choices(head_dim, causal):
     return sorted({forward_tiles(head_dim, causal, seqlen) for seqlen in LENGTHS})
 
 
-def backward_choices(head_dim, causal, deterministic):
-    return [backward_tiles(head_dim, causal, deterministic)]
-
-
 def ablations():
     """The tiles for head dim 128 with some switches off, by the names of those."""
     chosen = (off for count in (1, 2, 3) for off in itertools.combinations(SWITCHES, count))
@@ -28,7 +23,3 @@ def ablations():
 
 def forward_with(tiles):
     return mock.patch("flashtrio.v3.forward.forward_tiles", return_value=tiles)
-
-
-def backward_with(tiles):
-    return mock.patch("flashtrio.v3.backward.launch.backward_tiles", return_value=tiles)

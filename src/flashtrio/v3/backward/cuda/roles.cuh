@@ -4,9 +4,8 @@
 
 // One thread. Each load waits for its buffer, so they are listed in the order in which the job before frees them.
 template <class Shared> INLINE void produce(const Arguments& args, Shared& shared) {
-  Cursor<Q_STAGES> q_at;
-  Cursor<DO_STAGES> do_at;
-  for (u32 jobs = 0;; ++jobs) {
+  static_assert(K_STAGES <= 2 && Q_STAGES <= 2 && DO_STAGES <= 2, "a cursor is then a plain count, and they share registers");
+  for (u32 jobs = 0, steps = 0;; ++jobs) {
     const Cursor<JOB_STAGES> job_at{jobs};
     const Cursor<K_STAGES> k_at{jobs};
     const Job job = args.next_job();
@@ -22,13 +21,15 @@ template <class Shared> INLINE void produce(const Arguments& args, Shared& share
 
     bool first = true;
     ROLLED for (Step step(args, job);; step.advance(args), first = false) {
+      const Cursor<Q_STAGES> q_at{steps};
+      const Cursor<DO_STAGES> do_at{steps++};
       const Corner queries = step.corner(args, job);
       if (DO_STAGES == 1) prefetch_to_l2(args.dout, queries);
       Barrier& filled = shared.q_ring.acquire(q_at);
       load_tile(shared.q[q_at.slot()], args.q, queries, filled);
-      load_whole(shared.terms[q_at.slot()], args.workspace.terms + step.index(args, job), filled), q_at.advance();
+      load_whole(shared.terms[q_at.slot()], args.workspace.terms + step.index(args, job), filled);
       if (first) load_tile(shared.v, args.v, keys, shared.v_ring.acquire({jobs}));
-      load_tile(shared.dout[do_at.slot()], args.dout, queries, shared.do_ring.acquire(do_at)), do_at.advance();
+      load_tile(shared.dout[do_at.slot()], args.dout, queries, shared.do_ring.acquire(do_at));
       if (first && K_STAGES == 1) load_k();
       if (step.is_last(args, job)) break;
     }
