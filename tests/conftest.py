@@ -1,11 +1,14 @@
 """Without a GPU, v1 and v2 run in Triton's interpreter. That must be chosen before Triton is imported."""
 
 import contextlib
+import functools
 import os
 
 import pytest
 import torch
 from hopper_model import as_hopper
+
+from flashtrio.api.platform import installed
 
 GPU = torch.cuda.is_available()
 if not GPU:
@@ -26,6 +29,26 @@ def pytest_xdist_auto_num_workers():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def quick_interpreter(monkeypatch):
+    """The interpreter patches Triton's language anew at every call of a device function, which takes half its time.
+
+    Once for each function and launch does the same.
+    """
+    if GPU or not installed("triton"):
+        return
+    from triton.runtime import interpreter
+
+    patch_once, launch = functools.cache(interpreter._patch_lang), interpreter.GridExecutor.__call__
+
+    def launch_afresh(*arguments, **options):
+        patch_once.cache_clear()
+        return launch(*arguments, **options)
+
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
 
 
 @pytest.fixture

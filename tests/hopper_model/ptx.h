@@ -41,6 +41,7 @@ inline void mbarrier_arrive_expect_tx_shared_cta_b64(u32&, u32 at, u32 bytes) { 
 inline void mbarrier_try_wait_parity_shared_cta_b64(u32& done, u32 at, u32 parity) {
   wait_until("an mbarrier", [&barrier = mbarrier(at), parity] { return barrier.phase != parity; }), done = true;
 }
+inline void ld_shared_u32(u32& d, u32 at) { std::memcpy(&d, shared(at, 4), 4); }
 inline void st_global_u32(uint64_t, u32) { require(false, "a wait timed out"); }
 inline void fence_proxy_async_shared_cta() {}
 

@@ -65,7 +65,7 @@ template <int SLOTS> struct Ring {
     return filled[at.slot()];
   }
   INLINE void await(Cursor<SLOTS> at) { filled[at.slot()].wait(at.parity()); }
-  // Where threads read the slot, and not only the tensor cores, a warp must meet before it releases as one.
+  // A thread that has read the slot itself must arrive itself: racecheck cannot see that a warp moves as one.
   INLINE void release_by_warp(Cursor<SLOTS>& at) { drained[at.slot()].arrive_once_per_warp(), at.advance(); }
   INLINE void release_by_thread(Cursor<SLOTS>& at) { drained[at.slot()].arrive(), at.advance(); }
 };

@@ -3,8 +3,9 @@
 #include "bulk.cuh"
 #include "jobs.cuh"
 
-// With more pieces than writers, one would wait for its room. The first is then added from registers, if order is free.
-constexpr bool is_direct(int piece) { return piece == 0 && PIECES > WRITERS && !DETERMINISTIC; }
+// With more pieces than writers, one would wait for its room. If order is free, the first consumer
+// then adds its own from registers.
+constexpr bool is_direct(int piece) { return piece % 2 == 0 && PIECES > WRITERS && !DETERMINISTIC; }
 
 INLINE void add_direct(const Piece& dq, float4* sums, int warp) {
   UNROLL for (int i = 0; i < Piece::SIZE; i += 4) add_quad(sums + warp % 4 * WARP_QUADS + 8 * i + lane(), dq.at + i);

@@ -57,10 +57,7 @@ constexpr int CONSUMER_WARPS = 8, JOB_STAGES = 2, WRITERS = 2;
 
 // Exchange holds what the consumers hand to each other and to their writers.
 template <class Exchange> struct SharedWith {
-  SharedTile<BLOCK_K> k[K_STAGES], v;
-  SharedTile<BLOCK_Q> q[Q_STAGES], dout[DO_STAGES];
-  Exchange exchange;
-  Terms terms[Q_STAGES];  // travel with Q
+  Terms terms[Q_STAGES];  // travel with Q. They come first, as memcheck takes an operand's rows for 32 bytes each
   Job job[JOB_STAGES];
   Ring<JOB_STAGES> job_ring;
   Ring<K_STAGES> k_ring;
@@ -68,6 +65,9 @@ template <class Exchange> struct SharedWith {
   Ring<DO_STAGES> do_ring;
   Ring<1> v_ring, dq_ring[2];
   Ring<2> exchange_ring;
+  SharedTile<BLOCK_K> k[K_STAGES], v;
+  SharedTile<BLOCK_Q> q[Q_STAGES], dout[DO_STAGES];
+  Exchange exchange;
 
   // For a whole warp.
   INLINE Job await_job(Cursor<JOB_STAGES>& at) {

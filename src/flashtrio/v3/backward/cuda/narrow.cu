@@ -68,7 +68,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     // S and dP, each less its term.
     if (!add) shared.k_ring.await(k_at);
     shared.q_ring.await(q_at);
-    const int flag = terms.unusual;
+    const int flag = terms.unusual_in_one_lane();
     start_product_less(s, Rows(shared.k[k_at.slot()], consumer * CONSUMER_ROWS), Rows(q), terms, lse);
     if (!add) shared.v_ring.await(v_at);
     shared.do_ring.await(q_at);
@@ -122,5 +122,5 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
 
 extern "C" __global__ __launch_bounds__(384, 1) void v3_backward(const __grid_constant__ Arguments args) {
   extern __shared__ Shared memory[];
-  take_role<CONSUMER_WARPS, CONSUMER_WARPS>(args, memory[0], [&](int warp) { consume(args, memory[0], warp); });
+  take_role(args, memory[0], {CONSUMER_WARPS, CONSUMER_WARPS, CONSUMER_WARPS, CONSUMER_WARPS}, [&](int warp) { consume(args, memory[0], warp); });
 }

@@ -36,15 +36,16 @@ template <class Shared> INLINE void produce(const Arguments& args, Shared& share
   }
 }
 
-// V_READERS warps read V, and EXCHANGE_WRITERS warps fill each buffer between the consumers.
-template <int V_READERS, int EXCHANGE_WRITERS, class Shared, class Consume>
-INLINE void take_role(const Arguments& args, Shared& shared, Consume consume) {
+// How many arrivals a barrier waits for, where the two kernels differ.
+struct Arrivals { int q_read, v_read, exchange_read, exchange_written; };
+
+template <class Shared, class Consume> INLINE void take_role(const Arguments& args, Shared& shared, Arrivals arrivals, Consume consume) {
   static_assert(sizeof(Shared) <= SHARED_BYTES, "v3/backward/table.py counts shared memory differently");
   if (threadIdx.x == 0) {
     shared.job_ring.init(32 * (CONSUMER_WARPS + WRITERS));
-    shared.k_ring.init(CONSUMER_WARPS), shared.v_ring.init(V_READERS);
-    shared.q_ring.init(CONSUMER_WARPS, 2), shared.do_ring.init(CONSUMER_WARPS);
-    shared.exchange_ring.init(CONSUMER_WARPS, EXCHANGE_WRITERS);
+    shared.k_ring.init(CONSUMER_WARPS), shared.v_ring.init(arrivals.v_read);
+    shared.q_ring.init(arrivals.q_read, 2), shared.do_ring.init(CONSUMER_WARPS);
+    shared.exchange_ring.init(arrivals.exchange_read, arrivals.exchange_written);
     for (auto& ring : shared.dq_ring) ring.init(1, 4);
     publish_to_async_units();
   }

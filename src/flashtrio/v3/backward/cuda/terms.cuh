@@ -29,6 +29,14 @@ struct alignas(128) Terms {
   // Some LSE is beyond HUGE_LSE, or some term is not finite and would spoil the other. Then all of the above are zero,
   // and threads subtract PlainTerms.
   int unusual;
+
+  // Zero in the other lanes. That lane is the one which releases a buffer for its warp.
+  INLINE int unusual_in_one_lane() const {
+    u32 flag = 0;
+    asm volatile("{.reg .pred chosen; elect.sync _|chosen, 0xffffffff; @chosen ld.shared.u32 %0, [%1];}"
+                 : "+r"(flag) : "r"(shared_address(&unusual)) : "memory");
+    return flag;
+  }
 };
 
 struct PlainTerms { float of[BLOCK_Q][2]; };  // the LSE is +inf for a row without weights

@@ -23,6 +23,10 @@ struct Exchange {
 };
 using Shared = SharedWith<Exchange>;
 
+// Where a piece does take P's place, threads write what other threads have read, and each arrives for itself.
+constexpr int LANES_ARRIVING = is_direct(P) ? 1 : 32;
+INLINE void arrive_at_exchange(Barrier& barrier) { is_direct(P) ? barrier.arrive_once_per_warp() : barrier.arrive(); }
+
 // Here a query is a row, so a thread needs only two of each term.
 struct RowTerms {
   Split minus[2];
@@ -59,15 +63,15 @@ template <int ME> INLINE void consume(const Arguments& args, Shared& shared, int
 
   auto slot_of = [&](int which) { return Cursor<2>{2 * steps + which}; };  // P and dS alternate in one ring
   auto await_shared = [&](int which) { shared.exchange_ring.await(slot_of(which)); };
-  auto release_shared = [&](int which) { shared.exchange_ring.drained[which].arrive_once_per_warp(); };
+  auto release_shared = [&](int which) { arrive_at_exchange(shared.exchange_ring.drained[which]); };
   auto acquire_tile = [&]() -> Barrier& {
-    if (ME == P) sender.await_room();
+    if (ME == P && !is_direct(P)) sender.await_room();
     return shared.exchange_ring.acquire(slot_of(ME));
   };
   auto share = [&] {
     Barrier& filled = acquire_tile();
     store_transposed(&shared.exchange.tile(ME), rounded, warp), publish_to_async_units(), __syncwarp();
-    filled.arrive_once_per_warp(), await_shared(ME);
+    arrive_at_exchange(filled), await_shared(ME);
   };
   auto start_dq = [&](int piece) { start_product<BLOCK_K>(dq, Columns(shared.k[k_at.slot()], piece), Columns(shared.exchange.ds)); };
   auto pin_sum = [&] { UNROLL for (auto& slab : sum) slab.pin(); };
@@ -91,13 +95,13 @@ template <int ME> INLINE void consume(const Arguments& args, Shared& shared, int
         await_matmuls<0>(), s.pin();
         hide_unseen(s, step.block * BLOCK_Q + 16 * warp, job.col, args.seqlen_q, args.seqlen_k);
         weigh(s, args, terms, step.plain_terms(args, job), row);
-        __syncwarp(), shared.q_ring.release_by_warp(q_at), rounded.round(s), share();
+        shared.q_ring.release_by_thread(q_at), rounded.round(s), share();
 
         shared.do_ring.await(do_at), start_sums<BLOCK_Q>(sum, dout, Rows(shared.exchange.p), add);
         await_matmuls<0>(), pin_sum();
         shared.do_ring.release_by_warp(do_at), release_shared(P);
         await_shared(DS), start_dq(ME);
-        shared.exchange_ring.acquire(slot_of(P + 2));  // a piece takes P's place
+        if (!is_direct(P)) shared.exchange_ring.acquire(slot_of(P + 2));  // a piece takes P's place
         await_matmuls<0>(), dq.pin(), send_dq(ME);
       } else {
         if (!add) shared.v_ring.await(v_at);
@@ -125,7 +129,7 @@ template <int ME> INLINE void consume(const Arguments& args, Shared& shared, int
       if (ME + 2 < PIECES) await_shared(DS), start_dq(ME + 2);
       await_matmuls<0>(), dq.pin(), pin_sum();
       release_shared(DS), ++steps;
-      if (ME == DS) shared.q_ring.release_by_warp(q_at);
+      if (ME == DS) shared.q_ring.release_by_thread(q_at);
       if (last) shared.k_ring.release_by_warp(k_at);
       if (ME + 2 < PIECES) send_dq(ME + 2);
       if (last) break;
@@ -146,7 +150,7 @@ template <int ME> INLINE void consume(const Arguments& args, Shared& shared, int
 
 extern "C" __global__ __launch_bounds__(384, 1) void v3_backward(const __grid_constant__ Arguments args) {
   extern __shared__ Shared memory[];
-  take_role<4, 4>(args, memory[0], [&](int warp) {
+  take_role(args, memory[0], {32 * CONSUMER_WARPS, 4, LANES_ARRIVING * CONSUMER_WARPS, LANES_ARRIVING * 4}, [&](int warp) {
     if (warp < 4) consume<P>(args, memory[0], warp);
     else consume<DS>(args, memory[0], warp);
   });
