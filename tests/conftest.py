@@ -52,20 +52,6 @@ def quick_interpreter(monkeypatch):
 
 
 @pytest.fixture
-def one_blas(monkeypatch):
-    """Triton's interpreter multiplies with torch, as the baseline does.
-
-    In float32 the order of a sum decides its error, and numpy's BLAS picks another order on each kind of CPU.
-    """
-    if not GPU:
-
-        def matmul(a, b, dtype):
-            return (torch.tensor(a.astype(dtype)) @ torch.tensor(b.astype(dtype))).numpy()
-
-        monkeypatch.setattr("numpy.matmul", matmul)
-
-
-@pytest.fixture
 def hopper():
     """The card, or else its model."""
     with contextlib.nullcontext() if GPU else as_hopper():

@@ -61,7 +61,6 @@ def test_odd_head_dims_cut_from_wider_tensors(version, head_dim):
 @pytest.mark.parametrize("version", [PORTABLE, V2])
 @causal_or_not
 @pytest.mark.parametrize("head_dim", [24, 64, 256])
-@pytest.mark.usefixtures("one_blas")
 def test_float32(version, causal, head_dim):
     check(version, *inputs(49, 65, head_dim, torch.float32), causal=causal)
 

@@ -82,3 +82,13 @@ def test_nan_reaches_the_results_that_depend_on_it_and_no_others(version, poison
     tensors[poisoned][1, 50, 1, 7] = torch.nan
     got, _ = check(version, *tensors)
     assert got["out"][1, :, 1].isnan().any()
+
+
+@pytest.mark.parametrize("version", [PORTABLE, V2])
+@pytest.mark.parametrize("deterministic", [False, True], ids=["default", "deterministic"])
+def test_float32_weights_do_not_inherit_the_rounding_of_the_lse(version, deterministic):
+    """Three keys tie at a logit of 2**21, where a float32 LSE has steps of a quarter."""
+    q, k, v = leaves(filled(1, 512, torch.float32), filled(3, 512, torch.float32), ramp(3, torch.float32))
+    flashtrio.attention(q, k, v, deterministic=deterministic, version=version).sum().backward()
+    torch.testing.assert_close(v.grad, torch.full_like(v, 1 / 3))
+    torch.testing.assert_close(k.grad, (v.detach() - 2) * (64 * 512 / 8 / 3))

@@ -28,7 +28,7 @@ class Result(NamedTuple):
 
     out: Tensor  # (batch, seqlen_q, heads, head_dim)
     lse: Tensor  # (batch, heads, seqlen_q)
-    stats: Tensor  # (batch, heads, 2, seqlen_q): row maximum and log of the row sum. Empty where only the LSE is saved
+    stats: Tensor  # (batch, heads, 2, seqlen_q): each row's maximum and sum, in its version's units. Or empty
 
 
 Gradients = tuple[Tensor, Tensor, Tensor]

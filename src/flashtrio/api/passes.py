@@ -18,7 +18,7 @@ from .eager import launcher, on_device_of
 class Passes(NamedTuple):
     forward: str  # the modules that hold them
     backward: str
-    saves_stats: bool = False
+    saves_stats: bool = False  # in every dtype. v2 does in float32
     triton: bool = False
 
 
@@ -93,7 +93,9 @@ def backward(
 def empty_result(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor, Tensor]:
     batch, seqlen_q, heads, _ = q.shape
     lse = q.new_empty((batch, heads, seqlen_q), dtype=torch.promote_types(q.dtype, torch.float32))
-    stats = lse.new_empty((batch, heads, 2, seqlen_q) if PASSES[options[-1]].saves_stats else (0,))
+    kernel = options[-1]
+    in_float32 = q.dtype == torch.float32 or _needs_float32(kernel, q)
+    stats = lse.new_empty((batch, heads, 2, seqlen_q) if PASSES[kernel].saves_stats or in_float32 else (0,))
     return q.new_empty((batch, seqlen_q, heads, v.shape[3])), lse, stats
 
 

@@ -14,11 +14,12 @@ from torch import Tensor
 from ..scoring import Gradients, Result, Scoring
 from ..tiles.dropout import Dropout, dropout_factor, dropout_of, with_seed_loaded
 from ..tiles.memory import Head, Strided, add_tile, by_pointer, by_tile, load_tile, store_tile
-from ..tiles.softmax import LOG2_E, matmul
+from ..tiles.softmax import matmul, nonzero
 from ..tiles.table import Tiles, tile_width
 from ..tiles.target import interpreted, is_hopper
 from ..tiles.visibility import Mask, query_range, split_mask, visible_keys, visible_pairs
 from .ordered_dq import v2_ordered_dq
+from .row_terms import in_units_of_shift, term_count, weights
 from .table import backward_tiles, ordered_dq_tiles
 
 
@@ -28,6 +29,7 @@ def v2_prepare(
     dOut: Strided,
     SumdQ: Strided,
     Lse: tl.tensor,
+    Stats: tl.tensor,
     dLse: tl.tensor,
     RowTerms: tl.tensor,
     heads: tl.tensor,
@@ -36,19 +38,22 @@ def v2_prepare(
     WIDTH: tl.constexpr,
     BLOCK_Q: tl.constexpr,
 ) -> None:
-    """Zero dQ, and write each query block's LSE and delta = rowsum(dO * O) - dLSE side by side, padded."""
+    """Zero dQ, and write each query block's terms side by side, padded."""
     blocks = tl.cdiv(seqlen_q, BLOCK_Q)
     slot, row = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK_Q
     q_head = Head(slot // heads, slot % heads, seqlen_q)
     rows = row + tl.arange(0, BLOCK_Q)
     o = load_tile(Out, q_head, row, BLOCK_Q, WIDTH, HEAD_DIM)
     do = load_tile(dOut, q_head, row, BLOCK_Q, WIDTH, HEAD_DIM)
-    lse = tl.load(Lse + slot.to(tl.int64) * seqlen_q + rows, rows < seqlen_q, other=float("-inf"))
+    shifts = Lse + slot.to(tl.int64) * seqlen_q if Stats is None else Stats + slot.to(tl.int64) * 2 * seqlen_q
+    shift = tl.load(shifts + rows, rows < seqlen_q, other=float("-inf"))
     delta = tl.sum(do.to(tl.float32) * o.to(tl.float32), 1)
     if dLse is not None:
         delta -= tl.load(dLse + slot.to(tl.int64) * seqlen_q + rows, rows < seqlen_q, other=0.0)
-    terms = RowTerms + tl.program_id(0).to(tl.int64) * 2 * BLOCK_Q + tl.arange(0, BLOCK_Q)
-    tl.store(terms, tl.where(lse == float("-inf"), float("inf"), lse))  # +inf makes all of a row's weights 0
+    terms = RowTerms + tl.program_id(0).to(tl.int64) * term_count(o.dtype) * BLOCK_Q + tl.arange(0, BLOCK_Q)
+    if Stats is not None:
+        tl.store(terms + 2 * BLOCK_Q, 1 / nonzero(tl.load(shifts + seqlen_q + rows, rows < seqlen_q, other=0.0)))
+    tl.store(terms, tl.where(shift == float("-inf"), float("inf"), shift))  # +inf makes all of a row's weights 0
     tl.store(terms + BLOCK_Q, delta)
     if SumdQ is not None:
         store_tile(SumdQ, q_head, row, tl.zeros((BLOCK_Q, WIDTH), tl.float32), HEAD_DIM)
@@ -87,6 +92,7 @@ def v2_backward(
     k = load_tile(K, kv_head, col, BLOCK_K, WIDTH, HEAD_DIM)
     v = load_tile(V, kv_head, col, BLOCK_K, WIDTH, HEAD_DIM)
     dk, dv = tl.zeros((BLOCK_K, WIDTH), tl.float32), tl.zeros((BLOCK_K, WIDTH), tl.float32)
+    TERMS: tl.constexpr = term_count(k.dtype)
     begin, clear = query_range(col, seqlen_q, seqlen_k, CAUSAL, BLOCK_Q, BLOCK_K)
     if dropout is not None:
         dropout = with_seed_loaded(dropout)
@@ -94,7 +100,7 @@ def v2_backward(
     for member in range(group):
         head, slot = kv_head.index * group + member, kv_slot.to(tl.int64) * group + member
         q_head = Head(batch, head, seqlen_q)
-        terms = RowTerms + slot * tl.cdiv(seqlen_q, BLOCK_Q) * 2 * BLOCK_Q + tl.arange(0, BLOCK_Q)
+        terms = RowTerms + slot * tl.cdiv(seqlen_q, BLOCK_Q) * TERMS * BLOCK_Q + tl.arange(0, BLOCK_Q)
         keys = visible_keys(key_mask, batch, head, cols, seqlen_k)
 
         # Inner loop, compiled twice: the blocks in plain sight, then those that the diagonal or the end cuts.
@@ -102,20 +108,20 @@ def v2_backward(
             for row in range(begin if EDGE else clear, clear if EDGE else seqlen_q, BLOCK_Q):
                 q = load_tile(Q, q_head, row, BLOCK_Q, WIDTH, HEAD_DIM)
                 do = load_tile(dOut, q_head, row, BLOCK_Q, WIDTH, HEAD_DIM)
-                lse, delta = tl.load(terms + 2 * row), tl.load(terms + 2 * row + BLOCK_Q)
+                shift, delta = tl.load(terms + TERMS * row), tl.load(terms + TERMS * row + BLOCK_Q)
+                factor = tl.load(terms + TERMS * row + 2 * BLOCK_Q)[None, :] if TERMS > 2 else None
 
-                # Recompute S and P, and replay dropout. The scaled score is rounded before the LSE is taken from
-                # it, as the LSE itself was: a fused multiply-subtract leaves a residue that overflows at huge logits.
-                s = tl.fma(matmul(k, q.T), scale, 0.0)
+                # Recompute S and P, and replay dropout.
+                s = in_units_of_shift(matmul(k, q.T), scale, factor)
                 if EDGE or key_mask is not None or pair_mask is not None:
                     rows = row + tl.arange(0, BLOCK_Q)[None, :]
                     pairs = visible_pairs(pair_mask, batch, head, rows, cols, seqlen_q, seqlen_k, EDGE and CAUSAL)
                     s = tl.where(keys & pairs, s, float("-inf"))
-                p = tl.exp2((s - lse[None, :]) * LOG2_E)
+                p = weights(s, shift[None, :], scale, factor)
                 p_kept, dp = p, matmul(v, do.T)
                 if dropout is not None:
-                    factor = dropout_factor(dropout, batch, head, row, col, BLOCK_Q, BLOCK_K).T
-                    p_kept, dp = p * factor, dp * factor
+                    kept = dropout_factor(dropout, batch, head, row, col, BLOCK_Q, BLOCK_K).T
+                    p_kept, dp = p * kept, dp * kept
 
                 ds = (p * (dp - delta[None, :])).to(q.dtype)
                 dv = matmul(p_kept, do, dv)
@@ -149,7 +155,8 @@ def backward(
     tiles = tiles or backward_tiles(head_dim, q.dtype, is_hopper())
     width, query_blocks = tile_width(head_dim), batch * heads * triton.cdiv(seqlen_q, tiles.block_q)
     dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
-    row_terms = q.new_empty((query_blocks, 2, tiles.block_q), dtype=torch.float32)
+    stats = result.stats if q.dtype == torch.float32 else None
+    row_terms = q.new_empty((query_blocks, 2 if stats is None else 3, tiles.block_q), dtype=torch.float32)
     if dout.stride(3) != 1:
         dout = dout.contiguous()
     sum_dq = to_zero = to_add = None
@@ -160,7 +167,7 @@ def backward(
     scores = *split_mask(scoring.mask), dropout_of(scoring), scoring.scale
 
     v2_prepare[(query_blocks,)](
-        by_pointer(result.out), by_pointer(dout), to_zero, result.lse, dlse, row_terms,
+        by_pointer(result.out), by_pointer(dout), to_zero, result.lse, stats, dlse, row_terms,
         heads, seqlen_q, head_dim, width, tiles.block_q, num_warps=8,
     )  # fmt: skip
     v2_backward[(batch * kv_heads * triton.cdiv(seqlen_k, tiles.block_k),)](

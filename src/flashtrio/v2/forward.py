@@ -1,7 +1,8 @@
 """The forward pass of the second paper (Algorithm 1).
 
 One program owns one block of queries and streams the keys past it. O, m and l stay on chip to the end, O is
-normalised once, and only the log-sum-exp is saved.
+normalised once, and only the log-sum-exp is saved. Its rounding would show in float32 gradients, so there m and l are
+saved too.
 """
 
 import torch
@@ -26,6 +27,7 @@ def v2_forward(
     V: Strided,
     Out: Strided,
     Lse: tl.tensor,
+    Stats: tl.tensor,
     key_mask: Mask,
     pair_mask: Mask,
     dropout: Dropout,
@@ -74,6 +76,10 @@ def v2_forward(
     # One normalisation, and one number saved for each row.
     store_tile(Out, q_head, row, o * (1 / nonzero(l))[:, None], HEAD_DIM)
     tl.store(Lse + slot.to(tl.int64) * seqlen_q + rows, m * scale + tl.log(nonzero(l)), rows < seqlen_q)
+    if Stats is not None:
+        stats = Stats + slot.to(tl.int64) * 2 * seqlen_q + rows
+        tl.store(stats, m, rows < seqlen_q)
+        tl.store(stats + seqlen_q, l, rows < seqlen_q)
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, tiles: Tiles | None = None) -> Result:
@@ -82,11 +88,12 @@ def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, tiles: Tiles | No
     tiles = tiles or forward_tiles(head_dim, q.dtype, is_hopper(), scoring.mask is not None)
     out = q.new_empty(q.shape)
     lse = q.new_empty((batch, heads, seqlen_q), dtype=torch.float32)
+    stats = lse.new_empty((batch, heads, 2, seqlen_q)) if q.dtype == torch.float32 else None
     v2_forward[(batch * heads * triton.cdiv(seqlen_q, tiles.block_q),)](
         by_tile(q, tiles.block_q), by_tile(k, tiles.block_k), by_tile(v, tiles.block_k), by_tile(out, tiles.block_q),
-        lse, *split_mask(scoring.mask), dropout_of(scoring), scoring.scale,
+        lse, stats, *split_mask(scoring.mask), dropout_of(scoring), scoring.scale,
         heads, heads // kv_heads, seqlen_q, seqlen_k,
         scoring.causal, head_dim, tile_width(head_dim), tiles.block_q, tiles.block_k,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
-    return Result(out, lse, lse.new_empty(0))
+    return Result(out, lse, lse.new_empty(0) if stats is None else stats)

@@ -9,8 +9,9 @@ import triton.language as tl
 
 from ..tiles.dropout import Dropout, dropout_factor, with_seed_loaded
 from ..tiles.memory import Head, Strided, load_tile, store_tile
-from ..tiles.softmax import LOG2_E, matmul
+from ..tiles.softmax import matmul
 from ..tiles.visibility import Mask, key_range, visible_keys, visible_pairs
+from .row_terms import in_units_of_shift, term_count, weights
 
 
 @triton.jit(do_not_specialize=["heads", "group", "seqlen_q", "seqlen_k"])
@@ -45,9 +46,11 @@ def v2_ordered_dq(
     q = load_tile(Q, q_head, row, BLOCK_Q, WIDTH, HEAD_DIM)
     do = load_tile(dOut, q_head, row, BLOCK_Q, WIDTH, HEAD_DIM)
     term_blocks = slot.to(tl.int64) * tl.cdiv(seqlen_q, TERM_ROWS) + rows // TERM_ROWS
-    terms = RowTerms + term_blocks * 2 * TERM_ROWS + rows % TERM_ROWS
-    lse = tl.load(terms, rows < seqlen_q, other=float("inf"))
+    TERMS: tl.constexpr = term_count(q.dtype)
+    terms = RowTerms + term_blocks * TERMS * TERM_ROWS + rows % TERM_ROWS
+    shift = tl.load(terms, rows < seqlen_q, other=float("inf"))
     delta = tl.load(terms + TERM_ROWS, rows < seqlen_q, other=0.0)
+    factor = tl.load(terms + 2 * TERM_ROWS, rows < seqlen_q, other=0.0)[:, None] if TERMS > 2 else None
     dq = tl.zeros((BLOCK_Q, WIDTH), tl.float32)
     if dropout is not None:
         dropout = with_seed_loaded(dropout)
@@ -58,13 +61,13 @@ def v2_ordered_dq(
         for col in range(clear if EDGE else 0, end if EDGE else clear, BLOCK_K):
             k = load_tile(K, kv_head, col, BLOCK_K, WIDTH, HEAD_DIM)
             v = load_tile(V, kv_head, col, BLOCK_K, WIDTH, HEAD_DIM)
-            s = tl.fma(matmul(q, k.T), scale, 0.0)  # rounded before the LSE is taken from it, as in v2_backward
+            s = in_units_of_shift(matmul(q, k.T), scale, factor)
             if EDGE or key_mask is not None or pair_mask is not None:
                 cols = col + tl.arange(0, BLOCK_K)[None, :]
                 keys = visible_keys(key_mask, batch, head, cols, seqlen_k)
                 pairs = visible_pairs(pair_mask, batch, head, rows[:, None], cols, seqlen_q, seqlen_k, EDGE and CAUSAL)
                 s = tl.where(keys & pairs, s, float("-inf"))
-            p, dp = tl.exp2((s - lse[:, None]) * LOG2_E), matmul(do, v.T)
+            p, dp = weights(s, shift[:, None], scale, factor), matmul(do, v.T)
             if dropout is not None:
                 dp *= dropout_factor(dropout, batch, head, row, col, BLOCK_Q, BLOCK_K)
             dq = matmul(p * (dp - delta[:, None]), k, dq)
