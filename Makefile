@@ -36,5 +36,5 @@ lab: $(call environment,lab)
 	$(BASE_PYTHON) -m venv .venv
 
 .venv/has-%: pyproject.toml | .venv/bin/python
-	PYTHONPATH= .venv/bin/python -m pip install --editable ".[$*]"
+	PYTHONPATH= .venv/bin/python -m pip install --no-compile --editable ".[$*]"
 	touch $@

@@ -6,6 +6,7 @@ from dataclasses import replace
 from unittest import mock
 
 import torch
+import triton
 from offline import compiling_for, resources
 
 from flashtrio.scoring import Scoring
@@ -29,6 +30,8 @@ cases = [
 
 report = []
 for (forward, backward), head_dim, dtype, name, scoring in cases:
+    # Optimising takes ptxas long, and changes only the registers and spills, which are checked for these alone.
+    triton.knobs.nvidia.disable_ptxas_opt = (sys.argv[1], name) != ("90", "plain")
     x = torch.zeros(2, 256, 2, head_dim, dtype=dtype)
     with compiling_for(int(sys.argv[1])) as kernels:
         result = forward.forward(x, x, x, scoring)

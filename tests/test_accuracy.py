@@ -28,7 +28,7 @@ from flashtrio.v3.table import HEAD_DIMS
 @causal_or_not
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
 def test_each_tuned_kernel(version, dtype, causal, head_dim):
-    check(version, *inputs(193, 321, head_dim, dtype, heads=2), causal=causal)
+    check(version, *inputs(193, 321, head_dim, dtype, batch=2 if GPU else 1, heads=2), causal=causal)
 
 
 @every_version

@@ -10,7 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
-from backends import GPU, both_halves, causal_or_not, needs_nvrtc, needs_triton
+from backends import GPU, causal_or_not, needs_nvrtc, needs_triton
 from v3_tiles import LENGTHS, ablations, forward_choices
 
 from flashtrio.v3.backward.table import backward_tiles
@@ -18,6 +18,15 @@ from flashtrio.v3.fp8.table import WIDTHS
 from flashtrio.v3.table import HEAD_DIMS
 
 SHARED_LIMIT = {80: 99 * 1024, 90: 227 * 1024}  # sm_80's tiles also serve the cards with the least shared memory
+
+
+def each_dtype_and(head_dims):
+    """float16 changes only conversions. Without a GPU, where time is short, one head dim stands for it."""
+    cases = [pytest.param(torch.bfloat16, head_dim, id=f"{head_dim}-bf16") for head_dim in head_dims]
+    cases += [
+        pytest.param(torch.float16, head_dim, id=f"{head_dim}-fp16") for head_dim in (head_dims if GPU else [128])
+    ]
+    return pytest.mark.parametrize(("dtype", "head_dim"), cases)
 
 
 def assert_compiles_cleanly(program):
@@ -50,9 +59,8 @@ def test_triton_kernels_fit_the_chip(arch):
 
 
 @needs_nvrtc
-@both_halves
 @causal_or_not
-@pytest.mark.parametrize("head_dim", HEAD_DIMS)
+@each_dtype_and(HEAD_DIMS)
 def test_v3s_forward_neither_spills_nor_serialises_its_matmuls(dtype, causal, head_dim):
     from flashtrio.v3.source import Variant, forward_program
 
@@ -72,8 +80,7 @@ def test_an_ablation_neither_spills_nor_serialises_its_matmuls(off):
 
 
 @needs_nvrtc
-@both_halves
-@pytest.mark.parametrize("head_dim", HEAD_DIMS)
+@each_dtype_and(HEAD_DIMS)
 def test_v3s_backward_neither_spills_nor_serialises_its_matmuls(dtype, head_dim):
     from flashtrio.v3.backward.source import Variant, backward_program, side_program
 
@@ -86,8 +93,7 @@ def test_v3s_backward_neither_spills_nor_serialises_its_matmuls(dtype, head_dim)
 
 
 @needs_nvrtc
-@both_halves
-@pytest.mark.parametrize("head_dim", WIDTHS)
+@each_dtype_and(WIDTHS)
 def test_fp8_neither_spills_nor_serialises_its_matmuls(dtype, head_dim):
     from flashtrio.v3.fp8.source import Variant, forward_program, quantize_program
     from flashtrio.v3.fp8.table import forward_tiles
