@@ -18,8 +18,8 @@ reproduce: $(call environment,notebooks)  ## measure all that this machine can, 
 figures: $(call environment,notebooks)  ## draw from stored results, without measuring
 	$(PYTHON) notebooks/run.py $(if $(GPU),--gpu $(GPU))
 
-test: $(call environment,test)
-	$(PYTHON) -m pytest --numprocesses auto
+test: $(call environment,test)  ## one worker for each core, so BLAS must not start threads of its own
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(PYTHON) -m pytest --numprocesses auto
 
 sanitize: $(call environment,test)  ## small cases under compute-sanitizer; needs a GPU and the CUDA toolkit
 	$(PYTHON) tests/sanitize.py

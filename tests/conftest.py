@@ -1,6 +1,7 @@
 """Without a GPU, v1 and v2 run in Triton's interpreter. That must be chosen before Triton is imported."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 
@@ -33,9 +34,10 @@ def seeded():
 
 @pytest.fixture(autouse=True)
 def quick_interpreter(monkeypatch):
-    """The interpreter patches Triton's language anew at every call of a device function, which takes half its time.
+    """Much of the interpreter's time goes on two things that change no result.
 
-    Once for each function and launch does the same.
+    It patches Triton's language anew at every call of a device function, where once in a launch would do. And it
+    computes whether each integer operation overflows, for an assertion that is off.
     """
     if GPU or not installed("triton"):
         return
@@ -47,6 +49,8 @@ def quick_interpreter(monkeypatch):
         patch_once.cache_clear()
         return launch(*arguments, **options)
 
+    builder = interpreter.interpreter_builder
+    monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
     monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
 
