@@ -27,7 +27,10 @@ HERE = Path(__file__).parent
 RESULTS, SCRATCH = HERE / "results", HERE / "scratch"
 LIBRARY = Path(flashtrio.__file__).parent
 # What any GPU time depends on.
-ON_EVERY_PATH = ("api/ops.py", "api/passes.py", "layout.py", "reference.py", "scoring.py", "sparse.py", "tiles")
+ON_EVERY_PATH = (
+    *("api/ops.py", "api/options.py", "api/passes.py"),
+    *("layout.py", "reference.py", "scoring.py", "sequences.py", "sparse.py", "tiles"),
+)
 V3_FORWARD_SOURCES = (*ON_EVERY_PATH, "jit", "v3", "v3/cuda")
 V3_SOURCES = (*V3_FORWARD_SOURCES, "v3/backward", "v3/backward/cuda")
 FP8_SOURCES = (*V3_FORWARD_SOURCES, "api/fp8_ops.py", "v3/fp8", "v3/fp8/cuda")

@@ -2,7 +2,6 @@
 
 import json
 import sys
-from dataclasses import replace
 from unittest import mock
 
 import torch
@@ -19,7 +18,7 @@ from flashtrio.v2 import forward as v2_forward
 PLAIN = Scoring(0.1)
 PADDED = Scoring(0.1, False, torch.ones(2, 1, 1, 256, dtype=torch.bool), 0.1, torch.ones(1, dtype=torch.int64))
 LOADED = Scoring(0.1, True, torch.ones(2, 2, 256, 256, dtype=torch.bool), 0.1, torch.ones(1, dtype=torch.int64))
-SPARSE = replace(LOADED, blocks=BlockMask.local(256)._lists)
+SPARSE = LOADED._replace(blocks=BlockMask.local(256)._lists)
 V1, V2 = (v1_forward, v1_backward), (v2_forward, v2_backward)
 
 cases = [
@@ -41,7 +40,7 @@ for (forward, backward), head_dim, dtype, name, scoring in cases:
         backward.backward(x, None, x, x, x, result, scoring)
         if backward is v2_backward and name == "loaded":  # the options that need the most shared memory
             with mock.patch.multiple(backward, v2_prepare=mock.MagicMock(), v2_backward=mock.MagicMock()):  # just done
-                backward.backward(x, None, x, x, x, result, replace(scoring, deterministic=True))
+                backward.backward(x, None, x, x, x, result, scoring._replace(deterministic=True))
     for kernel in kernels:
         case = {"kernel": kernel.name, "head_dim": head_dim, "dtype": str(dtype), "options": name}
         matmul = next((op for op in ("wgmma", "mma.sync") if op in kernel.asm["ptx"]), None)

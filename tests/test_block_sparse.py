@@ -10,6 +10,7 @@ from checks import check, everything, inputs, leaves, ramp
 import flashtrio
 from flashtrio import BlockMask
 from flashtrio.api import ops
+from flashtrio.api.options import Options
 
 
 def random_blocks(seqlen_q, seqlen_k, size, leading=(), density=0.5):
@@ -118,7 +119,8 @@ def test_torch_compile_and_opcheck():
     torch.compiler.reset()
     compiled = torch.compile(attend, backend="aot_eager", fullgraph=True)
     torch.testing.assert_close(everything(compiled, q, k, v, dout), everything(attend, q, k, v, dout))
-    arguments = *leaves(q, k, v), None, None, *block_mask._lists, 0.125, False, 0.0, False, "portable"
+    keys, queries, size = block_mask._lists
+    arguments = *leaves(q, k, v), *Options(key_lists=keys, query_lists=queries, block_size=size)
     assert set(torch.library.opcheck(ops.forward, arguments).values()) == {"SUCCESS"}
 
 

@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import flashtrio
 from flashtrio.api import ops
 from flashtrio.api.choice import name_of
+from flashtrio.api.options import Options
 
 both_roads = pytest.mark.parametrize(
     "road", [contextlib.nullcontext, partial(torch.device, DEVICE)], ids=["direct", "op"]
@@ -35,7 +36,7 @@ def test_opcheck(version):
     q, k, v = leaves(*(x.contiguous() for x in inputs(20, 24, kv_heads=1)))
     results = torch.library.opcheck(
         ops.forward,
-        (q, k, v, None, None, None, None, 0, 0.125, True, 0.0, False, name_of(version)),
+        (q, k, v, *Options(scale=0.125, right=0, kernel=name_of(version))),
         rtol=2e-3,
         atol=1e-3,
     )

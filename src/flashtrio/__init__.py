@@ -3,7 +3,8 @@
 from .api.attention import attention, explain
 from .api.fp8 import attention_fp8, quantize_fp8
 from .api.merge import merge_attention
+from .api.varlen import attention_varlen
 from .sparse import BlockMask
 
-__all__ = ["BlockMask", "attention", "attention_fp8", "explain", "merge_attention", "quantize_fp8"]
+__all__ = ["BlockMask", "attention", "attention_fp8", "attention_varlen", "explain", "merge_attention", "quantize_fp8"]
 __version__ = "0.1.0"

@@ -16,13 +16,19 @@ def standard_attention(
     *,
     causal: bool = False,
     scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
     mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    sinks: Tensor | None = None,
     dropout_p: float = 0.0,
     keep: Tensor | None = None,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """The papers' baseline: two matmuls and a softmax in the inputs' dtype, the mask filled in place.
 
+    ALiBi, and a bias or sinks of a wider dtype, widen the softmax.
     `keep` is a boolean (batch, heads, seqlen_q, seqlen_k) that takes the place of dropout's random draw.
     """
     seqlen_q, heads, head_dim = q.shape[1:]
@@ -32,20 +38,38 @@ def standard_attention(
     q = q * (head_dim**-0.5 if scale is None else scale)
     s = q.transpose(1, 2) @ k.permute(0, 2, 3, 1)
 
-    visible = mask
-    if causal:
-        triangle = torch.ones(seqlen_q, seqlen_k, dtype=torch.bool, device=q.device).tril_(seqlen_k - seqlen_q)
-        visible = triangle if mask is None else mask & triangle
+    if softcap is not None:
+        s = softcap * (s / softcap).tanh()
+    if alibi_slopes is not None:
+        places = torch.arange(seqlen_k - seqlen_q, seqlen_k, device=q.device)
+        distances = (places[:, None] - torch.arange(seqlen_k, device=q.device)).abs()
+        s = s - alibi_slopes.to(torch.promote_types(s.dtype, torch.float32))[..., None, None] * distances
+    if bias is not None:
+        s, mask = s + bias, (bias != -torch.inf) & (True if mask is None else mask)
+
+    visible, (left, right) = mask, window or (None, None)
+    if causal or window:
+        band, offset = torch.ones(seqlen_q, seqlen_k, dtype=torch.bool, device=q.device), seqlen_k - seqlen_q
+        band = band if left is None else band.triu_(offset - min(left, seqlen_k))
+        band = band.tril_(offset + (0 if causal else seqlen_q if right is None else min(right, seqlen_q)))
+        visible = band if mask is None else mask & band
+    if sinks is not None:  # one more key, whose value is zero
+        s = s if visible is None else s.masked_fill(~visible, -torch.inf)
+        s = torch.cat([s, sinks[:, None, None].expand(*s.shape[:3], 1)], 3)
+        visible = s != -torch.inf
     # A row that sees no key is left unmasked and zeroed afterwards, which avoids NaN without another pass over S.
     blind = None
     if visible is not None:
-        if mask is not None or seqlen_q > seqlen_k:
+        if mask is not None or sinks is not None or seqlen_q > seqlen_k:
             blind = ~torch.atleast_1d(visible).any(-1, keepdim=True)
         s.masked_fill_(~visible if blind is None else ~(visible | blind), -torch.inf)
+    if blind is not None and (bias is not None or sinks is not None):  # these may be -inf themselves
+        s.masked_fill_(blind, 0)
 
     lse = s.logsumexp(-1, keepdim=True) if return_lse else None
     p = s.softmax(-1)
     del s
+    p = (p if sinks is None else p[..., :-1]).to(v.dtype)
     if keep is not None:
         p = p * keep / (1 - dropout_p)
     elif dropout_p:
@@ -65,7 +89,12 @@ def exact_attention(
     *,
     causal: bool = False,
     scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
     mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    sinks: Tensor | None = None,
     dropout_p: float = 0.0,
     keep: Tensor | None = None,
     return_lse: bool = False,
@@ -73,5 +102,6 @@ def exact_attention(
     """The same in float64, which every kernel's error is measured against."""
     q, k, v = q.double(), k.double(), v.double()
     return standard_attention(
-        q, k, v, causal=causal, scale=scale, mask=mask, dropout_p=dropout_p, keep=keep, return_lse=return_lse
-    )
+        q, k, v, causal=causal, scale=scale, window=window, softcap=softcap, alibi_slopes=alibi_slopes, mask=mask,
+        bias=bias, sinks=sinks, dropout_p=dropout_p, keep=keep, return_lse=return_lse,
+    )  # fmt: skip

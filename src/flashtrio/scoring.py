@@ -1,9 +1,10 @@
 """What every kernel is told, beside Q, K and V, and what it hands back."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
+
+from .sequences import Sequences
 
 
 class BlockLists(NamedTuple):
@@ -18,9 +19,8 @@ class BlockLists(NamedTuple):
     size: int  # tokens in a block
 
 
-@dataclass(frozen=True)
-class Scoring:
-    """How the products of queries and keys become attention weights."""
+class Scoring(NamedTuple):
+    """How the products of queries and keys become attention weights. Query i stands at p = i + seqlen_k - seqlen_q."""
 
     scale: float  # above zero, so that kernels may mask and take the row maximum before scaling
     causal: bool = False
@@ -29,6 +29,14 @@ class Scoring:
     seed: Tensor | None = None  # one int64 on the device; None without dropout
     deterministic: bool = False  # whether every sum must be taken in an order that is the same from run to run
     blocks: BlockLists | None = None
+    # (left, right), at most (seqlen_k, seqlen_q). It holds the whole rule, and `causal` is then True whatever `right`.
+    window: tuple[int, int] | None = None
+    softcap: float | None = None
+    slopes: Tensor | None = None  # ALiBi's: contiguous (batch or 1, heads), in the LSE's dtype
+    bias: Tensor | None = None  # a float dtype, with the axes of a mask
+    bias_gradient: bool = False  # whether the backward computes it. Never for a bias whose last axis has size 1
+    sinks: Tensor | None = None  # contiguous (heads,), in the LSE's dtype. The LSE and the stats include them
+    sequences: Sequences | None = None  # tensors then have a batch of 1, and there is no mask, bias or block mask
 
     @property
     def block_size(self) -> int | None:
@@ -43,9 +51,14 @@ class Scoring:
 class Result(NamedTuple):
     """What a forward pass returns and its backward pass reads. All three are contiguous."""
 
-    out: Tensor  # (batch, seqlen_q, heads, head_dim)
+    out: Tensor  # (batch, seqlen_q, heads, value_dim)
     lse: Tensor  # (batch, heads, seqlen_q)
     stats: Tensor  # (batch, heads, 2, seqlen_q): each row's maximum and sum, in its version's units. Or empty
 
 
-Gradients = tuple[Tensor, Tensor, Tensor]
+class Gradients(NamedTuple):
+    dq: Tensor
+    dk: Tensor
+    dv: Tensor
+    dbias: Tensor | None = None  # contiguous, in the bias's shape and dtype, if `bias_gradient`
+    delta: Tensor | None = None  # rowsum(dO * O) - dLSE, in the LSE's shape and dtype, if there are sinks

@@ -2,30 +2,32 @@
 
 from typing import Literal, overload
 
-import torch
 from torch import Tensor
 
 from ..sparse import BlockMask
-from . import fp8_checks, ops, transforms
-from .autocast import autocast
-from .choice import Version, choose, name_of, remembered_choice
-from .eager import is_plain
+from . import fp8_checks
+from .autocast import autocast, autocast_inputs
+from .call import attend
+from .choice import choose, name_of
 from .fp8 import quantize_and_attend
 from .platform import torch_is_deterministic
-from .problem import check_flag, describe
+from .problem import Problem, check_flag, check_inputs
+from .request import Request, Version, Window, describe
 
 
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, causal: bool = ..., scale: float | None = ..., mask: Tensor | None = ...,
-    block_mask: BlockMask | None = ..., dropout_p: float = ..., deterministic: bool = ..., fp8: bool = ...,
-    return_lse: Literal[False] = ..., version: Version | None = ...,
+    q: Tensor, k: Tensor, v: Tensor, *, causal: bool = ..., scale: float | None = ..., window: Window | None = ...,
+    softcap: float | None = ..., alibi_slopes: Tensor | None = ..., mask: Tensor | None = ...,
+    bias: Tensor | None = ..., block_mask: BlockMask | None = ..., sinks: Tensor | None = ..., dropout_p: float = ...,
+    deterministic: bool = ..., fp8: bool = ..., return_lse: Literal[False] = ..., version: Version | None = ...,
 ) -> Tensor: ...  # fmt: skip
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, causal: bool = ..., scale: float | None = ..., mask: Tensor | None = ...,
-    block_mask: BlockMask | None = ..., dropout_p: float = ..., deterministic: bool = ..., fp8: bool = ...,
-    return_lse: Literal[True], version: Version | None = ...,
+    q: Tensor, k: Tensor, v: Tensor, *, causal: bool = ..., scale: float | None = ..., window: Window | None = ...,
+    softcap: float | None = ..., alibi_slopes: Tensor | None = ..., mask: Tensor | None = ...,
+    bias: Tensor | None = ..., block_mask: BlockMask | None = ..., sinks: Tensor | None = ..., dropout_p: float = ...,
+    deterministic: bool = ..., fp8: bool = ..., return_lse: Literal[True], version: Version | None = ...,
 ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 def attention(
     q: Tensor,
@@ -34,8 +36,13 @@ def attention(
     *,
     causal: bool = False,
     scale: float | None = None,
+    window: Window | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
     mask: Tensor | None = None,
+    bias: Tensor | None = None,
     block_mask: BlockMask | None = None,
+    sinks: Tensor | None = None,
     dropout_p: float = 0.0,
     deterministic: bool = False,
     fp8: bool = False,
@@ -44,60 +51,44 @@ def attention(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Exact attention, softmax(scale * q k^T) v, in memory linear in the lengths. Differentiable once.
 
-    Under autocast, q, k and v are cast as the operands of a matmul are.
+    Query i stands at p = i + seqlen_k - seqlen_q. Scores are scaled, capped, given their ALiBi penalty and bias, and
+    masked, in that order. Under autocast, q, k and v are cast as the operands of a matmul are.
 
     Args:
         q: (batch, seqlen_q, heads, head_dim), with any strides.
-        k, v: (batch, seqlen_k, kv_heads, head_dim). Query head h reads head h // (heads // kv_heads).
-        causal: query i sees the keys j <= i + seqlen_k - seqlen_q, so the last query sees them all.
+        k, v: (batch, seqlen_k, kv_heads, head_dim). Query head h reads head h // (heads // kv_heads). v may have a head
+            dim of its own.
+        causal: a query sees the keys j <= p, so the last query sees them all.
         scale: head_dim ** -0.5 unless given.
+        window: (left, right). A query sees the keys p - left <= j <= p + right, and None is no limit.
+        softcap: a score s becomes softcap * tanh(s / softcap).
+        alibi_slopes: (heads,) or (batch, heads). A score loses slope * |p - j|. It has no gradient.
         mask: boolean, True where a query attends. It broadcasts to (batch, heads, seqlen_q, seqlen_k).
-        block_mask: the blocks that attend. The others cost nothing. `causal` and `mask` apply within it.
+        bias: added to the scores. It broadcasts as the mask does, and is differentiable.
+        block_mask: the blocks that attend. The others cost nothing, and all other options apply within it.
+        sinks: (heads,). One more logit in each row's denominator and log-sum-exp, with no value. It is differentiable.
         dropout_p: the chance that a weight is dropped. The draw follows torch's generator for the device.
         deterministic: give dQ, too, equal bits from run to run, and each sequence the bits that it would get alone.
             torch.use_deterministic_algorithms(True) does the same, during either pass.
-        fp8: run `attention_fp8` on `quantize_fp8(q, k, v)`. It is not exact, and has no gradient, mask or dropout.
+        fp8: run `attention_fp8` on `quantize_fp8(q, k, v)`. It is not exact, and has no gradient, and of the options
+            above takes only `causal` and `scale`.
         return_lse: also return each row's log-sum-exp, (batch, heads, seqlen_q), which is differentiable too.
         version: 1, 2 or 3 for that paper's kernel, "portable" for plain PyTorch, None for the fastest that can run.
 
     Returns:
-        The output, (batch, seqlen_q, heads, head_dim). A row that sees no key is 0, and its log-sum-exp -inf.
+        The output, (batch, seqlen_q, heads, v's head dim). A row that sees no key is 0, and its log-sum-exp -inf, or
+        its sink.
 
     Raises:
         TypeError, ValueError: for bad arguments, or a version that cannot run them, before anything is launched.
     """
-    check_flag("return_lse", return_lse)
-    check_flag("deterministic", deterministic)
-    check_flag("fp8", fp8)
-    if torch._C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps"):  # "any" leaves that one out
-        q, k, v = autocast(q), autocast(k), autocast(v)
-    problem = describe(q, k, v, causal, scale, mask, block_mask, dropout_p)
-    if fp8:
-        fp8_checks.check_call(q, k, v, problem, version)
-        out, lse = quantize_and_attend(q, k, v, causal, scale)
-        return (out, lse) if return_lse else out
-
-    key_lists, query_lists, block_size = (None, None, 0) if block_mask is None else block_mask._lists
-    if is_plain(q, k, v, mask, key_lists):
-        forward, kernel = ops.plain_forward, remembered_choice(problem, version)
-    else:
-        forward = transforms.Forward.apply if transforms.differentiating() else ops.forward
-        kernel = name_of(choose(problem, version)[0])
-    scale = problem.head_dim**-0.5 if scale is None else float(scale)
-    if scale <= 0:  # kernels take a positive scale, so its sign moves into q, which is exact
-        q, scale = (-q, -scale) if scale else (q * 0, 1.0)
-    if mask is not None:
-        mask = mask[(None,) * (4 - mask.ndim)]
-    seed = torch.randint(2**63 - 1, (1,), device=q.device) if dropout_p else None
-    deterministic = deterministic or torch_is_deterministic()
-
-    out, lse, _ = forward(
-        q, k, v, mask, seed, key_lists, query_lists, block_size, scale, causal, float(dropout_p), deterministic, kernel
-    )
-    if dropout_p:
-        # The backward subtracts dO . O from each dO . v. Where one key has all the weight the two must cancel, so the
-        # O that it reads has to be v itself, and not v times the gain, rounded.
-        out = out * (1 / (1 - float(dropout_p)))
+    q, k, v = autocast_inputs(q, k, v)
+    request = Request(
+        causal, scale, window, softcap, alibi_slopes, sinks, dropout_p, deterministic, return_lse, version,
+        mask, bias, block_mask,
+    )  # fmt: skip
+    problem = _checked(q, k, v, request, fp8)
+    out, lse = quantize_and_attend(q, k, v, causal, scale) if fp8 else attend(q, k, v, request, problem)
     return (out, lse) if return_lse else out
 
 
@@ -108,8 +99,13 @@ def explain(
     *,
     causal: bool = False,
     scale: float | None = None,
+    window: Window | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
     mask: Tensor | None = None,
+    bias: Tensor | None = None,
     block_mask: BlockMask | None = None,
+    sinks: Tensor | None = None,
     dropout_p: float = 0.0,
     deterministic: bool = False,
     fp8: bool = False,
@@ -120,13 +116,13 @@ def explain(
 
     The text is for people, and its wording may change.
     """
-    check_flag("return_lse", return_lse)
-    check_flag("deterministic", deterministic)
-    check_flag("fp8", fp8)
     q, k, v = (autocast(x, shape_only=True) for x in (q, k, v))
-    problem = describe(q, k, v, causal, scale, mask, block_mask, dropout_p)
+    request = Request(
+        causal, scale, window, softcap, alibi_slopes, sinks, dropout_p, deterministic, return_lse, version,
+        mask, bias, block_mask,
+    )  # fmt: skip
+    problem = _checked(q, k, v, request, fp8)
     if fp8:
-        fp8_checks.check_call(q, k, v, problem, version)
         return "forward: v3 in FP8, after its quantiser\nbackward: none"
 
     chosen, passed_over = choose(problem, version)
@@ -134,3 +130,12 @@ def explain(
     lines = [f"forward: {name_of(chosen)}", f"backward: {name_of(chosen)}{order}"]
     lines += [f"not {name_of(other)}: {'; '.join(obstacles)}" for other, obstacles in passed_over.items()]
     return "\n".join(lines)
+
+
+def _checked(q: Tensor, k: Tensor, v: Tensor, request: Request, fp8: bool) -> Problem:
+    check_flag("fp8", fp8)
+    check_inputs(q, k, v)
+    problem = describe(q, k, v, request, q.shape[0])
+    if fp8:
+        fp8_checks.check_call(q, k, v, problem, request.version)
+    return problem

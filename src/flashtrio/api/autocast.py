@@ -6,6 +6,12 @@ from torch import Tensor
 NARROWED = (torch.float16, torch.bfloat16, torch.float32)
 
 
+def autocast_inputs(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    if torch._C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps"):  # "any" leaves that one out
+        return autocast(q), autocast(k), autocast(v)
+    return q, k, v
+
+
 def autocast(x: Tensor, shape_only: bool = False) -> Tensor:
     """`x` in autocast's dtype, if that is on for its device. With `shape_only`, a stand-in that costs no copy.
 

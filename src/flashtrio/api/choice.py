@@ -3,20 +3,22 @@
 import functools
 import operator
 from collections.abc import Callable, Iterator
-from typing import Literal, cast
+from typing import cast
 
 import torch
 
-from ..v3.table import HEAD_DIMS
+from ..v3 import table as v3_table
 from . import platform
 from .problem import Problem
+from .request import Version
 
-Version = Literal[1, 2, 3, "portable"]
 HALVES = (torch.float16, torch.bfloat16)
-TRITON_HEAD_DIM = 256
+V1_HEAD_DIM, V2_HEAD_DIM = 256, 512
+V1_FEATURES = ("mask", "block_mask", "dropout")
+V3_LACKS = ("mask", "bias", "block_mask")
 
 
-def _triton_obstacles(problem: Problem) -> Iterator[str]:
+def _triton_obstacles(problem: Problem, largest: int) -> Iterator[str]:
     if not platform.installed("triton"):
         yield "it needs the triton package"
     elif platform.interpreting() and problem.device.type in ("cpu", "cuda"):
@@ -25,24 +27,22 @@ def _triton_obstacles(problem: Problem) -> Iterator[str]:
     elif (platform.capability(problem.device) or (0, 0)) < (8, 0):
         place = _place(problem.device)
         yield f"it needs an NVIDIA GPU from Ampere on (or TRITON_INTERPRET=1), and the tensors are on {place}"
-    if problem.head_dim > TRITON_HEAD_DIM:
-        yield f"it takes head dims up to {TRITON_HEAD_DIM}, not {problem.head_dim}"
-    yield from _value_dim_obstacles(problem)
-
-
-def _value_dim_obstacles(problem: Problem) -> Iterator[str]:
-    if problem.value_dim != problem.head_dim:
-        yield f"it needs v's head dim to be k's, {problem.head_dim}, not {problem.value_dim}"
+    for size in dict.fromkeys((problem.head_dim, problem.value_dim)):
+        if size > largest:
+            yield f"it takes head dims up to {largest}, not {size}"
 
 
 def _v1_obstacles(problem: Problem) -> Iterator[str]:
-    yield from _triton_obstacles(problem)
+    yield from _triton_obstacles(problem, V1_HEAD_DIM)
+    if problem.value_dim != problem.head_dim:
+        yield f"it needs v's head dim to be k's, {problem.head_dim}, not {problem.value_dim}"
     if problem.dtype not in HALVES:
         yield f"it takes float16 and bfloat16, not {problem.dtype}"
+    yield from (f"it takes no {feature}" for feature in problem.features if feature not in V1_FEATURES)
 
 
 def _v2_obstacles(problem: Problem) -> Iterator[str]:
-    yield from _triton_obstacles(problem)
+    yield from _triton_obstacles(problem, V2_HEAD_DIM)
     if problem.dtype not in (*HALVES, torch.float32):
         yield f"it takes float16, bfloat16 and float32, not {problem.dtype}"
 
@@ -58,15 +58,11 @@ def _v3_obstacles(problem: Problem) -> Iterator[str]:
         yield obstacle
     if problem.dtype not in HALVES:
         yield f"it takes float16 and bfloat16, not {problem.dtype}"
-    if problem.head_dim not in HEAD_DIMS:
-        yield f"it takes head dims {', '.join(map(str, HEAD_DIMS))}, not {problem.head_dim}"
-    yield from _value_dim_obstacles(problem)
-    if problem.masked:
-        yield "it takes no mask"
-    if problem.sparse:
-        yield "it takes no block_mask"
-    if problem.dropout:
-        yield "it has no dropout"
+    first, *_, last = v3_table.ACCEPTED
+    for size in dict.fromkeys((problem.head_dim, problem.value_dim)):
+        if size not in v3_table.ACCEPTED:
+            yield f"it takes head dims from {first} to {last} that are multiples of 8, not {size}"
+    yield from (f"it takes no {feature}" for feature in problem.features if feature in V3_LACKS)
 
 
 def _place(device: torch.device) -> str:
@@ -87,6 +83,11 @@ def name_of(version: Version) -> str:
     return "portable" if version == "portable" else f"v{version}"
 
 
+def check_version(version: object) -> None:
+    if version is not None and (type(version) not in (int, str) or version not in OBSTACLES):
+        raise ValueError(f"version must be None, 1, 2, 3 or 'portable', got {version!r}")
+
+
 def choose(problem: Problem, version: Version | None) -> tuple[Version, dict[Version, list[str]]]:
     """The version to run, and what stands in the way of each faster one."""
     # torch.compile(dynamic=True) makes every int a symbol. The kernel depends on these, and operator.index fixes them.
@@ -95,8 +96,7 @@ def choose(problem: Problem, version: Version | None) -> tuple[Version, dict[Ver
         version = cast(Version, operator.index(version))
     if version is None:
         return _fastest(problem)
-    if type(version) not in (int, str) or version not in OBSTACLES:
-        raise ValueError(f"version must be None, 1, 2, 3 or 'portable', got {version!r}")
+    check_version(version)
     if obstacles := list(OBSTACLES[version](problem)):
         able = [f"version={other!r}" for other, find in OBSTACLES.items() if not list(find(problem))]
         raise ValueError(f"version={version!r} cannot run this call: {'; '.join(obstacles)}. Use {' or '.join(able)}")

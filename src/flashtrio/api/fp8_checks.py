@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from ..v3.fp8.table import WIDTHS
-from .choice import HALVES, Version, hopper_obstacle
-from .problem import Problem, check_dtype, check_inputs, check_tensor
+from .choice import HALVES, hopper_obstacle
+from .problem import Problem, check_device, check_dtype, check_inputs, check_tensor
+from .request import Version
 
 
 def check_call(q: Tensor, k: Tensor, v: Tensor, problem: Problem, version: Version | None) -> None:
     """For attention(fp8=True), whose arguments `problem` describes."""
-    for name, given in (("mask", problem.masked), ("block_mask", problem.sparse), ("dropout", problem.dropout)):
-        if given:
-            raise ValueError(f"fp8=True takes no {name}. Leave out one or the other")
+    if problem.features:
+        raise ValueError(f"fp8=True takes no {problem.features[0]}. Leave out one or the other")
     if version is not None and (type(version) is not int or version != 3):
         raise ValueError(f"fp8=True needs version=3 or None, got {version!r}")
     check_dtype("q", problem.dtype, HALVES)
@@ -48,8 +48,7 @@ def _check_descale(name: str, descale: Tensor, q: Tensor, k: Tensor) -> None:
     check_tensor(name, descale)
     if descale.dtype != torch.float32:
         raise TypeError(f"{name} must be float32, got {descale.dtype}")
-    if descale.device != q.device:
-        raise ValueError(f"{name} must be on q's device, {q.device}, got {descale.device}")
+    check_device(name, descale, q)
     batch, heads = (1, 1, *descale.shape)[-2:]
     for_q = name == "q_descale"
     if descale.ndim > 2 or batch not in (1, q.shape[0]) or heads not in (1, k.shape[2], (q if for_q else k).shape[2]):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .problem import DTYPES, check_dtype, check_tensor
+from .problem import DTYPES, check_dtype, check_tensor, lse_dtype
 
 
 def merge_attention(outs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Tensor) -> tuple[Tensor, Tensor]:
@@ -57,7 +57,7 @@ def _check_parts(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> None:
     batch, seqlen_q, heads, _ = first.shape
     kinds = (
         ("outs", outs, "outs[0]'s shape", tuple(first.shape), first.dtype),
-        ("lses", lses, "shape (batch, heads, seqlen_q)", (batch, heads, seqlen_q), _lse_dtype(first.dtype)),
+        ("lses", lses, "shape (batch, heads, seqlen_q)", (batch, heads, seqlen_q), lse_dtype(first.dtype)),
     )
     for name, parts, meaning, shape, dtype in kinds:
         for index, part in enumerate(parts):
@@ -66,7 +66,3 @@ def _check_parts(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> None:
                 raise ValueError(f"{name}[{index}] must have {meaning}, {shape}, got {tuple(part.shape)}")
             if part.device != first.device:
                 raise ValueError(f"{name}[{index}] must be on outs[0]'s device, {first.device}, got {part.device}")
-
-
-def _lse_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.float64 if dtype == torch.float64 else torch.float32

@@ -1,24 +1,22 @@
-"""Running one version's forward or backward on real tensors. `kernel` names a subpackage.
-
-The signatures of `forward` and `backward` are also the schemas of the registered ops.
-"""
+"""Running one version's forward or backward on real tensors."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..scoring import BlockLists, Gradients, Result, Scoring
-from . import platform
+from . import platform, row_gradients
 from .eager import launcher, on_device_of
+from .options import Options
+from .sequence_checks import check_values
 
 
 class Passes(NamedTuple):
     forward: str  # the modules that hold them
     backward: str
-    saves_stats: bool = False  # in every dtype. v2 does in float32
+    saves_stats: bool = False  # always. v2 does in float32, and with a bias
     triton: bool = False
 
 
@@ -30,86 +28,72 @@ PASSES = {
 }
 
 
-def forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    seed: Tensor | None,
-    key_lists: Tensor | None,
-    query_lists: Tensor | None,
-    block_size: int,
-    scale: float,
-    causal: bool,
-    dropout_p: float,
-    deterministic: bool,
-    kernel: str,
-) -> tuple[Tensor, Tensor, Tensor]:
+def forward(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Result:
+    kernel, scoring = options.kernel, options.scoring(q.shape[1], k.shape[1])
+    if scoring.sequences is not None and q.is_cpu:
+        check_values(scoring.sequences, q.shape[1], k.shape[1])
     if q.numel() == 0 or k.numel() == 0:
-        out, lse, stats = empty_result(q, k, v, kernel)
-        return out.zero_(), lse.fill_(-torch.inf), stats.zero_()
+        out, lse, stats = empty_result(q, k, v, options)
+        lse = lse.fill_(-torch.inf) if scoring.sinks is None else lse.copy_(scoring.sinks[:, None])
+        return Result(out.zero_(), lse, stats.zero_())
     run = launcher(PASSES[kernel].forward, "forward")
-    scoring = Scoring(scale, causal, mask, dropout_p, seed, deterministic, _lists(key_lists, query_lists, block_size))
     if _needs_float32(kernel, q):
-        out, lse, stats = on_device_of(q, run, q.float(), k.float(), v.float(), scoring)
-        return out.to(q.dtype), lse, stats
+        result = on_device_of(q, run, q.float(), k.float(), v.float(), scoring)
+        return result._replace(out=result.out.to(q.dtype))
     if _needs_single_sequences(kernel, scoring):
-        return on_device_of(q, _by_sequence, run, (q, k, v), scoring)
-    out, lse, stats = on_device_of(q, run, q, k, v, scoring)
-    return out, lse, stats
+        return Result(*map(torch.cat, on_device_of(q, _by_sequence, run, (q, k, v), scoring)))
+    return on_device_of(q, run, q, k, v, scoring)
 
 
 def backward(
-    dout: Tensor,
-    dlse: Tensor | None,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    stats: Tensor,
-    mask: Tensor | None,
-    seed: Tensor | None,
-    key_lists: Tensor | None,
-    query_lists: Tensor | None,
-    block_size: int,
-    scale: float,
-    causal: bool,
-    dropout_p: float,
-    deterministic: bool,
-    kernel: str,
-) -> tuple[Tensor, Tensor, Tensor]:
-    if q.numel() == 0 or k.numel() == 0:
-        return q.new_zeros(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
-    run, dtype = launcher(PASSES[kernel].backward, "backward"), q.dtype
-    deterministic = deterministic or platform.torch_is_deterministic()
-    scoring = Scoring(scale, causal, mask, dropout_p, seed, deterministic, _lists(key_lists, query_lists, block_size))
-    if _needs_float32(kernel, q):
-        dout, q, k, v, out = (x.float() for x in (dout, q, k, v, out))
+    dout: Tensor, dlse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, result: Result, of_bias: bool, options: Options
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
+    """The gradients of q, k, v, the bias if `of_bias`, and the sinks if there are any."""
+    scoring, bias, (out, lse, stats) = options.scoring(q.shape[1], k.shape[1]), options.bias, result
+    if platform.torch_is_deterministic():
+        scoring = scoring._replace(deterministic=True)
+    if of_bias and bias is not None and bias.shape[3] != 1:
+        scoring = scoring._replace(bias_gradient=True)
     if dlse is not None:  # arithmetic on an LSE of -inf sends back NaN, which must not reach the keys
         dlse = dlse.masked_fill(lse == -torch.inf, 0).contiguous()
-    inputs = dout, dlse, q, k, v, Result(out, lse.contiguous(), stats.contiguous())
-    if _needs_single_sequences(kernel, scoring):
-        return on_device_of(q, _by_sequence, run, inputs, scoring)
-    dq, dk, dv = on_device_of(q, run, *inputs, scoring)
-    return (dq, dk, dv) if q.dtype == dtype else (dq.to(dtype), dk.to(dtype), dv.to(dtype))
+    result = Result(out, lse.contiguous(), stats.contiguous())
+    dq, dk, dv, dbias, delta = _gradients(dout, dlse, q, k, v, result, scoring, options.kernel)
+
+    dsinks = None if options.sinks is None or delta is None else row_gradients.of_sinks(options.sinks, lse, delta)
+    if of_bias and bias is not None and dbias is None:
+        dbias = row_gradients.of_bias(bias, lse, dlse, dsinks)
+    return dq, dk, dv, dbias, None if dsinks is None else dsinks.sum((0, 2))
 
 
-def empty_result(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor, Tensor]:
-    batch, seqlen_q, heads, _ = q.shape
+def _gradients(
+    dout: Tensor, dlse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, result: Result, scoring: Scoring, kernel: str
+) -> Gradients:
+    bias = scoring.bias if scoring.bias_gradient else None
+    if q.numel() == 0 or k.numel() == 0:
+        dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))
+        dbias = None if bias is None else bias.new_zeros(bias.shape)
+        return Gradients(dq, dk, dv, dbias, torch.zeros_like(result.lse) if dlse is None else -dlse)
+    if _needs_float32(kernel, q):
+        widened = dout.float(), dlse, q.float(), k.float(), v.float(), result._replace(out=result.out.float())
+        dq, dk, dv, dbias, delta = _gradients(*widened, scoring, kernel)
+        return Gradients(dq.to(q.dtype), dk.to(q.dtype), dv.to(q.dtype), dbias, delta)
+    run, inputs = launcher(PASSES[kernel].backward, "backward"), (dout, dlse, q, k, v, result)
+    if not _needs_single_sequences(kernel, scoring):
+        return on_device_of(q, run, *inputs, scoring)
+    if bias is not None and len(bias) == 1:  # all sequences add to its gradient, which the whole batch gives at once
+        whole = on_device_of(q, run, *inputs, scoring)
+        return _gradients(*inputs, scoring._replace(bias_gradient=False), kernel)._replace(dbias=whole.dbias)
+    parts = on_device_of(q, _by_sequence, run, inputs, scoring)
+    return Gradients._make(None if each[0] is None else torch.cat(each) for each in parts)
+
+
+def empty_result(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Result:
+    (batch, seqlen_q, heads, _), kernel = q.shape, options.kernel
     lse = q.new_empty((batch, heads, seqlen_q), dtype=torch.promote_types(q.dtype, torch.float32))
-    kernel = options[-1]
     in_float32 = q.dtype == torch.float32 or _needs_float32(kernel, q)
-    stats = lse.new_empty((batch, heads, 2, seqlen_q) if PASSES[kernel].saves_stats or in_float32 else (0,))
-    return q.new_empty((batch, seqlen_q, heads, v.shape[3])), lse, stats
-
-
-def empty_gradients(dout: Tensor, dlse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Gradients:
-    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
-
-
-def _lists(keys: Tensor | None, queries: Tensor | None, size: int) -> BlockLists | None:
-    return None if keys is None or queries is None else BlockLists(keys.contiguous(), queries.contiguous(), size)
+    saves_stats = PASSES[kernel].saves_stats or in_float32 or options.bias is not None
+    stats = lse.new_empty((batch, heads, 2, seqlen_q) if saves_stats else (0,))
+    return Result(q.new_empty((batch, seqlen_q, heads, v.shape[3])), lse, stats)
 
 
 def _needs_float32(kernel: str, q: Tensor) -> bool:
@@ -120,24 +104,26 @@ def _needs_float32(kernel: str, q: Tensor) -> bool:
 def _needs_single_sequences(kernel: str, scoring: Scoring) -> bool:
     """`portable`'s tiles, and the order of torch's own sums, follow the batch size.
 
-    Dropout is drawn by place in the batch, so with it the batch stays whole.
+    Dropout is drawn by place in the batch, so with it the batch stays whole. `portable` parts packed sequences itself.
     """
-    return scoring.deterministic and kernel == "portable" and scoring.seed is None
+    return scoring.deterministic and kernel == "portable" and scoring.seed is None and scoring.sequences is None
 
 
-def _by_sequence(run: Callable[..., Any], inputs: tuple[Any, ...], scoring: Scoring) -> tuple[Tensor, Tensor, Tensor]:
+def _by_sequence(run: Callable[..., Any], inputs: tuple[Any, ...], scoring: Scoring) -> list[tuple[Any, ...]]:
+    """For each thing that `run` returns, its parts."""
+
     def part(x: Any, index: int) -> Any:
         if isinstance(x, Result):
             return Result(*(part(field, index) for field in x))
         return None if x is None else x[index : index + 1].clone()  # BLAS also picks its kernel by alignment
 
-    results, mask, blocks = [], scoring.mask, scoring.blocks
+    def own(x: Any, index: int) -> Any:
+        if isinstance(x, BlockLists):
+            return BlockLists(own(x.keys, index), own(x.queries, index), x.size)
+        return x if x is None or len(x) == 1 else x[index : index + 1]
+
+    results = []
     for index in range(len(inputs[0])):
-        if mask is not None and len(mask) > 1:
-            scoring = replace(scoring, mask=mask[index : index + 1])
-        if blocks is not None and len(blocks.keys) > 1:
-            keys, queries = blocks.keys[index : index + 1], blocks.queries[index : index + 1]
-            scoring = replace(scoring, blocks=BlockLists(keys, queries, blocks.size))
-        results.append(run(*(part(x, index) for x in inputs), scoring))
-    first, second, third = map(torch.cat, zip(*results, strict=True))
-    return first, second, third
+        changes = {name: own(getattr(scoring, name), index) for name in ("mask", "bias", "slopes", "blocks")}
+        results.append(run(*(part(x, index) for x in inputs), scoring._replace(**changes)))
+    return list(zip(*results, strict=True))

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from . import ops
-from .problem import refuse_tangent
 
-Three = tuple[Tensor, Tensor, Tensor]
+Tensors = tuple[Tensor, ...]
+BY_BATCH = ("mask", "slopes", "key_lists", "query_lists")  # their first axis may broadcast
 
 
 def differentiating() -> bool:
@@ -27,30 +27,22 @@ class Forward(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(*inputs: Any) -> Three:
+    def forward(*inputs: Any) -> Tensors:
         return ops.forward(*inputs)
 
-    setup_context = staticmethod(ops._save)
-
-    @staticmethod
-    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        dout = torch.zeros_like(saved[3]) if dout is None else dout
-        refuse_tangent("the output's gradient", dout)
-        refuse_tangent("the LSE's gradient", dlse)
-        gradients = Backward.apply(dout, dlse, *saved, *ctx.options)
-        return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
+    setup_context = staticmethod(ops.save)
+    backward = staticmethod(lambda ctx, *seeds: ops.differentiate(ctx, *seeds, run=Backward.apply))
 
 
 class Backward(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(*inputs: Any) -> Three:
+    def forward(*inputs: Any) -> Tensors:
         return ops.backward(*inputs)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Three) -> None:
+    def setup_context(ctx: Any, inputs: Any, output: Tensors) -> None:
         """Nothing to save, as there is no derivative."""
 
     @staticmethod
@@ -58,28 +50,29 @@ class Backward(torch.autograd.Function):
         raise RuntimeError("flashtrio.backward has no derivative: attention can be differentiated only once")
 
 
-def _vmapped(op: Any, info: Any, axes: Sequence[int | None], *inputs: Any) -> tuple[Three, tuple[int, int, int]]:
-    """Entries join the batch, for one launch. Dropout is drawn by place in the batch, so with it they go one by one."""
+def _vmapped(op: Any, info: Any, axes: Sequence[int | None], *inputs: Any) -> tuple[Tensors, tuple[int, ...]]:
+    """Entries join the batch, for one launch, unless something is drawn by place in it or summed over it."""
     count, named = info.batch_size, dict(zip((each.name for each in op._schema.arguments), inputs, strict=False))
     stacked = {
         name: x.expand(count, *x.shape) if axis is None else x.movedim(axis, 0)
         for (name, x), axis in zip(named.items(), axes, strict=False)
         if isinstance(x, Tensor)
     }
-    if named["seed"] is not None and count:
-        entries = [op(*(named | {name: x[i] for name, x in stacked.items()}).values()) for i in range(count)]
-        first, second, third = map(torch.stack, zip(*entries, strict=True))
+    if stacked.keys() & {"seed", "bias", "sinks", "cu_seqlens_q"}:
+        stacked = {name: x if count else x.new_zeros(1, *x.shape[1:]) for name, x in stacked.items()}  # for the shapes
+        entries = [op(*(named | {name: x[i] for name, x in stacked.items()}).values()) for i in range(max(count, 1))]
+        results = [torch.stack(parts)[:count] for parts in zip(*entries, strict=True)]
     else:
         batch = stacked["q"].shape[1]
-        results = op(*(named | {name: _joined(name, x, batch) for name, x in stacked.items()}).values())
-        first, second, third = (x.unflatten(0, (count, batch if x.ndim > 1 else 0)) for x in results)
-    return (first, second, third), (0, 0, 0)
+        joined = op(*(named | {name: _joined(name, x, batch) for name, x in stacked.items()}).values())
+        results = [x.unflatten(0, (count, batch if x.ndim > 1 else 0)) for x in joined]
+    return tuple(results), (0,) * len(results)
 
 
 def _joined(name: str, x: Tensor, batch: int) -> Tensor:
-    if x.ndim == 2:  # no stats, or an unused seed
+    if x.ndim == 2:  # no stats
         return x.flatten()
-    if name in ("mask", "key_lists", "query_lists") and x.shape[1] == 1 and len(x) and x.stride(0) == 0:
+    if name in BY_BATCH and x.shape[1] == 1 and len(x) and x.stride(0) == 0:
         return x[0]  # all share it, so it still broadcasts
     return x.expand(-1, batch, *x.shape[2:]).flatten(0, 1)
 

@@ -51,7 +51,7 @@ def backward(
         dq[i].add_(ds @ k[j])
         dk[j].add_((ds.mT @ q[i]).sum(2, keepdim=True))
 
-    return _by_head(dq.mul_(scoring.scale), dtype), _by_head(dk.mul_(scoring.scale), dtype), _by_head(dv, dtype)
+    return Gradients(*(_by_head(x, dtype) for x in (dq.mul_(scoring.scale), dk.mul_(scoring.scale), dv)))
 
 
 Index = tuple[slice, ...]

@@ -140,4 +140,4 @@ def backward(
         scoring.causal, head_dim, width, tiles.block_q, tiles.block_k, tiles.stages,
         num_warps=tiles.warps, num_stages=1,
     )  # fmt: skip
-    return dq, dk, dv
+    return Gradients(dq, dk, dv)

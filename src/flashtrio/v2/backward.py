@@ -193,4 +193,4 @@ def backward(
         )  # fmt: skip
     else:
         v2_finish[(triton.cdiv(dq.numel(), 2048),)](sum_dq, dq, scoring.scale, dq.numel(), 2048)
-    return dq, dk, dv
+    return Gradients(dq, dk, dv)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 HEAD_DIMS = (64, 80, 96, 128, 192, 256)
+ACCEPTED = tuple(range(40, 257, 8))
 
 
 def row_bytes(head_dim: int) -> int:

@@ -4,11 +4,12 @@ import functools
 import re
 
 from ...api import choice, platform
+from ...api.request import Version
 
 __all__ = ["register"]
 
 
-def register(name: str = "trio", *, version: choice.Version | None = None) -> None:
+def register(name: str = "trio", *, version: Version | None = None) -> None:
     """Make `attn_implementation=name` run `flashtrio.attention`, for the rest of this process.
 
     Args:
@@ -25,8 +26,7 @@ def register(name: str = "trio", *, version: choice.Version | None = None) -> No
         raise ValueError(f"name must consist of letters, digits, '_' and '-', got {name!r}")
     if word := re.search("flash|sdpa|eager|flex_attention|paged", name):
         raise ValueError(f"name cannot contain {word[0]!r}: transformers would take {name!r} for one of its own")
-    if version is not None and (type(version) not in (int, str) or version not in choice.OBSTACLES):
-        raise ValueError(f"version must be None, 1, 2, 3 or 'portable', got {version!r}")
+    choice.check_version(version)
     if not platform.installed("transformers"):
         raise ImportError("register needs the transformers package: pip install 'transformers>=5.17'")
 

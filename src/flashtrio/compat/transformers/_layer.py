@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers.utils import output_capturing
 
 from ...api.attention import attention
-from ...api.choice import Version
+from ...api.request import Version
 from ._masks import read_mask
 from ._models import USE_EAGER, declares_causality
 
@@ -49,7 +49,7 @@ def attend(
         )
     if keys != key.shape[2]:
         key, value = key[:, :, :keys], value[:, :, :keys]
-    q, k, v = (_autocast(tensor).transpose(1, 2) for tensor in (query, key, value))
+    q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
     out = attention(q, k, v, causal=causal, scale=scaling, mask=mask, dropout_p=dropout, version=version)
     return out.contiguous(), None
 
@@ -62,11 +62,3 @@ def _check_options(options: dict[str, Any]) -> None:
     collector = getattr(output_capturing, "_active_collector", None)
     if options.get("output_attentions") or (collector is not None and "attentions" in (collector.get() or ())):
         raise NotImplementedError(f"flashtrio never forms the weights that output_attentions asks for: {USE_EAGER}")
-
-
-def _autocast(tensor: Tensor) -> Tensor:
-    """As autocast treats a matmul's operand. Rotary embeddings leave q and k in float32 beside a 16-bit v."""
-    device = tensor.device.type
-    if device == "meta" or tensor.dtype == torch.float64 or not torch.is_autocast_enabled(device):
-        return tensor
-    return tensor.to(torch.get_autocast_dtype(device))

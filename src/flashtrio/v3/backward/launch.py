@@ -55,7 +55,7 @@ def backward(
     dq = q.new_empty(q.shape)
     arguments = FINISH.pack(mapped(dq, tiles.piece_rows(head_dim))[1], workspace, scoring.scale)
     _side_kernel("finish", q.dtype, head_dim, tiles, device).launch(count * pieces, arguments, stream)
-    return dq, dk, dv
+    return Gradients(dq, dk, dv)
 
 
 def _run_main(

@@ -1,0 +1,17 @@
+"""Two gradients that need only numbers of each row, (batch, heads, seqlen_q), and so no kernel."""
+
+import torch
+from torch import Tensor
+
+
+def of_sinks(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
+    """Each row's share. A sink is a key whose value is zero, so dS = P (dP - delta) leaves -P delta."""
+    weights = (sinks[:, None] - lse.masked_fill(lse == -torch.inf, 0)).exp_()
+    return weights.mul_(delta).neg_()
+
+
+def of_bias(bias: Tensor, lse: Tensor, dlse: Tensor | None, dsinks: Tensor | None) -> Tensor:
+    """For a bias that is the same for all keys. Added to a row's sink too, it would change only the LSE."""
+    rows = torch.zeros_like(lse) if dlse is None else dlse
+    rows = rows if dsinks is None else rows - dsinks
+    return rows[..., None].sum_to_size(bias.shape).to(bias.dtype, memory_format=torch.contiguous_format, copy=True)
