@@ -5,12 +5,23 @@ Query 16a + 8x + b and key 16c + 8y + d take word 2x + y of the Philox draw whos
 accumulator, whichever way round the tile lies. No tile size enters, so a backward pass can replay the choice.
 """
 
+from functools import partial
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from ..scoring import Scoring
 
 WORD = 0xFFFFFFFF
+
+
+class Places(NamedTuple):
+    """Where the rows of a padded batch came from. Each is int64 (batch,)."""
+
+    sequence: Tensor  # its index among the caller's
+    padding_q: Tensor  # tokens put in front of it
+    padding_k: Tensor
 
 
 def philox(key: Tensor, c0: Tensor, c1: Tensor, c2: Tensor, c3: Tensor) -> list[Tensor]:
@@ -23,12 +34,30 @@ def philox(key: Tensor, c0: Tensor, c1: Tensor, c2: Tensor, c3: Tensor) -> list[
     return [c0, c1, c2, c3]
 
 
-def kept(scoring: Scoring, batch: int, heads: int, rows: range, cols: range) -> Tensor:
+def kept(scoring: Scoring, batch: int, heads: int, rows: range, cols: range, places: Places | None = None) -> Tensor:
     """Boolean (batch, heads, rows, cols). Both ranges start at a multiple of 16."""
-    seed = scoring.seed
-    assert seed is not None and rows.start % 16 == cols.start % 16 == 0
-    spans = [(0, batch), (0, heads), *((span.start // 2, -(-span.stop // 16) * 8) for span in (rows, cols))]
-    b, h, row_pair, col_pair = torch.meshgrid([torch.arange(*s, device=seed.device) for s in spans], indexing="ij")
-    keep = torch.stack([word >> 1 >= scoring.drop_below for word in philox(seed, col_pair, row_pair, h, b)], dim=-1)
-    keep = keep.view(batch * heads, b.shape[2] // 8, 8, b.shape[3] // 8, 8, 2, 2).permute(0, 1, 5, 2, 3, 6, 4)
-    return keep.reshape(batch, heads, 2 * b.shape[2], 2 * b.shape[3])[..., : len(rows), : len(cols)]
+    assert scoring.seed is not None and rows.start % 16 == cols.start % 16 == 0
+    arange = partial(torch.arange, device=scoring.seed.device)
+    if places is None:
+        row_pairs, col_pairs = (arange(span.start // 2, -(-span.stop // 16) * 8) for span in (rows, cols))
+        return _draw(scoring, arange(batch), arange(heads), row_pairs, col_pairs)[..., : len(rows), : len(cols)]
+
+    # Padding shifts each sequence by its own amount: draw the whole squares of 16 around its tile, and pick from them.
+    pairs, picks = [], []
+    for span, padding in ((rows, places.padding_q), (cols, places.padding_k)):
+        start = span.start - padding[:, None]
+        pairs.append(start // 16 * 8 + arange((len(span) + 30) // 16 * 8))
+        picks.append(start % 16 + arange(len(span)))
+    keep = _draw(scoring, places.sequence, arange(heads), *pairs)
+    return keep.take_along_dim(picks[0][:, None, :, None], 2).take_along_dim(picks[1][:, None, None, :], 3)
+
+
+def _draw(scoring: Scoring, batch: Tensor, heads: Tensor, row_pairs: Tensor, col_pairs: Tensor) -> Tensor:
+    """Whole squares of 16, from the counter's words. The pairs may have a line for each entry of the batch."""
+    assert scoring.seed is not None
+    counter = col_pairs[..., None, None, :], row_pairs[..., None, :, None], heads[:, None, None]
+    words = philox(scoring.seed, *torch.broadcast_tensors(*counter, batch[:, None, None, None]))
+    keep = torch.stack([word >> 1 >= scoring.drop_below for word in words], dim=-1)
+    _, _, height, width, _ = keep.shape
+    keep = keep.view(len(batch) * len(heads), height // 8, 8, width // 8, 8, 2, 2).permute(0, 1, 5, 2, 3, 6, 4)
+    return keep.reshape(len(batch), len(heads), 2 * height, 2 * width)

@@ -1,0 +1,78 @@
+"""The forward and backward passes over a batch. Inside, tensors are (batch, kv_heads, group, seqlen, head_dim)."""
+
+import torch
+from torch import Tensor
+
+from ..scoring import Gradients, Result, Scoring
+from .dropout import Places
+from .scores import part_of, score_tiles, tile_size
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, places: Places | None = None) -> Result:
+    dtype, kv_heads = q.dtype, k.shape[2]
+    q, k, v = (_by_group(x, kv_heads) for x in (q, k, v))
+    o = q.new_zeros(*q.shape[:-1], v.shape[-1])
+    m = q.new_full((*q.shape[:-1], 1), -torch.inf)
+    if scoring.sinks is not None:  # a first key, whose value is zero
+        m.copy_(scoring.sinks.view(kv_heads, -1, 1, 1))
+    l = torch.ones_like(m)
+
+    for i, j, s, _, keep in score_tiles(q, k, scoring, places):
+        m_new = torch.maximum(m[i], s.amax(-1, keepdim=True))
+        shift = _finite(m_new)
+        p, shrink = s.sub_(shift).exp_(), (m[i] - shift).exp_()
+        m[i] = m_new
+        l[i].mul_(shrink).add_(p.sum(-1, keepdim=True))
+        o[i].mul_(shrink).add_((p if keep is None else p.mul_(keep)) @ v[j])
+
+    out = _by_head(o.div_(l.masked_fill_(l == 0, 1)), dtype)
+    m, log_l = (x.flatten(1, 2).squeeze(-1) for x in (m, l.log_()))
+    return Result(out, m + log_l, torch.stack([_finite(m), log_l], 2))
+
+
+def backward(
+    dout: Tensor, dlse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, out: Tensor, stats: Tensor, scoring: Scoring,
+    places: Places | None = None,
+) -> Gradients:  # fmt: skip
+    dtype, kv_heads, size = q.dtype, k.shape[2], tile_size(q.shape[0] * q.shape[2])
+    do, o, q, k, v = (_by_group(x, kv_heads) for x in (dout, out, q, k, v))
+    m, log_l = stats.unflatten(1, (kv_heads, -1)).mT.split(1, dim=-1)
+    # By tiles, because on a GPU the order of a sum follows the number of rows.
+    delta = torch.cat([(a * b).sum(-1, True) for a, b in zip(do.split(size, 3), o.split(size, 3), strict=True)], 3)
+    if dlse is not None:
+        delta -= dlse.reshape(delta.shape)
+    dq, dk, dv = (torch.zeros_like(x) for x in (q, k, v))
+    bias = scoring.bias if scoring.bias_gradient else None
+    dbias = None if bias is None else q.new_zeros(bias.shape)
+
+    for i, j, s, tanh, keep in score_tiles(q, k, scoring, places):
+        p = s.sub_(m[i]).sub_(log_l[i]).exp_()
+        dv[j].add_(((p if keep is None else p * keep).mT @ do[i]).sum(2, keepdim=True))
+        dp = do[i] @ v[j].mT
+        ds = (dp if keep is None else dp.mul_(keep)).sub_(delta[i]).mul_(p)
+        if dbias is not None:
+            part = part_of(dbias, i[-1], j[-1])
+            part.add_(ds.flatten(1, 2).sum_to_size(part.shape))
+        if tanh is not None:
+            ds.mul_(1 - tanh.square_())
+        dq[i].add_(ds @ k[j])
+        dk[j].add_((ds.mT @ q[i]).sum(2, keepdim=True))
+
+    dq, dk, dv = (_by_head(x, dtype) for x in (dq.mul_(scoring.scale), dk.mul_(scoring.scale), dv))
+    dbias = None if bias is None or dbias is None else dbias.to(bias.dtype)
+    return Gradients(dq, dk, dv, dbias, delta.flatten(1, 2).squeeze(-1))
+
+
+def _finite(m: Tensor) -> Tensor:
+    """The row maximum, or 0 for a row that has seen no key, where subtracting -inf would give NaN."""
+    return m.masked_fill(m == -torch.inf, 0)
+
+
+def _by_group(x: Tensor, kv_heads: int) -> Tensor:
+    wide = torch.promote_types(x.dtype, torch.float32)
+    return x.transpose(1, 2).to(wide).contiguous().unflatten(1, (kv_heads, -1))
+
+
+def _by_head(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Always a copy: autograd forbids changing an output in place if it is a view."""
+    return x.flatten(1, 2).transpose(1, 2).to(dtype, memory_format=torch.contiguous_format, copy=True)

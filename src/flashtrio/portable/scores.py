@@ -1,0 +1,90 @@
+"""The tiles of scores that both passes walk. q and k are (batch, kv_heads, group, seqlen, head_dim)."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..scoring import BlockLists, Scoring
+from .dropout import Places, kept
+
+TILE_ELEMENTS = 2**22  # of one tile of scores over all batches and heads
+SMALLEST_TILE, LARGEST_TILE = 32, 512
+
+
+class Tile(NamedTuple):
+    queries: tuple[slice, ...]
+    keys: tuple[slice, ...]
+    scores: Tensor  # as the softmax takes them
+    tanh: Tensor | None  # softcap's, from which its derivative follows
+    keep: Tensor | None  # dropout's choice
+
+
+def tile_size(matrices: int) -> int:
+    """The side of a tile, for that many sequences times heads."""
+    side = int((TILE_ELEMENTS / matrices) ** 0.5) // SMALLEST_TILE * SMALLEST_TILE
+    return min(max(side, SMALLEST_TILE), LARGEST_TILE)
+
+
+def part_of(x: Tensor, rows: slice, cols: slice) -> Tensor:
+    """One tile of a mask or bias. An axis that broadcasts stays as it is."""
+    return x[:, :, rows if x.shape[2] > 1 else slice(1), cols if x.shape[3] > 1 else slice(1)]
+
+
+def score_tiles(q: Tensor, k: Tensor, scoring: Scoring, places: Places | None) -> Iterator[Tile]:
+    """The tiles that may have a visible key."""
+    batch, kv_heads, group, seqlen_q, _ = q.shape
+    heads, seqlen_k = kv_heads * group, k.shape[3]
+    size, offset = tile_size(batch * heads), seqlen_k - seqlen_q
+    left, right = scoring.window or (None, 0 if scoring.causal else None)
+    if blocks := scoring.blocks:
+        size = min(1 << size.bit_length() - 1, max(blocks.size, 128))  # whole blocks, so that tiles can be skipped
+
+    for row in range(0, seqlen_q, size):
+        rows = range(row, min(row + size, seqlen_q))
+        first = 0 if left is None else max(row + offset - left, 0) // size * size
+        for col in range(first, seqlen_k if right is None else min(rows.stop + offset + right, seqlen_k), size):
+            cols = range(col, min(col + size, seqlen_k))
+            listed = _listed(blocks, rows, cols) if blocks else None
+            if listed is not None and q.is_cpu and not listed.any():  # any other device would make the host wait
+                continue
+            i, j = ((slice(None),) * 3 + (slice(span.start, span.stop),) for span in (rows, cols))
+            scores, tanh = _capped(q[i] @ k[j].mT, scoring)
+            s, diagonal = scores.view(batch, heads, len(rows), len(cols)), row + offset - col
+            if scoring.slopes is not None:
+                s.sub_(scoring.slopes[..., None, None] * _ahead(s, diagonal).abs_())
+            if scoring.bias is not None:
+                bias = part_of(scoring.bias, i[-1], j[-1])
+                s.add_(bias).masked_fill_(bias == -torch.inf, -torch.inf)  # it hides even a score that overflowed
+            if right is not None and len(cols) - 1 - diagonal > right:
+                s.masked_fill_(_ahead(s, diagonal) > right, -torch.inf)
+            if left is not None and len(rows) - 1 + diagonal > left:
+                s.masked_fill_(_ahead(s, diagonal) < -left, -torch.inf)
+            if scoring.mask is not None:
+                s.masked_fill_(~part_of(scoring.mask, i[-1], j[-1]), -torch.inf)
+            if blocks and listed is not None:
+                for axis, span in ((2, rows), (3, cols)):
+                    listed = listed.repeat_interleave(min(blocks.size, len(span)), axis).narrow(axis, 0, len(span))
+                s.masked_fill_(~listed, -torch.inf)
+            keep = None if scoring.seed is None else kept(scoring, batch, heads, rows, cols, places)
+            yield Tile(i, j, scores, tanh, None if keep is None else keep.reshape(scores.shape))
+
+
+def _capped(products: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor | None]:
+    if scoring.softcap is None:
+        return products.mul_(scoring.scale), None
+    tanh = products.mul_(scoring.scale / scoring.softcap).tanh_()
+    return tanh * scoring.softcap, tanh
+
+
+def _ahead(s: Tensor, diagonal: int) -> Tensor:
+    """How far each key of a tile lies past each query's place. The first query stands at column `diagonal`."""
+    rows, cols = (torch.arange(size, dtype=torch.int32, device=s.device) for size in s.shape[2:])
+    return cols - (rows[:, None] + diagonal)
+
+
+def _listed(blocks: BlockLists, rows: range, cols: range) -> Tensor:
+    """Boolean (batch or 1, heads or 1, query blocks, key blocks), for the blocks that a tile touches."""
+    lines = slice(rows.start // blocks.size, rows[-1] // blocks.size + 1)
+    return blocks.keys[:, :, lines, 0, cols.start // blocks.size : cols[-1] // blocks.size + 2].diff() > 0
