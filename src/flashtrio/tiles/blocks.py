@@ -15,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..scoring import Scoring
+from .broadcast import broadcast_strides, head_of
 from .memory import Head
 
 
@@ -37,14 +38,12 @@ def lists_of(scoring: Scoring) -> tuple[Lists | None, Lists | None]:
 
 
 def _strided(lists: Tensor, size: int) -> Lists:
-    batch, head = (lists.stride(axis) if lists.shape[axis] > 1 else 0 for axis in (0, 1))
-    return Lists(lists, batch, head, lists.shape[4], tl.constexpr(size))
+    return Lists(lists, *broadcast_strides(lists)[:2], lists.shape[4], tl.constexpr(size))
 
 
 @triton.jit
 def _line(lists: Lists, head: Head, own: tl.tensor) -> tl.tensor:
-    first = lists.base + tl.cast(head.batch, tl.int64) * lists.batch + tl.cast(head.index, tl.int64) * lists.head
-    return first + tl.cast(own // lists.SIZE, tl.int64) * 2 * lists.plane
+    return head_of(lists, head.batch, head.index) + tl.cast(own // lists.SIZE, tl.int64) * 2 * lists.plane
 
 
 @triton.jit

@@ -23,19 +23,21 @@ class Strided(NamedTuple):
     head: Any
 
 
-def by_pointer(x: Tensor) -> Strided:
+def by_pointer(x: Tensor, packed: bool = False) -> Strided:
+    """A `packed` sequence's place in the batch is its first token."""
     if x.stride(3) != 1:
         x = x.contiguous()
-    return Strided(x, *x.stride()[:3])
+    batch, row, head, _ = x.stride()
+    return Strided(x, row if packed else batch, row, head)
 
 
-def by_tile(x: Tensor, rows: int) -> Strided | TensorDescriptor:
-    """`x` as the kernel argument that moves `rows` rows at a time fastest."""
+def by_tile(x: Tensor, rows: int, packed: bool = False) -> Strided | TensorDescriptor:
+    """`x` as the kernel argument that moves `rows` rows at a time fastest. TMA would run past a sequence's end."""
     if x.stride(3) != 1:
         x = x.contiguous()
-    strides = tma_strides(x) if is_hopper() else None
+    strides = tma_strides(x) if not packed and is_hopper() else None
     if strides is None:
-        return by_pointer(x)
+        return by_pointer(x, packed)
     batch, seqlen, heads, head_dim = x.shape
     box = [1, 1, rows, tile_width(head_dim)]
     return TensorDescriptor(x, [batch, heads, seqlen, head_dim], [strides[0], strides[2], strides[1], 1], box)

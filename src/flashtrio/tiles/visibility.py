@@ -3,29 +3,10 @@
 Under the causal rule query i sees the keys j <= i + offset, where offset = seqlen_k - seqlen_q.
 """
 
-from typing import Any, NamedTuple
-
 import triton
 import triton.language as tl
-from torch import Tensor
 
-
-class Mask(NamedTuple):
-    """A boolean mask and its strides, which are 0 along a broadcast axis."""
-
-    base: Any
-    batch: Any
-    head: Any
-    row: Any
-    col: Any
-
-
-def split_mask(mask: Tensor | None) -> tuple[Mask | None, Mask | None]:
-    """(key_mask, pair_mask): a mask that all queries share is read once for each key, not for each score."""
-    if mask is None:
-        return None, None
-    strided = Mask(mask, *(stride if size > 1 else 0 for size, stride in zip(mask.shape, mask.stride(), strict=True)))
-    return (strided, None) if strided.row == 0 else (None, strided)
+from .broadcast import Broadcast, head_of
 
 
 @triton.jit
@@ -64,22 +45,19 @@ def query_range(
 
 
 @triton.jit
-def _head_of(mask: Mask, batch: tl.tensor, head: tl.tensor) -> tl.tensor:
-    return mask.base + tl.cast(batch, tl.int64) * mask.batch + tl.cast(head, tl.int64) * mask.head
-
-
-@triton.jit
-def visible_keys(key_mask: Mask, batch: tl.tensor, head: tl.tensor, cols: tl.tensor, seqlen_k: tl.tensor) -> tl.tensor:
+def visible_keys(
+    key_mask: Broadcast, batch: tl.tensor, head: tl.tensor, cols: tl.tensor, seqlen_k: tl.tensor
+) -> tl.tensor:
     """The keys that exist and that the key mask, if there is one, shows."""
     visible = cols < seqlen_k
     if key_mask is not None:
-        visible = tl.load(_head_of(key_mask, batch, head) + cols.to(tl.int64) * key_mask.col, visible, other=0) != 0
+        visible = tl.load(head_of(key_mask, batch, head) + cols.to(tl.int64) * key_mask.col, visible, other=0) != 0
     return visible
 
 
 @triton.jit
 def visible_pairs(
-    pair_mask: Mask,
+    pair_mask: Broadcast,
     batch: tl.tensor,
     head: tl.tensor,
     rows: tl.tensor,
@@ -95,5 +73,5 @@ def visible_pairs(
     if pair_mask is not None:
         offsets = rows.to(tl.int64) * pair_mask.row + cols.to(tl.int64) * pair_mask.col
         inside = (rows < seqlen_q) & (cols < seqlen_k)
-        visible = visible & (tl.load(_head_of(pair_mask, batch, head) + offsets, inside, other=0) != 0)
+        visible = visible & (tl.load(head_of(pair_mask, batch, head) + offsets, inside, other=0) != 0)
     return visible

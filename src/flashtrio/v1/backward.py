@@ -12,12 +12,13 @@ from torch import Tensor
 
 from ..scoring import Gradients, Result, Scoring
 from ..tiles.blocks import Lists, lists_of, packed, unpacked
+from ..tiles.broadcast import Broadcast, by_key_or_pair
 from ..tiles.dropout import Dropout, dropout_factor, dropout_of, with_seed_loaded
 from ..tiles.memory import Head, Strided, by_pointer, by_tile, load_tile, store_tile
 from ..tiles.softmax import LOG2_E, matmul
 from ..tiles.table import Tiles, tile_width
 from ..tiles.target import is_hopper
-from ..tiles.visibility import Mask, key_range, query_range, split_mask, visible_keys, visible_pairs
+from ..tiles.visibility import key_range, query_range, visible_keys, visible_pairs
 from .table import backward_tiles
 
 
@@ -34,8 +35,8 @@ def v1_backward(
     Stats: tl.tensor,
     dLse: tl.tensor,
     RunningdQ: tl.tensor,
-    key_mask: Mask,
-    pair_mask: Mask,
+    key_mask: Broadcast,
+    pair_mask: Broadcast,
     key_lists: Lists,
     query_lists: Lists,
     dropout: Dropout,
@@ -135,7 +136,7 @@ def backward(
     v1_backward[(batch * kv_heads,)](
         by_tile(q, tiles.block_q), by_tile(k, tiles.block_k), by_tile(v, tiles.block_k),
         by_tile(result.out, tiles.block_q), by_tile(dout, tiles.block_q), *map(by_pointer, (dq, dk, dv)),
-        result.stats, dlse, running_dq, *split_mask(scoring.mask), *lists_of(scoring), dropout_of(scoring),
+        result.stats, dlse, running_dq, *by_key_or_pair(scoring.mask), *lists_of(scoring), dropout_of(scoring),
         scoring.scale, kv_heads, heads // kv_heads, seqlen_q, seqlen_k,
         scoring.causal, head_dim, width, tiles.block_q, tiles.block_k, tiles.stages,
         num_warps=tiles.warps, num_stages=1,

@@ -11,12 +11,13 @@ from torch import Tensor
 
 from ..scoring import Result, Scoring
 from ..tiles.blocks import Lists, lists_of, packed, unpacked
+from ..tiles.broadcast import Broadcast, by_key_or_pair
 from ..tiles.dropout import Dropout, dropout_factor, dropout_of, with_seed_loaded
 from ..tiles.memory import Head, Strided, by_pointer, by_tile, load_tile, store_tile
 from ..tiles.softmax import finite, matmul, nonzero, online_softmax
 from ..tiles.table import Tiles, tile_width
 from ..tiles.target import is_hopper
-from ..tiles.visibility import Mask, key_range, query_range, split_mask, visible_keys, visible_pairs
+from ..tiles.visibility import key_range, query_range, visible_keys, visible_pairs
 from .table import forward_tiles
 
 
@@ -30,8 +31,8 @@ def v1_forward(
     Stats: tl.tensor,
     RunningO: tl.tensor,
     RunningStats: tl.tensor,
-    key_mask: Mask,
-    pair_mask: Mask,
+    key_mask: Broadcast,
+    pair_mask: Broadcast,
     key_lists: Lists,
     query_lists: Lists,
     dropout: Dropout,
@@ -103,7 +104,7 @@ def v1_forward(
 def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, tiles: Tiles | None = None) -> Result:
     batch, seqlen_q, heads, head_dim = q.shape
     _, seqlen_k, kv_heads, _ = k.shape
-    key_mask, pair_mask = split_mask(scoring.mask)
+    key_mask, pair_mask = by_key_or_pair(scoring.mask)
     light = pair_mask is None and not scoring.dropout_p
     tiles = tiles or forward_tiles(head_dim, is_hopper() and q.element_size() == 2, light, scoring.block_size)
     padded, width = triton.cdiv(seqlen_q, tiles.block_q) * tiles.block_q, tile_width(head_dim)

@@ -1,8 +1,8 @@
 """The forward pass of the second paper (Algorithm 1).
 
 One program owns one block of queries and streams the keys past it. O, m and l stay on chip to the end, O is
-normalised once, and only the log-sum-exp is saved. Its rounding would show in float32 gradients, so there m and l are
-saved too.
+normalised once, and only the log-sum-exp is saved. Its rounding would show in float32 gradients, and under a large
+bias it can lose l altogether, so there m and l are saved too.
 """
 
 import torch
@@ -11,17 +11,20 @@ import triton.language as tl
 from torch import Tensor
 
 from ..scoring import Result, Scoring
-from ..tiles.blocks import Lists, lists_of, packed, unpacked
+from ..tiles.blocks import Lists, lists_of
+from ..tiles.broadcast import Broadcast, by_pair_tile
 from ..tiles.dropout import Dropout, dropout_factor, dropout_of, with_seed_loaded
-from ..tiles.memory import Head, Strided, by_tile, load_tile, store_tile
+from ..tiles.grid import QUERIES, Sizes, block_count, first_row, own_block, sizes_of
+from ..tiles.memory import Strided, by_tile, load_tile, store_tile
+from ..tiles.scores import Rules, keys_at, rules_of, scene_of, scores
 from ..tiles.softmax import matmul, nonzero, online_softmax
+from ..tiles.spans import key_span, token_at
 from ..tiles.table import Tiles, tile_width
 from ..tiles.target import is_hopper
-from ..tiles.visibility import Mask, key_range, split_mask, visible_keys, visible_pairs
-from .table import forward_tiles
+from .table import extra_bytes, forward_tiles
 
 
-@triton.jit(do_not_specialize=["heads", "group", "seqlen_q", "seqlen_k"])
+@triton.jit(do_not_specialize=Sizes._fields)
 def v2_forward(
     Q: Strided,
     K: Strided,
@@ -29,75 +32,82 @@ def v2_forward(
     Out: Strided,
     Lse: tl.tensor,
     Stats: tl.tensor,
-    key_mask: Mask,
-    pair_mask: Mask,
+    Sinks: tl.tensor,
+    Bias: Broadcast,
+    rules: Rules,
     key_lists: Lists,
     dropout: Dropout,
-    scale: tl.tensor,
+    Bounds: tl.tensor,
+    count: tl.tensor,
     heads: tl.tensor,
     group: tl.tensor,
     seqlen_q: tl.tensor,
     seqlen_k: tl.tensor,
-    CAUSAL: tl.constexpr,
+    left: tl.tensor,
+    right: tl.tensor,
     HEAD_DIM: tl.constexpr,
     WIDTH: tl.constexpr,
+    V_DIM: tl.constexpr,
+    V_WIDTH: tl.constexpr,
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    # The grid is the outer loop. A head's last queries start first: under a causal mask they take longest.
-    blocks = tl.cdiv(seqlen_q, BLOCK_Q)
-    slot, row = tl.program_id(0) // blocks, (blocks - 1 - tl.program_id(0) % blocks) * BLOCK_Q
-    batch, head = slot // heads, slot % heads
-    q_head, kv_head = Head(batch, head, seqlen_q), Head(batch, head // group, seqlen_k)
-    rows = row + tl.arange(0, BLOCK_Q)
-    q = load_tile(Q, q_head, row, BLOCK_Q, WIDTH, HEAD_DIM)
-    o = tl.zeros((BLOCK_Q, WIDTH), tl.float32)
+    # The grid is the outer loop: one program for each block of queries, in each head of each sequence.
+    sizes = Sizes(count, heads, group, seqlen_q, seqlen_k, left, right)
+    row, batch, head = own_block(Bounds, sizes, QUERIES, BLOCK_Q, rules.SHARED_BIAS)
+    if Bounds is not None and row < 0:
+        return
+    scene, rows = scene_of(rules, Bounds, sizes, batch, head), row + tl.arange(0, BLOCK_Q)
+    q = load_tile(Q, scene.q, row, BLOCK_Q, WIDTH, HEAD_DIM)
+    o = tl.zeros((BLOCK_Q, V_WIDTH), tl.float32)
     m = tl.full((BLOCK_Q,), float("-inf"), tl.float32)
     l = tl.zeros((BLOCK_Q,), tl.float32)
+    if Sinks is not None:  # a first key, whose value is zero
+        m, l = tl.full((BLOCK_Q,), tl.load(Sinks + head), tl.float32), l + 1
     if dropout is not None:
         dropout = with_seed_loaded(dropout)
 
-    # Inner loop, compiled twice: the blocks in plain sight, then those that the diagonal or the end cuts.
-    clear, end = key_range(row, seqlen_q, seqlen_k, CAUSAL, BLOCK_Q, BLOCK_K)
-    clear, end = packed(key_lists, q_head, row, clear), packed(key_lists, q_head, row, end)
+    # Inner loop, compiled twice: the blocks in plain sight, then those that a diagonal or the end cuts.
     for EDGE in tl.static_range(2):
-        for at in range(clear if EDGE else 0, end if EDGE else clear, BLOCK_K):
-            col = unpacked(key_lists, q_head, row, at)
-            k = load_tile(K, kv_head, col, BLOCK_K, WIDTH, HEAD_DIM)
-            v = load_tile(V, kv_head, col, BLOCK_K, WIDTH, HEAD_DIM)
-            s = matmul(q, k.T)
-            if EDGE or key_mask is not None or pair_mask is not None:
-                cols = col + tl.arange(0, BLOCK_K)[None, :]
-                keys = visible_keys(key_mask, batch, head, cols, seqlen_k)
-                pairs = visible_pairs(pair_mask, batch, head, rows[:, None], cols, seqlen_q, seqlen_k, EDGE and CAUSAL)
-                s = tl.where(keys & pairs, s, float("-inf"))
-            p, m, shrink = online_softmax(s, m, scale)
+        span = key_span(rules, key_lists, scene, row, EDGE, BLOCK_Q, BLOCK_K)
+        for at in range(span.start, span.stop, BLOCK_K):
+            col = token_at(span, key_lists, scene, row, at)
+            k = load_tile(K, scene.kv, col, BLOCK_K, WIDTH, HEAD_DIM)
+            v = load_tile(V, scene.kv, col, BLOCK_K, V_WIDTH, V_DIM)
+            s, _ = scores(matmul(q, k.T), rules, Bias, scene, row, keys_at(rules, scene, col, BLOCK_K), EDGE)
+            p, m, shrink = online_softmax(s, m, rules.unit)
             l = l * shrink + tl.sum(p, 1)
             if dropout is not None:
-                p *= dropout_factor(dropout, batch, head, row, col, BLOCK_Q, BLOCK_K)
+                p *= dropout_factor(dropout, scene.batch, head, row, col, BLOCK_Q, BLOCK_K)
             o = matmul(p, v, o * shrink[:, None])
 
     # One normalisation, and one number saved for each row.
-    store_tile(Out, q_head, row, o * (1 / nonzero(l))[:, None], HEAD_DIM)
-    tl.store(Lse + slot.to(tl.int64) * seqlen_q + rows, m * scale + tl.log(nonzero(l)), rows < seqlen_q)
+    store_tile(Out, scene.q, row, o * (1 / nonzero(l))[:, None], V_DIM)
+    inside = rows < scene.q.seqlen
+    tl.store(Lse + first_row(Bounds, sizes, scene.q, 1) + rows, m * rules.unit + tl.log(nonzero(l)), inside)
     if Stats is not None:
-        stats = Stats + slot.to(tl.int64) * 2 * seqlen_q + rows
-        tl.store(stats, m, rows < seqlen_q)
-        tl.store(stats + seqlen_q, l, rows < seqlen_q)
+        stats = Stats + first_row(Bounds, sizes, scene.q, 2) + rows
+        tl.store(stats, m, inside)
+        tl.store(stats + seqlen_q, l, inside)
+
+
+def saves_stats(q: Tensor, scoring: Scoring) -> bool:
+    return q.dtype == torch.float32 or scoring.bias is not None
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, tiles: Tiles | None = None) -> Result:
-    batch, seqlen_q, heads, head_dim = q.shape
-    _, seqlen_k, kv_heads, _ = k.shape
-    tiles = tiles or forward_tiles(head_dim, q.dtype, is_hopper(), scoring.mask is not None, scoring.block_size)
-    out = q.new_empty(q.shape)
+    (batch, seqlen_q, heads, head_dim), v_dim = q.shape, v.shape[3]
+    tiles = tiles or forward_tiles(max(head_dim, v_dim), q.dtype, is_hopper(), extra_bytes(scoring), scoring.block_size)
+    (rules, bias), (bounds, sizes) = rules_of(scoring, q.dtype), sizes_of(q, k, scoring)
+    block_q, block_k, packed = tiles.block_q, tiles.block_k, bounds is not None
+    out = q.new_empty((batch, seqlen_q, heads, v_dim))
     lse = q.new_empty((batch, heads, seqlen_q), dtype=torch.float32)
-    stats = lse.new_empty((batch, heads, 2, seqlen_q)) if q.dtype == torch.float32 else None
-    v2_forward[(batch * heads * triton.cdiv(seqlen_q, tiles.block_q),)](
-        by_tile(q, tiles.block_q), by_tile(k, tiles.block_k), by_tile(v, tiles.block_k), by_tile(out, tiles.block_q),
-        lse, stats, *split_mask(scoring.mask), lists_of(scoring)[0], dropout_of(scoring), scoring.scale,
-        heads, heads // kv_heads, seqlen_q, seqlen_k,
-        scoring.causal, head_dim, tile_width(head_dim), tiles.block_q, tiles.block_k,
+    stats = lse.new_empty((batch, heads, 2, seqlen_q)) if saves_stats(q, scoring) else None
+    v2_forward[(block_count(q, block_q, scoring),)](
+        by_tile(q, block_q, packed), by_tile(k, block_k, packed), by_tile(v, block_k, packed),
+        by_tile(out, block_q, packed), lse, stats, scoring.sinks, by_pair_tile(bias, tiles), rules,
+        lists_of(scoring)[0], dropout_of(scoring), bounds, *sizes,
+        head_dim, tile_width(head_dim), v_dim, tile_width(v_dim), block_q, block_k,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return Result(out, lse, lse.new_empty(0) if stats is None else stats)

@@ -7,73 +7,69 @@ price is computing S and dP a second time: seven products for each pair of block
 import triton
 import triton.language as tl
 
-from ..tiles.blocks import Lists, packed, unpacked
+from ..tiles.blocks import Lists
+from ..tiles.broadcast import Broadcast
 from ..tiles.dropout import Dropout, dropout_factor, with_seed_loaded
-from ..tiles.memory import Head, Strided, load_tile, store_tile
+from ..tiles.grid import QUERIES, Sizes, first_block, own_block
+from ..tiles.memory import Strided, load_tile, store_tile
+from ..tiles.scores import Rules, keys_at, scene_of, scores
 from ..tiles.softmax import matmul
-from ..tiles.visibility import Mask, key_range, visible_keys, visible_pairs
-from .row_terms import in_units_of_shift, term_count, weights
+from ..tiles.spans import key_span, token_at
+from .row_terms import terms_of_rows, weights
 
 
-@triton.jit(do_not_specialize=["heads", "group", "seqlen_q", "seqlen_k"])
+@triton.jit(do_not_specialize=Sizes._fields)
 def v2_ordered_dq(
     Q: Strided,
     K: Strided,
     V: Strided,
     dOut: Strided,
     dQ: Strided,
-    RowTerms: tl.tensor,
-    key_mask: Mask,
-    pair_mask: Mask,
+    Bias: Broadcast,
     key_lists: Lists,
+    RowTerms: tl.tensor,
+    rules: Rules,
     dropout: Dropout,
-    scale: tl.tensor,
+    Bounds: tl.tensor,
+    count: tl.tensor,
     heads: tl.tensor,
     group: tl.tensor,
     seqlen_q: tl.tensor,
     seqlen_k: tl.tensor,
-    CAUSAL: tl.constexpr,
+    left: tl.tensor,
+    right: tl.tensor,
     HEAD_DIM: tl.constexpr,
     WIDTH: tl.constexpr,
+    V_DIM: tl.constexpr,
+    V_WIDTH: tl.constexpr,
+    TERMS: tl.constexpr,
+    TERM_ROWS: tl.constexpr,
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    TERM_ROWS: tl.constexpr,  # the BLOCK_Q that v2_prepare wrote RowTerms with
 ) -> None:
-    # The grid is the outer loop. A head's last queries start first: under a causal mask they take longest.
-    blocks = tl.cdiv(seqlen_q, BLOCK_Q)
-    slot, row = tl.program_id(0) // blocks, (blocks - 1 - tl.program_id(0) % blocks) * BLOCK_Q
-    batch, head = slot // heads, slot % heads
-    q_head, kv_head = Head(batch, head, seqlen_q), Head(batch, head // group, seqlen_k)
-    rows = row + tl.arange(0, BLOCK_Q)
-    q = load_tile(Q, q_head, row, BLOCK_Q, WIDTH, HEAD_DIM)
-    do = load_tile(dOut, q_head, row, BLOCK_Q, WIDTH, HEAD_DIM)
-    term_blocks = slot.to(tl.int64) * tl.cdiv(seqlen_q, TERM_ROWS) + rows // TERM_ROWS
-    TERMS: tl.constexpr = term_count(q.dtype)
-    terms = RowTerms + term_blocks * TERMS * TERM_ROWS + rows % TERM_ROWS
-    shift = tl.load(terms, rows < seqlen_q, other=float("inf"))
-    delta = tl.load(terms + TERM_ROWS, rows < seqlen_q, other=0.0)
-    factor = tl.load(terms + 2 * TERM_ROWS, rows < seqlen_q, other=0.0)[:, None] if TERMS > 2 else None
+    sizes = Sizes(count, heads, group, seqlen_q, seqlen_k, left, right)
+    row, batch, head = own_block(Bounds, sizes, QUERIES, BLOCK_Q, rules.SHARED_BIAS)
+    if Bounds is not None and row < 0:
+        return
+    scene = scene_of(rules, Bounds, sizes, batch, head)
+    q = load_tile(Q, scene.q, row, BLOCK_Q, WIDTH, HEAD_DIM)
+    do = load_tile(dOut, scene.q, row, BLOCK_Q, V_WIDTH, V_DIM)
+    first = first_block(Bounds, sizes, batch, scene.q, TERM_ROWS)
+    terms = terms_of_rows(RowTerms, first, row + tl.arange(0, BLOCK_Q), scene.q.seqlen, TERMS, TERM_ROWS)
     dq = tl.zeros((BLOCK_Q, WIDTH), tl.float32)
     if dropout is not None:
         dropout = with_seed_loaded(dropout)
 
-    # Inner loop, compiled twice: the blocks in plain sight, then those that the diagonal or the end cuts.
-    clear, end = key_range(row, seqlen_q, seqlen_k, CAUSAL, BLOCK_Q, BLOCK_K)
-    clear, end = packed(key_lists, q_head, row, clear), packed(key_lists, q_head, row, end)
     for EDGE in tl.static_range(2):
-        for at in range(clear if EDGE else 0, end if EDGE else clear, BLOCK_K):
-            col = unpacked(key_lists, q_head, row, at)
-            k = load_tile(K, kv_head, col, BLOCK_K, WIDTH, HEAD_DIM)
-            v = load_tile(V, kv_head, col, BLOCK_K, WIDTH, HEAD_DIM)
-            s = in_units_of_shift(matmul(q, k.T), scale, factor)
-            if EDGE or key_mask is not None or pair_mask is not None:
-                cols = col + tl.arange(0, BLOCK_K)[None, :]
-                keys = visible_keys(key_mask, batch, head, cols, seqlen_k)
-                pairs = visible_pairs(pair_mask, batch, head, rows[:, None], cols, seqlen_q, seqlen_k, EDGE and CAUSAL)
-                s = tl.where(keys & pairs, s, float("-inf"))
-            p, dp = weights(s, shift[:, None], scale, factor), matmul(do, v.T)
+        span = key_span(rules, key_lists, scene, row, EDGE, BLOCK_Q, BLOCK_K)
+        for at in range(span.start, span.stop, BLOCK_K):
+            col = token_at(span, key_lists, scene, row, at)
+            k = load_tile(K, scene.kv, col, BLOCK_K, WIDTH, HEAD_DIM)
+            v = load_tile(V, scene.kv, col, BLOCK_K, V_WIDTH, V_DIM)
+            s, derivative = scores(matmul(q, k.T), rules, Bias, scene, row, keys_at(rules, scene, col, BLOCK_K), EDGE)
+            p, dp = weights(s, terms, rules, TERMS), matmul(do, v.T)
             if dropout is not None:
-                dp *= dropout_factor(dropout, batch, head, row, col, BLOCK_Q, BLOCK_K)
-            dq = matmul(p * (dp - delta[:, None]), k, dq)
+                dp *= dropout_factor(dropout, scene.batch, head, row, col, BLOCK_Q, BLOCK_K)
+            dq = matmul(p * (dp - terms.delta) * derivative, k, dq)
 
-    store_tile(dQ, q_head, row, dq * scale, HEAD_DIM)
+    store_tile(dQ, scene.q, row, dq * rules.scale, HEAD_DIM)

@@ -1,29 +1,104 @@
-"""The numbers of each query from which the backward recomputes its weights.
+"""The numbers of each query from which the backward recomputes its weights, and the kernel that writes them.
 
-They are a shift and delta = rowsum(dO * O) - dLSE. In 16 bits the shift is the LSE. In float32 it is the row's largest
-score m, and a third term is the factor 1 / l.
+They are a shift and delta = rowsum(dO * O) - dLSE. The shift is the LSE, unless the forward saved m and l. Then it is
+the row's largest score m, and a third term is the factor 1 / l.
 """
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from ..tiles.softmax import LOG2_E, weigh
+from ..tiles.grid import QUERIES, Sizes, first_block, first_row, head_at, own_block
+from ..tiles.memory import Strided, load_tile, store_tile
+from ..tiles.scores import Rules
+from ..tiles.softmax import LOG2_E, nonzero, weigh
 
 
-@triton.constexpr_function
-def term_count(dtype: tl.dtype) -> int:
-    return 3 if dtype == tl.float32 else 2
+@triton.jit(do_not_specialize=["count", "heads", "seqlen_q"])
+def v2_prepare(
+    Out: Strided,
+    dOut: Strided,
+    SumdQ: Strided,
+    Lse: tl.tensor,
+    Stats: tl.tensor,
+    dLse: tl.tensor,
+    Delta: tl.tensor,
+    RowTerms: tl.tensor,
+    Bounds: tl.tensor,
+    count: tl.tensor,
+    heads: tl.tensor,
+    seqlen_q: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    V_DIM: tl.constexpr,
+    V_WIDTH: tl.constexpr,
+    BLOCK_Q: tl.constexpr,
+) -> None:
+    """Zero dQ, and write each query block's terms side by side, padded."""
+    sizes = Sizes(count, heads, 1, seqlen_q, 0, 0, 0)
+    row, batch, head = own_block(Bounds, sizes, QUERIES, BLOCK_Q, False)
+    if Bounds is not None and row < 0:
+        return
+    q_head, rows = head_at(Bounds, sizes, QUERIES, batch, head), row + tl.arange(0, BLOCK_Q)
+    inside, at = rows < q_head.seqlen, first_row(Bounds, sizes, q_head, 1) + rows
+    o = load_tile(Out, q_head, row, BLOCK_Q, V_WIDTH, V_DIM)
+    do = load_tile(dOut, q_head, row, BLOCK_Q, V_WIDTH, V_DIM)
+    shifts = Lse + at if Stats is None else Stats + first_row(Bounds, sizes, q_head, 2) + rows
+    shift = tl.load(shifts, inside, other=float("-inf"))
+    delta = tl.sum(do.to(tl.float32) * o.to(tl.float32), 1)
+    if dLse is not None:
+        delta -= tl.load(dLse + at, inside, other=0.0)
+    if Delta is not None:
+        tl.store(Delta + at, delta, inside)
+    block = first_block(Bounds, sizes, batch, q_head, BLOCK_Q) + row // BLOCK_Q
+    terms = RowTerms + block * (2 if Stats is None else 3) * BLOCK_Q + tl.arange(0, BLOCK_Q)
+    if Stats is not None:
+        tl.store(terms + 2 * BLOCK_Q, 1 / nonzero(tl.load(shifts + seqlen_q, inside, other=0.0)))
+    tl.store(terms, tl.where(shift == float("-inf"), float("inf"), shift))  # +inf makes all of a row's weights 0
+    tl.store(terms + BLOCK_Q, delta)
+    if SumdQ is not None:
+        store_tile(SumdQ, q_head, row, tl.zeros((BLOCK_Q, WIDTH), tl.float32), HEAD_DIM)
+
+
+class Terms(NamedTuple):
+    """Each is 2-D, as the tiles lie."""
+
+    shift: Any
+    delta: Any
+    factor: Any
 
 
 @triton.jit
-def in_units_of_shift(s: tl.tensor, scale: tl.tensor, factor: tl.tensor) -> tl.tensor:
-    """A scaled score is rounded before the LSE is taken from it, as the LSE itself was.
-
-    A fused multiply-subtract would leave a residue that overflows at huge logits.
-    """
-    return tl.fma(s, scale, 0.0) if factor is None else s
+def terms_of_block(terms: tl.tensor, TERMS: tl.constexpr, BLOCK_Q: tl.constexpr) -> Terms:
+    """From the addresses of one block's shifts, for a transposed tile."""
+    shift, delta = tl.load(terms)[None, :], tl.load(terms + BLOCK_Q)[None, :]
+    return Terms(shift, delta, tl.load(terms + 2 * BLOCK_Q)[None, :] if TERMS > 2 else 1.0)
 
 
 @triton.jit
-def weights(s: tl.tensor, shift: tl.tensor, scale: tl.tensor, factor: tl.tensor) -> tl.tensor:
-    return tl.exp2((s - shift) * LOG2_E) if factor is None else weigh(s, shift, scale) * factor
+def terms_of_rows(
+    RowTerms: tl.tensor,
+    first: tl.tensor,
+    rows: tl.tensor,
+    seqlen_q: tl.tensor,
+    TERMS: tl.constexpr,
+    TERM_ROWS: tl.constexpr,  # the BLOCK_Q of v2_prepare
+) -> Terms:
+    """For any rows of the head whose blocks begin at `first`."""
+    terms = RowTerms + (first + rows // TERM_ROWS) * TERMS * TERM_ROWS + rows % TERM_ROWS
+    shift = tl.load(terms, rows < seqlen_q, other=float("inf"))[:, None]
+    delta = tl.load(terms + TERM_ROWS, rows < seqlen_q, other=0.0)[:, None]
+    factor = tl.load(terms + 2 * TERM_ROWS, rows < seqlen_q, other=0.0)[:, None] if TERMS > 2 else 1.0
+    return Terms(shift, delta, factor)
+
+
+@triton.jit
+def weights(s: tl.tensor, terms: Terms, rules: Rules, TERMS: tl.constexpr) -> tl.tensor:
+    if TERMS > 2:
+        p = weigh(s, terms.shift, rules.unit) * terms.factor
+    else:
+        # A scaled score is rounded before the LSE is taken from it, as the LSE itself was. A fused multiply-subtract
+        # would leave a residue that overflows at huge logits.
+        p = tl.exp2(((s if rules.NATURAL else tl.fma(s, rules.scale, 0.0)) - terms.shift) * LOG2_E)
+    return p

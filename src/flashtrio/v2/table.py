@@ -1,61 +1,111 @@
-"""v2's tiles, by tile width."""
+"""v2's tiles, by the width of the wider of K and V."""
 
 import torch
 
+from ..scoring import Scoring
 from ..tiles.table import Tiles, tile_width
+
+Table = dict[int, Tiles]
 
 HOPPER_FORWARD = {
     64: Tiles(block_q=64, block_k=64, warps=4, stages=3),
     128: Tiles(block_q=64, block_k=64, warps=4, stages=3),
     256: Tiles(block_q=64, block_k=64, warps=4, stages=3),
+    512: Tiles(block_q=64, block_k=32, warps=8, stages=2),
 }
-HOPPER_MASKED_FORWARD_256 = Tiles(block_q=128, block_k=32, warps=8, stages=3)  # leaves shared memory for a mask
 HOPPER_BACKWARD = {
     64: Tiles(block_q=64, block_k=64, warps=4, stages=3),
     128: Tiles(block_q=32, block_k=64, warps=4, stages=3),
     256: Tiles(block_q=32, block_k=64, warps=8, stages=3),
+    512: Tiles(block_q=16, block_k=32, warps=8, stages=2),
 }
 HOPPER_ORDERED_DQ = {
     64: Tiles(block_q=64, block_k=64, warps=4, stages=3),
     128: Tiles(block_q=64, block_k=64, warps=4, stages=2),
     256: Tiles(block_q=128, block_k=32, warps=8, stages=2),
+    512: Tiles(block_q=32, block_k=32, warps=8, stages=2),
 }
+HOPPER_BIAS_GRADIENT = {
+    64: Tiles(block_q=64, block_k=64, warps=4, stages=2),
+    128: Tiles(block_q=64, block_k=64, warps=4, stages=1),
+    256: Tiles(block_q=64, block_k=64, warps=4, stages=1),
+    512: Tiles(block_q=64, block_k=32, warps=4, stages=1),
+}
+# Where a mask or a bias streams beside K and V, these take the place of the above: {most extra_bytes: table}.
+HOPPER_LOADED_FORWARD = {
+    1: {256: Tiles(block_q=128, block_k=32, warps=8, stages=3)},
+    3: {
+        128: Tiles(block_q=128, block_k=64, warps=8, stages=3),
+        256: Tiles(block_q=128, block_k=32, warps=8, stages=3),
+    },
+    5: {
+        128: Tiles(block_q=64, block_k=64, warps=4, stages=2),
+        256: Tiles(block_q=128, block_k=32, warps=8, stages=2),
+    },
+}
+HOPPER_LOADED_BACKWARD: dict[int, Table] = {5: {}}
 # These fit the 99 KB of shared memory that every card since Ampere has.
 GENERAL_FORWARD = {
     64: Tiles(block_q=128, block_k=64, warps=4, stages=3),
     128: Tiles(block_q=128, block_k=32, warps=4, stages=3),
     256: Tiles(block_q=64, block_k=32, warps=4, stages=2),
+    512: Tiles(block_q=32, block_k=16, warps=8, stages=2),
 }
 GENERAL_BACKWARD = {
     64: Tiles(block_q=32, block_k=128, warps=8, stages=2),
     128: Tiles(block_q=32, block_k=64, warps=8, stages=2),
     256: Tiles(block_q=16, block_k=32, warps=8, stages=2),
+    512: Tiles(block_q=16, block_k=16, warps=8, stages=1),
 }
 GENERAL_ORDERED_DQ = {
     64: Tiles(block_q=64, block_k=32, warps=4, stages=3),
     128: Tiles(block_q=64, block_k=32, warps=4, stages=2),
     256: Tiles(block_q=32, block_k=32, warps=8, stages=2),
+    512: Tiles(block_q=16, block_k=16, warps=8, stages=2),
+}
+GENERAL_BIAS_GRADIENT = {
+    64: Tiles(block_q=64, block_k=64, warps=4, stages=2),
+    128: Tiles(block_q=64, block_k=64, warps=4, stages=1),
+    256: Tiles(block_q=32, block_k=32, warps=4, stages=1),
+    512: Tiles(block_q=16, block_k=16, warps=4, stages=1),
+}
+GENERAL_LOADED_FORWARD = {
+    1: {},
+    5: {64: Tiles(block_q=64, block_k=64, warps=4, stages=2), 128: Tiles(block_q=64, block_k=32, warps=4, stages=3)},
 }
 # Float32 products run on the ordinary cores, with their operands in registers.
 FLOAT32 = Tiles(block_q=16, block_k=16, warps=8, stages=1)
 
 
-def forward_tiles(
-    head_dim: int, dtype: torch.dtype, hopper: bool, masked: bool, block_size: int | None = None
-) -> Tiles:
-    if dtype == torch.float32:
-        return FLOAT32
-    width = max(64, tile_width(head_dim))
-    if hopper and masked and width == 256:
-        return HOPPER_MASKED_FORWARD_256.within(block_size)
-    return (HOPPER_FORWARD if hopper else GENERAL_FORWARD)[width].within(block_size)
+def extra_bytes(scoring: Scoring) -> int:
+    """For each score, of a mask and a bias over pairs. Those that all queries share count as 1 in all."""
+    if scoring.mask is None and scoring.bias is None:
+        return 0
+    pairs = (x for x in (scoring.mask, scoring.bias) if x is not None and x.shape[2] > 1 and x.stride(2))
+    return max(1, sum(x.element_size() for x in pairs))
 
 
-def backward_tiles(head_dim: int, dtype: torch.dtype, hopper: bool, block_size: int | None = None) -> Tiles:
-    table = HOPPER_BACKWARD if hopper else GENERAL_BACKWARD
-    return FLOAT32 if dtype == torch.float32 else table[max(64, tile_width(head_dim))].within(block_size)
+def forward_tiles(head_dim: int, dtype: torch.dtype, hopper: bool, extra: int, block_size: int | None = None) -> Tiles:
+    table, loaded = (HOPPER_FORWARD, HOPPER_LOADED_FORWARD) if hopper else (GENERAL_FORWARD, GENERAL_LOADED_FORWARD)
+    return _look_up(_with_room(table, loaded, extra), head_dim, dtype, block_size)
 
 
-def ordered_dq_tiles(head_dim: int, dtype: torch.dtype, hopper: bool, block_size: int | None = None) -> Tiles:
-    table = HOPPER_ORDERED_DQ if hopper else GENERAL_ORDERED_DQ
+def backward_tiles(head_dim: int, dtype: torch.dtype, hopper: bool, extra: int, block_size: int | None = None) -> Tiles:
+    table = _with_room(HOPPER_BACKWARD, HOPPER_LOADED_BACKWARD, extra) if hopper else GENERAL_BACKWARD
+    return _look_up(table, head_dim, dtype, block_size)
+
+
+def ordered_dq_tiles(head_dim: int, dtype: torch.dtype, hopper: bool, extra: int, block_size: int | None) -> Tiles:
+    return _look_up(HOPPER_ORDERED_DQ if hopper else GENERAL_ORDERED_DQ, head_dim, dtype, block_size)
+
+
+def bias_gradient_tiles(head_dim: int, dtype: torch.dtype, hopper: bool, extra: int, block_size: int | None) -> Tiles:
+    return _look_up(HOPPER_BIAS_GRADIENT if hopper else GENERAL_BIAS_GRADIENT, head_dim, dtype, block_size)
+
+
+def _with_room(table: Table, loaded: dict[int, Table], extra: int) -> Table:
+    return table | loaded[min(most for most in loaded if most >= extra)] if extra else table
+
+
+def _look_up(table: Table, head_dim: int, dtype: torch.dtype, block_size: int | None) -> Tiles:
     return FLOAT32 if dtype == torch.float32 else table[max(64, tile_width(head_dim))].within(block_size)
