@@ -32,19 +32,27 @@ def ours(version: Any, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tenso
         raise UnavailableError(str(refusal)) from refusal
 
 
-def sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
+def sdpa(
+    backend: SDPBackend,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool = False,
+    bias: Tensor | None = None,
+    dropout_p: float = 0.0,
+) -> Tensor:
     with sdpa_kernel(backend):
         grouped = q.shape[2] != k.shape[2]
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        return scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=grouped).transpose(1, 2)
+        return scaled_dot_product_attention(q, k, v, bias, dropout_p, causal, enable_gqa=grouped).transpose(1, 2)
 
 
 @functools.cache
-def _compiled_flex() -> Attend:
+def compiled(function: Attend) -> Attend:
     """Compiled for each shape, as its users get it fastest. It fails rather than fall back to eager mode."""
     torch._dynamo.config.recompile_limit = 256
     torch._functorch.config.donated_buffer = False  # its backward is timed repeatedly on one graph
-    return torch.compile(flex_attention, dynamic=False, fullgraph=True)
+    return torch.compile(function, dynamic=False, fullgraph=True)
 
 
 @functools.cache
@@ -55,9 +63,14 @@ def _causal_blocks(seqlen: int) -> BlockMask:
 @functools.lru_cache(maxsize=16)
 def _whole_blocks(block_mask: flashtrio.BlockMask) -> BlockMask:
     """Every listed block is declared full, which spares FlexAttention its mask function."""
-    blocks = block_mask.blocks[None, None].int()
-    counts, order = blocks.sum(3).int(), blocks.argsort(dim=3, descending=True, stable=True).int()
+    counts, order = listed(block_mask.blocks)
     return BlockMask.from_kv_blocks(0 * counts, 0 * order, counts, order, block_mask.block_size)
+
+
+def listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    """A boolean matrix as FlexAttention takes it: how many blocks each row has, and which."""
+    blocks = blocks[None, None].int()
+    return blocks.sum(3).int(), blocks.argsort(dim=3, descending=True, stable=True).int()
 
 
 def flex(
@@ -65,7 +78,7 @@ def flex(
 ) -> Tensor:
     """Causal or block-sparse, not both."""
     blocks = _whole_blocks(block_mask) if block_mask else _causal_blocks(q.shape[1]) if causal else None
-    return _compiled_flex()(*(x.transpose(1, 2) for x in (q, k, v)), block_mask=blocks).transpose(1, 2)
+    return compiled(flex_attention)(*(x.transpose(1, 2) for x in (q, k, v)), block_mask=blocks).transpose(1, 2)
 
 
 def fa3_function() -> Attend:
@@ -104,4 +117,4 @@ CONTENDERS: dict[str, Attend] = {
     "fa3": official_fa3,
     "standard": standard_attention,  # last, so that the others' small tensors do not split its huge cached blocks
 }
-RIVALS = ("fa2", "cudnn", "flex", "fa3")  # these decline a card or a shape with a plain RuntimeError
+RIVALS = ("fa2", "cudnn", "efficient", "flex", "fa3")  # these decline a card or a shape with a plain RuntimeError

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +21,12 @@ TOLERANCE = 0.02  # relative; bfloat16 rounding gives under 0.01, and a wrong ke
 FORWARD, BACKWARD, BOTH = "forward", "backward", "both"
 WORK = {FORWARD: 1.0, BACKWARD: 2.5, BOTH: 3.5}  # the papers' convention, in units of the forward's FLOPs
 Check = Callable[[str, Any], None]
+
+
+class Entry(NamedTuple):
+    prepare: Callable[[], Call]
+    check: Check
+    flops: float
 
 
 def random_inputs(
@@ -83,18 +89,19 @@ def checker(direction: str, tensors: list[Tensor], exact: Attend = exact_attenti
             out.backward(dout[:, rows])
         outs.append(out.detach())
     expected: list[Any] = [torch.cat(outs, 1)] if direction == FORWARD else [x.grad for x in leaves]
-    # Dropout leaves the mean alone and adds noise of this relative size, whatever it draws.
-    noise = (options.get("dropout_p", 0) / (1 - options.get("dropout_p", 0))) ** 0.5
 
     def check(name: str, results: Any) -> None:
         for got, want in zip(results, expected, strict=True):
-            error = ((last_group(got) - want).norm() / want.norm()).item()
-            if not abs(error - noise) < TOLERANCE + 0.3 * noise:
-                raise ArithmeticError(
-                    f"{name} ({direction}) is wrong: relative error {error:.3g}, expected {noise:.3g}"
-                )
+            judge(f"{name} ({direction})", (last_group(got) - want).norm() / want.norm(), options.get("dropout_p", 0))
 
     return check
+
+
+def judge(name: str, relative_error: Tensor, dropout_p: float = 0.0) -> None:
+    """Dropout leaves the mean alone and adds noise of a known relative size, whatever it draws."""
+    error, noise = relative_error.item(), (dropout_p / (1 - dropout_p)) ** 0.5
+    if not abs(error - noise) < TOLERANCE + 0.3 * noise:
+        raise ArithmeticError(f"{name} is wrong: relative error {error:.3g}, expected {noise:.3g}")
 
 
 def race(
@@ -109,20 +116,32 @@ def race(
 
     `checks` is for the contenders that compute something else than attention with these options.
     """
-    check = checker(direction, tensors, **options)
+    check, work = (
+        checker(direction, tensors, **options),
+        WORK[direction] * flops(tensors[0], options.get("causal", False)),
+    )
+    entries = {
+        name: Entry(partial(prepare, attend, direction, tensors, **options), (checks or {}).get(name, check), work)
+        for name, attend in contenders.items()
+    }
+    return [{"pass": direction} | row for row in race_entries(entries)]
+
+
+def race_entries(entries: Mapping[str, Entry]) -> list[Row]:
+    """The same for contenders that need not share their inputs."""
     calls: dict[str, Call] = {}
     rows: dict[str, Row] = {}
-    for name, attend in contenders.items():
+    for name, entry in entries.items():
         try:
-            calls[name] = prepare(attend, direction, tensors, **options)
-            (checks or {}).get(name, check)(name, calls[name]())
+            calls[name] = entry.prepare()
+            entry.check(name, calls[name]())
             calls[name]()  # again, now that the allocator holds what the check left behind
         except (RuntimeError, UnavailableError) as error:
             rows[name] = {"outcome": outcome_of(name, error)}
             calls.pop(name, None)
-    work = WORK[direction] * flops(tensors[0], options.get("causal", False))
-    rows |= {name: {"outcome": "ok", "ms": ms, "tflops": work / ms / 1e9} for name, ms in rested(calls).items()}
-    return [{"pass": direction, "impl": name} | rows[name] for name in contenders]
+    for name, ms in rested(calls).items():
+        rows[name] = {"outcome": "ok", "ms": ms, "tflops": entries[name].flops / ms / 1e9}
+    return [{"impl": name} | rows[name] for name in entries]
 
 
 def outcome_of(name: str, error: Exception) -> str:

@@ -28,7 +28,7 @@ RESULTS, SCRATCH = HERE / "results", HERE / "scratch"
 LIBRARY = Path(flashtrio.__file__).parent
 # What any GPU time depends on.
 ON_EVERY_PATH = (
-    *("api/ops.py", "api/options.py", "api/passes.py"),
+    *("api/call.py", "api/ops.py", "api/options.py", "api/passes.py", "api/row_gradients.py"),
     *("layout.py", "reference.py", "scoring.py", "sequences.py", "sparse.py", "tiles"),
 )
 V3_FORWARD_SOURCES = (*ON_EVERY_PATH, "jit", "v3", "v3/cuda")

@@ -1,0 +1,1 @@
+"""What real models add to attention, each feature beside the rivals that have it."""

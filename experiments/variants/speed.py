@@ -1,0 +1,116 @@
+"""Forward + backward with each feature: ours, the rivals that have it, and ours without it, all in one race."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+
+import flashtrio
+
+from .. import race
+from ..contenders import CONTENDERS, RIVALS, Attend, UnavailableError, sdpa
+from ..store import V3_SOURCES, Experiment, Row
+from ..timer import Call
+from .flex import flex
+from .workloads import FEATURES, Shape, Workload, baseline, checker, workload
+
+SHAPE = Shape()
+OURS, DENSE = "ours", "dense"
+FUSED = ("flex", "cudnn", "efficient")
+RIVALS_FOR = {
+    "packed": ("flex", "fa2"),
+    "window": ("flex", "fa2"),
+    "softcap": ("flex",),
+    "alibi": ("flex",),
+    "sinks": ("flex",),
+    "dropout": ("fa2", "cudnn", "efficient"),
+    "192 with 128": (*FUSED, "fa2"),
+    "frozen bias": FUSED,
+    "trained bias": FUSED,
+}
+
+
+def _on_packed(attend: Attend, work: Workload) -> Attend:
+    """For a function of (tokens, heads, head_dim), two sets of bounds and two longest lengths."""
+    bounds, longest = work.cu_seqlens, max(work.lengths, default=work.dout.shape[1])
+
+    def packed(*qkv: Tensor, **options: Any) -> Tensor:
+        return attend(*(x.flatten(0, 1) for x in qkv), bounds, bounds, longest, longest, **options).view_as(work.dout)
+
+    return packed
+
+
+def _varlen_fa2(*arguments: Any, causal: bool, window: tuple[int, int] | None = None) -> Any:
+    """PyTorch's own entry to FA2's packed sequences and windows, which SDPA lacks."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    return varlen_attn(*arguments, window_size=window or (-1, 0 if causal else -1))
+
+
+def contender(name: str, work: Workload) -> Attend:
+    if name in (OURS, DENSE):
+        return _on_packed(flashtrio.attention_varlen, work) if work.lengths else flashtrio.attention
+    if name == "fa2" and (work.lengths or "window" in work.options):
+        return _on_packed(_varlen_fa2, work)
+    if name == "efficient":
+        return partial(sdpa, SDPBackend.EFFICIENT_ATTENTION)
+    return flex(work) if name == "flex" else CONTENDERS[name]
+
+
+def prepare(name: str, work: Workload) -> Call:
+    attend, trained = contender(name, work), list(work.inputs)[3:]
+
+    def by_position(q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> Tensor:
+        return attend(q, k, v, **dict(zip(trained, others, strict=True)), **work.options)
+
+    return race.prepare(by_position, race.BOTH, [*work.inputs.values(), work.dout])
+
+
+def _recording_rivals(check: race.Check) -> race.Check:
+    """A rival that is wrong on one of these rarer paths gets no time, and the run goes on."""
+
+    def lenient(name: str, gradients: Any) -> None:
+        try:
+            check(name, gradients)
+        except ArithmeticError as error:
+            raise (UnavailableError(str(error)) if name in RIVALS else error) from None
+
+    return lenient
+
+
+def _entries(names: tuple[str, ...], work: Workload) -> dict[str, race.Entry]:
+    check = _recording_rivals(checker(work))
+    return {name: race.Entry(partial(prepare, name, work), check, work.flops) for name in names}
+
+
+def kernel(work: Workload) -> str:
+    """Packing does not change the choice."""
+    arguments: dict[str, Any] = work.inputs | work.options
+    return flashtrio.explain(**arguments).split()[1]
+
+
+def measure(feature: str, causal: bool) -> list[Row]:
+    work, plain = workload(feature, causal, SHAPE), baseline(feature, causal, SHAPE)
+    kernels = {OURS: kernel(work), DENSE: kernel(plain)}
+    rows = race.race_entries(_entries((OURS, *RIVALS_FOR[feature]), work) | _entries((DENSE,), plain))
+    return [{"impl": row["impl"], "kernel": kernels.get(row["impl"])} | row for row in rows]
+
+
+def _run_once(name: str, build: Callable[..., Workload], feature: str, causal: bool) -> None:
+    prepare(name, build(feature, causal, SHAPE))()
+
+
+CASES: list[Row] = [
+    {"feature": feature, "causal": causal}
+    for feature in FEATURES
+    for causal in (False, True)
+    if causal or feature != "window"
+]
+WARM_UPS = [
+    *(partial(_run_once, "flex", workload, **case) for case in CASES if "flex" in RIVALS_FOR[case["feature"]]),
+    *(partial(_run_once, OURS, workload, **case) for case in CASES),
+    *(partial(_run_once, DENSE, baseline, **case) for case in CASES if case["feature"] in ("packed", "window")),
+]
+EXPERIMENT = Experiment("variants", CASES, measure, (*V3_SOURCES, "api/varlen.py", "v2"), "hopper", WARM_UPS)
