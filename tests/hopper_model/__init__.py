@@ -39,7 +39,8 @@ def tensor_map(address, sizes, byte_strides, box):
     assert min(sizes) > 0
     assert 2 * box[0] in (64, 128)
     assert max(box) <= 256
-    return struct.pack("<12q32x", address, *sizes, *byte_strides, *box)
+    assert max(byte_strides) < 2**40
+    return struct.pack("<12q32x", address, *(*sizes, 1)[:5], *(*byte_strides, 0)[:4], *box[:2])
 
 
 @functools.cache

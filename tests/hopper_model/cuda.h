@@ -37,6 +37,9 @@ inline float __fmaf_ru(float a, float b, float c) {
   const float nearest = std::fma(a, b, c);
   return nearest - double(a) * b < c ? std::nextafter(nearest, INFINITY) : nearest;
 }
+inline float __saturatef(float x) { return x > 0.f ? std::min(x, 1.f) : 0.f; }
+inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned bits) { return (uint64_t(high) << 32 | low) << bits >> 32; }
+template <class T> T __ldg(const T* address) { return *address; }
 #define __log2f std::log2
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choice) {
   unsigned bytes = 0;

@@ -1,5 +1,6 @@
 // Shared memory, its barriers, and TMA.
 #pragma once
+#include <array>
 #include <list>
 #include <map>
 
@@ -36,18 +37,24 @@ inline Mbarrier& mbarrier(uint32_t address) {
   return mbarriers[address];
 }
 
+using Corner = std::array<int, 5>;  // a map of four axes has a fifth of size 1
+
 struct TensorMap {  // as __init__.py packs it
-  char* data;
-  int64_t sizes[4], byte_strides[3], box[4];
+  uint64_t data;
+  int64_t sizes[5];
+  uint64_t byte_strides[4];
+  int64_t box[2];
 
   // Calls `move(global, shared)` for every 16 bytes of a box. Outside the tensor, `global` is null.
-  template <class Move> void each_chunk(uint32_t address, const int (&corner)[4], Move move) const {
+  template <class Move> void each_chunk(uint32_t address, Corner corner, Move move) const {
     const int width = 2 * box[0];
     for (int row = 0; row < box[1]; ++row)
       for (int byte = 0; byte < width; byte += 16) {
-        const int64_t at[4] = {corner[0] + byte / 2, corner[1] + row, corner[2], corner[3]};
-        char* global = data + 2 * at[0] + at[1] * byte_strides[0] + at[2] * byte_strides[1] + at[3] * byte_strides[2];
-        for (int axis = 0; axis < 4; ++axis)
+        const int64_t at[5] = {corner[0] + byte / 2, corner[1] + row, corner[2], corner[3], corner[4]};
+        uint64_t sum = data + 2 * at[0];  // it wraps, as the card's does
+        for (int axis = 1; axis < 5; ++axis) sum += at[axis] * byte_strides[axis - 1];
+        char* global = reinterpret_cast<char*>(sum);
+        for (int axis = 0; axis < 5; ++axis)
           if (at[axis] < 0 || at[axis] >= sizes[axis]) global = nullptr;
         move(global, shared(swizzle(address + row * width + byte, width), 16));
       }
@@ -55,7 +62,7 @@ struct TensorMap {  // as __init__.py packs it
 };
 
 // The target turns to NaN at once and gets its data late, so a reader on either side of the barrier is caught.
-inline void start_load(uint32_t address, const TensorMap& map, const int (&corner)[4], uint32_t barrier) {
+inline void start_load(uint32_t address, const TensorMap& map, Corner corner, uint32_t barrier) {
   map.each_chunk(address, corner, [](char*, char* target) { std::memset(target, 0xff, 16); });
   deliveries.push_back([=, &filled = mbarrier(barrier)] {
     map.each_chunk(address, corner, [](char* from, char* to) { from ? std::memcpy(to, from, 16) : std::memset(to, 0, 16); });

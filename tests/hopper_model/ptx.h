@@ -18,8 +18,11 @@ inline void setp_ne_b32(u32& p, u32 a, u32 b) { p = a != b; }
 inline void setp_lt_and_u32(u32& p, u32 a, u32 b, bool also) { p = a < b && also; }
 inline void ld_global_nc_f32(float& d, const float* address) { d = *address; }
 inline void ex2_approx_ftz_f32(float& d, float a) { d = a < -126 ? 0.f : std::exp2(a); }
+inline void tanh_approx_f32(float& d, float a) { d = std::tanh(a); }
 inline void cvt_rn_f16x2_f32(u32& d, float high, float low) { d = f16.encode(high) << 16 | f16.encode(low); }
 inline void cvt_rn_bf16x2_f32(u32& d, float high, float low) { d = bf16.encode(high) << 16 | bf16.encode(low); }
+inline void cvt_rn_relu_f16x2_f32(u32& d, float high, float low) { cvt_rn_f16x2_f32(d, std::max(high, 0.f), std::max(low, 0.f)); }
+inline void cvt_rn_relu_bf16x2_f32(u32& d, float high, float low) { cvt_rn_bf16x2_f32(d, std::max(high, 0.f), std::max(low, 0.f)); }
 inline void cvt_rn_satfinite_e4m3x2_f32(u32& d, float high, float low) { d = e4m3.encode(high) << 8 | e4m3.encode(low); }
 inline void cvt_f32_f16(float& d, u32 a) { d = f16.decode(a); }
 inline void cvt_f32_bf16(float& d, u32 a) { d = bf16.decode(a); }
@@ -84,18 +87,23 @@ inline void cp_async_cg_shared_global(u32 to, const void* from, int bytes) {
 }
 inline void cp_async_wait_all() { for (auto& copy : std::exchange(copies[threadIdx.x], {})) copy(); }
 
-// TMA
-inline void cp_async_bulk_tensor_4d_shared_cluster_global_mbarrier_complete_tx_bytes(u32 to, const void* map, Words at, u32 barrier) {
-  const int corner[4] = {nth<int>(at, 0), nth<int>(at, 1), nth<int>(at, 2), nth<int>(at, 3)};
+// TMA. translate.py leaves the number of axes out of a name.
+static Corner corner_of(Words at) {
+  Corner corner{};
+  for (int axis = 0; axis < at.size(); ++axis) corner[axis] = nth<int>(at, axis);
+  return corner;
+}
+inline void cp_async_bulk_tensor_shared_cluster_global_mbarrier_complete_tx_bytes(u32 to, const void* map, Words at, u32 barrier) {
+  const Corner corner = corner_of(at);
   start_load(to, *static_cast<const TensorMap*>(map), corner, barrier);
 }
-inline void cp_async_bulk_tensor_4d_global_shared_cta_bulk_group(const void* map, Words at, u32 from) {
-  const int corner[4] = {nth<int>(at, 0), nth<int>(at, 1), nth<int>(at, 2), nth<int>(at, 3)};
+inline void cp_async_bulk_tensor_global_shared_cta_bulk_group(const void* map, Words at, u32 from) {
+  const Corner corner = corner_of(at);
   stores[threadIdx.x].open.push_back([=] {
     static_cast<const TensorMap*>(map)->each_chunk(from, corner, [](char* to, char* from) { if (to) std::memcpy(to, from, 16); });
   });
 }
-inline void cp_async_bulk_prefetch_tensor_4d_L2_global(const void*, Words) {}
+inline void cp_async_bulk_prefetch_tensor_L2_global(const void*, Words) {}
 inline void cp_async_bulk_commit_group() { stores[threadIdx.x].commit(); }
 inline void cp_async_bulk_wait_group_read(int pending) { for (auto& store : stores[threadIdx.x].all_but(pending)) store(); }
 inline void cp_async_bulk_wait_group(int pending) { cp_async_bulk_wait_group_read(pending); }

@@ -58,4 +58,5 @@ def _instruction(line):
     operands = re.sub(r"\b_\b", "ptx::_", operands)
     if opcode.startswith("wgmma.mma_async"):
         return f"ptx::wgmma(model::{opcode.rpartition('.')[2]}, {operands});"
+    opcode = re.sub(r"\.[45]d\b", "", opcode)
     return f"ptx::{re.sub(r'[.:]+', '_', opcode)}({operands});"

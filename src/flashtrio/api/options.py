@@ -45,6 +45,8 @@ class Options(NamedTuple):
         if left is not None or right:
             window = _at_most(left, seqlen_k), _at_most(right, seqlen_q)
         slopes, sinks = _contiguous(self.slopes), _contiguous(self.sinks)
+        if slopes is not None and not len(slopes):  # for no sequences. The tokens outside them may still look one up
+            slopes = None
         return Scoring(
             self.scale, right == 0 or window is not None, self.mask, self.dropout_p, self.seed, self.deterministic,
             blocks, window, self.softcap, slopes, self.bias, False, sinks, sequences,

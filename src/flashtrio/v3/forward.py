@@ -8,26 +8,30 @@ from torch import Tensor
 
 from ..jit import driver
 from ..scoring import Result, Scoring
-from .launch import Launch, mapped
+from .features import features_of, packed_changes, unit_of
+from .launch import Launch
+from .maps import mapped
 from .source import Variant, forward_program
-from .table import Tiles, forward_tiles
+from .table import Tiles, forward_tiles, widths
 
-# struct Arguments: three tensor maps, Output, Schedule and two scales. Padded to the maps' alignment of 64 bytes.
-ARGUMENTS = struct.Struct("<128s128s128s 192s 48s ff8x")
+# struct Arguments: three tensor maps, Output, Schedule, Changes and the unit of scores, twice.
+ARGUMENTS = struct.Struct("<128s128s128s 192s 72s 48s ff")
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, tiles: Tiles | None = None) -> Result:
-    head_dim, scale = q.shape[3], scoring.scale
-    tiles = tiles or forward_tiles(head_dim, scoring.causal, k.shape[1])
-    kernel = _kernel(Variant(q.dtype, head_dim, scoring.causal, tiles), q.get_device())
-    launch = Launch(q, k, q.dtype, scoring.causal, tiles.block_q)
-    (q, q_map), (k, k_map), (v, v_map) = mapped(q, 64), mapped(k, tiles.block_k), mapped(v, tiles.block_k)
-    arguments = ARGUMENTS.pack(q_map, k_map, v_map, launch.output, launch.schedule, scale, scale * math.log2(math.e))
+    value_dim, features, unit = v.shape[3], features_of(scoring, sinks=True), unit_of(scoring)
+    width, value_width = widths(q.shape[3], value_dim)
+    tiles = tiles or forward_tiles(width, scoring.causal, k.shape[1], features, value_dim)
+    kernel = _kernel(Variant(q.dtype, width, scoring.causal, tiles, features, value_width), q.get_device())
+    launch, packed = Launch(q, k, value_dim, q.dtype, scoring, tiles.block_q), features.packed
+    q, q_map = mapped(q, 64, packed)
+    (k, k_map), (v, v_map) = mapped(k, tiles.block_k, packed), mapped(v, tiles.block_k, packed)
+    structs = launch.output, launch.schedule, packed_changes(scoring)
+    arguments = ARGUMENTS.pack(q_map, k_map, v_map, *structs, unit, unit * math.log2(math.e))
     kernel.launch(launch.order.blocks, arguments, launch.order.stream)
     return Result(launch.out, launch.lse, launch.lse.new_empty(0))
 
 
 @functools.cache
 def _kernel(variant: Variant, device: int) -> driver.Kernel:
-    threads, shared_bytes = variant.tiles.threads, variant.tiles.shared_bytes(variant.head_dim)
-    return driver.Kernel(forward_program(variant), "v3_forward", threads, shared_bytes)
+    return driver.Kernel(forward_program(variant), "v3_forward", variant.tiles.threads, variant.shared_bytes)

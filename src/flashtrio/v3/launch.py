@@ -1,4 +1,4 @@
-"""What the kernels share on the host: tensor maps, and the structs Order, Output and Schedule."""
+"""What the kernels share on the host: the structs Order, Sequences, Output and Schedule."""
 
 import functools
 import struct
@@ -7,11 +7,16 @@ import torch
 from torch import Tensor
 
 from ..jit import driver
-from ..layout import tma_strides, tma_strides_at
+from ..scoring import Scoring
+from .maps import mapped
+from .source import bounds_program
 
 ORDER = struct.Struct("<QIIIII4x")
 OUTPUT = struct.Struct("<128sQQ48x")  # padded to a tensor map's alignment of 64 bytes
-SCHEDULE = struct.Struct("<32siii4x")
+SEQUENCES = struct.Struct("<ii ii Qi4x")
+SCHEDULE = struct.Struct("<32s32si4x")
+BOUNDS = struct.Struct("<QQQ iii4x")  # the Arguments of cuda/bounds.cu
+BOUNDS_THREADS = 256
 
 
 @functools.cache
@@ -22,30 +27,6 @@ def processors(device: int) -> int:
 def current_stream(device: int) -> int:
     """As torch's compiled code finds it. torch.cuda.current_stream takes many times as long."""
     return torch._C._cuda_getCurrentRawStream(device)
-
-
-def addressable(x: Tensor) -> tuple[Tensor, list[int]]:
-    """`x`, or a copy if TMA cannot address it, and its (batch, seqlen, heads) strides."""
-    strides = tma_strides(x)
-    return addressable(x.clone(memory_format=torch.contiguous_format)) if strides is None else (x, strides)
-
-
-def mapped(x: Tensor, rows: int) -> tuple[Tensor, bytes]:
-    """`x` or its copy, which must live until the launch, and its map for slabs of `rows` rows."""
-    found = _tensor_map(x.data_ptr(), x.shape, x.stride(), x.element_size(), rows)
-    return mapped(x.clone(memory_format=torch.contiguous_format), rows) if found is None else (x, found)
-
-
-@functools.lru_cache(maxsize=1024)  # torch's allocator hands a model the same addresses again and again
-def _tensor_map(
-    address: int, shape: tuple[int, ...], all_strides: tuple[int, ...], size: int, rows: int
-) -> bytes | None:
-    strides = tma_strides_at(address, shape, all_strides, size)
-    if strides is None:
-        return None
-    batch, seqlen, heads, channels = shape
-    words, byte_strides = channels * size // 2, (size * strides[1], size * strides[2], size * strides[0])
-    return driver.tensor_map(address, (words, seqlen, heads, batch), byte_strides, (min(words, 64), rows, 1, 1))
 
 
 class Order:
@@ -66,14 +47,40 @@ class Order:
         self.packed = ORDER.pack(tickets, jobs, ranks, heads, bundle, jobs - 1 + draws_first * self.blocks)
 
 
+class Sequences:
+    """The lengths and the window. For packed sequences it launches the kernel that writes their bounds."""
+
+    def __init__(self, q: Tensor, k: Tensor, scoring: Scoring) -> None:
+        self._given, lengths, address, rows = scoring.sequences, (q.shape[1], k.shape[1]), 0, 0
+        if (given := self._given) is not None:
+            self._bounds, device = given.cu_seqlens_q.new_empty((2, given.rows + 1)), q.get_device()
+            address, rows = self._bounds.data_ptr(), given.rows
+            cu_seqlens = given.cu_seqlens_q.data_ptr(), given.cu_seqlens_k.data_ptr()
+            _bounds_kernel(device).launch(2, BOUNDS.pack(*cu_seqlens, address, *lengths, rows), current_stream(device))
+        self.packed = SEQUENCES.pack(*lengths, *(scoring.window or (0, 0)), address, rows)
+
+    def ranks(self, tokens: int, block: int) -> int:
+        """How many blocks a head has."""
+        return -(-tokens // block) if self._given is None else self._given.slots(tokens, block)
+
+
+@functools.cache
+def _bounds_kernel(device: int) -> driver.Kernel:
+    return driver.Kernel(bounds_program(), "v3_bounds", BOUNDS_THREADS, 4 * BOUNDS_THREADS)
+
+
 class Launch:
     """The results of one forward call, and the part of its arguments that says where they go and in what order."""
 
-    def __init__(self, q: Tensor, k: Tensor, dtype: torch.dtype, causal: bool, block_q: int) -> None:
-        batch, seqlen_q, heads, _ = shape = q.shape
-        _, seqlen_k, kv_heads, _ = k.shape
-        self.out = q.new_empty(shape, dtype=dtype)
+    def __init__(
+        self, q: Tensor, k: Tensor, value_dim: int, dtype: torch.dtype, scoring: Scoring, block_q: int
+    ) -> None:
+        batch, seqlen_q, heads, _ = q.shape
+        self.out = q.new_empty((batch, seqlen_q, heads, value_dim), dtype=dtype)
         self.lse = q.new_empty((batch, heads, seqlen_q), dtype=torch.float32)
-        self.order = Order(q, batch, heads, -(-seqlen_q // block_q), causal, draws_first=False)
-        self.output = OUTPUT.pack(mapped(self.out, 16)[1], self.out.data_ptr(), self.lse.data_ptr())
-        self.schedule = SCHEDULE.pack(self.order.packed, seqlen_q, seqlen_k, heads // kv_heads)
+        self._sequences = Sequences(q, k, scoring)
+        ranks = self._sequences.ranks(seqlen_q, block_q)
+        self.order = Order(q, batch, heads, ranks, scoring.causal, draws_first=False)
+        out_map = mapped(self.out, 16, scoring.sequences is not None)[1]
+        self.output = OUTPUT.pack(out_map, self.out.data_ptr(), self.lse.data_ptr())
+        self.schedule = SCHEDULE.pack(self.order.packed, self._sequences.packed, heads // k.shape[2])

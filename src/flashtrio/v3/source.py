@@ -1,12 +1,13 @@
 """The program for one variant of a kernel: the files in cuda/, and two generated headers."""
 
 from collections.abc import Mapping
-from importlib import resources
 from typing import Any, NamedTuple
 
 import torch
 
 from ..jit.compiler import Program
+from ..jit.sources import cuda_files
+from .features import PLAIN, Features
 from .table import Tiles
 
 PTX_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float8_e4m3fn: "e4m3"}
@@ -17,12 +18,23 @@ class Variant(NamedTuple):
     head_dim: int
     causal: bool
     tiles: Tiles
+    features: Features = PLAIN
+    value_dim: int | None = None  # if it is not head_dim
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.tiles.shared_bytes(self.head_dim, self.value_dim)
 
 
 def forward_program(variant: Variant) -> Program:
-    dtype, head_dim, causal, tiles = variant
-    constants = constants_of(tiles, head_dim=head_dim, causal=causal, shared_bytes=tiles.shared_bytes(head_dim))
-    return program("forward.cu", __package__, dtype, dtype, constants)
+    dtype, head_dim, causal, tiles, features, value_dim = variant
+    sizes = {"head_dim": head_dim, "value_dim": value_dim or head_dim, "shared_bytes": variant.shared_bytes}
+    return program("forward.cu", __package__, dtype, dtype, constants_of(tiles, causal=causal, **sizes), features)
+
+
+def bounds_program() -> Program:
+    """Its headers want a dtype and a head dim, which it does not use."""
+    return program("bounds.cu", __package__, torch.float16, torch.float16, {"head_dim": 64})
 
 
 def constants_of(tiles: Any, **others: int) -> dict[str, int]:
@@ -30,23 +42,24 @@ def constants_of(tiles: Any, **others: int) -> dict[str, int]:
 
 
 def program(
-    main: str, package: str, operands: torch.dtype, output: torch.dtype, constants: Mapping[str, int]
+    main: str,
+    package: str,
+    operands: torch.dtype,
+    output: torch.dtype,
+    constants: Mapping[str, int],
+    features: Features = PLAIN,
 ) -> Program:
     """`package` adds its files to this one's. The tensor cores multiply `operands`, and `output` is a 16-bit dtype."""
-    values = {**constants, "input_bytes": operands.itemsize}
+    defaults = {"value_dim": constants["head_dim"], "causal": False}
+    values = {**defaults, **constants, **features._asdict(), "input_bytes": operands.itemsize}
     lines = [f"constexpr int {name.upper()} = {value:d};" for name, value in values.items()]
-    widths = {values[name] for name in ("head_dim", "block_k", "block_q", "piece_rows") if name in values}
+    widths = {values[name] for name in ("head_dim", "value_dim", "block_k", "block_q", "piece_rows") if name in values}
     generated = {
         "variant.cuh": "\n".join([f'#define ELEMENT "{PTX_TYPES[output]}"', *lines, ""]),
         "wgmma_shapes.cuh": "".join(matmuls(width, operands) for width in sorted(widths)),
     }
     own = {} if package == __package__ else cuda_files(package)
     return Program(main, cuda_files(__package__) | own | generated, "sm_90a")
-
-
-def cuda_files(package: str) -> dict[str, str]:
-    folder = resources.files(package) / "cuda"
-    return {file.name: file.read_text() for file in folder.iterdir() if file.name.endswith((".cu", ".cuh"))}
 
 
 def matmuls(width: int, dtype: torch.dtype) -> str:

@@ -1,10 +1,9 @@
 """The programs in cuda/, for one architecture."""
 
-from importlib import resources
-
 import torch
 
 from ...jit.compiler import Program
+from ...jit.sources import cuda_files
 from .table import HEAD_DIMS, WarpTiles
 
 
@@ -24,13 +23,8 @@ def warps_program(tiles: WarpTiles, heads: int, head_dim: int, arch: str) -> Pro
         raise ValueError(f"every thread must have 16 bytes of a block to copy: {tiles}")
     constants = tiles._asdict() | {"heads": heads, "head_dim": head_dim, "shared_bytes": tiles.shared_bytes(head_dim)}
     variant = "".join(f"constexpr int {name.upper()} = {value:d};\n" for name, value in constants.items())
-    return Program("warps.cu", cuda_files() | {"variant.cuh": variant}, arch)
+    return Program("warps.cu", cuda_files(__package__) | {"variant.cuh": variant}, arch)
 
 
 def peak_program(arch: str) -> Program:
-    return Program("peak.cu", cuda_files(), arch)
-
-
-def cuda_files() -> dict[str, str]:
-    folder = resources.files(__package__) / "cuda"
-    return {file.name: file.read_text() for file in folder.iterdir() if file.name.endswith((".cu", ".cuh"))}
+    return Program("peak.cu", cuda_files(__package__), arch)

@@ -9,15 +9,18 @@ from torch import Tensor
 
 from ...jit import driver
 from ...scoring import Gradients, Result, Scoring
-from ..launch import Order, addressable, current_stream, mapped, processors
+from ..features import Features, address, features_of, packed_changes, unit_of
+from ..launch import Order, Sequences, current_stream, processors
+from ..maps import addressable, mapped
+from ..table import widths
 from .source import Variant, backward_program, side_program
 from .table import NARROW_LIMIT, Tiles, backward_tiles
 
 # The structs of cuda/workspace.cuh and the three called Arguments, padded to a tensor map's alignment of 64 bytes.
 WORKSPACE = struct.Struct("<QQQQII")
-PREPARE = struct.Struct("<40s QQQQ QQQ if")
-MAIN = struct.Struct("<128s128s128s128s128s128s 40s 32s iiii ff32x")
-FINISH = struct.Struct("<128s 40s f20x")
+PREPARE = struct.Struct("<40s 32s QQQQQ QQQ f4x")
+MAIN = struct.Struct("<128s128s128s128s128s128s 40s 32s 32s 48s ii fff20x")
+FINISH = struct.Struct("<128s 40s 32s f52x")
 PREPARE_THREADS = 256
 JOBS_WANTED = 3  # for each SM
 
@@ -32,48 +35,57 @@ def backward(
     scoring: Scoring,
     tiles: Tiles | None = None,
 ) -> Gradients:
-    batch, seqlen_q, heads, head_dim = q.shape
-    tiles = tiles or backward_tiles(head_dim)
-    variant, device = Variant(q.dtype, head_dim, scoring.causal, scoring.deterministic, tiles), q.get_device()
-    query_blocks, stream = -(-seqlen_q // tiles.block_q), current_stream(device)
-    count, pieces = batch * heads * query_blocks, tiles.pieces(head_dim)
+    (batch, seqlen_q, heads, head_dim), value_dim, device = q.shape, v.shape[3], q.get_device()
+    (width, value_width), features = widths(head_dim, value_dim), features_of(scoring, sinks=False)
+    tiles = tiles or backward_tiles(width, features)
+    variant = Variant(q.dtype, width, scoring.causal, scoring.deterministic, tiles, features, value_width)
+    sequences, stream, side = Sequences(q, k, scoring), current_stream(device), (q.dtype, width, tiles, features)
+    query_blocks = sequences.ranks(seqlen_q, tiles.block_q)
+    count, pieces = batch * heads * query_blocks, tiles.pieces(width)
 
     terms = q.new_empty((count, tiles.terms_bytes), dtype=torch.uint8)
-    plain_terms = q.new_empty((count, tiles.block_q, 2), dtype=torch.float32)
-    sums = q.new_empty((count, tiles.block_q, head_dim), dtype=torch.float32)
+    plain_terms = q.new_empty((count, 2, tiles.block_q), dtype=torch.float32)
+    sums = q.new_empty((count, tiles.block_q, width), dtype=torch.float32)
     turns = q.new_empty((count, pieces), dtype=torch.int32)
     workspace = WORKSPACE.pack(*(x.data_ptr() for x in (terms, plain_terms, sums, turns)), heads, query_blocks)
 
     (dout, strides), out = addressable(dout), addressable(result.out.contiguous())[0]
-    addresses = out.data_ptr(), dout.data_ptr(), result.lse.data_ptr(), 0 if dlse is None else dlse.data_ptr()
-    arguments = PREPARE.pack(workspace, *addresses, *(stride // 8 for stride in strides), seqlen_q, 1 / scoring.scale)
-    _side_kernel("prepare", q.dtype, head_dim, tiles, device).launch(count, arguments, stream)
+    delta = None if scoring.sinks is None else torch.empty_like(result.lse)
+    addresses, runs = map(address, (out, dout, result.lse, dlse, delta)), (stride // 8 for stride in strides)
+    arguments = PREPARE.pack(workspace, sequences.packed, *addresses, *runs, 1 / unit_of(scoring))
+    _side_kernel("prepare", *side, value_dim, device).launch(count, arguments, stream)
 
-    dk, dv = _run_main(variant, dout, q, k, v, workspace, scoring.scale)
+    dk, dv = _run_main(variant, dout, q, k, v, workspace, sequences, scoring)
 
     del terms, plain_terms, turns  # before dQ is allocated, which is the peak
     dq = q.new_empty(q.shape)
-    arguments = FINISH.pack(mapped(dq, tiles.piece_rows(head_dim))[1], workspace, scoring.scale)
-    _side_kernel("finish", q.dtype, head_dim, tiles, device).launch(count * pieces, arguments, stream)
-    return Gradients(dq, dk, dv)
+    dq_map = mapped(dq, tiles.piece_rows(width), features.packed)[1]
+    arguments = FINISH.pack(dq_map, workspace, sequences.packed, scoring.scale)
+    _side_kernel("finish", *side, value_dim, device).launch(count * pieces, arguments, stream)
+    return Gradients(dq, dk, dv, None, delta)
 
 
 def _run_main(
-    variant: Variant, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, workspace: bytes, scale: float
-) -> tuple[Tensor, Tensor]:
-    (batch, seqlen_k, kv_heads, head_dim), tiles, device = k.shape, variant.tiles, k.get_device()
-    key_blocks, group = -(-seqlen_k // tiles.block_k), q.shape[2] // kv_heads
+    variant: Variant, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, workspace: bytes, sequences: Sequences,
+    scoring: Scoring,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    (batch, seqlen_k, kv_heads, _), tiles, device = k.shape, variant.tiles, k.get_device()
+    key_blocks, group, packed = (
+        sequences.ranks(seqlen_k, tiles.block_k),
+        q.shape[2] // kv_heads,
+        variant.features.packed,
+    )
     jobs = (1 if variant.deterministic else batch) * kv_heads * key_blocks  # equal bits whatever the batch
-    parts = _parts(group, -(-JOBS_WANTED * processors(device) // jobs))
-    dk, dv = (k.new_empty((batch, seqlen_k, kv_heads * parts, head_dim)) for _ in range(2))
+    parts = 1 if packed and variant.deterministic else _parts(group, -(-JOBS_WANTED * processors(device) // jobs))
+    dk, dv = (x.new_empty((batch, seqlen_k, kv_heads * parts, x.shape[3])) for x in (k, v))
 
-    stored_rows = 16 if head_dim <= NARROW_LIMIT else tiles.block_k
+    stored_rows = 16 if variant.head_dim <= NARROW_LIMIT else tiles.block_k
     rows = 2 * [tiles.block_q] + 2 * [tiles.block_k] + 2 * [stored_rows]
-    alive = list(map(mapped, (q, dout, k, v, dk, dv), rows))
-    order = Order(k, batch, kv_heads * parts, key_blocks, variant.causal, draws_first=True)
-    sizes = q.shape[1], seqlen_k, group // parts, parts
+    alive = list(map(mapped, (q, dout, k, v, dk, dv), rows, 6 * [packed]))
+    order, unit = Order(k, batch, kv_heads * parts, key_blocks, variant.causal, draws_first=True), unit_of(scoring)
     maps = (tensor_map for _, tensor_map in alive)
-    arguments = MAIN.pack(*maps, workspace, order.packed, *sizes, scale, scale * math.log2(math.e))
+    structs = workspace, order.packed, sequences.packed, packed_changes(scoring)
+    arguments = MAIN.pack(*maps, *structs, group // parts, parts, scoring.scale, unit, unit * math.log2(math.e))
     _kernel(variant, device).launch(order.blocks, arguments, order.stream)
     if parts > 1:
         dk, dv = (x.unflatten(2, (kv_heads, parts)).sum(3) for x in (dk, dv))
@@ -87,10 +99,13 @@ def _parts(group: int, wanted: int) -> int:
 
 @functools.cache
 def _kernel(variant: Variant, device: int) -> driver.Kernel:
-    return driver.Kernel(backward_program(variant), "v3_backward", 384, variant.tiles.shared_bytes(variant.head_dim))
+    return driver.Kernel(backward_program(variant), "v3_backward", 384, variant.shared_bytes)
 
 
 @functools.cache
-def _side_kernel(name: str, dtype: torch.dtype, head_dim: int, tiles: Tiles, device: int) -> driver.Kernel:
+def _side_kernel(
+    name: str, dtype: torch.dtype, head_dim: int, tiles: Tiles, features: Features, channels: int, device: int
+) -> driver.Kernel:
     threads, shared_bytes = (PREPARE_THREADS, 0) if name == "prepare" else (128, 128 * tiles.piece_rows(head_dim))
-    return driver.Kernel(side_program(name, dtype, head_dim, tiles), f"v3_{name}", threads, shared_bytes)
+    program = side_program(name, dtype, head_dim, tiles, features, channels)
+    return driver.Kernel(program, f"v3_{name}", threads, shared_bytes)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ..features import PLAIN, Features
 from ..table import row_bytes
 
 NARROW_LIMIT = 128  # up to this head dim a consumer has the registers for both dK and dV of 64 keys
@@ -26,12 +27,13 @@ class Tiles(NamedTuple):
     def terms_bytes(self) -> int:
         return 16 * self.block_q + 128
 
-    def shared_bytes(self, head_dim: int) -> int:
-        rows = (self.k_stages + 1) * self.block_k + (self.q_stages + self.do_stages) * self.block_q
+    def shared_bytes(self, head_dim: int, value_dim: int | None = None) -> int:
+        tiles = (self.k_stages * self.block_k + self.q_stages * self.block_q) * row_bytes(head_dim)
+        tiles += (self.block_k + self.do_stages * self.block_q) * row_bytes(value_dim or head_dim)
         scores, piece = 2 * self.block_q * self.block_k, 256 * self.piece_rows(head_dim)
         exchange = 2 * piece + (2 if head_dim <= NARROW_LIMIT else 1) * scores
         small = -(-(self.q_stages * self.terms_bytes + 512) // 1024) * 1024
-        return rows * row_bytes(head_dim) + exchange + small
+        return tiles + exchange + small
 
 
 NARROW_64 = Tiles(block_q=128, block_k=128, k_stages=2, q_stages=2, do_stages=2)
@@ -40,9 +42,9 @@ WIDE_192 = Tiles(block_q=64, block_k=96, k_stages=1, q_stages=2, do_stages=2)
 WIDE_256 = Tiles(block_q=64, block_k=80, k_stages=1, q_stages=2, do_stages=1)
 
 
-def backward_tiles(head_dim: int) -> Tiles:
+def backward_tiles(head_dim: int, features: Features = PLAIN) -> Tiles:
     if head_dim <= NARROW_LIMIT:
-        return NARROW_64 if head_dim == 64 else NARROW_128
+        return NARROW_64 if head_dim == 64 and not features.softcap else NARROW_128
     if head_dim == 192:
         return WIDE_192
     return WIDE_256

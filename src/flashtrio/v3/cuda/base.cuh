@@ -35,10 +35,22 @@ INLINE float exp2_fast(float x) {
   return x;
 }
 
+INLINE float tanh_fast(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // Rounds two floats to the 16-bit dtype, in one register.
 INLINE u32 pack(float low, float high) {
   u32 pair;
   asm("cvt.rn." ELEMENT "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// The same, with zero for a negative number.
+INLINE u32 pack_positive(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.relu." ELEMENT "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
 

@@ -21,6 +21,7 @@ struct Turns {
 };
 
 template <class Shared> struct Consumer {
+  const Schedule& schedule;
   Shared& shared;
   int warp;  // counted over all consumers
   Turns turns{warp / 4};
@@ -30,8 +31,7 @@ template <class Shared> struct Consumer {
   // The next job, with the row of this warp's first query.
   INLINE Job await_job() {
     shared.q_ring[warp / 4].await(q_at);
-    const Job job = shared.job[warp / 4][q_at.slot()];
-    return {uniform(job.batch), uniform(job.head), uniform(job.row) + 16 * warp, uniform(job.key_blocks)};
+    return schedule.read(shared.ticket[warp / 4][q_at.slot()], 16 * warp);
   }
 
   // Asked a step ahead, this also ends a basic block, which keeps ptxas from moving the wait for P V above the
@@ -41,7 +41,7 @@ template <class Shared> struct Consumer {
     start_product<HEAD_DIM, OVERLAP>(s, Rows(shared.q[warp / 4][q_at.slot()]), Rows(shared.k[k_at.slot()]));
   }
 
-  template <class Weights> INLINE void start_values(Accumulator<HEAD_DIM>& o, Weights& p, bool add) {
+  template <class Weights> INLINE void start_values(Accumulator<VALUE_DIM>& o, Weights& p, bool add) {
     shared.v_ring.await(v_at);
     if constexpr (INPUT_BYTES == 2) start_sum<BLOCK_K>(o, p, Columns(shared.v[v_at.slot()]), add);
     else start_sum<BLOCK_K>(o, p, Rows(shared.v[v_at.slot()]), add);
@@ -54,7 +54,7 @@ template <class Shared> struct Consumer {
     if (last) shared.q_ring[warp / 4].release_by_thread(q_at);
   }
 
-  template <class Weights> INLINE void await_values(Accumulator<HEAD_DIM>& o, Weights& p) {
+  template <class Weights> INLINE void await_values(Accumulator<VALUE_DIM>& o, Weights& p) {
     await_matmuls<0>(), o.pin(), p.pin();
     shared.v_ring.release_by_warp(v_at);
   }

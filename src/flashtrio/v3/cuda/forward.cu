@@ -4,6 +4,7 @@
 // TMA filling circular buffers with Q, K and V. Each other warpgroup is a consumer, and owns 64 of a job's queries.
 // A consumer's step starts two matmuls, S for a new block of keys and O += P V for the block before, and computes
 // the new block's softmax while the second runs. Steps carry on across jobs, so the tensor cores never drain.
+#include "changes.cuh"
 #include "consumer.cuh"
 #include "output.cuh"
 #include "producer.cuh"
@@ -15,15 +16,17 @@ struct Arguments {  // v3/forward.py packs this
   TensorMap q, k, v;
   Output output;
   Schedule schedule;
-  float scale, scale_log2;
+  Changes changes;
+  float unit, unit_log2;  // of scores
 };
 
 struct Shared {
   SharedTile<CONSUMER_ROWS> q[CONSUMERS][Q_STAGES];
-  SharedTile<BLOCK_K> k[KV_STAGES], v[KV_STAGES];
+  SharedTile<BLOCK_K> k[KV_STAGES];
+  ValueTile<BLOCK_K> v[KV_STAGES];
   // The staging buffers lie here. There may be none, which an array cannot say.
   alignas(1024) char staging[4 * CONSUMERS * OUT_STAGES * sizeof(Staging) + 16];
-  Job job[CONSUMERS][Q_STAGES];  // travels with Q
+  Ticket ticket[CONSUMERS][Q_STAGES];  // travels with Q
   Ring<Q_STAGES> q_ring[CONSUMERS];
   Ring<KV_STAGES> k_ring, v_ring;
 };
@@ -43,11 +46,12 @@ struct Producer {
 
 // between_steps() is called after each block of keys.
 template <class Then> INLINE void consume(const Arguments& args, Shared& shared, int warp, Then between_steps) {
-  Consumer<Shared> me{shared, warp};
+  Consumer<Shared> me{args.schedule, shared, warp};
   Scores s{};
   Packed<BLOCK_K> p;
-  Accumulator<HEAD_DIM> o{};
-  Softmax softmax{args.scale_log2};
+  Accumulator<VALUE_DIM> o{};
+  Softmax softmax{args.unit_log2};
+  Dropped<BLOCK_K> dropped;
   float normalise[2];
 
   auto start_both = [&](bool add) {
@@ -57,43 +61,49 @@ template <class Then> INLINE void consume(const Arguments& args, Shared& shared,
     me.start_values(o, p, add);
     me.turns.pass();
   };
-  auto begin_softmax = [&](Job job, int block, bool first) {
-    args.schedule.mask(s, job, block);
+  // Waits for S, and lets P V run on unless S is `alone`.
+  auto begin_softmax = [&](const Job& job, int block, bool first, bool alone = false) {
+    const TileChanges<BLOCK_K> changes(args.changes, job.sequence, job.batch, job.head, job.row, job.col(block));
+    if (alone) me.await_scores<0>(s, block == 0);
+    else me.await_scores<OVERLAP>(s, block == 0);
+    changes.cap(s), changes.penalise(s), job.mask(s, block), dropped = changes.dropped;
     if (!TRUST) softmax.follow(s, first), softmax.weigh<0, EARLY>(s);
     me.await_keys();
   };
   auto end_softmax = [&](bool first) {
     if (TRUST) softmax.weigh_on_trust(s, p, first);
     else softmax.weigh<EARLY, Scores::SIZE>(s), p.round(s);
-    between_steps();
+    dropped.clear(p), between_steps();
   };
-  auto finish_rows = [&](Job job) {
+  auto finish_rows = [&](const Job& job) {
     float lse[2];
-    softmax.finish(args.scale, normalise, lse);
-    args.output.store_lse(lse, {job.batch, job.head, job.row}, args.schedule);
+    softmax.finish(args.unit, normalise, lse);
+    if (SINKS) softmax.add_sink(__ldg(args.changes.sinks + job.head), normalise, lse);
+    args.output.store_lse(lse, job, args.schedule);
     softmax.reset();
   };
-  auto store_output = [&](Job job) {
-    Packed<HEAD_DIM> rounded;
+  auto store_output = [&](const Job& job) {
+    Packed<VALUE_DIM> rounded;
     o.scale_rows(normalise), rounded.round(o);
     Staging* staging = reinterpret_cast<Staging*>(shared.staging) + warp * OUT_STAGES;
-    if constexpr (OUT_STAGES) store_staged<OUT_STAGES ? OUT_STAGES : 1>(rounded, args.output.map, {job.batch, job.head, job.row}, staging);
-    else args.output.store_direct(rounded, {job.batch, job.head, job.row}, args.schedule);
+    if constexpr (OUT_STAGES) store_staged<OUT_STAGES ? OUT_STAGES : 1>(rounded, args.output.map, job.queries(), staging);
+    else args.output.store_direct(rounded, job, args.schedule);
   };
 
   // Fill the pipeline: the first scores have no P V to overlap with.
   me.turns.open();
   Job job = me.await_job();
+  if (PACKED && !job.key_blocks) return me.turns.close();  // all the slots that this block drew were empty
   softmax.reset();
-  me.await_keys(), me.start_scores(s), me.await_scores<0>(s, job.key_blocks == 1);
-  begin_softmax(job, job.key_blocks - 1, true), end_softmax(true);
+  me.await_keys(), me.start_scores(s);
+  begin_softmax(job, job.key_blocks - 1, true, true), end_softmax(true);
 
   while (true) {
     // The main loop.
     softmax.moved = false;
     ROLLED for (int block = job.key_blocks - 2; block >= 0; --block) {
       start_both(block < job.key_blocks - 2);
-      me.await_scores<OVERLAP>(s, block == 0), begin_softmax(job, block, false);
+      begin_softmax(job, block, false);
       me.await_values(o, p), end_softmax(false);
     }
 
@@ -102,7 +112,7 @@ template <class Then> INLINE void consume(const Arguments& args, Shared& shared,
     if (!next.key_blocks) break;
     start_both(job.key_blocks > 1);
     finish_rows(job);
-    me.await_scores<OVERLAP>(s, next.key_blocks == 1), begin_softmax(next, next.key_blocks - 1, true);
+    begin_softmax(next, next.key_blocks - 1, true);
     me.await_values(o, p), end_softmax(true);
     store_output(job);
     job = next;

@@ -81,7 +81,7 @@ struct Softmax {
     UNROLL for (int r = 0; r < 2; ++r) l[r] += sum[r];
   }
 
-  INLINE void rescale(Accumulator<HEAD_DIM>& o) const {
+  INLINE void rescale(Accumulator<VALUE_DIM>& o) const {
     if (moved) o.scale_rows(shrink);
   }
 
@@ -92,6 +92,16 @@ struct Softmax {
       factor[r] = sum == 0.f ? 0.f : 1.f / sum;
       const float log2_sum = __log2f(sum) - exponent[r](m[r]);  // without the rounding error
       lse[r] = sum == 0.f ? minus_infinity() : fmaf(m[r], scale, log2_sum * LN_2);
+    }
+  }
+
+  // A sink is one more key, whose value is zero.
+  static INLINE void add_sink(float sink, float (&factor)[2], float (&lse)[2]) {
+    UNROLL for (int r = 0; r < 2; ++r) {
+      const bool empty = lse[r] == minus_infinity(), outweighed = !(sink <= lse[r]);
+      const float lesser = empty ? 0.f : exp2_fast(-fabsf(sink - lse[r]) * LOG2_E);
+      factor[r] *= (outweighed ? lesser : 1.f) / (1.f + lesser);
+      lse[r] = fmaf(__log2f(1.f + lesser), LN_2, outweighed ? sink : lse[r]);
     }
   }
 

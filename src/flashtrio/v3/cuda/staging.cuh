@@ -5,11 +5,11 @@
 struct alignas(1024) Staging { char slab[16 * SLAB_ROW_BYTES]; };
 
 // ROOM slabs go at a time, behind one fence.
-template <int ROOM> INLINE void store_staged(const Packed<HEAD_DIM>& rows, const TensorMap& map, Corner at, Staging* staging) {
-  UNROLL for (int first = 0; first < HEAD_SLABS; first += ROOM) {
-    const int last = min(first + ROOM, HEAD_SLABS);
+template <int ROOM> INLINE void store_staged(const Packed<VALUE_DIM>& rows, const TensorMap& map, Corner at, Staging* staging) {
+  UNROLL for (int first = 0; first < VALUE_SLABS; first += ROOM) {
+    const int last = min(first + ROOM, VALUE_SLABS);
     await_stores(), __syncwarp();
-    UNROLL for (int i = 4 * first; i < min(4 * last, HEAD_DIM / 16); ++i) {
+    UNROLL for (int i = 4 * first; i < min(4 * last, VALUE_DIM / 16); ++i) {
       const int swizzled = (i % 4 * 2 + lane() / 16) ^ lane() % 8;
       store_matrices(shared_address(staging + i / 4 % ROOM) + lane() % 16 * SLAB_ROW_BYTES + swizzled * 16, rows.at + 4 * i);
     }

@@ -10,14 +10,15 @@ from torch import Tensor
 
 from ...jit import driver
 from ...scoring import Scoring
-from ..launch import Launch, mapped
+from ..launch import Launch
+from ..maps import mapped
 from .layout import Blocks, with_channels
 from .source import Variant, forward_program
 from .table import Tiles, forward_tiles, padded_head_dim
 
 SCALE_TABLE = struct.Struct("<QQQI4x")
 # struct Arguments: three tensor maps, Output, Schedule, ScaleTables and a scale. Padded to the maps' alignment.
-ARGUMENTS = struct.Struct("<128s128s128s 192s 48s 96s f44x")
+ARGUMENTS = struct.Struct("<128s128s128s 192s 72s 96s f20x")
 
 
 def forward_blocks(
@@ -46,7 +47,7 @@ def _run(
 ) -> tuple[Tensor, Tensor]:
     tiles = variant.tiles
     kernel = _kernel(variant, q.device.index)
-    launch = Launch(q, k, variant.dtype, scoring.causal, tiles.block_q)
+    launch = Launch(q, k, q.shape[3], variant.dtype, scoring, tiles.block_q)
     v_rows = variant.head_dim if variant.block_scales else tiles.block_k
     (q, q_map), (k, k_map), (v, v_map) = mapped(q, 64), mapped(k, tiles.block_k), mapped(v, v_rows)
     tables = b"".join(_scale_table(table, q.shape[2]) for table in scales)

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ...jit import driver
-from ..launch import addressable, current_stream
+from ..launch import current_stream
+from ..maps import addressable
 from .layout import Blocks, empty_blocks, signs, with_channels
 from .source import quantize_program, quantize_shared_bytes
 from .table import SCALE_ROWS, padded_head_dim

@@ -31,14 +31,14 @@ template <class Shared> struct PieceSender {
 template <class Shared> INLINE void write_pieces(const Arguments& args, Shared& shared, int consumer) {
   Cursor<JOB_STAGES> job_at;
   Cursor<1> at;
-  for (Job job; (job = shared.await_job(job_at)).col >= 0; __syncwarp()) {
+  for (Job job; (job = shared.await_job(args, job_at)).col >= 0; __syncwarp()) {
     if (lane() > 0) continue;
-    ROLLED for (Step step(args, job);; step.advance(args)) {
+    ROLLED for (Step step(job);; step.advance(args)) {
       ROLLED for (int piece = consumer; piece < PIECES; piece += 2) {
         if (is_direct(piece)) continue;
         const u32 index = step.index(args, job);
         u32* turn = args.workspace.turns + u64(index) * PIECES + piece;
-        if (DETERMINISTIC) await_count(turn, step.turn(args, job));
+        if (DETERMINISTIC) await_count(turn, step.turn(job));
         shared.dq_ring[consumer].await(at);
         publish_to_async_units();  // here it does not hold up the consumer
         start_adding(args.workspace.sums_of(index, piece), shared.exchange.piece(consumer), warps_of(piece) * WARP_QUADS * 16);

@@ -5,6 +5,7 @@
 struct Arguments {  // v3/backward/launch.py packs this
   TensorMap dq;
   Workspace workspace;
+  Sequences sequences;
   float scale;
 };
 
@@ -13,10 +14,10 @@ using Shared = SharedTile<PIECE_ROWS, SLAB_ROW_BYTES>;
 extern "C" __global__ __launch_bounds__(128) void v3_finish(const __grid_constant__ Arguments args) {
   extern __shared__ Shared memory[];
   const int piece = blockIdx.x % PIECES, warp = uniform(threadIdx.x / 32);
-  const Corner at = args.workspace.corner(blockIdx.x / PIECES);
+  const Place slot = args.workspace.place(blockIdx.x / PIECES);
 
   if (warp < warps_of(piece)) {
-    const float4* sums = args.workspace.sums_of(args.workspace.index(at), piece) + warp * WARP_QUADS + lane();
+    const float4* sums = args.workspace.sums_of(args.workspace.index(slot), piece) + warp * WARP_QUADS + lane();
     Packed<PIECE_ROWS> rounded;
     UNROLL for (int i = 0; i < Piece::SIZE / 4; ++i) {
       const float4 x = sums[32 * i];
@@ -27,6 +28,8 @@ extern "C" __global__ __launch_bounds__(128) void v3_finish(const __grid_constan
   }
   __syncthreads();
   if (warp > 0) return;
-  store_slab(args.dq, {at.batch, at.head, at.row + first_row_of(piece)}, slab_of(piece), shared_address(memory));
+  const Place at = args.sequences.locate(QUERIES, slot, BLOCK_Q);
+  const Span queries = args.sequences.span(QUERIES, at.batch);
+  store_slab(args.dq, queries.corner(at.head, at.rank * BLOCK_Q + first_row_of(piece)), slab_of(piece), shared_address(memory));
   await_stores();
 }

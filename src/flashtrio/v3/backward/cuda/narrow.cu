@@ -4,12 +4,14 @@
 // past. It computes S and dP transposed, so that P and dS are already the left operands of dV and dK. Only dS goes to
 // shared memory, where both consumers need all of it for their pieces of dQ. That product runs one step late, so the
 // consumers need not keep in step, and one's exponentials fall under the other's matmuls.
+#include "mask.cuh"
+#include "reweigh.cuh"
 #include "roles.cuh"
 #include "staging.cuh"
 #include "transposed.cuh"
 
 using Scores = Accumulator<BLOCK_Q>;  // keys x queries
-static_assert(BLOCK_K == 2 * CONSUMER_ROWS && K_STAGES == 2 && Q_STAGES == DO_STAGES);
+static_assert(BLOCK_K == 2 * CONSUMER_ROWS && K_STAGES == 2 && Q_STAGES == DO_STAGES && VALUE_DIM == HEAD_DIM && READS_TERMS == REWEIGHS);
 
 struct Exchange {
   SharedTile<BLOCK_Q, 2 * BLOCK_K> ds[2];  // of two steps, with a slab from each consumer
@@ -19,16 +21,11 @@ struct Exchange {
 };
 using Shared = SharedWith<Exchange>;
 
-// For the 16 keys from `warp_col` on, against the queries from `row` on.
-INLINE void mask(Scores& s, const Arguments& args, int warp_col, int row) {
-  if (warp_col + 16 <= args.seqlen_k && (!CAUSAL || args.first_to_see(warp_col + 15) <= row)) return;
-  int limit[2];
-  UNROLL for (int r = 0; r < 2; ++r) {
-    const int key = warp_col + 8 * r + lane() / 4;
-    limit[r] = key >= args.seqlen_k ? BLOCK_Q : CAUSAL ? args.first_to_see(key) - row - Scores::first_column() : 0;
-  }
-  UNROLL for (int i = 0; i < Scores::SIZE; ++i)
-    if (Scores::column(i) < limit[Scores::half(i)]) s.at[i] = minus_infinity();
+// From scores less their LSE to P. Unusual terms have not been taken off, and plain(LSE, i) fetches them.
+template <class Plain> INLINE void weigh(Scores& s, const Arguments& args, bool unusual, Plain plain) {
+  if (unusual) UNROLL for (int i = 0; i < Scores::SIZE; ++i) s.at[i] = exponent_of_huge(s.at[i], args.unit, plain(LSE, i));
+  const float slope = unusual ? 1.f : args.unit_log2;
+  UNROLL for (int i = 0; i < Scores::SIZE; ++i) s.at[i] = exp2_fast(s.at[i] * slope);
 }
 
 INLINE void consume(const Arguments& args, Shared& shared, int warp) {
@@ -48,22 +45,24 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
   auto start_dq = [&](Cursor<K_STAGES> keys, Cursor<2> at) {
     start_product<BLOCK_K>(dq, Columns(shared.k[keys.slot()], slab_of(consumer)), Rows(shared.exchange.ds[at.slot()], first_row_of(consumer)));
   };
-  auto store = [&](Accumulator<HEAD_DIM>& x, const TensorMap& map, Job job, float scale = 1.f) {
+  auto store = [&](Accumulator<HEAD_DIM>& x, const TensorMap& map, const Job& job, float scale = 1.f) {
     Packed<HEAD_DIM> rounded;
     rounded.round(x, scale);
     constexpr int ROOM = WARP_QUADS * 16 / sizeof(Staging);
-    store_staged<ROOM>(rounded, map, {job.batch, job.head, job.col + 16 * warp}, reinterpret_cast<Staging*>(sender.room()));
+    store_staged<ROOM>(rounded, map, job.keys(job.head, 16 * warp), reinterpret_cast<Staging*>(sender.room()));
   };
 
-  Job job = shared.await_job(job_at);
-  Step step(args, job);
+  Job job = shared.await_job(args, job_at);
+  Step step(job);
   bool add = false;  // whether the job has had a step
   if (job.col < 0) return;
   do {
-    const Terms& terms = shared.terms[q_at.slot()];
+    const SharedTerms& terms = shared.terms[q_at.slot()];
     const auto &q = shared.q[q_at.slot()], &dout = shared.dout[q_at.slot()];
     const bool last = step.is_last(args, job), behind = ds_at.count > 0;
-    auto plain = [&](Term term, int i) { return step.plain_terms(args, job).of[Scores::first_column() + Scores::column(i)][term]; };
+    auto plain = [&](Term term, int i) {
+      return terms.plain(step.plain_terms(args, job)).of[term][Scores::first_column() + Scores::column(i)];
+    };
 
     // S and dP, each less its term.
     if (!add) shared.k_ring.await(k_at);
@@ -75,20 +74,21 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     start_product_less(dp, Rows(shared.v, consumer * CONSUMER_ROWS), Rows(dout), terms, delta);
 
     // P and dS. Once all of the dS before is there, the dQ before that is done, which frees a buffer for this dS.
+    const TileChanges<BLOCK_Q, true> changes(args.changes, job.sequence, job.batch, step.head(args, job), step.row(), job.col + 16 * warp);
     await_matmuls<1>(), s.pin();
-    mask(s, args, job.col + 16 * warp, step.block * BLOCK_Q);
-    const bool unusual = in_any_lane(flag);
-    if (unusual) UNROLL for (int i = 0; i < Scores::SIZE; ++i) s.at[i] = exponent_of_huge(s.at[i], args.scale, plain(LSE, i));
-    const float slope = unusual ? 1.f : args.scale_log2;
-    UNROLL for (int i = 0; i < Scores::SIZE; ++i) s.at[i] = exp2_fast(s.at[i] * slope);
+    changes.cap(s), hide_unseen_transposed(s, job.sequence, step.row(), job.col + 16 * warp);
+    const bool unusual = !REWEIGHS && in_any_lane(flag);
+    if (REWEIGHS) reweigh(s, p, changes, [&](float score, int i) { return exp2_fast(exponent_of_huge(score, args.unit, plain(LSE, i))); });
+    else changes.penalise(s), weigh(s, args, unusual, plain);
     s.pin();
-    if (DV_FIRST) p.round(s), p.pin();
+    if (DV_FIRST) round_kept(s, p), p.pin();
     if (behind) shared.exchange_ring.await(ds_before);
     if (DV_FIRST) start_sum<BLOCK_Q>(dv, p, Columns(dout), add);
-    await_matmuls<DV_FIRST>(), dp.pin(), lse.pin(), delta.pin();
+    await_matmuls<DV_FIRST>(), dp.pin();
+    if (!READS_TERMS) lse.pin(), delta.pin();
     if (unusual) UNROLL for (int i = 0; i < Scores::SIZE; ++i) dp.at[i] -= plain(DELTA, i);
-    UNROLL for (int i = 0; i < Scores::SIZE; ++i) dp.at[i] *= s.at[i];
-    if (!DV_FIRST) p.round(s), p.pin();
+    UNROLL for (int i = 0; i < Scores::SIZE; ++i) dp.at[i] = REWEIGHS ? score_gradient(s.at[i], dp.at[i], plain(DELTA, i)) : dp.at[i] * s.at[i];
+    if (!DV_FIRST) round_kept(s, p), p.pin();
     ds.round(dp), ds.pin();
     if (last) shared.v_ring.release_by_warp(v_at);
 
@@ -104,14 +104,16 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     if (behind) sender.send(dq);
     if (behind && !add) shared.k_ring.release_by_warp(k_before);
     await_matmuls<0>(), dk.pin(), dv.pin(), p.pin(), ds.pin();
-    shared.do_ring.drained[q_at.slot()].arrive_once_per_warp(), shared.q_ring.release_by_warp(q_at);
+    shared.do_ring.drained[q_at.slot()].arrive_once_per_warp();
+    if (READS_TERMS) shared.q_ring.release_by_thread(q_at);
+    else shared.q_ring.release_by_warp(q_at);
 
     // dK and dV leave through this warp's room for dQ.
     step.advance(args), add = !last;
     if (last) {
       sender.await_room();
       store(dv, args.dv, job), store(dk, args.dk, job, args.scale);
-      k_at.advance(), job = shared.await_job(job_at), step = Step(args, job);
+      k_at.advance(), job = shared.await_job(args, job_at), step = Step(job);
     }
   } while (job.col >= 0);
 
@@ -122,5 +124,6 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
 
 extern "C" __global__ __launch_bounds__(384, 1) void v3_backward(const __grid_constant__ Arguments args) {
   extern __shared__ Shared memory[];
-  take_role(args, memory[0], {CONSUMER_WARPS, CONSUMER_WARPS, CONSUMER_WARPS, CONSUMER_WARPS}, [&](int warp) { consume(args, memory[0], warp); });
+  const Arrivals arrivals{(READS_TERMS ? 32 : 1) * CONSUMER_WARPS, CONSUMER_WARPS, CONSUMER_WARPS, CONSUMER_WARPS};
+  take_role(args, memory[0], arrivals, [&](int warp) { consume(args, memory[0], warp); });
 }

@@ -8,26 +8,27 @@ template <class Shared> INLINE void produce(const Arguments& args, Shared& share
   for (u32 jobs = 0, steps = 0;; ++jobs) {
     const Cursor<JOB_STAGES> job_at{jobs};
     const Cursor<K_STAGES> k_at{jobs};
-    const Job job = args.next_job();
+    const Ticket ticket = args.next_ticket();
     Barrier& announced = shared.job_ring.acquire(job_at);
-    shared.job[job_at.slot()] = job, announced.arrive();
-    if (job.col < 0) return;
+    shared.ticket[job_at.slot()] = ticket, announced.arrive();
+    if (ticket.col < 0) return;
 
-    const Corner keys{job.batch, int(u32(job.head) / args.parts), job.col};
+    const Job job = args.job(ticket, args.sequences.at(ticket.batch));
+    const Corner keys = job.keys(u32(job.head) / args.parts);
     auto load_k = [&] { load_tile(shared.k[k_at.slot()], args.k, keys, shared.k_ring.acquire(k_at)); };
     if (K_STAGES > 1) load_k();
     else prefetch_to_l2(args.k, keys);
-    prefetch_to_l2(args.v, keys);
+    prefetch_to_l2<VALUE_SLABS>(args.v, keys);
 
     bool first = true;
-    ROLLED for (Step step(args, job);; step.advance(args), first = false) {
+    ROLLED for (Step step(job);; step.advance(args), first = false) {
       const Cursor<Q_STAGES> q_at{steps};
       const Cursor<DO_STAGES> do_at{steps++};
       const Corner queries = step.corner(args, job);
-      if (DO_STAGES == 1) prefetch_to_l2(args.dout, queries);
+      if (DO_STAGES == 1) prefetch_to_l2<VALUE_SLABS>(args.dout, queries);
       Barrier& filled = shared.q_ring.acquire(q_at);
       load_tile(shared.q[q_at.slot()], args.q, queries, filled);
-      load_whole(shared.terms[q_at.slot()], args.workspace.terms + step.index(args, job), filled);
+      load_whole(shared.terms[q_at.slot()], args.workspace.travelling_terms() + step.index(args, job), filled);
       if (first) load_tile(shared.v, args.v, keys, shared.v_ring.acquire({jobs}));
       load_tile(shared.dout[do_at.slot()], args.dout, queries, shared.do_ring.acquire(do_at));
       if (first && K_STAGES == 1) load_k();

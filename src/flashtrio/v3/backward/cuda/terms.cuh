@@ -24,6 +24,13 @@ struct alignas(8) Split {
   static INLINE u32 bits(float x) { return u32(__float_as_int(x)) >> 16; }
 };
 
+struct alignas(128) PlainTerms {
+  float of[2][BLOCK_Q];  // the LSE is +inf for a row without weights
+
+  INLINE int unusual_in_one_lane() const { return 0; }
+  INLINE const PlainTerms& plain(const PlainTerms&) const { return *this; }
+};
+
 struct alignas(128) Terms {
   Split minus[BLOCK_Q][2];  // -LSE / scale and -delta. This is an unswizzled operand, with rows of 16 bytes
   // Some LSE is beyond HUGE_LSE, or some term is not finite and would spoil the other. Then all of the above are zero,
@@ -37,9 +44,14 @@ struct alignas(128) Terms {
                  : "+r"(flag) : "r"(shared_address(&unusual)) : "memory");
     return flag;
   }
+  INLINE const PlainTerms& plain(const PlainTerms& in_hbm) const { return in_hbm; }
 };
 
-struct PlainTerms { float of[BLOCK_Q][2]; };  // the LSE is +inf for a row without weights
+// A cap comes between S and its term, and dropout between dP and its. With READS_TERMS threads subtract both, and
+// PlainTerms travel with Q.
+template <bool PLAIN> struct Travelling { using Type = Terms; };
+template <> struct Travelling<true> { using Type = PlainTerms; };
+using SharedTerms = Travelling<READS_TERMS>::Type;
 
 // A huge score's base-2 exponent. It is scaled and rounded before the LSE is taken from it, as the LSE itself was: the
 // usual fused multiply-add would leave a residue that overflows.
@@ -51,7 +63,8 @@ struct Picker : Packed<16> {
 };
 
 // Starts c = a b, less a term in each column. The picker must stay pinned until that has finished.
-template <class C, class A, class B> INLINE void start_product_less(C& c, A a, B b, const Terms& terms, Picker& picker) {
+template <class C, class A, class B> INLINE void start_product_less(C& c, A a, B b, const SharedTerms& terms, Picker& picker) {
+  if (READS_TERMS) return start_product<HEAD_DIM>(c, a, b);
   picker.pin();
   begin_product<HEAD_DIM>(c, a, b);
   // Groups of eight rows are 128 bytes apart. The second half of a row, which meets zeros, is the first again.

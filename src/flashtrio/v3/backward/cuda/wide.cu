@@ -4,6 +4,7 @@
 // their matrix transposed, which frees a job's keys from being a multiple of 64. More keys mean fewer additions into
 // dQ, and those are what limits this kernel.
 #include "mask.cuh"
+#include "reweigh.cuh"
 #include "roles.cuh"
 #include "transposed.cuh"
 
@@ -23,9 +24,10 @@ struct Exchange {
 };
 using Shared = SharedWith<Exchange>;
 
-// Where a piece does take P's place, threads write what other threads have read, and each arrives for itself.
-constexpr int LANES_ARRIVING = is_direct(P) ? 1 : 32;
-INLINE void arrive_at_exchange(Barrier& barrier) { is_direct(P) ? barrier.arrive_once_per_warp() : barrier.arrive(); }
+// G travels in the tile that dS will take. There, and where a piece takes P's place, threads write what other threads
+// have read, and each arrives for itself.
+constexpr int LANES_ARRIVING = is_direct(P) && !REWEIGHS ? 1 : 32;
+INLINE void arrive_at_exchange(Barrier& barrier) { LANES_ARRIVING == 1 ? barrier.arrive_once_per_warp() : barrier.arrive(); }
 
 // Here a query is a row, so a thread needs only two of each term.
 struct RowTerms {
@@ -35,16 +37,21 @@ struct RowTerms {
   INLINE RowTerms(const Terms& terms, Term term, int row) : minus{terms.minus[row][term], terms.minus[row + 8][term]}, unusual(terms.unusual) {}
 };
 
-INLINE void weigh(Scores& s, const Arguments& args, RowTerms terms, const PlainTerms& plain, int row) {
+// From capped and masked scores to G, in place. round_kept() completes p.
+INLINE void weigh(Scores& s, Packed<BLOCK_K>& p, const Arguments& args, const TileChanges<BLOCK_K>& changes, RowTerms terms, const PlainTerms& plain, int row) {
   const bool unusual = in_any_lane(terms.unusual);
-  if (unusual) UNROLL for (int i = 0; i < Scores::SIZE; ++i)
-    s.at[i] = exponent_of_huge(s.at[i], args.scale, plain.of[row + 8 * Scores::half(i)][LSE]);
-  const float slope = unusual ? 1.f : args.scale_log2, shift[2] = {terms.minus[0].sum() * slope, terms.minus[1].sum() * slope};
-  UNROLL for (int i = 0; i < Scores::SIZE; ++i) s.at[i] = exp2_fast(fmaf(s.at[i], slope, shift[Scores::half(i)]));
+  auto huge = [&](float score, int i) { return exponent_of_huge(score, args.unit, plain.of[LSE][row + 8 * Scores::half(i)]); };
+  if (!REWEIGHS) changes.penalise(s);
+  if (!REWEIGHS && unusual) UNROLL for (int i = 0; i < Scores::SIZE; ++i) s.at[i] = huge(s.at[i], i);
+  const float slope = unusual ? 1.f : args.unit_log2, shift[2] = {terms.minus[0].sum() * slope, terms.minus[1].sum() * slope};
+  auto weight = [&](float score, int i) { return exp2_fast(fmaf(score, slope, shift[Scores::half(i)])); };
+  if (!REWEIGHS) UNROLL for (int i = 0; i < Scores::SIZE; ++i) s.at[i] = weight(s.at[i], i);
+  else if (unusual) reweigh(s, p, changes, [&](float score, int i) { return exp2_fast(huge(score, i)); });
+  else reweigh(s, p, changes, weight);
 }
 
 INLINE Pair deltas(RowTerms terms, const PlainTerms& plain, int row) {
-  if (in_any_lane(terms.unusual)) return {plain.of[row][DELTA], plain.of[row + 8][DELTA]};
+  if (in_any_lane(terms.unusual)) return {plain.of[DELTA][row], plain.of[DELTA][row + 8]};
   return {-terms.minus[0].sum(), -terms.minus[1].sum()};
 }
 
@@ -56,8 +63,9 @@ template <int ME> INLINE void consume(const Arguments& args, Shared& shared, int
   Cursor<Q_STAGES> q_at;
   Cursor<DO_STAGES> do_at;
   PieceSender<Shared> sender{shared, warp};
-  Accumulator<BLOCK_K> sum[HEAD_SLABS] = {};  // dV or dK
-  Scores s;                                   // or dP
+  constexpr int SLABS = ME == P ? VALUE_SLABS : HEAD_SLABS;
+  Accumulator<BLOCK_K> sum[SLABS] = {};  // dV or dK
+  Scores s;                              // or dP
   Packed<BLOCK_K> rounded;
   Piece dq;
 
@@ -76,11 +84,12 @@ template <int ME> INLINE void consume(const Arguments& args, Shared& shared, int
   auto start_dq = [&](int piece) { start_product<BLOCK_K>(dq, Columns(shared.k[k_at.slot()], piece), Columns(shared.exchange.ds)); };
   auto pin_sum = [&] { UNROLL for (auto& slab : sum) slab.pin(); };
 
-  for (Job job; (job = shared.await_job(job_at)).col >= 0;) {
+  for (Job job; (job = shared.await_job(args, job_at)).col >= 0;) {
     bool add = false;
-    ROLLED for (Step step(args, job);; step.advance(args), add = true) {
+    ROLLED for (Step step(job);; step.advance(args), add = true) {
       const bool last = step.is_last(args, job);
-      const auto &q = shared.q[q_at.slot()], &dout = shared.dout[do_at.slot()];
+      const auto& q = shared.q[q_at.slot()];
+      const auto& dout = shared.dout[do_at.slot()];
       const int row = warp % 4 * 16 + lane() / 4;
       auto send_dq = [&](int piece) {
         if (is_direct(piece)) add_direct(dq, args.workspace.sums_of(step.index(args, job), piece), warp);
@@ -92,10 +101,16 @@ template <int ME> INLINE void consume(const Arguments& args, Shared& shared, int
         shared.q_ring.await(q_at);
         const RowTerms terms(shared.terms[q_at.slot()], LSE, row);
         start_product<HEAD_DIM>(s, Rows(q), Rows(shared.k[k_at.slot()]));
+        const TileChanges<BLOCK_K> changes(args.changes, job.sequence, job.batch, step.head(args, job), step.row() + 16 * warp, job.col);
         await_matmuls<0>(), s.pin();
-        hide_unseen(s, step.block * BLOCK_Q + 16 * warp, job.col, args.seqlen_q, args.seqlen_k);
-        weigh(s, args, terms, step.plain_terms(args, job), row);
-        shared.q_ring.release_by_thread(q_at), rounded.round(s), share();
+        changes.cap(s), hide_unseen(s, job.sequence, step.row() + 16 * warp, job.col);
+        weigh(s, rounded, args, changes, terms, step.plain_terms(args, job), row);
+        shared.q_ring.release_by_thread(q_at), round_kept(s, rounded);
+        if (REWEIGHS) {
+          Packed<BLOCK_K> g;
+          g.round(s), shared.exchange_ring.acquire(slot_of(DS)), store_transposed(&shared.exchange.ds, g, warp);
+        }
+        share();
 
         shared.do_ring.await(do_at), start_sums<BLOCK_Q>(sum, dout, Rows(shared.exchange.p), add);
         await_matmuls<0>(), pin_sum();
@@ -105,7 +120,7 @@ template <int ME> INLINE void consume(const Arguments& args, Shared& shared, int
         await_matmuls<0>(), dq.pin(), send_dq(ME);
       } else {
         if (!add) shared.v_ring.await(v_at);
-        shared.do_ring.await(do_at), start_product<HEAD_DIM>(s, Rows(dout), Rows(shared.v));
+        shared.do_ring.await(do_at), start_product<VALUE_DIM>(s, Rows(dout), Rows(shared.v));
         shared.q_ring.await(q_at);
         const Pair delta = deltas({shared.terms[q_at.slot()], DELTA, row}, step.plain_terms(args, job), row);
         await_matmuls<0>(), s.pin();
@@ -114,10 +129,10 @@ template <int ME> INLINE void consume(const Arguments& args, Shared& shared, int
         await_shared(P);
         UNROLL for (int i = 0; i < Scores::SIZE; i += 2) {
           u32& pair = rounded.at[i / 2];
-          if (i % 8 == 0) load_matrices_transposed(transposed_address(&shared.exchange.p, warp) + 2 * i * SLAB_ROW_BYTES, &pair);
-          float p[2];
-          unpack(pair, p[0], p[1]);
-          pair = pack(p[0] * (s.at[i] - delta[Scores::half(i)]), p[1] * (s.at[i + 1] - delta[Scores::half(i)]));
+          if (i % 8 == 0) load_matrices_transposed(transposed_address(&shared.exchange.tile(REWEIGHS ? DS : P), warp) + 2 * i * SLAB_ROW_BYTES, &pair);
+          float g[2];
+          unpack(pair, g[0], g[1]);
+          pair = pack(score_gradient(g[0], s.at[i], delta[Scores::half(i)]), score_gradient(g[1], s.at[i + 1], delta[Scores::half(i)]));
         }
         __syncwarp(), release_shared(P), share();
 
@@ -137,14 +152,15 @@ template <int ME> INLINE void consume(const Arguments& args, Shared& shared, int
 
     // dV and dK leave through the buffers of P and dS, a slab at a time.
     acquire_tile();
-    UNROLL for (int slab = 0; slab < HEAD_SLABS; ++slab) {
+    UNROLL for (int slab = 0; slab < SLABS; ++slab) {
       if (ME == DS) sum[slab].scale_rows({args.scale, args.scale});
       rounded.round(sum[slab]);
       if (slab > 0) await_stores(), meet_warpgroup(ME);
       store_transposed(&shared.exchange.tile(ME), rounded, warp), publish_to_async_units(), meet_warpgroup(ME);
-      if (warp % 4 == 0) store_slab(ME == P ? args.dv : args.dk, {job.batch, job.head, job.col}, slab, shared_address(&shared.exchange.tile(ME)));
+      if (warp % 4 == 0) store_slab(ME == P ? args.dv : args.dk, job.keys(job.head), slab, shared_address(&shared.exchange.tile(ME)));
     }
     await_stores(), meet_warpgroup(ME);
+    if (REWEIGHS) meet_consumers();  // the next G must not overwrite dK
   }
 }
 

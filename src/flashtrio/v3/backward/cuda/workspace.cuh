@@ -1,5 +1,6 @@
 // What the backward's three kernels hand to each other, for each block of BLOCK_Q queries of each head.
 #pragma once
+#include "sequences.cuh"
 #include "terms.cuh"
 
 // dQ is summed transposed, in PIECES of one slab of channels by PIECE_ROWS queries. In memory a piece is in the order
@@ -16,12 +17,13 @@ struct Workspace {
   PlainTerms* plain_terms;
   float4* sums;  // of dQ, unscaled
   u32* turns;    // for each piece, how many blocks of keys have added to it. Only if DETERMINISTIC
-  u32 heads, query_blocks;
+  u32 heads, query_blocks;  // if PACKED, the slots of all sequences
 
   INLINE u32 index(int batch, int head, int block) const { return (batch * heads + head) * query_blocks + block; }
+  INLINE const SharedTerms* travelling_terms() const { return READS_TERMS ? (SharedTerms*)plain_terms : (SharedTerms*)terms; }
   INLINE float4* sums_of(u32 index, int piece) const { return sums + u64(index) * (BLOCK_Q * HEAD_DIM / 4) + piece * PIECE_QUADS; }
 
   // For a grid over all blocks of queries. Neighbours take neighbouring heads, which usually lie side by side.
-  INLINE Corner corner(u32 i) const { return {int(i / heads / query_blocks), int(i % heads), int(i / heads % query_blocks * BLOCK_Q)}; }
-  INLINE u32 index(Corner at) const { return index(at.batch, at.head, at.row / BLOCK_Q); }
+  INLINE Place place(u32 i) const { return {int(i / heads / query_blocks), int(i % heads), int(i / heads % query_blocks)}; }
+  INLINE u32 index(Place at) const { return index(at.batch, at.head, at.rank); }
 };

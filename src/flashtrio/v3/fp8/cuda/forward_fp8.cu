@@ -27,8 +27,8 @@ struct Shared {
   TransposedValues v[KV_STAGES];
   VaultSpace vault[4 * CONSUMERS];
   alignas(8) float pending[128 * CONSUMERS][2];
-  Job job[CONSUMERS][Q_STAGES];  // travels with Q
-  int last_raw[RAW_STAGES];      // travels with the raw V
+  Ticket ticket[CONSUMERS][Q_STAGES];  // travels with Q
+  int last_raw[RAW_STAGES];            // travels with the raw V
   Ring<Q_STAGES> q_ring[CONSUMERS];
   Ring<KV_STAGES> k_ring, v_ring;
   Ring<RAW_STAGES> raw_ring;
@@ -69,7 +69,7 @@ INLINE void transpose_values(Shared& shared, int transposer) {
 }
 
 INLINE void consume(const Arguments& args, Shared& shared, int warp) {
-  Consumer<Shared> me{shared, warp};
+  Consumer<Shared> me{args.schedule, shared, warp};
   Scores s{};
   Weights p;
   Accumulator<HEAD_DIM> o{};
@@ -89,7 +89,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     me.turns.pass();
   };
   auto begin_softmax = [&](Job job, int block, float slope, float convert) {
-    args.schedule.mask(s, job, block);
+    job.mask(s, block);
     softmax.follow(s, slope, convert, block == job.key_blocks - 2);
     me.await_keys();
   };
@@ -97,28 +97,28 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
   auto finish_rows = [&](Job job) {
     float lse[2];
     softmax.finish(scales.unit, normalise, lse);
-    args.output.store_lse(lse, {job.batch, job.head, job.row}, args.schedule);
+    args.output.store_lse(lse, job, args.schedule);
     softmax.reset();
   };
   auto store_output = [&](Job job) {
     Packed<HEAD_DIM> rounded;
     vault.settle(o, job.key_blocks);
     o.scale_rows(normalise), rounded.round(o);
-    store_staged<OUT_STAGES>(rounded, args.output.map, {job.batch, job.head, job.row}, vault.space.staging);
+    store_staged<OUT_STAGES>(rounded, args.output.map, job.queries(), vault.space.staging);
   };
 
   // Without overlap a consumer waits for each of its matmuls, and the others fill the gaps.
   if (!OVERLAP) {
     me.turns.open();
     for (Job job = me.await_job(); job.key_blocks; job = me.await_job()) {
-      scales.fetch_job(args.scales, job, args.schedule.seqlen_q);
+      scales.fetch_job(args.scales, job);
       softmax.reset(), scales.take_first_unit();
       ROLLED for (int block = job.key_blocks - 1; ; --block) {
         me.await_keys(), me.turns.take(), me.start_scores(s), me.turns.pass();
         const float slope = scales.slope(args.scale_log2), convert = scales.take_next_unit();
         scales.fetch_block(args.scales, max(block - 1, 0));
         me.await_scores<0>(s, block == 0);
-        args.schedule.mask(s, job, block);
+        job.mask(s, block);
         softmax.follow(s, slope, convert, block == job.key_blocks - 2), rescale(), softmax.weigh(s), p.round(s);
         me.start_values(o, p, vault.left_over(block, job.key_blocks)), me.await_values(o, p);
         if (block == 0) break;
@@ -133,7 +133,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
   // Fill the pipeline.
   me.turns.open();
   Job job = me.await_job();
-  scales.fetch_job(args.scales, job, args.schedule.seqlen_q);
+  scales.fetch_job(args.scales, job);
   softmax.reset();
   me.await_keys(), me.start_scores(s), me.await_scores<0>(s, job.key_blocks == 1);
   begin_softmax(job, job.key_blocks - 1, scales.slope(args.scale_log2), 1.f), end_softmax();
@@ -154,7 +154,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     // The same step across two jobs.
     const Job next = me.await_job();
     if (!next.key_blocks) break;
-    scales.fetch_job(args.scales, next, args.schedule.seqlen_q);
+    scales.fetch_job(args.scales, next);
     start_both(vault.left_over(0, job.key_blocks));
     finish_rows(job);
     me.await_scores<OVERLAP>(s, next.key_blocks == 1);

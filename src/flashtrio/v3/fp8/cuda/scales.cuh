@@ -29,9 +29,9 @@ struct Scales {
   float unit;
   int head_start;  // in the tables of K and V, which have one shape
 
-  INLINE void fetch_job(const ScaleTables& tables, Job job, int seqlen_q) {
+  INLINE void fetch_job(const ScaleTables& tables, Job job) {
     if (BLOCK_SCALES) {
-      query = start_loading(tables.q.data + tables.q.start_of(job) + u32(min(job.row, seqlen_q - 1)) / SCALE_ROWS);
+      query = start_loading(tables.q.data + tables.q.start_of(job) + u32(min(job.row, job.sequence.queries.length - 1)) / SCALE_ROWS);
       head_start = uniform(tables.k.start_of(job));
       fetch_block(tables, job.key_blocks - 1);
     } else {
