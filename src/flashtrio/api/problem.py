@@ -114,7 +114,7 @@ def _checked_shape(name: str, x: Tensor, q: Tensor, dtypes: tuple[torch.dtype, .
         raise ValueError(f"{name} may have at most {MAX_SEQLEN} tokens in a sequence, got {shape[1]}")
     refuse_tangent(name, x)
     if shape[3] == 0:
-        raise ValueError(f"{name} must have a head dim of at least 1, got shape {tuple(shape)}")
+        raise ValueError(f"{name} must have a head dim of at least 1, got 0")
     return shape
 
 

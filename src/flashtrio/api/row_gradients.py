@@ -6,7 +6,8 @@ from torch import Tensor
 
 def of_sinks(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
     """Each row's share. A sink is a key whose value is zero, so dS = P (dP - delta) leaves -P delta."""
-    weights = (sinks[:, None] - lse.masked_fill(lse == -torch.inf, 0)).exp_()
+    # Rounding may leave the LSE below a huge sink, by enough to overflow.
+    weights = (sinks[:, None] - lse.masked_fill(lse == -torch.inf, 0)).clamp_(max=0).exp_()
     return weights.mul_(delta).neg_()
 
 
