@@ -42,6 +42,8 @@ V3 = pytest.param(3, id="v3", marks=runs_v3)  # conftest.py brings the model
 
 every_version = pytest.mark.parametrize("version", [PORTABLE, V1, V2, V3])
 general_versions = pytest.mark.parametrize("version", [PORTABLE, V1, V2])  # any head dim, mask and dropout
+featured_versions = pytest.mark.parametrize("version", [PORTABLE, V2, V3])  # windows, packed sequences and the rest
+biased_versions = pytest.mark.parametrize("version", [PORTABLE, V2])
 both_halves = pytest.mark.parametrize("dtype", HALVES, ids=["fp16", "bf16"])
 causal_or_not = pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from backends import (
+    DEVICE,
     GPU,
     PORTABLE,
     V1,
@@ -11,13 +12,13 @@ from backends import (
     both_halves,
     causal_or_not,
     every_version,
-    general_versions,
     needs_gpu,
     needs_hopper,
 )  # fmt: skip
 from checks import check, inputs, leaves
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from packed import varlen
 
 import flashtrio
 from flashtrio.v3.table import HEAD_DIMS
@@ -46,18 +47,6 @@ def test_grouped_heads(version, heads, kv_heads):
     check(version, *inputs(70, 270, heads=heads, kv_heads=kv_heads), causal=True)
 
 
-@general_versions
-@pytest.mark.parametrize("head_dim", [1, 8, 31, 40, 59, 72, 80, 96, 111, 160, 256])
-def test_odd_head_dims_cut_from_wider_tensors(version, head_dim):
-    wide = inputs(130, 130, head_dim + 8, batch=1)
-    for x in wide:
-        x[..., head_dim:] = torch.nan
-    q, k, v = (x[..., :head_dim] for x in wide)
-    got, _ = check(version, q, k, v)
-    assert torch.equal(got["out"], flashtrio.attention(q, k, v, version=version))
-    check(version, q[:, :1], k, v)
-
-
 @pytest.mark.parametrize("version", [PORTABLE, V2])
 @causal_or_not
 @pytest.mark.parametrize("head_dim", [24, 64, 256])
@@ -76,8 +65,7 @@ def test_portable_over_many_tiles(causal):
 
 
 def test_portable_takes_what_no_kernel_does():
-    q, k, _ = inputs(20, 30, 300)
-    check(None, q, k, inputs(20, 30, 24)[2])
+    check(None, *inputs(20, 30, 600, value_dim=24))
 
 
 def test_portable_passes_gradcheck_in_float64():
@@ -89,6 +77,21 @@ def test_portable_passes_gradcheck_in_float64():
         return flashtrio.attention(q, k, v, causal=True, mask=mask, dropout_p=0.3, return_lse=True)
 
     assert torch.autograd.gradcheck(attend, leaves(*(x.cpu() for x in inputs(5, 7, 3, torch.float64, 1, 2, 1))))
+
+
+@pytest.mark.parametrize("packed", [False, True], ids=["batch", "packed"])
+def test_portable_passes_gradcheck_with_everything_on(packed):
+    q, k, v = inputs(5, 7, 3, torch.float64, 1, 2, 1, value_dim=2)
+    sinks, bias = (torch.randn(shape, dtype=torch.float64, device=DEVICE) for shape in ((2,), (2, 5, 7)))
+    options = {"window": (3, 1), "softcap": 1.5, "alibi_slopes": sinks.abs(), "dropout_p": 0.3, "return_lse": True}
+
+    def attend(q, k, v, sinks, bias=None):
+        torch.manual_seed(1)
+        if packed:
+            return varlen([0, 1, 1, 4], [1, 3, 4, 7], sinks=sinks, **options)(q[0], k[0], v[0])
+        return flashtrio.attention(q, k, v, sinks=sinks, bias=bias, **options)
+
+    assert torch.autograd.gradcheck(attend, leaves(q, k, v, sinks, *([] if packed else [bias])))
 
 
 @needs_gpu

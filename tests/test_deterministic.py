@@ -1,15 +1,34 @@
 """deterministic=True: as accurate as the default, with equal bits in every run and in every batch."""
 
 import contextlib
+import hashlib
+import os
+import subprocess
+import sys
 from functools import partial
 
 import pytest
 import torch
-from backends import DEVICE, GPU, PORTABLE, V2, V3, every_version, general_versions, needs_gpu
+from backends import (
+    CAPABILITY,
+    DEVICE,
+    GPU,
+    PORTABLE,
+    V2,
+    V3,
+    biased_versions,
+    every_version,
+    featured_versions,
+    general_versions,
+    needs_gpu,
+)
 from checks import check, everything, inputs, leaves
+from features import batch_or_packed, random, score_changes, with_everything
+from packed import bounds, packed_inputs, varlen
 
 import flashtrio
 from flashtrio.api import passes
+from flashtrio.portable import chunks
 from flashtrio.v3.table import HEAD_DIMS
 
 REPEATS = 1000
@@ -86,7 +105,7 @@ def test_explain_says_so(version):
     assert explain(deterministic=True) == explain() + ", deterministic"
 
 
-@pytest.mark.parametrize("version", [PORTABLE, V2, V3])  # v1 ignores the flag
+@featured_versions  # v1 ignores the flag
 @pytest.mark.parametrize(
     ("head_dim", "seqlen_q", "seqlen_k", "causal"), [(64, 70, 129, False), (128, 130, 65, True), (256, 33, 95, True)]
 )
@@ -120,16 +139,65 @@ def test_a_sequence_gets_the_bits_that_it_would_get_alone(version):
     assert [name for name, x in alone.items() if not torch.equal(bits(x), bits(together[name][-1:]))] == []
 
 
-def unequal_repeats(attend, q, k, v):
+@biased_versions
+@pytest.mark.parametrize("bias_batch", [1, 2])
+def test_accuracy_with_a_bias_and_slopes_for_each_sequence(version, bias_batch):
+    options = score_changes(2, 2) | {"bias": random(bias_batch, 1, 20, 70), "sinks": random(2)}
+    check(version, *inputs(20, 70), deterministic=True, through_lse=True, **options)
+
+
+def assert_neighbours_change_no_bit(version, seqlen_q, seqlen_k, neighbours, **options):
+    """The neighbour comes first, so it also moves the sequence in memory."""
+    shape = {"dtype": torch.bfloat16, "heads": 14, "kv_heads": 2} if GPU else {"kv_heads": 1}
+    q, k, v = packed_inputs(seqlen_q + max(neighbours), seqlen_k + 2 * max(neighbours), **shape)
+    dout, results = torch.randn_like(q), []
+    for other in neighbours:
+        cu_q, cu_k = bounds([other, seqlen_q]), bounds([2 * other, seqlen_k])
+        attend = varlen(cu_q, cu_k, other * 3 + seqlen_q, other * 3 + seqlen_k, version=version, **options)
+        got = everything(attend, q[-cu_q[-1] :], k[-cu_k[-1] :], v[-cu_k[-1] :], dout[-cu_q[-1] :])
+        got["lse"] = got["lse"].T
+        results.append({name: x[-(seqlen_k if name in ("dk", "dv") else seqlen_q) :] for name, x in got.items()})
+    for result in results[1:]:
+        torch.testing.assert_close(result, results[0], rtol=0, atol=0)
+
+
+@featured_versions
+@pytest.mark.parametrize("seqlen_q", [1, 70])
+def test_a_packed_sequence_has_the_same_bits_beside_any_neighbour(version, seqlen_q):
+    seqlen_k, neighbours = (4096, (0, 1, 9, 10, 300)) if GPU or version == "portable" else (140, (0, 9, 65))
+    assert_neighbours_change_no_bit(version, seqlen_q, seqlen_k, neighbours, causal=True, deterministic=True)
+
+
+def test_and_so_it_has_where_portable_may_not_read_the_lengths(monkeypatch):
+    monkeypatch.setattr(chunks, "may_read", lambda x: False)
+    assert_neighbours_change_no_bit("portable", 70, 600, (0, 9, 160), window=(550, 3), deterministic=True)
+
+
+def digest(version):
+    torch.manual_seed(0)
+    q, k, v = inputs(2048, 2048, 128, torch.bfloat16, heads=16, kv_heads=2)
+    got = everything(partial(flashtrio.attention, deterministic=True, version=version), q, k, v, q)
+    return hashlib.sha256(b"".join(bits(x).cpu().numpy().tobytes() for x in got.values())).hexdigest()
+
+
+@needs_gpu
+def test_another_process_gets_the_same_bits():
+    versions = ["portable", *([1, 2] if CAPABILITY >= (8, 0) else []), *([3] if CAPABILITY == (9, 0) else [])]
+    code = f"import {__name__} as test; print(*map(test.digest, {versions}))"
+    expected, environment = list(map(digest, versions)), os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True).split() == expected
+
+
+def unequal_repeats(attend, q, k, v, repeats=REPEATS, **trained):
     """The names of the results whose bits ever change. The host waits for the device only at the end."""
     dout = torch.randn_like(q)
-    first = {name: bits(x) for name, x in everything(attend, q, k, v, dout).items()}
+    first = {name: bits(x) for name, x in everything(attend, q, k, v, dout, **trained).items()}
     changes = torch.zeros(len(first), dtype=torch.int64, device=DEVICE)
     graph = torch.cuda.CUDAGraph()  # a replay costs the host next to nothing
     with torch.cuda.graph(graph):
-        again = everything(attend, q, k, v, dout)
+        again = everything(attend, q, k, v, dout, **trained)
         changes += torch.stack([(bits(again[name]) != x).any() for name, x in first.items()])
-    for _ in range(REPEATS):
+    for _ in range(repeats):
         graph.replay()
     return {name for name, count in zip(first, changes.tolist(), strict=True) if count}
 
@@ -147,6 +215,14 @@ def test_a_thousand_repeats_give_equal_bits(version, head_dim, causal):
     attend = partial(flashtrio.attention, causal=causal, version=version)
     assert unequal_repeats(attend, *tensors) <= {"dq"}
     assert unequal_repeats(partial(attend, deterministic=True), *tensors) == set()
+
+
+@needs_gpu
+@featured_versions
+@batch_or_packed
+def test_repeats_give_equal_bits_with_every_option(version, packed):
+    attend, tensors, trained = with_everything(version, packed, 12, 400, 800, window=(500, 100), deterministic=True)
+    assert unequal_repeats(attend, *tensors, repeats=5 if version == "portable" else 200, **trained) == set()
 
 
 @general_versions

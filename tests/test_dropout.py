@@ -1,9 +1,12 @@
 """Dropout: its random bits, and their replay in the backward pass."""
 
+from functools import partial
+
 import pytest
 import torch
-from backends import DEVICE, PORTABLE, V2, causal_or_not, general_versions
-from checks import check, filled, inputs, leaves, next_dropout_choice
+from backends import DEVICE, PORTABLE, V2, causal_or_not, every_version, general_versions, needs_gpu
+from checks import check, everything, filled, inputs, leaves, next_dropout_choice
+from features import captured
 from torch.utils.checkpoint import checkpoint
 
 import flashtrio
@@ -50,7 +53,7 @@ def test_accuracy_with_a_padding_mask(version, causal, head_dim):
     check(version, *inputs(130, 290, head_dim, kv_heads=1), causal=causal, mask=mask, dropout_p=0.2)
 
 
-@general_versions
+@every_version
 def test_a_single_key_gives_q_and_k_no_gradient(version):
     got, _ = check(version, *inputs(16, 1), dropout_p=0.25)
     assert got["dq"].abs().max() < 1e-5
@@ -62,7 +65,7 @@ def test_accuracy_in_float32(version):
     check(version, *inputs(40, 70, 32, torch.float32), dropout_p=0.5)
 
 
-@general_versions
+@every_version
 def test_the_choice_follows_torchs_generator(version):
     def draw():
         return flashtrio.attention(*revealing(), dropout_p=0.5, version=version)
@@ -77,14 +80,43 @@ def test_the_choice_follows_torchs_generator(version):
     assert first.unique().tolist() == [0, 1 / 32]
 
 
-@general_versions
-@pytest.mark.parametrize("reentrant", [None, False, True], ids=["eager", "checkpoint", "reentrant"])
-def test_the_backward_replays_the_forwards_choice(version, reentrant):
+WAYS = {
+    "eager": lambda attend: attend,
+    "checkpoint": lambda attend: partial(checkpoint, attend, use_reentrant=False),
+    "reentrant": lambda attend: partial(checkpoint, attend, use_reentrant=True),
+    "compiled": partial(torch.compile, backend="aot_eager", fullgraph=True),
+}
+
+
+def assert_dv_follows(out, dout, dv):
+    assert out.unique().tolist() == [0, 1 / 32]
+    torch.testing.assert_close(dv, torch.einsum("bihj,bihd->bjhd", out.float(), dout.float()).half())
+
+
+@every_version
+@pytest.mark.parametrize("way", WAYS)
+def test_the_backward_replays_the_forwards_choice(version, way):
     def attend(q, k, v):
         return flashtrio.attention(q, k, v, dropout_p=0.5, version=version)
 
     q, k, v = revealing()
-    out = attend(q, k, v) if reentrant is None else checkpoint(attend, q, k, v, use_reentrant=reentrant)
+    torch.compiler.reset()
+    out = WAYS[way](attend)(q, k, v)
     dout = torch.randn_like(out)
     out.backward(dout)
-    torch.testing.assert_close(v.grad, torch.einsum("bihj,bihd->bjhd", out.float(), dout.float()).half())
+    assert_dv_follows(out, dout, v.grad)
+
+
+@needs_gpu
+@every_version
+def test_each_replay_of_a_graph_draws_anew_for_both_passes(version):
+    q, k, v = revealing()
+    dout, outs = torch.randn_like(q), []
+    graph, got = captured(
+        partial(everything, partial(flashtrio.attention, dropout_p=0.5, version=version), q, k, v, dout)
+    )
+    for _ in range(2):
+        graph.replay()
+        assert_dv_follows(got["out"], dout, got["dv"])
+        outs.append(got["out"].clone())
+    assert not torch.equal(*outs)

@@ -1,13 +1,17 @@
 """The manual's table of feature against kernel says what the dispatcher does."""
 
 import re
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
+import flashtrio
 from flashtrio.api import choice, platform
 from flashtrio.api.problem import Problem
+from flashtrio.api.request import Request
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
 CARDS = {
@@ -15,8 +19,24 @@ CARDS = {
     "Ampere or later": [(8, 0), (9, 0), (10, 0)],
     "Hopper": [(9, 0)],
 }
-PLAIN = Problem(torch.device("cuda"), torch.float16, 64, 64, masked=False, sparse=False, dropout=False)
-FLAGS = {"`mask`": "masked", "`block_mask`": "sparse", "`dropout_p`": "dropout"}
+PLAIN = Problem(torch.device("cuda"), torch.float16, 64, 64)
+IN_EVERY_VERSION = {"causal", "scale", "deterministic", "return_lse", "version"}
+
+
+def features():
+    """For each row of the table, what the dispatcher is told when a call uses it."""
+    x, heads, cu_seqlens = torch.zeros(1, 16, 1, 64), torch.ones(1), torch.tensor([0, 16], dtype=torch.int32)
+    options = {
+        "window": (1, 1), "softcap": 1.0, "alibi_slopes": heads, "sinks": heads, "dropout_p": 0.5, "bias": heads,
+        "mask": heads > 0, "block_mask": flashtrio.BlockMask.local(16, radius=0, block_size=16),
+    }  # fmt: skip
+    assert set(Request._fields) == {*IN_EVERY_VERSION, *options}
+    calls = {name: partial(flashtrio.attention, x, x, x, **{name: value}) for name, value in options.items()}
+    calls["attention_varlen"] = partial(flashtrio.attention_varlen, *x, *x, *x, cu_seqlens, cu_seqlens, 16, 16)
+    with mock.patch("flashtrio.api.call.remembered_choice", return_value="portable") as chooser:
+        for call in calls.values():
+            call()
+    return {f"`{name}`": told.args[0].features for name, told in zip(calls, chooser.call_args_list, strict=True)}
 
 
 def column(name):
@@ -28,7 +48,7 @@ def column(name):
 
 def head_dims(text, tried):
     numbers = [int(number) for number in re.findall(r"\d+", text)]
-    return list(tried if text == "any" else range(numbers[0], numbers[1] + 1) if " to " in text else numbers)
+    return list(tried if text == "any" else range(numbers[0], numbers[1] + 1, *numbers[2:]))
 
 
 @pytest.mark.parametrize("version", choice.OBSTACLES)
@@ -47,7 +67,9 @@ def test_each_cell(version, monkeypatch):
         "Triton|NVRTC", says.pop("Needs")
     )
     assert ", ".join(name for name, dtype in DTYPES.items() if runs(dtype=dtype)) == says.pop("dtypes")
-    assert [size for size in tried if runs(head_dim=size, value_dim=size)] == head_dims(says.pop("Head dim"), tried)
-    assert ("any" if runs(head_dim=192, value_dim=128) else "K's") == says.pop("V's head dim")
-    assert {name: "yes" if runs(**{flag: True}) else "no" for name, flag in FLAGS.items()} == says
-    assert set(Problem._fields) == {"device", "dtype", "head_dim", "value_dim", *FLAGS.values()}
+    sizes = head_dims(says.pop("Head dim"), tried)
+    assert [size for size in tried if runs(head_dim=size, value_dim=size)] == sizes
+    value_dims = {"K's": [64], "its own, in that range": sizes, "any": list(tried)}[says.pop("V's head dim")]
+    assert [size for size in tried if runs(value_dim=size)] == value_dims
+    assert {row: "yes" if runs(features=names) else "no" for row, names in features().items()} == says
+    assert set(Problem._fields) == {"device", "dtype", "head_dim", "value_dim", "features"}

@@ -4,8 +4,9 @@ from functools import partial
 
 import pytest
 import torch
-from backends import V1, V2, V3, every_version, needs_gpu, needs_memory
+from backends import DEVICE, GPU, V1, V2, V3, biased_versions, every_version, featured_versions, needs_gpu, needs_memory
 from checks import check, everything, inputs, leaves
+from packed import bounds, check_varlen, packed_inputs, varlen
 
 import flashtrio
 from flashtrio.reference import exact_attention
@@ -26,6 +27,19 @@ def test_more_than_65535_heads_in_all(version, batch, heads):
     check(version, *inputs(4, 4, batch=batch, heads=heads))
 
 
+@featured_versions
+def test_more_than_65535_sequences(version):
+    if version != "portable" and not GPU:
+        pytest.skip("needs a CUDA GPU")
+    q, k, v = packed_inputs(70_000, 70_000, heads=1)
+    dout, cu_seqlens = torch.randn_like(q), bounds([1] * 70_000)
+    got = everything(varlen(cu_seqlens, cu_seqlens, version=version), q, k, v, dout)
+    assert torch.equal(got["out"], v)
+    assert torch.equal(got["dv"], dout)
+    torch.testing.assert_close(got["lse"], (q.float() * k).sum(2).T / 8, rtol=1e-5, atol=1e-4)
+    assert max(got["dq"].abs().max(), got["dk"].abs().max()) < 1e-4
+
+
 @needs_memory(40)
 @pytest.mark.parametrize("version", [V1, V2, V3])
 def test_offsets_beyond_32_bits(version):
@@ -34,6 +48,36 @@ def test_offsets_beyond_32_bits(version):
     check(version, by_batch, by_batch, by_batch)
     by_row = by_batch.transpose(0, 1)
     check(version, by_row, by_row, by_row)
+
+
+@needs_memory(40)
+@featured_versions
+def test_packed_offsets_beyond_32_bits(version):
+    buffer = torch.empty(4 * 2**30 + 2 * 64, dtype=torch.float16, device=DEVICE)
+    by_token = buffer.as_strided((5, 2, 64), (2**30, 64, 1)).normal_()
+    check_varlen(version, by_token, by_token, by_token, [0, 2, 5], [0, 4, 5])
+    by_head = by_token.transpose(0, 1)
+    check_varlen(version, by_head, by_head, by_head, [0, 2], [0, 2])
+
+
+@needs_memory(40)
+@biased_versions
+@pytest.mark.parametrize("axis", range(3), ids=["batch", "head", "row"])
+def test_a_bias_with_strides_beyond_32_bits(version, axis):
+    buffer = torch.empty(4 * 2**30 + 25 * 16, dtype=torch.float16, device=DEVICE)
+    bias = buffer.as_strided((5, 5, 5, 16), (2**30, 80, 16, 1)).normal_().movedim(0, axis)
+    check(version, *inputs(5, 16, batch=5, heads=5), bias=bias)
+
+
+@needs_memory(70)
+@pytest.mark.parametrize("version", [V2, V3])
+def test_packed_workspaces_beyond_32_bits(version):
+    x, results = torch.randn(512, 16, 128, dtype=torch.float16, device=DEVICE), []
+    for batch in (1, 2049):
+        (many,), cu_seqlens = leaves(x.repeat(batch, 1, 1)), bounds([512] * batch)
+        out = varlen(cu_seqlens, cu_seqlens, version=version)(many, many, many)
+        results.append([y[-512:].clone() for y in (out, *torch.autograd.grad(out, many, out))])
+    torch.testing.assert_close(*results, rtol=4e-3, atol=4e-3)
 
 
 @needs_memory(70)
@@ -84,8 +128,22 @@ def test_mask_offsets_beyond_32_bits(version):
     assert torch.equal(flashtrio.attention(q, k, v, mask=mask, version=version), v)
 
 
+@needs_memory(70)
+@pytest.mark.parametrize("version", [V2])
+def test_a_bias_and_its_gradient_beyond_32_bits(version):
+    """The gradient of the LSE with respect to the bias is the weights."""
+    q, k, v = inputs(73728, 73728, batch=1, heads=1)
+    bias = torch.full((73728, 73728), -torch.inf, dtype=torch.float16, device=DEVICE)
+    bias.diagonal().zero_()
+    out, lse = flashtrio.attention(q, k, v, bias=bias.requires_grad_(), return_lse=True, version=version)
+    assert torch.equal(out, v)
+    (weights,) = torch.autograd.grad(lse.sum(), bias)
+    weights.diagonal().sub_(1)
+    assert weights.abs_().amax(1).max() < 1e-3
+
+
 @needs_gpu
-@pytest.mark.parametrize("version", [V1, V2])
+@pytest.mark.parametrize("version", [V1, V2, V3])
 def test_dropout_counters_beyond_32_bits(version):
     q, k, v = (x.repeat(1, 1, 2, 1) for x in inputs(65536, 65536, batch=1, heads=1))
     out = flashtrio.attention(q, k, v, dropout_p=0.5, version=version)

@@ -1,11 +1,13 @@
 """Values at which attention kernels are known to overflow, underflow or lose a NaN."""
 
+import math
 from functools import partial
 
 import pytest
 import torch
-from backends import PORTABLE, V1, V2, V3, both_halves, every_version
+from backends import PORTABLE, V1, V2, V3, both_halves, every_version, featured_versions
 from checks import check, everything, filled, inputs, leaves, ramp
+from features import random, score_changes
 
 import flashtrio
 
@@ -16,6 +18,38 @@ def test_scale_of_zero_or_below(version, scale):
     out = flashtrio.attention(filled(4, 0), filled(4, 0), ramp(4), causal=True, scale=scale, version=version)
     assert out[0, :, 0, 0].tolist() == [1, 1.5, 2, 2.5]
     check(version, *inputs(200, 200), causal=True, scale=scale / 8)
+
+
+@featured_versions
+@pytest.mark.parametrize("scale", [0.0, -0.125])
+def test_scale_of_zero_or_below_turns_nothing_else_round(version, scale):
+    trained = {"sinks": random(2)} | ({} if version == 3 else {"bias": random(40, 70)})
+    check(version, *inputs(40, 70), scale=scale, **score_changes(2), **trained)
+
+
+@featured_versions
+@pytest.mark.parametrize("sign", [1, -1])
+def test_huge_logits_under_a_cap(version, sign):
+    """Every score is at the cap, whose slope is 0 there. e ** (2 s / cap) overflows."""
+    q, k, v = filled(4, 3e4), filled(4, sign * 3e4), ramp(4)
+    got = everything(partial(flashtrio.attention, softcap=50.0, version=version), q, k, v, torch.ones_like(q))
+    assert got["out"].eq(2.5).all()
+    assert got["lse"].flatten().tolist() == pytest.approx([sign * 50 + math.log(4)] * 4)
+    torch.testing.assert_close(got["dv"], torch.ones_like(v))
+    assert not got["dq"].any()
+    assert not got["dk"].any()
+
+
+@featured_versions
+@pytest.mark.parametrize("size", [50, 700, 3e4])
+@pytest.mark.parametrize("option", ["window", "alibi_slopes", "sinks"])
+def test_huge_logits_pick_the_largest_under_an_option(version, option, size):
+    _, k, v = inputs(140, 140, batch=1)
+    k, dout = k.sign() * size, torch.randn_like(v)
+    options = {option: (20, 3) if option == "window" else random(2).abs()}
+    got = everything(partial(flashtrio.attention, scale=0.1, version=version, **options), k, k, v, dout)
+    torch.testing.assert_close(got["out"], v)
+    torch.testing.assert_close(got["dv"], dout)
 
 
 @every_version

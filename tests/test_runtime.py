@@ -8,13 +8,16 @@ from unittest import mock
 
 import pytest
 import torch
-from backends import DEVICE, GPU, PORTABLE, V1, V2, V3, every_version, needs_gpu, runs_v3
+from backends import DEVICE, GPU, V1, V2, V3, every_version, featured_versions, needs_gpu, runs_v3
 from checks import everything, inputs, leaves
+from features import batch_or_packed, captured, random, score_changes, with_everything
+from packed import bounds, packed_inputs, varlen
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import flashtrio
 from flashtrio.api import ops
@@ -40,6 +43,18 @@ def test_opcheck(version):
         rtol=2e-3,
         atol=1e-3,
     )
+    assert set(results.values()) == {"SUCCESS"}
+
+
+@featured_versions
+@batch_or_packed
+def test_opcheck_with_every_option(version, packed):
+    attend, tensors, trained = with_everything(version, packed)
+    with mock.patch.object(ops, "plain_forward", wraps=ops.plain_forward) as call:
+        attend(*tensors, **trained)
+    q, k, v, options = call.call_args.args
+    options = options._replace(**{name: leaves(getattr(options, name))[0] for name in trained})
+    results = torch.library.opcheck(ops.forward, (*leaves(q, k, v), *options), rtol=2e-3, atol=1e-3)
     assert set(results.values()) == {"SUCCESS"}
 
 
@@ -69,12 +84,28 @@ def test_a_dynamic_graph_takes_every_option(fp8, request):
     assert torch.equal(*results)
 
 
-@pytest.mark.parametrize("version", [PORTABLE, V2, V3])
+def compile_dynamic(function):
+    how = {"options": {"compile_threads": 1}} if GPU else {"backend": "aot_eager"}  # Inductor, without its pool
+    return torch.compile(function, fullgraph=True, dynamic=True, **how)
+
+
+@batch_or_packed
+def test_one_dynamic_graph_serves_every_window_and_packing(packed):
+    torch.compiler.reset()
+    compiled = compile_dynamic(flashtrio.attention_varlen if packed else flashtrio.attention)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for batch, seqlen_q, seqlen_k, window in ((3, 20, 24, (9, 5)), (5, 7, 33, (13, 3))):
+            attend, tensors, trained = with_everything(None, packed, batch, seqlen_q, seqlen_k, window=window)
+            both = partial(compiled, **attend.keywords), attend
+            got, expected = (everything(each, *tensors, tensors[0], **trained) for each in both)
+            torch.testing.assert_close(got, expected, rtol=2e-3, atol=1e-3)
+
+
+@featured_versions
 def test_one_dynamic_graph_serves_every_size(version):
     attend = partial(flashtrio.attention, causal=True, deterministic=True, version=version)
     torch.compiler.reset()
-    how = {"options": {"compile_threads": 1}} if GPU else {"backend": "aot_eager"}  # Inductor, without its pool
-    compiled = torch.compile(attend, fullgraph=True, dynamic=True, **how)
+    compiled = compile_dynamic(attend)
     with torch._dynamo.config.patch(error_on_recompile=True):
         for batch, seqlen_q, seqlen_k in ((3, 20, 24), (2, 33, 7), (4, 5, 70)):
             q, k, v = (x.contiguous() for x in inputs(seqlen_q, seqlen_k, batch=batch, kv_heads=1))
@@ -165,6 +196,46 @@ def test_a_mask_changed_before_the_backward_is_noticed(road):
         out.sum().backward()
 
 
+@featured_versions
+@batch_or_packed
+def test_the_output_may_be_changed_in_place(version, packed):
+    """As long as no backward needs it. Autograd would refuse at once if it were a view made inside the pass."""
+    attend, tensors, trained = with_everything(version, packed)
+    for result in attend(*leaves(*tensors), return_lse=True, **trained):
+        assert not result.zero_().any()
+
+
+@featured_versions
+@batch_or_packed
+@pytest.mark.parametrize("reentrant", [False, True], ids=["checkpoint", "reentrant"])
+def test_checkpointing_with_every_option(version, packed, reentrant):
+    attend, tensors, trained = with_everything(version, packed, dropout_p=0.25)
+
+    def layer(q, k, v, *rest):
+        return attend(q, k, v, **dict(zip(trained, rest, strict=True)))
+
+    def gradients(function):
+        torch.manual_seed(1)
+        arguments = leaves(*tensors, *trained.values())
+        function(*arguments).backward(tensors[0])
+        return [x.grad for x in arguments]
+
+    got = gradients(partial(checkpoint, layer, use_reentrant=reentrant))
+    torch.testing.assert_close(got, gradients(layer), rtol=2e-3, atol=1e-3)
+
+
+@both_roads
+@featured_versions
+def test_only_a_bias_or_only_sinks_are_trained(road, version):
+    attend, tensors, trained = with_everything(version, packed=False)
+    expected = everything(attend, *tensors, tensors[0], **trained)
+    for name, x in trained.items():
+        (x,) = leaves(x)
+        with road():
+            attend(*tensors, **trained | {name: x}).backward(tensors[0])
+        torch.testing.assert_close(x.grad, expected[f"d{name}"], rtol=2e-3, atol=1e-3)
+
+
 @both_roads
 def test_a_second_derivative_raises(road):
     q, k, v = leaves(*inputs(4, 4))
@@ -191,28 +262,27 @@ def test_forward_mode_raises_and_does_not_give_zero():
 def test_a_cuda_graph_replays_on_new_values(version):
     q, k, v = inputs(256, 256, 128, batch=9, heads=16)
     attend, dout = partial(flashtrio.attention, causal=True, version=version), torch.randn_like(q)
-    everything(attend, q, k, v, dout)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        captured = everything(attend, q, k, v, dout)
+    graph, got = captured(partial(everything, attend, q, k, v, dout))
     for _ in range(2):
         q.normal_(), v.normal_()
         graph.replay()
-        torch.testing.assert_close(captured, everything(attend, q, k, v, dout))
+        torch.testing.assert_close(got, everything(attend, q, k, v, dout))
 
 
 @needs_gpu
-@pytest.mark.parametrize("version", [V1, V2])
-def test_each_replay_draws_new_dropout(version):
-    attend = partial(flashtrio.attention, *inputs(64, 64), dropout_p=0.5, version=version)
-    attend()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        out = attend()
-    graph.replay()
-    first = out.clone()
-    graph.replay()
-    assert not torch.equal(out, first)
+@featured_versions
+def test_a_cuda_graph_replays_on_new_lengths(version):
+    q, k, v = packed_inputs(300, 300)
+    dout, options = torch.randn_like(q), {"version": version, **score_changes(2)}
+    attend, sinks = varlen([0, 100, 200, 300], [0, 100, 200, 300], 300, 300, **options), random(2)
+    graph, got = captured(partial(everything, attend, q, k, v, dout, sinks=sinks))
+    for cu_q, cu_k in (([0, 0, 290, 300], [0, 5, 140, 300]), ([3, 70, 71, 200], [0, 257, 258, 258])):
+        fresh = varlen(cu_q, cu_k, 300, 300, **options)
+        for name in ("cu_seqlens_q", "cu_seqlens_k"):
+            attend.keywords[name].copy_(fresh.keywords[name])
+        q.normal_(), sinks.normal_()
+        graph.replay()
+        torch.testing.assert_close(got, everything(fresh, q, k, v, dout, sinks=sinks), rtol=2e-3, atol=1e-3)
 
 
 @needs_gpu
@@ -232,23 +302,42 @@ def test_new_threads_on_their_own_streams(version):
         assert all(pool.map(work, [None, *(torch.cuda.Stream() for _ in range(3))]))
 
 
+@contextlib.contextmanager
+def waiting_raises():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
 @needs_gpu
 @every_version
 def test_nothing_synchronises_with_the_host(version):
     q, k, v = inputs(70, 70)
     attend, dout = partial(flashtrio.attention, causal=True, version=version), torch.randn_like(q)
     expected = everything(attend, q, k, v, dout)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with waiting_raises():
         got = everything(attend, q, k, v, dout)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     torch.testing.assert_close(got, expected)
 
 
 @needs_gpu
-@pytest.mark.parametrize("version", [V1, V2, V3])
-def test_new_lengths_do_not_compile_again(version, monkeypatch):
+@featured_versions
+@batch_or_packed
+def test_no_option_synchronises_with_the_host(version, packed):
+    attend, tensors, trained = with_everything(version, packed, dropout_p=0.25)
+    run = partial(everything, attend, *tensors, tensors[0], **trained)
+    torch.manual_seed(1)
+    expected = run()
+    torch.manual_seed(1)
+    with waiting_raises():
+        got = run()
+    torch.testing.assert_close(got, expected, rtol=2e-3, atol=1e-3)
+
+
+@pytest.fixture
+def few_compilations(monkeypatch):
     import triton
 
     from flashtrio.jit import driver
@@ -258,11 +347,34 @@ def test_new_lengths_do_not_compile_again(version, monkeypatch):
     monkeypatch.setattr(
         triton.knobs.runtime, "jit_post_compile_hook", lambda **details: compiled.append(details["repr"])
     )
+    yield
+    assert len(compiled) <= 4, compiled
+    assert max(Counter(call.args[1] for call in loaded.call_args_list).values(), default=0) <= 3
+
+
+@needs_gpu
+@pytest.mark.parametrize("version", [V1, V2, V3])
+def test_new_lengths_do_not_compile_again(version, few_compilations):
     for seqlen_q, seqlen_k in [(1, n) for n in range(1, 301)] + torch.randint(1, 3000, (50, 2)).tolist():
         q, k, v = inputs(seqlen_q, seqlen_k)
         everything(partial(flashtrio.attention, version=version), q, k, v, q)
-    assert len(compiled) <= 4, compiled
-    assert max(Counter(call.args[1] for call in loaded.call_args_list).values(), default=0) <= 3
+
+
+@needs_gpu
+@pytest.mark.parametrize("version", [V2, V3])
+def test_new_windows_do_not_compile_again(version, few_compilations):
+    for left, seqlen in enumerate(torch.randint(100, 3000, (50,)).tolist()):
+        q, k, v = inputs(seqlen, seqlen)
+        everything(partial(flashtrio.attention, window=(left, left % 17), version=version), q, k, v, q)
+
+
+@needs_gpu
+@pytest.mark.parametrize("version", [V2, V3])
+def test_new_packed_lengths_do_not_compile_again(version, few_compilations):
+    for batch in range(1, 50):
+        cu_q, cu_k = map(bounds, torch.randint(1, 300, (2, batch)).tolist())
+        q, k, v = packed_inputs(cu_q[-1], cu_k[-1])
+        everything(varlen(cu_q, cu_k, version=version), q, k, v, q)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -5,8 +5,9 @@ from unittest import mock
 
 import pytest
 import torch
-from backends import DEVICE, PORTABLE, V3, every_version
+from backends import DEVICE, PORTABLE, V3, every_version, featured_versions
 from checks import everything, inputs, leaves
+from features import batch_or_packed, random, with_everything
 from torch.func import grad, jacrev, vmap
 
 import flashtrio
@@ -38,6 +39,50 @@ def test_gradients_for_each_sample(version):
     expected = zip(*(by_autograd(f, x, k, v) for x in many.unbind(2)), strict=True)
     got = vmap(grad(f, (0, 1, 2)), (2, None, None))(many, k, v)
     torch.testing.assert_close(got, tuple(map(torch.stack, expected)))
+
+
+@featured_versions
+@batch_or_packed
+def test_gradients_for_each_sample_with_every_option(version, packed):
+    attend, (q, k, v), trained = with_everything(version, packed)
+
+    def f(q, k, v, *rest):
+        out, lse = attend(q, k, v, return_lse=True, **dict(zip(trained, rest, strict=True)))
+        return out.float().square().sum() + lse.sum()
+
+    many, shared = torch.stack([q, -q]), (k, v, *trained.values())
+    expected = [by_autograd(f, x, *shared) for x in many]
+    gradients = grad(f, tuple(range(1 + len(shared))))
+    assert_close = partial(torch.testing.assert_close, rtol=2e-3, atol=1e-3)
+    assert_close(gradients(q, *shared), expected[0])
+    got = vmap(gradients, (0, *[None] * len(shared)))(many, *shared)
+    assert_close(got, tuple(map(torch.stack, zip(*expected, strict=True))))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"), [("alibi_slopes", (2,)), ("alibi_slopes", (2, 2)), ("bias", (5, 7)), ("sinks", (2,))], ids=str
+)
+@pytest.mark.parametrize("axis", [None, 0], ids=["shared", "own"])
+def test_vmap_over_an_option(name, shape, axis):
+    q, k, v = inputs(5, 7, 8, torch.float64)
+    many, options = torch.stack([q, -q, q / 2]), random(3, *shape)
+
+    def attend(function, q, option):
+        return function(q, k, v, window=(3, 1), **{name: option})
+
+    got = vmap(partial(attend, flashtrio.attention), (0, axis))(many, options[0] if axis is None else options)
+    expected = [attend(exact_attention, x, options[0 if axis is None else i]) for i, x in enumerate(many)]
+    torch.testing.assert_close(got, torch.stack(expected))
+
+
+def test_vmap_over_cu_seqlens():
+    q, k, v = (x[0] for x in inputs(6, 6, 8, torch.float64))
+    many = torch.tensor([[0, 2, 6], [0, 5, 5]], dtype=torch.int32, device=DEVICE)
+
+    def attend(cu_seqlens):
+        return flashtrio.attention_varlen(q, k, v, cu_seqlens, cu_seqlens, 6, 6)
+
+    assert torch.equal(vmap(attend)(many), torch.stack([attend(x) for x in many]))
 
 
 @every_version
@@ -122,6 +167,18 @@ def test_autocast_casts_the_inputs_and_nothing_inside(version, compiled):
     expected = everything(plain, *narrow, narrow[0])
     assert [got[name].dtype for name in ("out", "dq", "dv")] == [torch.bfloat16, torch.float32, torch.bfloat16]
     torch.testing.assert_close(got, expected, rtol=0, atol=0, check_dtype=False)
+
+
+@featured_versions
+@batch_or_packed
+def test_autocast_does_not_narrow_a_bias_sinks_or_slopes(version, packed):
+    attend, tensors, trained = with_everything(version, packed)
+    under_autocast = torch.autocast(DEVICE, torch.float16)(attend)
+    got = everything(under_autocast, *(x.float() for x in tensors), tensors[0], **trained)
+    expected = everything(attend, *tensors, tensors[0], **trained)
+    assert [got[name].dtype for name in ("out", "dq", "dsinks")] == [torch.float16, torch.float32, torch.float32]
+    assert torch.equal(got["lse"], expected["lse"])
+    torch.testing.assert_close(got, expected, rtol=2e-3, atol=1e-3, check_dtype=False)
 
 
 def test_autocast_leaves_float64_alone_and_explain_follows_it():
