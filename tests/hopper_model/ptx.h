@@ -13,6 +13,7 @@ template <class T> T& nth(Words words, int i) { return *static_cast<T*>(const_ca
 // Arithmetic
 inline void mov_u32(u32& d, u32 a) { d = a; }
 inline void add_u32(u32& d, u32 a, u32 b) { d = a + b; }
+inline void mul_wide_u32(unsigned long long& d, u32 a, u32 b) { d = uint64_t(a) * b; }
 inline void selp_u32(u32& d, u32 a, u32 b, bool first) { d = first ? a : b; }
 inline void setp_ne_b32(u32& p, u32 a, u32 b) { p = a != b; }
 inline void setp_lt_and_u32(u32& p, u32 a, u32 b, bool also) { p = a < b && also; }

@@ -2,10 +2,17 @@
 #pragma once
 #include "wgmma.cuh"
 
+// One instruction. Written in C++ it becomes two.
+INLINE u64 wide_product(u32 a, u32 b) {
+  u64 product;
+  asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
+  return product;
+}
+
 // Philox4x32-7, in place.
 INLINE void philox(u32 (&c)[4], u64 seed) {
   UNROLL for (u32 round = 0; round < 7; ++round) {
-    const u64 a = u64(c[0]) * 0xD2511F53u, b = u64(c[2]) * 0xCD9E8D57u;
+    const u64 a = wide_product(c[0], 0xD2511F53u), b = wide_product(c[2], 0xCD9E8D57u);
     c[0] = u32(b >> 32) ^ c[1] ^ (u32(seed) + round * 0x9E3779B9u), c[1] = u32(b);
     c[2] = u32(a >> 32) ^ c[3] ^ (u32(seed >> 32) + round * 0xBB67AE85u), c[3] = u32(a);
   }
@@ -38,8 +45,7 @@ template <int COLS> struct Dropped {
 
   INLINE bool operator[](int i) const { return DROPOUT && bits[i / 32] & 1u << i % 32; }
 
-  INLINE void clear(Packed<COLS>& p) const {
-    UNROLL for (int i = 0; i < SIZE; ++i)
-      if ((*this)[i]) p.at[i / 2] &= i % 2 ? 0x0000ffff : 0xffff0000;
+  INLINE void clear(Accumulator<COLS>& weights) const {
+    UNROLL for (int i = 0; i < SIZE; ++i) weights.at[i] = (*this)[i] ? 0.f : weights.at[i];
   }
 };

@@ -11,6 +11,7 @@
 #include "softmax.cuh"
 
 constexpr int PRODUCER_REGISTERS = CONSUMERS == 2 ? 24 : 32, CONSUMER_REGISTERS = CONSUMERS == 2 ? 240 : 160;
+static_assert(!(TRUST && DROPOUT), "weights taken on trust are rounded before they could be dropped");
 
 struct Arguments {  // v3/forward.py packs this
   TensorMap q, k, v;
@@ -72,8 +73,8 @@ template <class Then> INLINE void consume(const Arguments& args, Shared& shared,
   };
   auto end_softmax = [&](bool first) {
     if (TRUST) softmax.weigh_on_trust(s, p, first);
-    else softmax.weigh<EARLY, Scores::SIZE>(s), p.round(s);
-    dropped.clear(p), between_steps();
+    else softmax.weigh<EARLY, Scores::SIZE>(s), dropped.clear(s), p.round(s);
+    between_steps();
   };
   auto finish_rows = [&](const Job& job) {
     float lse[2];
