@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -14,8 +15,9 @@ from checks import compile_log
 from v3_tiles import LENGTHS, ablations, forward_choices
 
 from flashtrio.v3.backward.table import backward_tiles
+from flashtrio.v3.features import Features
 from flashtrio.v3.fp8.table import WIDTHS
-from flashtrio.v3.table import HEAD_DIMS
+from flashtrio.v3.table import HEAD_DIMS, forward_tiles
 
 SHARED_LIMIT = {80: 99 * 1024, 90: 227 * 1024}  # sm_80's tiles also serve the cards with the least shared memory
 
@@ -29,9 +31,11 @@ def each_dtype_and(head_dims):
     return pytest.mark.parametrize(("dtype", "head_dim"), cases)
 
 
-def assert_compiles_cleanly(program):
+def assert_compiles_cleanly(program, spill_bytes=0):
     log = compile_log(program)
-    assert " 0 bytes stack frame, 0 bytes spill stores" in log, program.files["variant.cuh"] + log
+    assert max(map(int, re.findall(r"(\d+) bytes (?:stack frame|spill stores)", log))) <= spill_bytes, (
+        program.files["variant.cuh"] + log
+    )
     assert not any(word in log for word in ("serialized", "ignored", "warning")), log
 
 
@@ -86,6 +90,28 @@ def test_v3s_backward_neither_spills_nor_serialises_its_matmuls(dtype, head_dim)
         assert_compiles_cleanly(backward_program(Variant(dtype, head_dim, causal, deterministic, tiles)))
     for name in ("prepare", "finish"):
         assert_compiles_cleanly(side_program(name, dtype, head_dim, tiles))
+
+
+@needs_nvrtc
+@pytest.mark.parametrize(
+    ("head_dim", "value_dim", "names"),
+    [
+        *((128, None, [name]) for name in ("packed", "window", "softcap", "alibi", "dropout")),
+        *((*dims, Features._fields) for dims in ((64, None), (192, 128), (256, None))),
+    ],
+    ids=str,
+)
+def test_v3s_features_spill_little_and_never_serialise_the_matmuls(head_dim, value_dim, names):
+    """Packed sequences cost the backward's producer a few words more than its 24 registers, which it has time for."""
+    from flashtrio.v3 import source
+    from flashtrio.v3.backward.source import Variant, backward_program
+
+    features, problem = Features(**dict.fromkeys(names, True)), (torch.bfloat16, head_dim, True)
+    forward, backward = forward_tiles(head_dim, True, 8192, features, value_dim), backward_tiles(head_dim, features)
+    assert max(tiles.shared_bytes(head_dim, value_dim) for tiles in (forward, backward)) <= SHARED_LIMIT[90]
+    allowed = 64 if len(names) > 1 else 16 * features.packed
+    assert_compiles_cleanly(source.forward_program(source.Variant(*problem, forward, features, value_dim)), allowed)
+    assert_compiles_cleanly(backward_program(Variant(*problem, False, backward, features, value_dim)), allowed)
 
 
 @needs_nvrtc

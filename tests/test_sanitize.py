@@ -4,9 +4,10 @@ from functools import partial
 
 import pytest
 import torch
-from backends import DEVICE, V1, V2, causal_or_not, needs_gpu, needs_hopper
+from backends import DEVICE, V1, V2, V3, causal_or_not, needs_gpu, needs_hopper
 from checks import everything
 from fp8 import E4M3, both_kinds, normal, relative_error
+from packed import varlen
 from v3_tiles import forward_choices, forward_with
 
 import flashtrio
@@ -15,18 +16,23 @@ from flashtrio.v3.table import HEAD_DIMS
 pytestmark = needs_gpu
 
 
+def on_device(options):
+    return {name: value.to(DEVICE) if hasattr(value, "to") else value for name, value in options.items()}
+
+
 def run(version, head_dim, lengths=(200, 300), heads=(2, 1), dtype=torch.bfloat16, **options):
     """Tensors end where their allocations do, so that a stray access shows. The CPU gives the expected values."""
     (q, dout), (k, v) = (torch.randn(2, 1, *sizes, head_dim).to(dtype) for sizes in zip(lengths, heads, strict=True))
     tensors = q, k, v, dout, torch.randn(1, heads[0], lengths[0])
-    moved = {name: value.to(DEVICE) if name.endswith("mask") else value for name, value in options.items()}
-    attend = partial(flashtrio.attention, version=version, **moved)
-    got = everything(attend, *(x.to(DEVICE) for x in tensors))
-    assert all(got[name].cpu().isfinite().all() for name in ("out", "dq", "dk", "dv"))
+    trained = {name: options.pop(name) for name in ("bias", "sinks") if name in options}
+    attend = partial(flashtrio.attention, version=version, **on_device(options))
+    got = everything(attend, *(x.to(DEVICE) for x in tensors), **on_device(trained))
+    del got["lse"]
+    assert all(x.cpu().isfinite().all() for x in got.values())
     if "dropout_p" not in options:
-        expected = everything(partial(flashtrio.attention, version="portable", **options), *tensors)
-        for name in ("out", "dq", "dk", "dv"):
-            assert (got[name].cpu() - expected[name]).float().norm() < 0.01 * expected[name].float().norm(), name
+        expected = everything(partial(flashtrio.attention, version="portable", **options), *tensors, **trained)
+        for name, x in got.items():
+            assert (x.cpu() - expected[name]).float().norm() < 0.01 * expected[name].float().norm(), name
 
 
 @pytest.mark.parametrize("version", [V1, V2])
@@ -53,6 +59,31 @@ def test_block_sparse(version, size, lengths):
 @pytest.mark.parametrize("version", [V2])
 def test_float32(version):
     run(version, 40, (50, 70), dtype=torch.float32)
+
+
+@pytest.mark.parametrize("version", [V2])
+@pytest.mark.parametrize(("head_dim", "shape"), [(128, (2, 200, 304)), (59, (200, 304)), (512, (304,))])
+def test_bias(version, head_dim, shape):
+    run(version, head_dim, (200, 304), window=(90, 9), bias=torch.randn(shape).bfloat16(), deterministic=head_dim == 59)
+
+
+@pytest.mark.parametrize("version", [V2, V3])
+@pytest.mark.parametrize(
+    ("head_dim", "value_dim", "deterministic"), [(72, 40, True), (192, 128, False), (256, 256, False)]
+)
+def test_wrong_bounds_with_every_feature(two_sms, version, head_dim, value_dim, deterministic):
+    """They fall, and pass both ends. The result is that of the clamped ones."""
+    shapes = (150, 2, head_dim), (170, 1, head_dim), (170, 1, value_dim), (150, 2, value_dim)
+    tensors, sinks = [torch.randn(shape).bfloat16().to(DEVICE) for shape in shapes], torch.randn(2).to(DEVICE)
+    options = {"window": (70, 20), "softcap": 3.0, "alibi_slopes": torch.rand(4, 2).to(DEVICE) / 8, "dropout_p": 0.2}
+
+    def results(cu_q, cu_k):
+        torch.manual_seed(0)
+        attend = varlen(cu_q, cu_k, 170, 170, deterministic=deterministic, version=version, **options)
+        return {name: x.cpu() for name, x in everything(attend, *tensors, sinks=sinks).items()}
+
+    wrong = results([-(2**31), 140, 7, 145, 2**31 - 1], [5, 135, 160, 1, 9999])
+    torch.testing.assert_close(wrong, results([0, 140, 140, 145, 150], [5, 135, 160, 160, 170]), rtol=0.01, atol=1e-3)
 
 
 @needs_hopper

@@ -45,7 +45,8 @@ template <int COLS> struct Dropped {
 
   INLINE bool operator[](int i) const { return DROPOUT && bits[i / 32] & 1u << i % 32; }
 
-  INLINE void clear(Accumulator<COLS>& weights) const {
-    UNROLL for (int i = 0; i < SIZE; ++i) weights.at[i] = (*this)[i] ? 0.f : weights.at[i];
+  INLINE void round_the_rest(const Accumulator<COLS>& weights, Packed<COLS>& p) const {
+    auto kept = [&](int i) { return (*this)[i] ? 0.f : weights.at[i]; };
+    UNROLL for (int i = 0; i < SIZE; i += 2) p.at[i / 2] = pack(kept(i), kept(i + 1));
   }
 };

@@ -73,7 +73,7 @@ template <class Then> INLINE void consume(const Arguments& args, Shared& shared,
   };
   auto end_softmax = [&](bool first) {
     if (TRUST) softmax.weigh_on_trust(s, p, first);
-    else softmax.weigh<EARLY, Scores::SIZE>(s), dropped.clear(s), p.round(s);
+    else softmax.weigh<EARLY, Scores::SIZE>(s), dropped.round_the_rest(s, p);
     between_steps();
   };
   auto finish_rows = [&](const Job& job) {
