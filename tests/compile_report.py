@@ -2,47 +2,68 @@
 
 import json
 import sys
-from unittest import mock
 
 import torch
 import triton
-from offline import compiling_for, resources
+from offline import compiling_for
 
 from flashtrio import BlockMask
 from flashtrio.scoring import Scoring
+from flashtrio.sequences import Sequences
 from flashtrio.v1 import backward as v1_backward
 from flashtrio.v1 import forward as v1_forward
 from flashtrio.v2 import backward as v2_backward
 from flashtrio.v2 import forward as v2_forward
 
-PLAIN = Scoring(0.1)
-PADDED = Scoring(0.1, False, torch.ones(2, 1, 1, 256, dtype=torch.bool), 0.1, torch.ones(1, dtype=torch.int64))
-LOADED = Scoring(0.1, True, torch.ones(2, 2, 256, 256, dtype=torch.bool), 0.1, torch.ones(1, dtype=torch.int64))
-SPARSE = LOADED._replace(blocks=BlockMask.local(256)._lists)
-V1, V2 = (v1_forward, v1_backward), (v2_forward, v2_backward)
+PAIRS, BOUNDS = torch.ones(1, 2, 256, 256), torch.tensor([0, 9, 256], dtype=torch.int32)
+DROPPED = Scoring(0.1, True, None, 0.1, torch.ones(1, dtype=torch.int64))
+LOADED = DROPPED._replace(mask=PAIRS.bool())
+CHANGED = DROPPED._replace(window=(9, 9), softcap=3.0, slopes=torch.ones(1, 2), sinks=torch.ones(2))
+TRAINED = CHANGED._replace(mask=PAIRS.bool(), bias_gradient=True)
+OPTIONS = {
+    "plain": Scoring(0.1),
+    "padded": DROPPED._replace(causal=False, mask=PAIRS[:, :, :1].bool()),
+    "loaded": LOADED,
+    "sparse": LOADED._replace(blocks=BlockMask.local(256)._lists),
+    "packed": CHANGED._replace(sequences=Sequences(BOUNDS, BOUNDS, 256, 256)),
+    # The most that each of v2's tables must leave room for.
+    "key bias": TRAINED._replace(bias=PAIRS[:, :, :1]),
+    "half bias": TRAINED._replace(bias=PAIRS.half()),
+    "everything": TRAINED._replace(bias=PAIRS, blocks=BlockMask.local(256)._lists),
+}
+V1, FORWARD = ("v1_forward", "v1_backward"), ("v2_forward",)
+V2 = (*FORWARD, "v2_backward")
+ALL_OF_V2 = (*V2, "v2_ordered_dq", "v2_bias_gradient")
+CASES = [  # kernels, options, head dims, dtype
+    (V1, "plain", (64, 128, 256), torch.bfloat16),
+    (V2, "plain", (64, 128, 256), torch.bfloat16),
+    (V1, "padded", (256,), torch.bfloat16),
+    (V1, "loaded", (64, 256), torch.bfloat16),
+    (V1, "sparse", (64, 128), torch.bfloat16),
+    (("v2_prepare", *FORWARD), "packed", (256,), torch.bfloat16),
+    (FORWARD, "key bias", (128, 256), torch.bfloat16),
+    (FORWARD, "half bias", (128, 256), torch.bfloat16),
+    (ALL_OF_V2, "everything", (64, 128, 256, 512), torch.bfloat16),
+    (ALL_OF_V2, "everything", (512,), torch.float32),
+]
 
-cases = [
-    (version, head_dim, torch.bfloat16, name, scoring)
-    for version in (V1, V2)
-    for head_dim in (64, 128, 256)
-    for name, scoring in (("plain", PLAIN), ("padded", PADDED), ("loaded", SPARSE if head_dim == 128 else LOADED))
-    if name != "padded" or head_dim == 256
-] + [(V2, 256, torch.float32, "loaded", LOADED), (V1, 64, torch.bfloat16, "sparse", SPARSE)]
+
+def needs(arch, kernels, options, head_dim, dtype):
+    x, scoring = torch.zeros(1, 256, 2, head_dim, dtype=dtype), OPTIONS[options]
+    forward, backward = (v1_forward, v1_backward) if kernels[0] in V1 else (v2_forward, v2_backward)
+    fully = (arch, options, forward) == (90, "plain", v2_forward)  # registers and spills are checked for these alone
+    with compiling_for(arch, set(kernels) - {"v2_ordered_dq"}, fully) as found:
+        result = forward.forward(x, x, x, scoring)
+        backward.backward(x, None, x, x, x, result, scoring)
+    with compiling_for(arch, set(kernels) & {"v2_ordered_dq"}) as ordered:
+        backward.backward(x, None, x, x, x, result, scoring._replace(deterministic=True))
+    assert len(found + ordered) == len(kernels)
+    return [kernel | {"head_dim": head_dim, "dtype": str(dtype), "options": options} for kernel in found + ordered]
+
 
 triton.knobs.compilation.disable_line_info = True
 report = []
-for (forward, backward), head_dim, dtype, name, scoring in cases:
-    # Optimising takes ptxas long, and changes only the registers and spills, which are checked for these alone.
-    triton.knobs.nvidia.disable_ptxas_opt = (sys.argv[1], name) != ("90", "plain")
-    x = torch.zeros(2, 256, 2, head_dim, dtype=dtype)
-    with compiling_for(int(sys.argv[1])) as kernels:
-        result = forward.forward(x, x, x, scoring)
-        backward.backward(x, None, x, x, x, result, scoring)
-        if backward is v2_backward and name == "loaded":  # the options that need the most shared memory
-            with mock.patch.multiple(backward, v2_prepare=mock.MagicMock(), v2_backward=mock.MagicMock()):  # just done
-                backward.backward(x, None, x, x, x, result, scoring._replace(deterministic=True))
-    for kernel in kernels:
-        case = {"kernel": kernel.name, "head_dim": head_dim, "dtype": str(dtype), "options": name}
-        matmul = next((op for op in ("wgmma", "mma.sync") if op in kernel.asm["ptx"]), None)
-        report.append(case | resources(kernel) | {"matmul": matmul})
+for kernels, options, head_dims, dtype in CASES:
+    for head_dim in head_dims:
+        report += needs(int(sys.argv[1]), kernels, options, head_dim, dtype)
 print(json.dumps(report))

@@ -9,6 +9,7 @@ from unittest import mock
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import llvm
 from triton.runtime.jit import JITFunction
 
 
@@ -26,24 +27,48 @@ class AbsentGpu:
         return 0
 
 
+class Lowered(Exception):
+    """Carries a kernel out of the compiler before LLVM and ptxas, which take most of the time."""
+
+
+def stop_before_llvm(module, context):
+    raise Lowered({"shared": module.get_int_attr("ttg.shared"), "matmul": matmul_in(str(module))})
+
+
 @contextlib.contextmanager
-def compiling_for(arch):
-    """Inside, a launch only compiles, and adds the result to the list that this yields."""
-    compiled, run = [], JITFunction.run
+def compiling_for(arch, names, fully=False):
+    """Inside, no kernel runs. Those in `names` are compiled once, and their needs added to the list that this yields.
+
+    These are the bytes of shared memory and the matrix instruction. `fully` adds registers and spills.
+    """
+    needs, waiting, run = [], set(names), JITFunction.run
 
     def compile_only(self, *args, grid, warmup, **options):
-        compiled.append(run(self, *args, grid=grid, warmup=True, **options))
+        if self.__name__ not in waiting:
+            return
+        waiting.remove(self.__name__)
+        try:
+            with contextlib.nullcontext() if fully else mock.patch.object(llvm, "to_module", stop_before_llvm):
+                found = resources(run(self, *args, grid=grid, warmup=True, **options))
+        except Lowered as lowered:
+            (found,) = lowered.args
+        needs.append({"kernel": self.__name__} | found)
 
     triton.runtime.driver.set_active(AbsentGpu(arch))
     with mock.patch.object(JITFunction, "run", compile_only):
-        yield compiled
+        yield needs
+
+
+def matmul_in(code):
+    return next((instruction for instruction in ("wgmma", "mma.sync") if instruction in code), None)
 
 
 def resources(kernel):
-    """Registers for each thread, bytes of stack (spills) and bytes of shared memory."""
+    """Registers are for each thread, and the bytes of stack are spills."""
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder, "kernel.cubin")
         cubin.write_bytes(kernel.asm["cubin"])
         report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
-    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", report).groups()
-    return {"registers": int(registers), "stack": int(stack), "shared": kernel.metadata.shared}
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", report).groups())
+    shared, matmul = kernel.metadata.shared, matmul_in(kernel.asm["ptx"])
+    return {"shared": shared, "matmul": matmul, "registers": registers, "stack": stack}

@@ -39,9 +39,9 @@ def sizes_of(q: Tensor, k: Tensor, scoring: Scoring) -> tuple[Tensor | None, Siz
 def block_count(x: Tensor, block: int, scoring: Scoring) -> int:
     """The programs that give each block of each head of `x` an owner."""
     batch, seqlen, heads, _ = x.shape
-    return heads * (
-        batch * -(-seqlen // block) if scoring.sequences is None else scoring.sequences.slots(seqlen, block)
-    )
+    if scoring.sequences is not None:
+        return heads * scoring.sequences.slots(seqlen, block)
+    return batch * heads * ((seqlen + block - 1) // block)
 
 
 @triton.jit

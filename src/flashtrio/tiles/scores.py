@@ -137,6 +137,5 @@ def scores(
 @triton.jit
 def _fma(tile: tl.tensor, factor: tl.tensor, addend: tl.tensor) -> tl.tensor:
     """The backward must round each score as the forward did, so the compiler is left no choice of what to fuse."""
-    return tl.fma(
-        tile, tl.full(tile.shape, factor, tl.float32), tl.broadcast_to(tl.cast(addend, tl.float32), tile.shape)
-    )
+    addend = tl.broadcast_to(tl.cast(addend, tl.float32), tile.shape)
+    return tl.fma(tile, tl.full(tile.shape, factor, tl.float32), addend)

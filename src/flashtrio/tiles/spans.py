@@ -83,7 +83,7 @@ def _banded(
 ) -> Span:
     """The tokens from `begin` to `end` are seen, and those from `clear` to `cut`, if any, are in plain sight."""
     end = tl.maximum(end, begin)
-    clear = tl.minimum(clear, end)
+    clear = tl.minimum(tl.maximum(clear, begin), end)
     cut = packed(lists, scene.q, own, tl.minimum(tl.maximum(cut, clear), end))
     begin, clear = packed(lists, scene.q, own, begin), packed(lists, scene.q, own, clear)
     end = packed(lists, scene.q, own, end)

@@ -26,7 +26,7 @@ from .bias_gradient import empty_parts, v2_bias_gradient
 from .forward import saves_stats
 from .ordered_dq import v2_ordered_dq
 from .row_terms import terms_of_block, v2_prepare, weights
-from .table import backward_tiles, bias_gradient_tiles, extra_bytes, ordered_dq_tiles
+from .table import backward_tiles, bias_gradient_tiles, extra_bytes, needs_halves, ordered_dq_tiles
 
 
 @triton.jit(do_not_specialize=[name for name in Sizes._fields if name != "group"])  # a group of 1 needs no loop
@@ -131,7 +131,9 @@ def backward(
     tiles: Tiles | None = None,
 ) -> Gradients:
     (batch, _, heads, head_dim), (_, seqlen_k, _, v_dim) = q.shape, v.shape
-    case = max(head_dim, v_dim), q.dtype, is_hopper(), extra_bytes(scoring), scoring.block_size
+    if needs_halves(head_dim, v_dim, q.dtype, hopper := is_hopper()):
+        return _by_halves(dout, dlse, q, k, v, result, scoring)
+    case = max(head_dim, v_dim), q.dtype, hopper, extra_bytes(scoring), scoring.block_size
     tiles = tiles or backward_tiles(*case)
     (rules, bias), (bounds, sizes) = rules_of(scoring, q.dtype), sizes_of(q, k, scoring)
     (key_lists, query_lists), packed = lists_of(scoring), bounds is not None
@@ -187,3 +189,17 @@ def backward(
         )  # fmt: skip
         dbias = dbias[0] if len(dbias) == 1 else dbias
     return Gradients(dq, dk, dv, dbias.sum_to_size(trained.shape).to(trained.dtype), delta)
+
+
+def _by_halves(
+    dout: Tensor, dlse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, result: Result, scoring: Scoring
+) -> Gradients:
+    """dP and delta are sums over V's channels, so each half of those gives its own dV and a share of the rest."""
+    first, second = (
+        backward(dout[..., half], share, q, k, v[..., half], result._replace(out=result.out[..., half]), scoring)
+        for half, share in ((slice(256), dlse), (slice(256, None), None))
+    )
+    for total, part in zip(first, second, strict=True):
+        if total is not None and part is not None and total is not first.dv:
+            total += part
+    return first._replace(dv=torch.cat([first.dv, second.dv], 3))

@@ -23,7 +23,7 @@ HOPPER_ORDERED_DQ = {
     64: Tiles(block_q=64, block_k=64, warps=4, stages=3),
     128: Tiles(block_q=64, block_k=64, warps=4, stages=2),
     256: Tiles(block_q=128, block_k=32, warps=8, stages=2),
-    512: Tiles(block_q=32, block_k=32, warps=8, stages=2),
+    512: Tiles(block_q=64, block_k=16, warps=8, stages=2),
 }
 HOPPER_BIAS_GRADIENT = {
     64: Tiles(block_q=64, block_k=64, warps=4, stages=2),
@@ -83,6 +83,11 @@ def extra_bytes(scoring: Scoring) -> int:
         return 0
     pairs = (x for x in (scoring.mask, scoring.bias) if x is not None and x.shape[2] > 1 and x.stride(2))
     return max(1, sum(x.element_size() for x in pairs))
+
+
+def needs_halves(head_dim: int, v_dim: int, dtype: torch.dtype, hopper: bool) -> bool:
+    """Whether the backward's smallest tiles of Q, K, V and dO are too much for 99 KB."""
+    return dtype == torch.float32 and not hopper and min(head_dim, v_dim) > 256
 
 
 def forward_tiles(head_dim: int, dtype: torch.dtype, hopper: bool, extra: int, block_size: int | None = None) -> Tiles:
