@@ -75,7 +75,9 @@ def measure(experiments: list[store.Experiment], results: Path = store.RESULTS, 
 
     if warm_ups := list(dict.fromkeys(warm_up for experiment in pending for warm_up in experiment.warm_ups)):
         _say("compiling kernels")
-        in_processes(warm_ups)
+        start = time.monotonic()
+        in_processes(warm_ups, [module for experiment in pending for module in experiment.imports])
+        _say(f"compiling: done in {time.monotonic() - start:.0f} s")
     for experiment in pending:
         start = time.monotonic()
         try:

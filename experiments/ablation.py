@@ -1,6 +1,5 @@
 """The third paper's Table 2: the float16 forward, with the kernel's own switches turned off in turn."""
 
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
 
@@ -50,14 +49,9 @@ def measure(batch: int, seqlen: int, heads: int, head_dim: int) -> list[Row]:
     return [VARIANTS[row["impl"]]._asdict() | row for row in rows]
 
 
-def compile_in_parallel() -> None:
-    from flashtrio.jit.cache import cached_cubin
-    from flashtrio.v3.source import Variant, forward_program
-
-    head_dim, seqlen = SHAPE["head_dim"], SHAPE["seqlen"]
-    variants = [Variant(DTYPE, head_dim, False, tiles_with(each, head_dim, seqlen)) for each in VARIANTS.values()]
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(cached_cubin, map(forward_program, variants)))
+def _run_once(switches: Switches) -> None:
+    attend(switches, *random_inputs(dtype=DTYPE, **SHAPE)[:3])
 
 
-EXPERIMENT = Experiment("ablation", [SHAPE], measure, V3_FORWARD_SOURCES, "hopper", [compile_in_parallel])
+WARM_UPS = [partial(_run_once, switches) for switches in VARIANTS.values()]
+EXPERIMENT = Experiment("ablation", [SHAPE], measure, V3_FORWARD_SOURCES, "hopper", WARM_UPS)

@@ -1,9 +1,10 @@
 """Compiling on many cores, before any measuring. A kernel takes seconds, and then stays in a cache on disk."""
 
 import contextlib
+import importlib
 import multiprocessing
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -42,18 +43,21 @@ class Variant:
         race.prepare(CONTENDERS[self.impl], race.BOTH, tensors, **options)()
 
 
-def in_processes(warm_ups: Sequence[WarmUp]) -> None:
+def in_processes(warm_ups: Sequence[WarmUp], imports: Iterable[str] = ()) -> None:
     torch.cuda.empty_cache()
     room = torch.cuda.mem_get_info()[0] // 2**30 // GIB_FOR_A_WORKER
     workers = max(min(14, len(warm_ups), (os.cpu_count() or 1) - 1, room), 1)
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(_run, warm_ups))
+        jobs = pool.map(_run, warm_ups)
+        for module in imports:
+            importlib.import_module(module)
+        list(jobs)
 
 
 def _run(warm_up: WarmUp) -> None:
     from torch._inductor import config
 
     config.compile_threads = 1
-    with contextlib.suppress(RuntimeError, UnavailableError):  # measuring meets the same error, and records it
+    with contextlib.suppress(RuntimeError, ArithmeticError, UnavailableError):  # measuring will meet the same error
         warm_up()
     torch.cuda.empty_cache()

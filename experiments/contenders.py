@@ -19,6 +19,7 @@ from flashtrio.v3.fp8.layout import Blocks
 from flashtrio.v3.fp8.table import forward_tiles
 
 Attend = Callable[..., Any]
+FLEX_IMPORTS = ("torch._inductor.compile_fx", "torch._inductor.lowering")
 
 
 class UnavailableError(Exception):

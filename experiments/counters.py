@@ -5,12 +5,14 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import torch
 
-METRICS = ("dram__bytes_read.sum", "dram__bytes_write.sum")
+from .store import Row
+
+HBM_METRICS = {"read": "dram__bytes_read.sum", "written": "dram__bytes_write.sum"}
 DIVIDER = "spin_kernel"  # what torch.cuda._sleep launches, here to mark where one call's kernels end
 
 
@@ -29,9 +31,24 @@ def profile(calls: Iterable[Callable[[], object]]) -> None:
             torch.cuda.synchronize()
 
 
-def hbm_bytes(module: str) -> list[float]:
-    """Bytes read and written by each call that `python -m module` passes to `profile`."""
-    return bytes_between_dividers(_report(module, METRICS))
+def rows(module: str, calls: int, metrics: Mapping[str, str]) -> list[Row]:
+    """A row for each of the module's calls, with a column for each metric. "counters" says why, if they are empty."""
+    try:
+        found = read(module, list(metrics.values()))
+    except NoCountersError as reason:
+        return [dict.fromkeys(metrics) | {"counters": f"unavailable: {reason}"} for _ in range(calls)]
+    return [{column: sums[metric] for column, metric in metrics.items()} | {"counters": "ok"} for sums in found]
+
+
+def hbm_rows(module: str, calls: int) -> list[Row]:
+    """The same for the gigabytes read and written."""
+    return [
+        {
+            "measured_gb": None if row["read"] is None else (row["read"] + row["written"]) / 1e9,
+            "counters": row["counters"],
+        }
+        for row in rows(module, calls, HBM_METRICS)
+    ]
 
 
 def read(module: str, metrics: Sequence[str]) -> list[dict[str, float]]:
@@ -43,6 +60,7 @@ def _report(module: str, metrics: Sequence[str]) -> str:
     ncu = shutil.which("ncu") or shutil.which("ncu", path="/usr/local/cuda/bin")
     if ncu is None:
         raise NoCountersError("Nsight Compute (ncu) is not installed")
+    torch.cuda.empty_cache()  # the other process needs the room
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "counters.csv")
         options = ["--csv", "--print-units=base", "--clock-control=none", "--profile-from-start=off"]
@@ -53,10 +71,6 @@ def _report(module: str, metrics: Sequence[str]) -> str:
         lines = (report + done.stdout + done.stderr).splitlines()
         raise NoCountersError("ncu failed: " + next((line for line in lines if "ERR" in line), "".join(lines[-1:])))
     return report
-
-
-def bytes_between_dividers(report: str) -> list[float]:
-    return [sum(sums.values()) for sums in sums_between_dividers(report, METRICS)]
 
 
 def sums_between_dividers(report: str, metrics: Sequence[str]) -> list[dict[str, float]]:

@@ -3,6 +3,7 @@
 The sweep varies one thing at a time from head dim 128, 8k tokens, outliers of size 10 and blocks of 128 tokens.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -65,6 +66,11 @@ def measure(head_dim: int, seqlen: int, outliers: float, block: int) -> list[Row
     return rows
 
 
+def _run_once(head_dim: int) -> None:
+    q = torch.randn(1, CENTRE["seqlen"], head_dim, dtype=torch.float16, device=DEVICE)
+    from_kernels(q, q, q, SCALE_ROWS)
+
+
 CENTRE = {"head_dim": 128, "seqlen": 8192, "outliers": 10, "block": SCALE_ROWS}
 SWEEP = {
     "head_dim": (64, 256),
@@ -73,4 +79,5 @@ SWEEP = {
     "block": (8, 32, 512, 2048),  # the kernel has none under SCALE_ROWS
 }
 CASES = [CENTRE, *(CENTRE | {name: value} for name, values in SWEEP.items() for value in values)]
-EXPERIMENT = Experiment("fp8_error", CASES, measure, (*FP8_SOURCES, "v2"), needs="hopper")
+WARM_UPS = [partial(_run_once, head_dim) for head_dim in (CENTRE["head_dim"], *SWEEP["head_dim"])]
+EXPERIMENT = Experiment("fp8_error", CASES, measure, (*FP8_SOURCES, "v2"), "hopper", WARM_UPS)

@@ -4,8 +4,7 @@ from functools import partial
 
 import torch
 
-from .ahead import Variant
-from .contenders import CONTENDERS, flex
+from .contenders import CONTENDERS, FLEX_IMPORTS
 from .race import BACKWARD, FORWARD, prepare, race, random_inputs
 from .store import V3_SOURCES, Experiment, Row, WarmUp
 
@@ -36,16 +35,16 @@ def measure(head_dim: int, causal: bool, seqlen: int) -> list[Row]:
     return [{"batch": TOKENS // seqlen, "heads": HIDDEN // head_dim} | row for row in rows]
 
 
-def _compile_flex(case: Row) -> None:
-    tensors = inputs(case["head_dim"], case["seqlen"])
-    for direction in [FORWARD, BACKWARD] if "flex" in backward_contenders(case["head_dim"]) else [FORWARD]:
-        prepare(flex, direction, tensors, causal=case["causal"])()
+def _run_once(name: str, head_dim: int, causal: bool, seqlen: int) -> None:
+    tensors = inputs(head_dim, seqlen)
+    for direction in [FORWARD, BACKWARD] if name in backward_contenders(head_dim) else [FORWARD]:
+        prepare(CONTENDERS[name], direction, tensors, causal=causal)()
 
 
 WARM_UPS: list[WarmUp] = [
-    *(partial(_compile_flex, case) for case in CASES),
-    *(Variant(impl, **case) for case in CASES if case["seqlen"] == 512 for impl in ("v2", "v3")),
-    *(Variant("v1", **case) for case in CASES if case["seqlen"] == 512 and case["head_dim"] < 256),
-    *(Variant("v3", **case) for case in CASES if case["seqlen"] == 2048),
+    *(partial(_run_once, "flex", **case) for case in CASES),
+    *(partial(_run_once, name, **case) for case in CASES if case["seqlen"] == 512 for name in ("v2", "v3", "cudnn")),
+    *(partial(_run_once, "v1", **case) for case in CASES if case["seqlen"] == 512 and case["head_dim"] < 256),
+    *(partial(_run_once, "v3", **case) for case in CASES if case["seqlen"] == 2048),
 ]
-EXPERIMENT = Experiment("grid", CASES, measure, (*V3_SOURCES, "v1", "v2"), warm_ups=WARM_UPS)
+EXPERIMENT = Experiment("grid", CASES, measure, (*V3_SOURCES, "v1", "v2"), warm_ups=WARM_UPS, imports=FLEX_IMPORTS)

@@ -1,11 +1,11 @@
 """v3 beside cuDNN and the official FA3 where the papers' grid does not look, forward and backward."""
 
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
 
 from .contenders import CONTENDERS
-from .race import BACKWARD, BOTH, FORWARD, prepare, race, random_inputs
+from .race import BACKWARD, FORWARD, prepare, race, random_inputs
 from .store import V3_SOURCES, Experiment, Row
 
 FA3_HEAD_DIMS = (64, 128, 256)
@@ -36,7 +36,7 @@ CHANGES: dict[str, Row] = {
     "deterministic, d 128, causal": {"causal": True, "deterministic": True},
     "deterministic, d 256": {"heads": 8, "kv_heads": 8, "head_dim": 256, "deterministic": True},
 }
-CASES = [{"case": name} | CENTRE | changes for name, changes in CHANGES.items()]
+CASES: list[Row] = [{"case": name} | CENTRE | changes for name, changes in CHANGES.items()]
 
 
 def left_out(head_dim: int, deterministic: bool) -> dict[str, str]:
@@ -61,16 +61,13 @@ def measure(case: str, dtype: str, causal: bool, deterministic: bool, **shape: i
     return rows
 
 
-def compile_in_parallel() -> None:
-    """Run one head of each case, in threads. NVRTC lets go of the GIL."""
-    with ThreadPoolExecutor(len(CASES)) as pool:
-        list(pool.map(_run_one_head, CASES))
+def _run_once(name: str, case: str, dtype: str, causal: bool, deterministic: bool, **shape: int) -> None:
+    if name not in left_out(shape["head_dim"], deterministic):
+        tensors = random_inputs(dtype=getattr(torch, dtype), **shape)
+        options = {"deterministic": True} if deterministic else {}
+        for direction in (FORWARD, BACKWARD):
+            prepare(CONTENDERS[name], direction, tensors, causal=causal, **options)()
 
 
-def _run_one_head(case: Row) -> None:
-    tensors = random_inputs(1, case["seqlen"], 1, case["head_dim"], getattr(torch, case["dtype"]))
-    with torch.autograd.set_multithreading_enabled(False):  # or every backward would queue for autograd's one thread
-        prepare(CONTENDERS["v3"], BOTH, tensors, causal=case["causal"], deterministic=case["deterministic"])()
-
-
-EXPERIMENT = Experiment("off_grid", CASES, measure, V3_SOURCES, "hopper", [compile_in_parallel])
+WARM_UPS = [partial(_run_once, name, **case) for case in CASES for name in ("v3", "cudnn")]
+EXPERIMENT = Experiment("off_grid", CASES, measure, V3_SOURCES, "hopper", WARM_UPS)

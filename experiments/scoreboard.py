@@ -16,6 +16,8 @@ from .race import BACKWARD, FORWARD
 from .sparse import density
 from .sparse.findings import findings as sparse_findings
 from .sparse.findings import gains_at_an_eighth
+from .variants import speed
+from .variants.findings import rates as feature_rates
 
 NAMES = {
     "standard": "standard",
@@ -25,6 +27,7 @@ NAMES = {
     "fa2": "FA2 (PyTorch flash)",
     "flex": "FlexAttention",
     "cudnn": "cuDNN",
+    "efficient": "memory-efficient SDPA",
     "fa3": "official FA3",
     "linformer": "Linformer",
     "linear": "linear attention",
@@ -35,6 +38,12 @@ NAMES = {
     "fa3 fp8": "official FA3's FP8",
 }
 MASKS = {False: "no mask", True: "causal"}
+FEATURES = {name: name for name in speed.RIVALS_FOR} | {
+    "packed": "packed sequences",
+    "window": "window of 1,024",
+    "alibi": "ALiBi",
+    "192 with 128": "head dims 192, 128",
+}
 
 
 def every_finding(gpu: str | None = None) -> dict[str, Finding]:
@@ -128,6 +137,16 @@ def sparse_standings(gpu: str | None = None) -> pd.DataFrame:
     gains = gains_at_an_eighth(measured.table).map(lambda gain: _shown(Finding(gain, measured.card), "x")).reset_index()
     gains = gains.assign(seqlen=gains.seqlen.map(short))
     return gains.rename(columns={"seqlen": "length", "head_dim": "head dim", "block_size": "block"})
+
+
+def feature_standings(gpu: str | None = None) -> pd.DataFrame:
+    """Forward + backward with each feature, causal, beside ours without it and the fastest rival that has it."""
+    rows = []
+    for feature, rate in feature_rates(store.load(speed.EXPERIMENT, gpu).table).xs(True, level="causal").iterrows():
+        ours, rivals = rate[speed.OURS], rate[list(speed.RIVALS_FOR[feature])].dropna().astype(float)
+        gain = f"{ours / rivals.max():.2f}x {NAMES[rivals.idxmax()]}" if len(rivals) else "not run"
+        rows.append((FEATURES[feature], rate.kernel, f"{ours:.0f}", f"{ours / rate[speed.DENSE]:.0%}", gain))
+    return pd.DataFrame(rows, columns=["feature", "kernel", "TFLOP/s", "of our plain rate", "over the fastest rival"])
 
 
 def short(length: int) -> str:

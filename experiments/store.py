@@ -48,6 +48,7 @@ class Experiment:
     sources: tuple[str, ...]  # the files and folders of flashtrio that it runs; a folder's subfolders do not count
     needs: Literal["cpu", "ampere", "hopper"] = "ampere"  # "ampere" is any GPU from Ampere on
     warm_ups: Sequence[WarmUp] = ()  # run in other processes first, to compile what `measure` needs
+    imports: Sequence[str] = ()  # slow ones that `measure` will need, made while the warm-ups run
     on_request: bool = False  # too slow for `make reproduce`
 
 

@@ -1,7 +1,6 @@
 """FLOPs, HBM bytes and time at the shape of the first paper's Figure 2: its table, and its sweep of block sizes."""
 
 import functools
-from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from . import counters
 from .contenders import CONTENDERS, Attend
 from .race import BOTH, FORWARD, flops, padding_mask, prepare, race, random_inputs
 from .store import ON_EVERY_PATH, Experiment, Row
+from .timer import Call
 
 BATCH, SEQLEN, HEADS, HEAD_DIM, DROPOUT = 64, 1024, 16, 64, 0.1
 BLOCK_SIZES = (32, 64, 128, 256, 512)
@@ -70,21 +70,19 @@ def _setups() -> list[Setup]:
     return TABLE + [setup for setup in SWEEP if _hopper() or setup.block_k != BLOCK_SIZES[-1]]
 
 
-def _profiled_calls() -> Iterator[Any]:
-    tensors = random_inputs(BATCH, SEQLEN, HEADS, HEAD_DIM, torch.float16)
-    for setup in _setups():
-        attend, options = _call_of(setup)
-        yield prepare(attend, setup.direction, tensors, **options)
+def _prepared(setup: Setup) -> Call:
+    attend, options = _call_of(setup)
+    return prepare(attend, setup.direction, random_inputs(BATCH, SEQLEN, HEADS, HEAD_DIM, torch.float16), **options)
+
+
+def _run_once(setup: Setup) -> None:
+    if setup in _setups():
+        _prepared(setup)()
 
 
 @functools.cache
 def _read_counters() -> dict[Setup, Row]:
-    torch.cuda.empty_cache()
-    try:
-        read = zip(_setups(), counters.hbm_bytes(__name__), strict=True)
-        return {setup: {"measured_gb": count / 1e9, "counters": "ok"} for setup, count in read}
-    except counters.NoCountersError as reason:
-        return {setup: {"measured_gb": None, "counters": f"unavailable: {reason}"} for setup in _setups()}
+    return dict(zip(_setups(), counters.hbm_rows(__name__, len(_setups())), strict=True))
 
 
 def measure(direction: str, mask: bool, dropout: bool) -> list[Row]:
@@ -105,7 +103,8 @@ CASES = [
     {"direction": direction, "mask": mask, "dropout": dropout}
     for direction, mask, dropout in dict.fromkeys(setup[1:4] for setup in TABLE + SWEEP)
 ]
-EXPERIMENT = Experiment("traffic", CASES, measure, (*ON_EVERY_PATH, "v1"))
+WARM_UPS = [partial(_run_once, setup) for setup in TABLE + SWEEP if setup.impl == "v1"]
+EXPERIMENT = Experiment("traffic", CASES, measure, (*ON_EVERY_PATH, "v1"), warm_ups=WARM_UPS)
 
 if __name__ == "__main__":
-    counters.profile(_profiled_calls())
+    counters.profile(map(_prepared, _setups()))

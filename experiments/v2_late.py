@@ -29,5 +29,10 @@ def measure(head_dim: int, seqlen: int) -> list[Row]:
     return [row | {"block_k": tiles.block_k} for row in race(contenders, FORWARD, tensors)]
 
 
+def _run_once(late: bool, head_dim: int, seqlen: int) -> None:
+    study(*grid.inputs(head_dim, seqlen)[:3], late=late)
+
+
 CASES = [{"head_dim": head_dim, "seqlen": 4096} for head_dim in (64, 128)]
-EXPERIMENT = Experiment("v2_late", CASES, measure, SOURCES)
+WARM_UPS = [partial(_run_once, late, **case) for case in CASES for late in (True, False)]
+EXPERIMENT = Experiment("v2_late", CASES, measure, SOURCES, warm_ups=WARM_UPS)

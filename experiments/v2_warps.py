@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import torch
@@ -78,14 +77,7 @@ def _profiled_calls() -> Iterator[Call]:
 def _read_counters() -> dict[tuple[int, str], Row]:
     """One run of the profiler serves every head dim."""
     keys = [(head_dim, name) for head_dim in HEAD_DIMS for name in _settings_here(head_dim)]
-    try:
-        read = counters.read(__name__, list(METRICS.values()))
-    except counters.NoCountersError as reason:
-        return {key: dict.fromkeys(METRICS) | {"counters": f"unavailable: {reason}"} for key in keys}
-    return {
-        key: {column: sums[metric] for column, metric in METRICS.items()} | {"counters": "ok"}
-        for key, sums in zip(keys, read, strict=True)
-    }
+    return dict(zip(keys, counters.rows(__name__, len(keys), METRICS), strict=True))
 
 
 def measure(head_dim: int, seqlen: int) -> list[Row]:
@@ -101,26 +93,13 @@ def measure(head_dim: int, seqlen: int) -> list[Row]:
     return [*rows, {"pass": FORWARD, "impl": PEAK} | peak(tensors[0].device)]
 
 
-def compile_in_parallel() -> None:
-    if platform.nvrtc_fault():
-        return
-    from flashtrio.jit.cache import cached_cubin
-    from flashtrio.v2.study.source import architecture, peak_program, warps_program
-
-    arch = architecture(torch.device("cuda"))
-    programs = [
-        warps_program(tiles, grid.HIDDEN // head_dim, head_dim, arch)
-        for head_dim in HEAD_DIMS
-        for tiles in _settings_here(head_dim).values()
-    ]
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(cached_cubin, [*programs, peak_program(arch)]))
+def _run_once(head_dim: int, name: str) -> None:
+    attend(_settings_here(head_dim)[name], *grid.inputs(head_dim, SEQLEN)[:3])
 
 
 CASES = [{"head_dim": head_dim, "seqlen": SEQLEN} for head_dim in HEAD_DIMS]
-EXPERIMENT = Experiment(
-    "v2_warps", CASES, measure, ("jit", "v2/study", "v2/study/cuda"), "ampere", [compile_in_parallel]
-)
+WARM_UPS = [partial(_run_once, head_dim, name) for head_dim in HEAD_DIMS for name in settings(head_dim, True)]
+EXPERIMENT = Experiment("v2_warps", CASES, measure, ("jit", "v2/study", "v2/study/cuda"), "ampere", WARM_UPS)
 
 if __name__ == "__main__":
     counters.profile(_profiled_calls())

@@ -26,6 +26,7 @@ COLOURS = {
     "fa2": "#cc79a7",
     "flex": "#c9bd2e",
     "cudnn": "#56b4e9",
+    "efficient": "#8c6d31",
     "fa3": "#d55e00",
     "linformer": "#7b3f00",
     "linear": "#2b2b2b",

@@ -11,10 +11,9 @@ from matplotlib.patches import Patch
 LABELS = NAMES | {
     "eager": "Hugging Face eager",
     "megatron": "Megatron-style",
-    "efficient": "memory-efficient SDPA",
     "none": "the rest of the step",
 }
-SHADES = COLOURS | {"eager": COLOURS["standard"], "megatron": "#555555", "efficient": "#8c6d31", "none": "#dddddd"}
+SHADES = COLOURS | {"eager": COLOURS["standard"], "megatron": "#555555", "none": "#dddddd"}
 
 
 def ran(table: pd.DataFrame) -> pd.DataFrame:

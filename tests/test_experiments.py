@@ -240,11 +240,20 @@ def test_compile_times_cover_every_kernel_of_both_passes(monkeypatch):
     assert "--no-cache" not in compiler.OPTIONS
 
 
-def test_counters_are_summed_for_each_call():
+def test_counters_are_summed_for_each_call(monkeypatch):
     launches = [("a", "1,000"), ("b", "20"), ("at::spin_kernel(long)", "7"), ("a", "3"), ("at::spin_kernel(long)", "7")]
-    lines = [f'"{kernel}","{metric}","{value}"' for kernel, value in launches for metric in counters.METRICS]
+    lines = [
+        f'"{kernel}","{metric}","{value}"' for kernel, value in launches for metric in counters.HBM_METRICS.values()
+    ]
     report = "\n".join(["==PROF== Connected", '"Kernel Name","Metric Name","Metric Value"', *lines])
-    assert counters.bytes_between_dividers(report) == [2040, 6]
+    monkeypatch.setattr(counters, "_report", lambda *_: report)
+    assert counters.hbm_rows("module", 2) == [{"measured_gb": count / 1e9, "counters": "ok"} for count in (2040, 6)]
+
+
+def test_missing_counters_are_recorded_for_each_call(monkeypatch):
+    monkeypatch.setattr(counters.shutil, "which", lambda *_, **__: None)
+    row = {"measured_gb": None, "counters": "unavailable: Nsight Compute (ncu) is not installed"}
+    assert counters.hbm_rows("module", 2) == [row, row]
 
 
 def test_the_emulations_rotation_is_orthogonal_and_spreads_an_outlier():

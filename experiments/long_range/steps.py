@@ -80,4 +80,5 @@ def measure(task: str, impl: str) -> list[Row]:
 
 
 CASES = [{"task": task, "impl": impl} for task in TASKS for impl in IMPLS]
-EXPERIMENT = Experiment("lra_steps", CASES, measure, SOURCES, on_request=True)
+WARM_UPS = [partial(check, impl, TASKS["ListOps"].seqlen, DROPOUT) for impl in IMPLS if impl.startswith("v")]
+EXPERIMENT = Experiment("lra_steps", CASES, measure, SOURCES, warm_ups=WARM_UPS, on_request=True)

@@ -68,4 +68,7 @@ def measure(impl: str) -> list[Row]:
     return [{"outcome": "ok"} | row | shared for row in rows]
 
 
-EXPERIMENT = Experiment("lra_listops", [{"impl": impl} for impl in IMPLS], measure, SOURCES, on_request=True)
+WARM_UPS = [functools.partial(check, impl, TASK.seqlen, 0.0) for impl in IMPLS if impl != "standard"]
+EXPERIMENT = Experiment(
+    "lra_listops", [{"impl": impl} for impl in IMPLS], measure, SOURCES, warm_ups=WARM_UPS, on_request=True
+)

@@ -6,9 +6,9 @@ import torch
 
 from ..ahead import Variant
 from ..store import Experiment, Row
-from .attentions import NONE
+from .attentions import NONE, OURS
 from .steps import SOURCES, race
-from .workloads import Gpt, Size
+from .workloads import IMPORTS, Gpt, Size
 
 SIZES = {"small": Size(12, 768, 12), "medium": Size(24, 1024, 16)}
 TOKENS = {"small": 32768, "medium": 16384}  # the largest power of two with which eager attention at 1k fits 80 GB
@@ -17,7 +17,7 @@ DROPOUT, CONTEXT = 0.1, 1024
 
 def measure(model: str, seqlen: int, dropout: bool) -> list[Row]:
     """`dropout` is attention's. The other layers always have theirs."""
-    names = ["v1", "v2", NONE if dropout else "v3", "megatron", "eager"]
+    names = [*OURS, *[NONE] * dropout, "megatron", "eager"]
     build = partial(Gpt, SIZES[model], TOKENS[model] // seqlen, seqlen, torch.float32, DROPOUT * dropout, DROPOUT)
     return race(build, names, "eager")
 
@@ -30,6 +30,6 @@ CASES = [
 ]
 WARM_UPS = [
     *(Variant(impl, 64, causal=True, dropout_p=p) for impl in ("v1", "v2") for p in (DROPOUT, 0.0)),
-    *(Variant("v3", 64, seqlen, causal=True) for seqlen in (CONTEXT, 2 * CONTEXT)),
+    *(Variant("v3", 64, seqlen, causal=True, dropout_p=p) for seqlen in (CONTEXT, 2 * CONTEXT) for p in (DROPOUT, 0.0)),
 ]
-EXPERIMENT = Experiment("gpt2", CASES, measure, SOURCES, warm_ups=WARM_UPS, on_request=True)
+EXPERIMENT = Experiment("gpt2", CASES, measure, SOURCES, warm_ups=WARM_UPS, imports=IMPORTS, on_request=True)

@@ -10,6 +10,7 @@ from torch import Tensor
 from flashtrio.compat.transformers import register
 
 from .. import store
+from ..ahead import Variant
 from ..claims import Finding
 from ..contenders import UnavailableError, ours
 from .text import bigram_entropy, training_text
@@ -143,5 +144,8 @@ def findings(gpu: str | None = None) -> dict[str, Finding]:
     return {"v1-perplexity": Finding(furthest(last.filter(list(VERSIONS)) - last.standard), measured.card)}
 
 
+WARM_UPS = [Variant(impl, HEAD_DIM, RECIPE.context, causal=True) for impl, _ in RUNS if impl in VERSIONS]
 # One case holds every run, so that resuming cannot put runs on different texts into one table.
-EXPERIMENT = store.Experiment("perplexity", [{}], measure, (*store.V3_SOURCES, *SOURCES), on_request=True)
+EXPERIMENT = store.Experiment(
+    "perplexity", [{}], measure, (*store.V3_SOURCES, *SOURCES), warm_ups=WARM_UPS, on_request=True
+)

@@ -11,6 +11,8 @@ from torch.nn.functional import cross_entropy
 
 from .. import race
 
+IMPORTS = ("transformers.models.gpt2.modeling_gpt2", "transformers.models.bert.modeling_bert")
+
 
 class Size(NamedTuple):
     layers: int

@@ -13,7 +13,7 @@ from flashtrio.v1.table import backward_tiles, forward_tiles
 
 from .. import counters, race
 from ..ahead import Variant
-from ..contenders import CONTENDERS, Attend, ours
+from ..contenders import CONTENDERS, FLEX_IMPORTS, Attend, ours
 from ..store import V3_SOURCES, Experiment, Row, WarmUp
 
 DENSITIES = (1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 1.0)
@@ -53,11 +53,7 @@ def _profiled_calls() -> Iterator[Any]:
 
 
 def _traffic() -> dict[float | None, Row]:
-    torch.cuda.empty_cache()
-    try:
-        read = [{"measured_gb": count / 1e9, "counters": "ok"} for count in counters.hbm_bytes(__name__)]
-    except counters.NoCountersError as reason:
-        read = [{"measured_gb": None, "counters": f"unavailable: {reason}"}] * (1 + len(DENSITIES))
+    read = counters.hbm_rows(__name__, 1 + len(DENSITIES))
     hopper, rows = platform.is_hopper(torch.device("cuda")), {}
     for density, row in zip((None, *DENSITIES), read, strict=True):
         block_size = PAPERS["block_size"] if density else None
@@ -100,7 +96,9 @@ WARM_UPS += [
     for size in (None, case["block_size"])
     if impl in SPARSE or not size
 ]
-EXPERIMENT = Experiment("sparse_density", CASES, measure, (*V3_SOURCES, "v1", "v2"), warm_ups=WARM_UPS)
+EXPERIMENT = Experiment(
+    "sparse_density", CASES, measure, (*V3_SOURCES, "v1", "v2"), warm_ups=WARM_UPS, imports=FLEX_IMPORTS
+)
 
 if __name__ == "__main__":
     counters.profile(_profiled_calls())

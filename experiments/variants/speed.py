@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend
 import flashtrio
 
 from .. import race
-from ..contenders import CONTENDERS, RIVALS, Attend, UnavailableError, sdpa
+from ..contenders import CONTENDERS, FLEX_IMPORTS, RIVALS, Attend, UnavailableError, sdpa
 from ..store import V3_SOURCES, Experiment, Row
 from ..timer import Call
 from .flex import flex
@@ -109,8 +109,14 @@ CASES: list[Row] = [
     if causal or feature != "window"
 ]
 WARM_UPS = [
-    *(partial(_run_once, "flex", workload, **case) for case in CASES if "flex" in RIVALS_FOR[case["feature"]]),
-    *(partial(_run_once, OURS, workload, **case) for case in CASES),
+    *(
+        partial(_run_once, name, workload, **case)
+        for name in ("flex", OURS, "cudnn")
+        for case in CASES
+        if name in (OURS, *RIVALS_FOR[case["feature"]])
+    ),
     *(partial(_run_once, DENSE, baseline, **case) for case in CASES if case["feature"] in ("packed", "window")),
 ]
-EXPERIMENT = Experiment("variants", CASES, measure, (*V3_SOURCES, "api/varlen.py", "v2"), "hopper", WARM_UPS)
+EXPERIMENT = Experiment(
+    "variants", CASES, measure, (*V3_SOURCES, "api/varlen.py", "v2"), "hopper", WARM_UPS, FLEX_IMPORTS
+)
