@@ -28,7 +28,7 @@ OPTIONS = {
     "packed": CHANGED._replace(sequences=Sequences(BOUNDS, BOUNDS, 256, 256)),
     # The most that each of v2's tables must leave room for.
     "key bias": TRAINED._replace(bias=PAIRS[:, :, :1]),
-    "half bias": TRAINED._replace(bias=PAIRS.half()),
+    "half bias": TRAINED._replace(bias=PAIRS.half(), mask=PAIRS[:, :, :1].bool()),
     "everything": TRAINED._replace(bias=PAIRS, blocks=BlockMask.local(256)._lists),
 }
 V1, FORWARD = ("v1_forward", "v1_backward"), ("v2_forward",)
@@ -42,7 +42,8 @@ CASES = [  # kernels, options, head dims, dtype
     (V1, "sparse", (64, 128), torch.bfloat16),
     (("v2_prepare", *FORWARD), "packed", (256,), torch.bfloat16),
     (FORWARD, "key bias", (128, 256), torch.bfloat16),
-    (FORWARD, "half bias", (128, 256), torch.bfloat16),
+    (ALL_OF_V2, "half bias", (128,), torch.bfloat16),
+    (FORWARD, "half bias", (256,), torch.bfloat16),
     (ALL_OF_V2, "everything", (64, 128, 256, 512), torch.bfloat16),
     (ALL_OF_V2, "everything", (512,), torch.float32),
 ]

@@ -38,7 +38,8 @@ def lists_of(scoring: Scoring) -> tuple[Lists | None, Lists | None]:
 
 
 def _strided(lists: Tensor, size: int) -> Lists:
-    return Lists(lists, *broadcast_strides(lists)[:2], lists.shape[4], tl.constexpr(size))
+    batch, head, *_ = broadcast_strides(lists)
+    return Lists(lists, batch, head, lists.shape[4], tl.constexpr(size))
 
 
 @triton.jit

@@ -27,23 +27,26 @@ HOPPER_ORDERED_DQ = {
 }
 HOPPER_BIAS_GRADIENT = {
     64: Tiles(block_q=64, block_k=64, warps=4, stages=2),
-    128: Tiles(block_q=64, block_k=64, warps=4, stages=1),
+    128: Tiles(block_q=64, block_k=128, warps=4, stages=1),
     256: Tiles(block_q=64, block_k=64, warps=4, stages=1),
     512: Tiles(block_q=64, block_k=32, warps=4, stages=1),
 }
 # Where a mask or a bias streams beside K and V, these take the place of the above: {most extra_bytes: table}.
 HOPPER_LOADED_FORWARD = {
     1: {256: Tiles(block_q=128, block_k=32, warps=8, stages=3)},
-    3: {
+    2: {
         128: Tiles(block_q=128, block_k=64, warps=8, stages=3),
         256: Tiles(block_q=128, block_k=32, warps=8, stages=3),
     },
     5: {
-        128: Tiles(block_q=64, block_k=64, warps=4, stages=2),
-        256: Tiles(block_q=128, block_k=32, warps=8, stages=2),
+        64: Tiles(block_q=64, block_k=32, warps=4, stages=3),
+        128: Tiles(block_q=64, block_k=32, warps=4, stages=3),
+        256: Tiles(block_q=128, block_k=32, warps=8, stages=3),
     },
 }
-HOPPER_LOADED_BACKWARD: dict[int, Table] = {5: {}}
+HOPPER_LOADED_BACKWARD = {2: {}, 5: {64: Tiles(block_q=32, block_k=64, warps=4, stages=3)}}
+HOPPER_LOADED_ORDERED_DQ = {2: {}, 5: dict.fromkeys((64, 128), Tiles(block_q=64, block_k=32, warps=4, stages=3))}
+HOPPER_LOADED_BIAS_GRADIENT = {2: {}, 5: dict.fromkeys((64, 128), Tiles(block_q=64, block_k=32, warps=4, stages=1))}
 # These fit the 99 KB of shared memory that every card since Ampere has.
 GENERAL_FORWARD = {
     64: Tiles(block_q=128, block_k=64, warps=4, stages=3),
@@ -78,11 +81,15 @@ FLOAT32 = Tiles(block_q=16, block_k=16, warps=8, stages=1)
 
 
 def extra_bytes(scoring: Scoring) -> int:
-    """For each score, of a mask and a bias over pairs. Those that all queries share count as 1 in all."""
-    if scoring.mask is None and scoring.bias is None:
-        return 0
-    pairs = (x for x in (scoring.mask, scoring.bias) if x is not None and x.shape[2] > 1 and x.stride(2))
-    return max(1, sum(x.element_size() for x in pairs))
+    """For each score, of a mask and a bias over pairs. Those that all queries share count as 1 in all.
+
+    A bias with unaligned rows counts as float32: Triton reads it number by number, and wide tiles would spill.
+    """
+    mask, bias = scoring.mask, scoring.bias
+    if bias is None or bias.shape[2] == 1 or bias.stride(2) == 0:
+        return int(mask is not None or bias is not None)
+    size = 4 if bias.stride(2) % 8 or bias.stride(3) != 1 else bias.element_size()
+    return size + (mask is not None and mask.shape[2] > 1)
 
 
 def needs_halves(head_dim: int, v_dim: int, dtype: torch.dtype, hopper: bool) -> bool:
@@ -101,11 +108,13 @@ def backward_tiles(head_dim: int, dtype: torch.dtype, hopper: bool, extra: int, 
 
 
 def ordered_dq_tiles(head_dim: int, dtype: torch.dtype, hopper: bool, extra: int, block_size: int | None) -> Tiles:
-    return _look_up(HOPPER_ORDERED_DQ if hopper else GENERAL_ORDERED_DQ, head_dim, dtype, block_size)
+    table = _with_room(HOPPER_ORDERED_DQ, HOPPER_LOADED_ORDERED_DQ, extra) if hopper else GENERAL_ORDERED_DQ
+    return _look_up(table, head_dim, dtype, block_size)
 
 
 def bias_gradient_tiles(head_dim: int, dtype: torch.dtype, hopper: bool, extra: int, block_size: int | None) -> Tiles:
-    return _look_up(HOPPER_BIAS_GRADIENT if hopper else GENERAL_BIAS_GRADIENT, head_dim, dtype, block_size)
+    table = _with_room(HOPPER_BIAS_GRADIENT, HOPPER_LOADED_BIAS_GRADIENT, extra) if hopper else GENERAL_BIAS_GRADIENT
+    return _look_up(table, head_dim, dtype, block_size)
 
 
 def _with_room(table: Table, loaded: dict[int, Table], extra: int) -> Table:
