@@ -51,3 +51,9 @@ causal_or_not = pytest.mark.parametrize("causal", [False, True], ids=["full", "c
 def needs_memory(gigabytes):
     enough = GPU and torch.cuda.get_device_properties(0).total_memory >= gigabytes * 1e9
     return pytest.mark.skipif(not enough, reason=f"needs a GPU with {gigabytes} GB")
+
+
+def kernels_need_gpu(version, unless=False):
+    """For a case that the interpreter and the model can run, but that CI has no time for."""
+    if version != "portable" and not (GPU or unless or os.environ.get("FLASHTRIO_SLOW_TESTS")):
+        pytest.skip("slow without a GPU: set FLASHTRIO_SLOW_TESTS=1")

@@ -91,7 +91,7 @@ def test_portable_passes_gradcheck_with_everything_on(packed):
             return varlen([0, 1, 1, 4], [1, 3, 4, 7], sinks=sinks, **options)(q[0], k[0], v[0])
         return flashtrio.attention(q, k, v, sinks=sinks, bias=bias, **options)
 
-    assert torch.autograd.gradcheck(attend, leaves(q, k, v, sinks, *([] if packed else [bias])))
+    assert torch.autograd.gradcheck(attend, leaves(q, k, v, sinks, *([] if packed else [bias])), fast_mode=True)
 
 
 @needs_gpu

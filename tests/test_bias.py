@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 import torch
-from backends import DEVICE, GPU, biased_versions, both_halves, needs_gpu
+from backends import DEVICE, biased_versions, both_halves, kernels_need_gpu, needs_gpu
 from checks import check, everything, filled, inputs, leaves, ramp
 from features import random
 
@@ -18,6 +18,7 @@ SHAPES = [*itertools.product((1, 2), (1, 2), (1, 37), (1, 70)), (), (70,), (37, 
 @biased_versions
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_every_broadcast_shape(version, shape):
+    kernels_need_gpu(version, unless=shape in ((2, 2, 37, 70), (37, 70), (2, 1, 70)))
     got, _ = check(version, *inputs(37, 70, kv_heads=1), bias=random(*shape), through_lse=True)
     assert got["dbias"].shape == shape
 
@@ -29,12 +30,14 @@ def test_portable_over_many_tiles(shape):
 
 @biased_versions
 def test_one_for_all_keys_moves_weight_from_a_sink(version):
+    kernels_need_gpu(version)
     got, _ = check(version, *inputs(37, 70), bias=random(2, 37, 1), sinks=random(2) + 4, through_lse=True)
     assert got["dbias"].abs().max() > 1
 
 
 @biased_versions
 def test_any_strides(version):
+    kernels_need_gpu(version)
     q, k, v = inputs(37, 70)
     check(version, q, k, v, bias=random(70, 74).T[::2])
     check(version, q, k, v, bias=random(70).expand(2, 2, 37, 70))
@@ -45,6 +48,7 @@ def test_any_strides(version):
     ("dtype", "bias_dtype"), [(torch.float16, torch.bfloat16), (torch.float32, torch.float16)], ids=["fp16", "fp32"]
 )
 def test_a_dtype_of_its_own(version, dtype, bias_dtype):
+    kernels_need_gpu(version)
     got, _ = check(version, *inputs(37, 70, dtype=dtype), bias=random(2, 37, 70, dtype=bias_dtype))
     assert got["dbias"].dtype == bias_dtype
 
@@ -78,8 +82,7 @@ def test_minus_infinity_hides_a_key(version):
 @biased_versions
 @pytest.mark.parametrize("seqlen", [129, 1025])
 def test_a_ragged_last_tile_under_a_steep_bias(version, seqlen):
-    if seqlen > 129 and version == 2 and not GPU:
-        pytest.skip("too slow in the interpreter")
+    kernels_need_gpu(version, unless=seqlen == 129)
     places = torch.arange(seqlen, device=DEVICE)
     bias = (places[:, None] - places).bfloat16()
     got, _ = check(version, *inputs(seqlen, seqlen, dtype=torch.bfloat16, batch=1, heads=1), bias=bias, causal=True)
@@ -88,6 +91,7 @@ def test_a_ragged_last_tile_under_a_steep_bias(version, seqlen):
 
 @biased_versions
 def test_with_masks_and_dropout(version):
+    kernels_need_gpu(version)
     blocks = flashtrio.BlockMask(torch.rand(2, 1, 3, 5, device=DEVICE) > 0.3, 32)
     mask, bias = torch.rand(2, 1, 1, 140, device=DEVICE) > 0.2, random(2, 70, 140)
     check(version, *inputs(70, 140), causal=True, mask=mask, block_mask=blocks, bias=bias, dropout_p=0.25)

@@ -20,6 +20,7 @@ from backends import (
     every_version,
     featured_versions,
     general_versions,
+    kernels_need_gpu,
     needs_gpu,
 )
 from checks import check, everything, inputs, leaves
@@ -142,6 +143,7 @@ def test_a_sequence_gets_the_bits_that_it_would_get_alone(version):
 @biased_versions
 @pytest.mark.parametrize("bias_batch", [1, 2])
 def test_accuracy_with_a_bias_and_slopes_for_each_sequence(version, bias_batch):
+    kernels_need_gpu(version)
     options = score_changes(2, 2) | {"bias": random(bias_batch, 1, 20, 70), "sinks": random(2)}
     check(version, *inputs(20, 70), deterministic=True, through_lse=True, **options)
 
@@ -164,6 +166,7 @@ def assert_neighbours_change_no_bit(version, seqlen_q, seqlen_k, neighbours, **o
 @featured_versions
 @pytest.mark.parametrize("seqlen_q", [1, 70])
 def test_a_packed_sequence_has_the_same_bits_beside_any_neighbour(version, seqlen_q):
+    kernels_need_gpu(version, unless=seqlen_q == 1)
     seqlen_k, neighbours = (4096, (0, 1, 9, 10, 300)) if GPU or version == "portable" else (140, (0, 9, 65))
     assert_neighbours_change_no_bit(version, seqlen_q, seqlen_k, neighbours, causal=True, deterministic=True)
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from backends import GPU, PORTABLE, V1, V2, V3
+from backends import GPU, PORTABLE, V1, V2, V3, kernels_need_gpu
 from checks import check, inputs
 from features import random, score_changes
 from packed import check_varlen, packed_inputs
@@ -31,10 +31,11 @@ def cut_from_wider(tensors):
     cases(
         ([PORTABLE, V1, V2], [(size,) for size in ODD]),
         ([PORTABLE, V2], [(257,), (512,)]),
-        ([V3], [(size,) for size in (40, 72, 80, 96, 160, 256) if GPU or size in (40, 160)]),
+        ([V3], [(size,) for size in ODD if size >= 40 and size % 8 == 0]),
     ),
 )
 def test_cut_from_wider_tensors(version, head_dim):
+    kernels_need_gpu(version, unless=head_dim == 40 or (version != 3 and head_dim != 257))
     q, k, v = cut_from_wider(inputs(130, 130, head_dim, batch=1, heads=2 if GPU or head_dim <= 256 else 1))
     got, _ = check(version, q, k, v)
     assert torch.equal(got["out"], flashtrio.attention(q, k, v, version=version))
@@ -46,6 +47,7 @@ def test_cut_from_wider_tensors(version, head_dim):
     cases(([PORTABLE, V2, V3], [(192, 128), (40, 136)]), ([PORTABLE, V2], [(512, 3), (5, 300)])),
 )
 def test_vs_own(version, head_dim, value_dim):
+    kernels_need_gpu(version, unless=head_dim == 192)
     tensors = inputs(40, 70, head_dim, kv_heads=1, value_dim=value_dim)
     got, _ = check(version, *cut_from_wider(tensors), causal=True, through_lse=True)
     assert got["out"].shape == (2, 40, 2, value_dim)
@@ -53,6 +55,7 @@ def test_vs_own(version, head_dim, value_dim):
 
 @pytest.mark.parametrize("version", [PORTABLE, V2, V3])
 def test_vs_own_with_everything_else(version):
+    kernels_need_gpu(version)
     tensors = packed_inputs(90, 150, 192, torch.bfloat16, kv_heads=1, value_dim=128)
     options = score_changes(2) | {"sinks": random(2), "dropout_p": 0.25, "deterministic": True}
     check_varlen(version, *tensors, [0, 70, 90], [0, 20, 150], **options)

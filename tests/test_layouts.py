@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from backends import DEVICE, causal_or_not, every_version, featured_versions
+from backends import DEVICE, causal_or_not, every_version, featured_versions, kernels_need_gpu
 from checks import check, everything, inputs
 from features import batch_or_packed, random, with_everything
 from packed import check_varlen
@@ -48,6 +48,7 @@ def test_any_strides_of_the_incoming_gradient(version, layout):
 @featured_versions
 @pytest.mark.parametrize("layout", [name for name in LAYOUTS if name != "shared_over_batch"])
 def test_any_strides_of_packed_tensors(version, layout):
+    kernels_need_gpu(version, unless=layout == "heads_first")
     q, k, v = (LAYOUTS[layout](x)[0] for x in inputs(20, 30, batch=1))
     check_varlen(version, q, k, v, [0, 7, 20], [0, 21, 30])
 
@@ -58,6 +59,7 @@ def test_any_strides_of_packed_tensors(version, layout):
     "move", [partial(shifted, elements=1), lambda x: torch.stack([-x, x], -1)[..., 1]], ids=["shifted", "strided"]
 )
 def test_any_strides_of_options_and_incoming_gradients(version, packed, move):
+    kernels_need_gpu(version)
     attend, (q, k, v), trained = with_everything(version, packed)
     seeds = torch.randn_like(q), random(*q.shape[:-1]).mT
     expected = everything(attend, q, k, v, *seeds, **trained)

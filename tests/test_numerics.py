@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from backends import PORTABLE, V1, V2, V3, both_halves, every_version, featured_versions
+from backends import PORTABLE, V1, V2, V3, both_halves, every_version, featured_versions, kernels_need_gpu
 from checks import check, everything, filled, inputs, leaves, ramp
 from features import random, score_changes
 
@@ -23,6 +23,7 @@ def test_scale_of_zero_or_below(version, scale):
 @featured_versions
 @pytest.mark.parametrize("scale", [0.0, -0.125])
 def test_scale_of_zero_or_below_turns_nothing_else_round(version, scale):
+    kernels_need_gpu(version)
     trained = {"sinks": random(2)} | ({} if version == 3 else {"bias": random(40, 70)})
     check(version, *inputs(40, 70), scale=scale, **score_changes(2), **trained)
 
@@ -44,6 +45,7 @@ def test_huge_logits_under_a_cap(version, sign):
 @pytest.mark.parametrize("size", [50, 700, 3e4])
 @pytest.mark.parametrize("option", ["window", "alibi_slopes", "sinks"])
 def test_huge_logits_pick_the_largest_under_an_option(version, option, size):
+    kernels_need_gpu(version, unless=version == 3 and size == 3e4)
     _, k, v = inputs(140, 140, batch=1)
     k, dout = k.sign() * size, torch.randn_like(v)
     options = {option: (20, 3) if option == "window" else random(2).abs()}

@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
-from backends import DEVICE, GPU, V1, V2, V3, every_version, featured_versions, needs_gpu, runs_v3
+from backends import DEVICE, GPU, V1, V2, V3, every_version, featured_versions, kernels_need_gpu, needs_gpu, runs_v3
 from checks import everything, inputs, leaves
 from features import batch_or_packed, captured, random, score_changes, with_everything
 from packed import bounds, packed_inputs, varlen
@@ -49,6 +49,7 @@ def test_opcheck(version):
 @featured_versions
 @batch_or_packed
 def test_opcheck_with_every_option(version, packed):
+    kernels_need_gpu(version)
     attend, tensors, trained = with_everything(version, packed)
     with mock.patch.object(ops, "plain_forward", wraps=ops.plain_forward) as call:
         attend(*tensors, **trained)
@@ -209,6 +210,7 @@ def test_the_output_may_be_changed_in_place(version, packed):
 @batch_or_packed
 @pytest.mark.parametrize("reentrant", [False, True], ids=["checkpoint", "reentrant"])
 def test_checkpointing_with_every_option(version, packed, reentrant):
+    kernels_need_gpu(version)
     attend, tensors, trained = with_everything(version, packed, dropout_p=0.25)
 
     def layer(q, k, v, *rest):
@@ -227,6 +229,7 @@ def test_checkpointing_with_every_option(version, packed, reentrant):
 @both_roads
 @featured_versions
 def test_only_a_bias_or_only_sinks_are_trained(road, version):
+    kernels_need_gpu(version)
     attend, tensors, trained = with_everything(version, packed=False)
     expected = everything(attend, *tensors, tensors[0], **trained)
     for name, x in trained.items():

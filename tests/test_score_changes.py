@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from backends import DEVICE, featured_versions, needs_gpu
+from backends import DEVICE, featured_versions, kernels_need_gpu, needs_gpu
 from checks import check, filled, inputs, ramp
 from features import random, score_changes
 
@@ -25,6 +25,7 @@ def test_softcap_by_hand(version):
 @pytest.mark.parametrize(("softcap", "spread"), [(0.5, 1), (30.0, 3), (1e4, 1)])
 def test_softcap(version, softcap, spread):
     """Under a wide cap, any absolute error of the tanh is multiplied by it."""
+    kernels_need_gpu(version, unless=softcap == 30)
     check(version, *inputs(70, 140, kv_heads=1, spread=spread), softcap=softcap, through_lse=True)
 
 
@@ -49,6 +50,7 @@ def test_alibi_by_hand(version):
     ],
 )
 def test_alibi(version, seqlen_q, seqlen_k, shape, size, dtype):
+    kernels_need_gpu(version, unless=shape == (2, 4))
     slopes = random(*shape, dtype=dtype).abs() * size
     check(version, *inputs(seqlen_q, seqlen_k, heads=4, kv_heads=2), alibi_slopes=slopes, through_lse=True)
 
@@ -56,6 +58,7 @@ def test_alibi(version, seqlen_q, seqlen_k, shape, size, dtype):
 @featured_versions
 @pytest.mark.parametrize(("seqlen_q", "seqlen_k", "dropout_p"), [(70, 150, 0), (140, 70, 0.25)])
 def test_everything_at_once(version, seqlen_q, seqlen_k, dropout_p):
+    kernels_need_gpu(version, unless=dropout_p > 0)
     options = score_changes(2, 2) | {"sinks": random(2), "dropout_p": dropout_p}
     if version != 3:
         options["bias"] = random(seqlen_q, seqlen_k)

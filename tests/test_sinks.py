@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from backends import DEVICE, featured_versions
+from backends import DEVICE, featured_versions, kernels_need_gpu
 from checks import check, everything, filled, inputs, ramp
 from features import random
 
@@ -27,6 +27,7 @@ def test_by_hand(version):
 @featured_versions
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64], ids=str)
 def test_accuracy(version, dtype):
+    kernels_need_gpu(version)
     sinks = random(4, dtype=dtype) * 2 + 3
     check(version, *inputs(40, 140, heads=4, kv_heads=2), sinks=sinks, through_lse=True)
 

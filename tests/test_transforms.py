@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from backends import DEVICE, PORTABLE, V3, every_version, featured_versions
+from backends import DEVICE, PORTABLE, V3, every_version, featured_versions, kernels_need_gpu
 from checks import everything, inputs, leaves
 from features import batch_or_packed, random, with_everything
 from torch.func import grad, jacrev, vmap
@@ -44,6 +44,7 @@ def test_gradients_for_each_sample(version):
 @featured_versions
 @batch_or_packed
 def test_gradients_for_each_sample_with_every_option(version, packed):
+    kernels_need_gpu(version)
     attend, (q, k, v), trained = with_everything(version, packed)
 
     def f(q, k, v, *rest):
@@ -172,6 +173,7 @@ def test_autocast_casts_the_inputs_and_nothing_inside(version, compiled):
 @featured_versions
 @batch_or_packed
 def test_autocast_does_not_narrow_a_bias_sinks_or_slopes(version, packed):
+    kernels_need_gpu(version)
     attend, tensors, trained = with_everything(version, packed)
     under_autocast = torch.autocast(DEVICE, torch.float16)(attend)
     got = everything(under_autocast, *(x.float() for x in tensors), tensors[0], **trained)

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from backends import DEVICE, causal_or_not, featured_versions, needs_gpu
+from backends import DEVICE, causal_or_not, featured_versions, kernels_need_gpu, needs_gpu
 from checks import compare, everything, filled, incoming, inputs, ramp
 from features import random, score_changes
 from packed import bounds, check_varlen, one_by_one, packed_inputs, varlen
@@ -47,6 +47,7 @@ def test_causal_is_aligned_by_each_sequences_own_lengths(version):
 @featured_versions
 @causal_or_not
 def test_accuracy(version, causal):
+    kernels_need_gpu(version, unless=causal)
     tensors = packed_inputs(CU_Q[-1] + 2, CU_K[-1] + 7, kv_heads=1)
     check_varlen(version, *tensors, CU_Q, CU_K, causal=causal, through_lse=True)
 
@@ -54,6 +55,7 @@ def test_accuracy(version, causal):
 @featured_versions
 @pytest.mark.parametrize("dropout_p", [0, 0.25])
 def test_everything_at_once(version, dropout_p):
+    kernels_need_gpu(version, unless=dropout_p > 0)
     tensors = packed_inputs(CU_Q[-1] + 2, CU_K[-1] + 7, kv_heads=1)
     options = score_changes(6, 2) | {"sinks": random(2), "dropout_p": dropout_p}
     check_varlen(version, *tensors, CU_Q, CU_K, through_lse=True, **options)
@@ -62,6 +64,7 @@ def test_everything_at_once(version, dropout_p):
 @featured_versions
 @pytest.mark.parametrize("head_dim", [128, 256])
 def test_sequences_of_length_zero(version, head_dim):
+    kernels_need_gpu(version, unless=version == 2 and head_dim == 128)
     tensors = packed_inputs(9, 33, head_dim, heads=4, kv_heads=1)
     got, _ = check_varlen(version, *tensors, [0, 0, 5, 9, 9], [0, 7, 7, 20, 33])
     for name in ("out", "dq"):
@@ -75,6 +78,7 @@ def test_sequences_of_length_zero(version, head_dim):
 @pytest.mark.parametrize("cu_seqlens", [[0, 10, 32], [0], [32, 32]], ids=str)
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_tokens_in_no_sequence_get_zeros_whatever_they_hold(version, cu_seqlens):
+    kernels_need_gpu(version, unless=len(cu_seqlens) == 3)
     tensors = packed_inputs(40, 40)
     dout = torch.randn_like(tensors[0])
     reference = partial(one_by_one, cu_q=cu_seqlens, cu_k=cu_seqlens)
@@ -92,6 +96,7 @@ def test_tokens_in_no_sequence_get_zeros_whatever_they_hold(version, cu_seqlens)
 @pytest.mark.parametrize(("clean", "poisoned"), [(slice(5), slice(5, 12)), (slice(5, 12), slice(5))], ids=["0", "1"])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_nan_in_one_sequence_never_reaches_another(version, causal, clean, poisoned):
+    kernels_need_gpu(version, unless=causal == (clean.stop == 5))
     tensors = packed_inputs(12, 12)
     tensors.append(torch.randn_like(tensors[0]))
     attend = varlen([0, 5, 12], [0, 5, 12], causal=causal, version=version)
@@ -120,6 +125,7 @@ def test_the_cpu_names_wrong_cu_seqlens(cu_q, cu_k, message):
 @pytest.mark.parametrize("deterministic", [False, True], ids=["default", "deterministic"])
 @pytest.mark.parametrize("fault", WRONG)
 def test_elsewhere_wrong_cu_seqlens_are_clamped(version, deterministic, fault, unchecked):
+    kernels_need_gpu(version, unless=fault == "extremes" or (fault == "falling" and deterministic))
     (q, k, v), (cu_q, cu_k, _) = packed_inputs(40, 50), WRONG[fault]
     attend = varlen(cu_q, cu_k, 40, 50, causal=True, deterministic=deterministic, version=version)
     cu_q, cu_k = (
@@ -133,6 +139,7 @@ def test_elsewhere_wrong_cu_seqlens_are_clamped(version, deterministic, fault, u
 @pytest.mark.parametrize("longest", [(5, 150), (135, 20)], ids=["q", "k"])
 def test_too_small_a_max_seqlen_cuts_nothing_short(version, longest, unchecked):
     """The kernels have no use for it. `portable` has, and answers with NaN for the sequence that does not fit."""
+    kernels_need_gpu(version, unless=longest[0] == 5)
     q, k, v = packed_inputs(140, 170, heads=1)
     cu_q, cu_k = [0, 5, 140], [0, 20, 170]
     expected = everything(varlen(cu_q, cu_k, version=version), q, k, v, q)

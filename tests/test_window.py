@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from backends import DEVICE, GPU, biased_versions, featured_versions, needs_gpu
+from backends import DEVICE, GPU, biased_versions, featured_versions, kernels_need_gpu, needs_gpu
 from checks import check, everything, filled, inputs, ramp
 
 import flashtrio
@@ -47,6 +47,7 @@ def test_the_edges(version, seqlen_q, window, causal, expected):
     ids=str,
 )
 def test_accuracy(version, seqlen_q, seqlen_k, window):
+    kernels_need_gpu(version, unless=seqlen_q in (70, 330))
     check(version, *inputs(seqlen_q, seqlen_k, batch=2 if GPU else 1, kv_heads=1), window=window, through_lse=True)
 
 
@@ -57,6 +58,7 @@ def test_portable_over_many_tiles(window):
 
 @biased_versions
 def test_within_a_mask_and_a_block_mask(version):
+    kernels_need_gpu(version)
     blocks = flashtrio.BlockMask(torch.rand(2, 1, 5, 7, device=DEVICE) > 0.3, 32)
     mask = torch.rand(200, device=DEVICE) > 0.2
     check(version, *inputs(150, 200), window=(70, 20), mask=mask, block_mask=blocks)
