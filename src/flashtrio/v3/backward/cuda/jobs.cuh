@@ -11,6 +11,11 @@ struct Job : Ticket {
   int last_block;  // of queries. Keys that none sees still get one step, which writes their zeros
 
   INLINE Corner keys(int head, int ahead = 0) const { return sequence.keys.corner(head, col + ahead); }
+  // Such keys may hold NaN, so the step reads the zeros past the sequence's end instead.
+  INLINE Corner keys_to_load(int head) const {
+    const bool unseen = (PACKED && !sequence.queries.length) || (WINDOW && sequence.last_to_see(col + BLOCK_K - 1) < 0);
+    return sequence.keys.corner(head, unseen ? sequence.keys.length : col);
+  }
 };
 
 // Usually the first keys are drawn first, and queries are visited last to first: jobs that start together then meet

@@ -14,7 +14,7 @@ template <class Shared> INLINE void produce(const Arguments& args, Shared& share
     if (ticket.col < 0) return;
 
     const Job job = args.job(ticket, args.sequences.at(ticket.batch));
-    const Corner keys = job.keys(u32(job.head) / args.parts);
+    const Corner keys = job.keys_to_load(u32(job.head) / args.parts);
     auto load_k = [&] { load_tile(shared.k[k_at.slot()], args.k, keys, shared.k_ring.acquire(k_at)); };
     if (K_STAGES > 1) load_k();
     else prefetch_to_l2(args.k, keys);
