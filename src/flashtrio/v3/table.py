@@ -49,6 +49,7 @@ class Tiles(NamedTuple):
 
 # Head dim 64 is bound by exponentials, and a third consumer keeps that unit busy.
 WIDE_64 = Tiles(consumers=3, block_k=128, q_stages=2, kv_stages=3, out_stages=1, trust=True)
+CHANGED_64 = WIDE_64._replace(trust=False)
 # Short causal sequences waste less on the diagonal with smaller tiles.
 NARROW_64 = Tiles(consumers=2, block_k=128, q_stages=2, kv_stages=4, out_stages=1, pingpong=False)
 WIDE_96 = Tiles(consumers=3, block_k=96, q_stages=1, kv_stages=2, out_stages=1)
@@ -64,13 +65,14 @@ def forward_tiles(
 ) -> Tiles:
     """`value_dim` is V's true one. A packed sequence's tiles, and so its bits, never follow its neighbours."""
     short_causal = causal and seqlen_k <= 1536 and not features.packed
-    two_consumers = short_causal or features.window or features.reweighs or features.alibi  # these need the registers
-    if head_dim == 64:
-        return NARROW_64 if two_consumers else WIDE_64
-    if head_dim <= 96 and not two_consumers:
+    narrow = short_causal or features.window or features.dropout  # dropout's bits need the registers
+    if head_dim == 64 and not narrow:
+        return CHANGED_64 if features.softcap or features.alibi else WIDE_64
+    if head_dim <= 96 and not (narrow or features.softcap or features.alibi):
         return WIDE_96
     if head_dim <= 128:
-        return SQUARE_128
+        tiles = NARROW_64 if head_dim == 64 else SQUARE_128
+        return tiles._replace(pingpong=True) if features.dropout else tiles
     if head_dim == 192:
         return SQUARE_192 if value_dim and value_dim <= 128 else WIDE_192
     padded = value_dim not in (None, head_dim)  # only TMA can leave channels out

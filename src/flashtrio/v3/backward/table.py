@@ -44,7 +44,8 @@ WIDE_256 = Tiles(block_q=64, block_k=80, k_stages=1, q_stages=2, do_stages=1)
 
 def backward_tiles(head_dim: int, features: Features = PLAIN) -> Tiles:
     if head_dim <= NARROW_LIMIT:
-        return NARROW_64 if head_dim == 64 and not features.softcap else NARROW_128
+        crowded = features.softcap and features.dropout  # together they spill from the larger tile
+        return NARROW_64 if head_dim == 64 and not crowded else NARROW_128
     if head_dim == 192:
         return WIDE_192
     return WIDE_256
