@@ -33,6 +33,7 @@ def features():
     assert set(Request._fields) == {*IN_EVERY_VERSION, *options}
     calls = {name: partial(flashtrio.attention, x, x, x, **{name: value}) for name, value in options.items()}
     calls["attention_varlen"] = partial(flashtrio.attention_varlen, *x, *x, *x, cu_seqlens, cu_seqlens, 16, 16)
+    calls["attention_with_kvcache"] = partial(flashtrio.attention_with_kvcache, x, x, x, 16)
     with mock.patch("flashtrio.api.call.remembered_choice", return_value="portable") as chooser:
         for call in calls.values():
             call()

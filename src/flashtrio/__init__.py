@@ -2,9 +2,12 @@
 
 from .api.attention import attention, explain
 from .api.fp8 import attention_fp8, quantize_fp8
+from .api.kvcache import attention_with_kvcache
 from .api.merge import merge_attention
 from .api.varlen import attention_varlen
+from .ring.attention import ring_attention
+from .ring.shards import ring_shard, ring_unshard
 from .sparse import BlockMask
 
-__all__ = ["BlockMask", "attention", "attention_fp8", "attention_varlen", "explain", "merge_attention", "quantize_fp8"]
+__all__ = ["BlockMask", "attention", "attention_fp8", "attention_varlen", "attention_with_kvcache", "explain", "merge_attention", "quantize_fp8", "ring_attention", "ring_shard", "ring_unshard"]
 __version__ = "0.1.0"

@@ -5,9 +5,10 @@ from typing import Literal, overload
 from torch import Tensor
 
 from ..sparse import BlockMask
+from ..v2.decoding.table import FEW_QUERIES
 from . import fp8_checks
 from .autocast import autocast, autocast_inputs
-from .call import attend
+from .call import attend, may_decode
 from .choice import choose, name_of
 from .fp8 import quantize_and_attend
 from .platform import torch_is_deterministic
@@ -128,6 +129,8 @@ def explain(
     chosen, passed_over = choose(problem, version)
     order = ", deterministic" if deterministic or torch_is_deterministic() else ""
     lines = [f"forward: {name_of(chosen)}", f"backward: {name_of(chosen)}{order}"]
+    if q.shape[1] <= FEW_QUERIES and may_decode(q, k, v, request, problem, name_of(chosen)):
+        return "forward: v2's decoding kernel, as there are few queries and no gradient is needed\nbackward: none"
     lines += [f"not {name_of(other)}: {'; '.join(obstacles)}" for other, obstacles in passed_over.items()]
     return "\n".join(lines)
 

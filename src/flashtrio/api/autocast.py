@@ -1,15 +1,27 @@
 """Under autocast, attention takes its inputs as a matmul does."""
 
+from typing import TypeVar
+
 import torch
 from torch import Tensor
 
 NARROWED = (torch.float16, torch.bfloat16, torch.float32)
+Given = TypeVar("Given", Tensor, Tensor | None)
 
 
 def autocast_inputs(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     if torch._C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps"):  # "any" leaves that one out
         return autocast(q), autocast(k), autocast(v)
     return q, k, v
+
+
+def autocast_like(cache: Tensor, x: Given) -> Given:
+    """A cache is not cast, so under autocast what meets it takes its dtype."""
+    if isinstance(x, Tensor) and isinstance(cache, Tensor) and x.dtype != cache.dtype:
+        kind = x.device.type
+        if x.dtype in NARROWED and cache.dtype in NARROWED and kind != "meta" and torch.is_autocast_enabled(kind):
+            return x.to(cache.dtype)
+    return x
 
 
 def autocast(x: Tensor, shape_only: bool = False) -> Tensor:

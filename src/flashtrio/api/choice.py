@@ -15,7 +15,7 @@ from .request import Version
 HALVES = (torch.float16, torch.bfloat16)
 V1_HEAD_DIM, V2_HEAD_DIM = 256, 512
 V1_FEATURES = ("mask", "block_mask", "dropout")
-V3_LACKS = ("mask", "bias", "block_mask")
+V3_LACKS = ("mask", "bias", "block_mask", "KV cache")
 
 
 def _triton_obstacles(problem: Problem, largest: int) -> Iterator[str]:

@@ -30,6 +30,7 @@ class Options(NamedTuple):
     dropout_p: float = 0.0
     deterministic: bool = False
     kernel: str = "portable"  # names a subpackage
+    may_decode: bool = False  # whether few queries go to the decoding kernel instead
 
     def scoring(self, seqlen_q: int, seqlen_k: int) -> Scoring:
         blocks = sequences = window = None

@@ -72,24 +72,26 @@ def refuse_tangent(name: str, x: Tensor | None) -> None:
 
 
 def check_inputs(
-    q: Tensor, k: Tensor, v: Tensor, dtypes: tuple[torch.dtype, ...] = DTYPES, packed: bool = False
-) -> None:
-    """`packed` tensors have been given a batch of 1, which errors leave out."""
+    q: Tensor, k: Tensor, v: Tensor, dtypes: tuple[torch.dtype, ...] = DTYPES, packed: bool = False,
+    paged: bool = False, names: tuple[str, str] = ("k", "v"),
+) -> None:  # fmt: skip
+    """`packed` tensors have been given a batch of 1, which errors leave out. A `paged` k's first axis is no batch."""
+    k_name, v_name = names
     batch, seqlen_q, heads, head_dim = _checked_shape("q", q, q, dtypes)
-    k_batch, seqlen_k, kv_heads, k_dim = _checked_shape("k", k, q, dtypes)
-    v_batch, seqlen_v, v_heads, _ = _checked_shape("v", v, q, dtypes)
-    if k_batch != batch:
-        raise ValueError(f"k must have q's batch size, {batch}, got {k_batch}")
+    k_batch, seqlen_k, kv_heads, k_dim = _checked_shape(k_name, k, q, dtypes)
+    v_batch, seqlen_v, v_heads, _ = _checked_shape(v_name, v, q, dtypes)
+    if k_batch != batch and not paged:
+        raise ValueError(f"{k_name} must have q's batch size, {batch}, got {k_batch}")
     if k_dim != head_dim:
-        raise ValueError(f"k must have q's head dim, {head_dim}, got {k_dim}")
-    if v_batch != batch or seqlen_v != seqlen_k or v_heads != kv_heads:
+        raise ValueError(f"{k_name} must have q's head dim, {head_dim}, got {k_dim}")
+    if v_batch != k_batch or seqlen_v != seqlen_k or v_heads != kv_heads:
         axes, want, got = "tokens" if packed else "batch, seqlen", k.shape[packed:3], v.shape[packed:3]
-        raise ValueError(f"v must have k's ({axes}, heads), {tuple(want)}, got {tuple(got)}")
+        raise ValueError(f"{v_name} must have {k_name}'s ({axes}, heads), {tuple(want)}, got {tuple(got)}")
     if kv_heads == 0:
-        raise ValueError(f"k must have at least one head, got shape {tuple(k.shape[packed:])}")
+        raise ValueError(f"{k_name} must have at least one head, got shape {tuple(k.shape[packed:])}")
     if heads % kv_heads:
         raise ValueError(
-            f"k's number of heads must divide q's {heads}, got {kv_heads}. "
+            f"{k_name}'s number of heads must divide q's {heads}, got {kv_heads}. "
             f"The layout is ({'tokens' if packed else 'batch, seqlen'}, heads, head_dim)"
         )
     for seqlen in (seqlen_q, seqlen_k):

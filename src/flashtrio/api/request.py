@@ -60,7 +60,7 @@ def describe(q: Tensor, k: Tensor, v: Tensor, request: Request, batch: int) -> P
         _check_slopes(request.alibi_slopes, q, batch)
         features.append("alibi_slopes")
     if request.sinks is not None:
-        _check_floats("sinks", request.sinks, q)
+        check_floats("sinks", request.sinks, q)
         if request.sinks.shape != (q.shape[2],):
             raise ValueError(f"sinks must have shape (heads,) = ({q.shape[2]},), got {tuple(request.sinks.shape)}")
         features.append("sinks")
@@ -99,7 +99,7 @@ def _check_softcap(softcap: float, scale: float) -> None:
         raise ValueError(f"scale / softcap must be between {low} and {high} in size, got {scale} / {softcap}")
 
 
-def _check_floats(name: str, x: Tensor, q: Tensor, dtypes: tuple[torch.dtype, ...] = DTYPES) -> None:
+def check_floats(name: str, x: Tensor, q: Tensor, dtypes: tuple[torch.dtype, ...] = DTYPES) -> None:
     check_tensor(name, x)
     check_dtype(name, x.dtype, dtypes)
     check_device(name, x, q)
@@ -107,7 +107,7 @@ def _check_floats(name: str, x: Tensor, q: Tensor, dtypes: tuple[torch.dtype, ..
 
 
 def _check_slopes(slopes: Tensor, q: Tensor, batch: int) -> None:
-    _check_floats("alibi_slopes", slopes, q)
+    check_floats("alibi_slopes", slopes, q)
     heads = q.shape[2]
     if slopes.ndim not in (1, 2) or slopes.shape[-1] != heads or slopes.shape[:-1] not in ((), (1,), (batch,)):
         raise ValueError(
@@ -127,7 +127,7 @@ def _check_mask(mask: Tensor, q: Tensor, k: Tensor) -> None:
 
 
 def _check_bias(bias: Tensor, q: Tensor, k: Tensor) -> None:
-    _check_floats("bias", bias, q, DTYPES if q.dtype == torch.float64 else DTYPES[:-1])
+    check_floats("bias", bias, q, DTYPES if q.dtype == torch.float64 else DTYPES[:-1])
     _check_broadcast("bias", bias, q, k)
 
 

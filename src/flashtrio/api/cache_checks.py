@@ -1,0 +1,101 @@
+"""What `attention_with_kvcache` asks of its arguments, beyond what `attention` does."""
+
+from numbers import Integral
+
+import torch
+from torch import Tensor
+
+from ..caching import Cache
+from .problem import MAX_SEQLEN, check_device, check_inputs, check_tensor
+from .request import check_floats
+
+
+def check_caches(q: Tensor, k_cache: Tensor, v_cache: Tensor, page_table: Tensor | None) -> None:
+    check_inputs(q, k_cache, v_cache, names=("k_cache", "v_cache"), paged=page_table is not None)
+    if page_table is not None:
+        _check_integers("page_table", page_table, q, "(batch, pages)", 2)
+        if k_cache.shape[0] == 0 and page_table.numel() > 0:
+            raise ValueError("k_cache must have a page for page_table to name, got none")
+
+
+def check_added(q: Tensor, k: Tensor | None, v: Tensor | None, k_cache: Tensor, v_cache: Tensor) -> None:
+    if k is None and v is None:
+        return
+    if k is None or v is None:
+        raise ValueError(f"k and v must be given together, got only {'v' if k is None else 'k'}")
+    check_inputs(q, k, v)
+    for name, new, cache in (("k", k, k_cache), ("v", v, v_cache)):
+        if new.shape[2:] != cache.shape[2:]:
+            want, got = tuple(cache.shape[2:]), tuple(new.shape[2:])
+            raise ValueError(f"{name} must have {name}_cache's (kv_heads, head_dim), {want}, got {got}")
+        if cache.stride(3) != 1 and cache.shape[3] > 1:
+            raise ValueError(f"{name}_cache must have a last stride of 1 to be written, got strides {cache.stride()}")
+        if any(stride == 0 and size > 1 for size, stride in zip(cache.shape, cache.stride(), strict=True)):
+            raise ValueError(f"{name}_cache is expanded, with strides {cache.stride()}, and so cannot be written")
+
+
+def check_places(cache: Cache, q: Tensor, k_cache: Tensor) -> None:
+    """All that can be seen without waiting for the device."""
+    for name, x in (("cache_seqlens", cache.seqlens), ("cache_starts", cache.starts)):
+        if x is not None:
+            _check_integers(name, x, q, "(batch,)", 1)
+    if isinstance(cache.seqlen, bool) or not isinstance(cache.seqlen, (int, Integral, torch.SymInt)):
+        raise TypeError(f"cache_seqlens must be an int or an int32 tensor, got {type(cache.seqlen).__name__}")
+    capacity = cache.capacity(k_cache)
+    if capacity > MAX_SEQLEN:
+        raise ValueError(f"page_table may give a sequence at most {MAX_SEQLEN} tokens, got {capacity}")
+    _check_fit(cache.seqlen, cache.added, capacity)
+
+
+def check_rotary(cos: Tensor | None, sin: Tensor | None, q: Tensor, k: Tensor | None, capacity: int) -> None:
+    if cos is None and sin is None:
+        return
+    if cos is None or sin is None:
+        raise ValueError("rotary_cos and rotary_sin must be given together")
+    if k is None:
+        raise ValueError("rotary_cos and rotary_sin need new k and v, whose places the queries share")
+    check_floats("rotary_cos", cos, q)
+    check_floats("rotary_sin", sin, q)
+    if cos.ndim != 2 or cos.shape[0] < capacity or not 1 <= cos.shape[1] <= q.shape[3] // 2:
+        raise ValueError(
+            f"rotary_cos must have shape (places, pairs), with at least the cache's {capacity} places and "
+            f"1 to {q.shape[3] // 2} pairs, got {tuple(cos.shape)}"
+        )
+    if sin.shape != cos.shape:
+        raise ValueError(f"rotary_sin must have rotary_cos's shape, {tuple(cos.shape)}, got {tuple(sin.shape)}")
+
+
+def refuse_gradients(*tensors: Tensor | None) -> None:
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
+        raise ValueError(
+            "attention_with_kvcache has no gradient, and an input requires one. Call it under torch.no_grad()"
+        )
+
+
+def check_values(cache: Cache, k_cache: Tensor) -> None:
+    """For the CPU, where reading them costs no wait."""
+    lengths = torch.tensor([cache.seqlen]) if cache.seqlens is None else cache.seqlens
+    for length in lengths.tolist():
+        _check_fit(length, cache.added, cache.capacity(k_cache))
+    if cache.starts is not None and (cache.starts < 0).any():
+        raise ValueError(f"cache_starts must be at least 0, got {cache.starts.min()}")
+    if (table := cache.page_table) is not None:
+        wrong = cache.wrong_pages(k_cache, lengths + cache.added)
+        if wrong.any():
+            raise ValueError(f"page_table must name pages from 0 to {len(k_cache) - 1}, got {table[wrong][0]}")
+
+
+def _check_fit(length: int, added: int, capacity: int) -> None:
+    if length < 0:
+        raise ValueError(f"cache_seqlens must be at least 0, got {length}")
+    if length + added > capacity:
+        raise ValueError(f"the cache holds {capacity} tokens, too few for cache_seqlens {length} and {added} new ones")
+
+
+def _check_integers(name: str, x: Tensor, q: Tensor, shape: str, axes: int) -> None:
+    check_tensor(name, x)
+    if x.dtype != torch.int32:
+        raise TypeError(f"{name} must be torch.int32, got {x.dtype}")
+    check_device(name, x, q)
+    if x.ndim != axes or x.shape[0] != q.shape[0]:
+        raise ValueError(f"{name} must have shape {shape} with q's batch of {q.shape[0]}, got {tuple(x.shape)}")

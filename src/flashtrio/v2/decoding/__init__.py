@@ -1,0 +1,1 @@
+"""Attention of few queries over many keys, which may lie in a paged cache."""

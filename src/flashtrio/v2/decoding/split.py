@@ -1,0 +1,187 @@
+"""The forward pass for few queries, where reading K and V is all the cost.
+
+The query heads that share a head of K share a tile, so that it is read once. Where that leaves too few programs for the
+SMs, each sequence's keys are split into parts, and merge.py combines those. The launch depends only on shapes: each
+program finds its keys from the lengths on the device, so a CUDA graph can be replayed as they change.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents
+
+from ...caching import Cache
+from ...scoring import Scoring
+from ...tiles.broadcast import head_of
+from ...tiles.memory import Strided, by_pointer
+from ...tiles.scores import Rules, rules_of
+from ...tiles.softmax import matmul, nonzero, online_softmax
+from ...tiles.table import tile_width
+from ...tiles.tanh import exact_tanh, quick_tanh
+from ...tiles.target import is_hopper, processors
+from ...tiles.visibility import visible_keys
+from .merge import merge
+from .pages import Pages, all_exist, block_of, channels_at, held, pages_of, real_channels
+from .table import Plan, plan_for
+
+SIZES = ("heads", "group", "seqlen_q", "seqlen", "added", "capacity", "cache_rows", "left", "right", "parts")
+
+
+class Span(NamedTuple):
+    """The keys that a program reads, and the cache's sizes."""
+
+    batch: Any
+    head: Any
+    begin: Any
+    end: Any
+    capacity: Any
+    rows: Any
+
+
+@triton.jit
+def fetch(
+    K: Strided, V: Strided, pages: Pages, span: Span, block: tl.tensor, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr,
+    V_DIM: tl.constexpr, V_WIDTH: tl.constexpr, BLOCK_K: tl.constexpr, POLICY: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """The slots around the span may hold NaN, and are never read."""
+    cols = block * BLOCK_K + tl.arange(0, BLOCK_K)[:, None]
+    inside = (cols >= span.begin) & (cols < span.end)
+    page, place = block_of(pages, span.batch, block * BLOCK_K, span.capacity, span.rows, BLOCK_K)
+    k_at, v_at = channels_at(K, page, place, span.head, WIDTH), channels_at(V, page, place, span.head, V_WIDTH)
+    k = tl.load(k_at, inside & real_channels(WIDTH, HEAD_DIM), other=0.0, eviction_policy=POLICY)
+    return k, tl.load(v_at, inside & real_channels(V_WIDTH, V_DIM), other=0.0, eviction_policy=POLICY)
+
+
+@triton.jit(do_not_specialize=SIZES)
+def v2_split(
+    Q: Strided,
+    K: Strided,
+    V: Strided,
+    Out: tl.tensor,  # if SPLIT, each part's O, not normalised
+    Lse: tl.tensor,  # and its m and l
+    Sinks: tl.tensor,
+    rules: Rules,
+    pages: Pages,
+    heads: tl.tensor,
+    group: tl.tensor,
+    seqlen_q: tl.tensor,
+    seqlen: tl.tensor,
+    added: tl.tensor,
+    capacity: tl.tensor,
+    cache_rows: tl.tensor,
+    left: tl.tensor,
+    right: tl.tensor,
+    parts: tl.tensor,
+    SPLIT: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    V_DIM: tl.constexpr,
+    V_WIDTH: tl.constexpr,
+    BLOCK_Q: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    AHEAD: tl.constexpr,
+    POLICY: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    if EARLY:
+        gdc_launch_dependents()
+    # A row of the tile is one query of one head. Neighbouring programs read neighbouring heads of the same keys.
+    blocks, kv_heads = tl.cdiv(seqlen_q * group, BLOCK_Q), heads // group
+    row, slot = (blocks - 1 - tl.program_id(0) % blocks) * BLOCK_Q, tl.program_id(0) // blocks
+    kv_head, part, batch = slot % kv_heads, slot // kv_heads % parts, slot // kv_heads // parts
+    rows = row + tl.arange(0, BLOCK_Q)
+    query, head, exists = rows // group, kv_head * group + rows % group, rows < seqlen_q * group
+    q_inside = exists[:, None] & real_channels(WIDTH, HEAD_DIM)
+    q = tl.load(channels_at(Q, batch, query[:, None], head[:, None], WIDTH), q_inside, other=0.0)
+
+    # The keys that some row sees, and this part's share of their blocks.
+    length, fits = held(pages, batch, seqlen, added, capacity)
+    length = tl.where(fits, length + added, 0)
+    places = (query + (length - seqlen_q))[:, None]
+    begin = tl.maximum(row // group + length - seqlen_q - left, 0)
+    end = length - tl.maximum(seqlen_q - 1 - (row + BLOCK_Q - 1) // group - right, 0)
+    if pages.starts is not None:
+        begin = tl.maximum(begin, tl.minimum(tl.load(pages.starts + batch), length))
+    first, count = begin // BLOCK_K, tl.maximum(tl.cdiv(end, BLOCK_K) - begin // BLOCK_K, 0).to(tl.int64)
+    start, stop = first + (count * part // parts).to(tl.int32), first + (count * (part + 1) // parts).to(tl.int32)
+    begin, end = tl.maximum(begin, start * BLOCK_K), tl.minimum(end, stop * BLOCK_K)
+
+    o = tl.zeros((BLOCK_Q, V_WIDTH), tl.float32)
+    m = tl.full((BLOCK_Q,), float("-inf"), tl.float32)
+    l = tl.zeros((BLOCK_Q,), tl.float32)
+    if Sinks is not None:  # a first key of the first part, whose value is zero
+        m, l = tl.where(part == 0, tl.load(Sinks + head), m), l + (part == 0)
+    if rules.slopes is not None:
+        slopes = tl.load(head_of(rules.slopes, batch, head))[:, None]
+
+    span = Span(batch, kv_head, begin, end, capacity, cache_rows)
+    if AHEAD:
+        k_next, v_next = fetch(K, V, pages, span, start, HEAD_DIM, WIDTH, V_DIM, V_WIDTH, BLOCK_K, POLICY)
+    if pages.table is not None:
+        fits &= all_exist(pages, batch, begin, end, capacity, cache_rows)
+    for block in range(start, stop):
+        if AHEAD:
+            k, v = k_next, v_next
+            k_next, v_next = fetch(K, V, pages, span, block + 1, HEAD_DIM, WIDTH, V_DIM, V_WIDTH, BLOCK_K, POLICY)
+        else:
+            k, v = fetch(K, V, pages, span, block, HEAD_DIM, WIDTH, V_DIM, V_WIDTH, BLOCK_K, POLICY)
+        cols = block * BLOCK_K + tl.arange(0, BLOCK_K)
+        inside = (cols >= begin) & (cols < end)
+        s, ahead = matmul(q, k.T), cols[None, :] - places
+        if rules.softcap is not None:
+            s *= rules.softcap.inner
+            s = (quick_tanh(s) if rules.softcap.QUICK else exact_tanh(s)) * rules.softcap.cap
+        elif rules.NATURAL:
+            s *= rules.scale
+        if rules.slopes is not None:
+            s -= slopes * tl.abs(ahead).to(tl.float32)
+        keys = inside & visible_keys(rules.key_mask, batch, 0, cols, end)
+        s = tl.where(keys[None, :] & (ahead >= -left) & (ahead <= right), s, float("-inf"))
+        p, m, shrink = online_softmax(s, m, rules.unit)
+        l = l * shrink + tl.sum(p, 1)
+        o = matmul(p, v, o * shrink[:, None])
+
+    l = tl.where(fits, l, float("nan"))
+    at = (batch.to(tl.int64) * seqlen_q + query) * heads + head
+    if SPLIT:
+        at = at * parts + part
+        tl.store(Lse + 2 * at, m, exists)
+        tl.store(Lse + 2 * at + 1, l, exists)
+    else:
+        o *= (1 / nonzero(l))[:, None]
+        tl.store(Lse + (batch.to(tl.int64) * heads + head) * seqlen_q + query, m * rules.unit + tl.log(nonzero(l)), exists)
+    addresses = Out + at[:, None] * V_DIM + tl.arange(0, V_WIDTH)[None, :]
+    tl.store(addresses, o.to(Out.dtype.element_ty), exists[:, None] & real_channels(V_WIDTH, V_DIM))
+
+
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, cache: Cache | None = None, plan: Plan | None = None, ahead=False, policy="", early=False
+) -> tuple[Tensor, Tensor]:
+    """The output and the LSE. Of masks it takes only one that all queries and heads share, and no bias or dropout."""
+    (batch, seqlen_q, heads, head_dim), (cache_rows, _, kv_heads, v_dim) = q.shape, v.shape
+    cache = Cache(seqlen=k.shape[1]) if cache is None else cache
+    capacity, group = cache.capacity(k), heads // kv_heads
+    left, right = scoring.window or (capacity, 0 if scoring.causal else seqlen_q)
+    if plan is None:
+        keys = min(capacity if cache.seqlens is not None else cache.seqlen + cache.added, left + seqlen_q)
+        room = 0 if scoring.deterministic else processors(q)  # parts follow the batch size, and change the bits
+        plan = plan_for(max(head_dim, v_dim), q.dtype, is_hopper(), seqlen_q * group, batch * kv_heads, keys, room)
+    (block_q, block_k, warps, stages), parts = plan
+    rules = rules_of(scoring._replace(causal=False, window=None), q.dtype)[0]  # these two need no kernel of their own
+
+    out = results = q.new_empty((batch, seqlen_q, heads, v_dim))
+    lse = stats = q.new_empty((batch, heads, seqlen_q), dtype=torch.float32)
+    if parts > 1:
+        results, stats = (lse.new_empty((lse.numel(), parts, size)) for size in (v_dim, 2))
+    v2_split[(batch * parts * kv_heads * -(-seqlen_q * group // block_q),)](
+        by_pointer(q), by_pointer(k), by_pointer(v), results, stats, scoring.sinks, rules, pages_of(cache, k),
+        heads, group, seqlen_q, cache.seqlen, cache.added, capacity, cache_rows, left, right, parts,
+        parts > 1, head_dim, tile_width(head_dim), v_dim, tile_width(v_dim), block_q, block_k, ahead, policy, early and parts > 1,
+        num_warps=warps, num_stages=stages,
+    )  # fmt: skip
+    if parts > 1:
+        merge(results, stats, out, lse, rules.unit)
+    return out, lse
