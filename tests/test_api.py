@@ -138,9 +138,9 @@ def test_a_cpu_gets_portable():
 
 @needs_hopper
 def test_explain_on_hopper():
-    assert flashtrio.explain(*inputs(4, 4, 96)) == "forward: v3\nbackward: v3"
+    assert flashtrio.explain(*inputs(17, 17, 96)) == "forward: v3\nbackward: v3"
     assert (
-        flashtrio.explain(*inputs(4, 4, 32))
+        flashtrio.explain(*inputs(17, 17, 32))
         == "forward: v2\nbackward: v2\nnot v3: it takes head dims from 40 to 256 that are multiples of 8, not 32"
     )
 
@@ -150,6 +150,7 @@ def test_explain_on_hopper():
 def test_v3_needs_no_triton(monkeypatch, head_dim):
     monkeypatch.setattr(platform, "is_hopper", lambda device: True)
     monkeypatch.setattr(platform, "installed", lambda module: module != "triton")
+    monkeypatch.setattr("flashtrio.api.call.triton_can_build", platform.triton_can_build.__wrapped__)
     assert flashtrio.explain(*inputs(4, 4, head_dim)) == "forward: v3\nbackward: v3"
 
 
@@ -167,7 +168,11 @@ def test_the_public_names():
         "attention",
         "attention_fp8",
         "attention_varlen",
+        "attention_with_kvcache",
         "explain",
         "merge_attention",
         "quantize_fp8",
+        "ring_attention",
+        "ring_shard",
+        "ring_unshard",
     ]

@@ -192,6 +192,7 @@ def decoded(monkeypatch):
 
     if not GPU:
         monkeypatch.setattr(call, "remembered_choice", lambda problem, version: "v2")
+        monkeypatch.setattr(call, "triton_can_build", lambda: True)
     spy = mock.Mock(wraps=split.forward)
     monkeypatch.setattr(split, "forward", spy)
     launcher.cache_clear()

@@ -50,6 +50,7 @@ import torch, flashtrio
 from flashtrio.reference import exact_attention
 x = torch.randn(2, 300, 2, 128, dtype=torch.float16, device="cuda", requires_grad=True)
 outs = flashtrio.attention(x, x, x, version=3), exact_attention(x, x, x)
+assert flashtrio.attention(x.detach()[:, :1], x.detach(), x.detach()).isfinite().all()  # decoding would need gcc
 ours, exact = (torch.autograd.grad(out.sum(), x)[0].double() for out in outs)
 print((outs[0] - outs[1]).abs().max().item(), ((ours - exact).norm() / exact.norm()).item())
 """

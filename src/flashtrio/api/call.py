@@ -10,7 +10,7 @@ from . import ops, transforms
 from .choice import HALVES, choose, name_of, remembered_choice
 from .eager import is_plain
 from .options import Options
-from .platform import torch_is_deterministic
+from .platform import torch_is_deterministic, triton_can_build
 from .problem import MAX_SEQLEN, Problem, lse_dtype
 from .request import Request, Version
 
@@ -50,7 +50,7 @@ def may_decode(q: Tensor, k: Tensor, v: Tensor, request: Request, problem: Probl
     if request.mask is not None and any(size != 1 for size in request.mask.shape[-3:-1]):
         return False
     in_order = request.deterministic or torch_is_deterministic()
-    return not in_order and all(feature in DECODED for feature in problem.features)
+    return not in_order and all(feature in DECODED for feature in problem.features) and triton_can_build()
 
 
 def options_of(

@@ -2,6 +2,8 @@
 
 import functools
 import os
+import shutil
+import sysconfig
 from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any, TypeVar, cast
@@ -48,6 +50,14 @@ def installed(module: str) -> bool:
 def interpreting() -> bool:
     """Whether Triton runs kernels in its interpreter."""
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y") and installed("triton")
+
+
+@_asked_once
+def triton_can_build() -> bool:
+    """Whether Triton compiles for a GPU here. It builds each kernel's launcher from C, against Python's headers."""
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    headers = os.path.exists(os.path.join(sysconfig.get_config_var("INCLUDEPY"), "Python.h"))
+    return bool(compiler) and headers and installed("triton") and not interpreting()
 
 
 @_asked_once
