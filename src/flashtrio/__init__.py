@@ -9,5 +9,17 @@ from .ring.attention import ring_attention
 from .ring.shards import ring_shard, ring_unshard
 from .sparse import BlockMask
 
-__all__ = ["BlockMask", "attention", "attention_fp8", "attention_varlen", "attention_with_kvcache", "explain", "merge_attention", "quantize_fp8", "ring_attention", "ring_shard", "ring_unshard"]
+__all__ = [
+    "BlockMask",
+    "attention",
+    "attention_fp8",
+    "attention_varlen",
+    "attention_with_kvcache",
+    "explain",
+    "merge_attention",
+    "quantize_fp8",
+    "ring_attention",
+    "ring_shard",
+    "ring_unshard",
+]
 __version__ = "0.1.0"

@@ -1,0 +1,111 @@
+"""The public function."""
+
+from __future__ import annotations
+
+from typing import Literal, overload
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..api.autocast import autocast_inputs
+from ..api.call import attend, options_of
+from ..api.choice import remembered_choice
+from ..api.problem import Problem, check_inputs
+from ..api.request import Request, Version, describe
+from .agreement import agreed, check_ordinary
+from .autograd import Call, RingAttention
+from .link import Link
+
+
+@overload
+def ring_attention(
+    q: Tensor, k: Tensor, v: Tensor, *, group: dist.ProcessGroup | None = ..., causal: bool = ...,
+    scale: float | None = ..., softcap: float | None = ..., sinks: Tensor | None = ..., deterministic: bool = ...,
+    return_lse: Literal[False] = ..., version: Version | None = ...,
+) -> Tensor: ...  # fmt: skip
+@overload
+def ring_attention(
+    q: Tensor, k: Tensor, v: Tensor, *, group: dist.ProcessGroup | None = ..., causal: bool = ...,
+    scale: float | None = ..., softcap: float | None = ..., sinks: Tensor | None = ..., deterministic: bool = ...,
+    return_lse: Literal[True], version: Version | None = ...,
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+def ring_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    group: dist.ProcessGroup | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    version: Version | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`attention` of this rank's queries over the keys of all ranks. Differentiable once.
+
+    Every rank of the group must call it, with equal shapes, dtypes and options, and every rank must run its backward.
+
+    Args:
+        q: this rank's shard, (batch, seqlen_q, heads, head_dim), with any strides.
+        k, v: this rank's shards, (batch, seqlen_k, kv_heads, head_dim). v may have a head dim of its own.
+        group: the ranks that share the sequence. None is all of them.
+        causal: a query sees the keys up to its own place in the whole sequence. The shards must then be those that
+            `ring_shard` cuts. Without it, any order of the tokens will do.
+        sinks: (heads,). Their gradient is that of this rank's queries, as it is for any weight that all ranks hold.
+        deterministic: give dQ, too, equal bits from run to run.
+        scale, softcap, return_lse, version: as in `attention`.
+
+    Returns:
+        The output of this rank's queries, and with `return_lse` their log-sum-exp.
+
+    Raises:
+        TypeError, ValueError: on all ranks, if one has bad arguments or they disagree. The group stays usable.
+        RuntimeError: if another rank has died or failed. The group is then closed.
+    """
+    request = Request(
+        causal=causal, scale=scale, window=None, softcap=softcap, alibi_slopes=None, sinks=sinks, dropout_p=0.0,
+        deterministic=deterministic, return_lse=return_lse, version=version,
+    )  # fmt: skip
+    run = torch.compiler.disable(_run) if torch.compiler.is_compiling() else _run
+    out, lse = run(q, k, v, request, group)
+    return (out, lse) if return_lse else out
+
+
+def _run(q: Tensor, k: Tensor, v: Tensor, request: Request, group: dist.ProcessGroup | None) -> tuple[Tensor, Tensor]:
+    link = Link(group)
+    with agreed(link, "ring_attention", q) as agreement:
+        q, k, v = autocast_inputs(q, k, v)
+        problem = _checked(q, k, v, request, link)
+        if link.size == 1:
+            return attend(q, k, v, request, problem)
+        agreement.facts = _facts(q, k, v, request)
+        q, options = options_of(q, request, remembered_choice(problem, request.version))
+    call = Call(request.causal, options._replace(sinks=None), link, agreement.number)  # the merge takes the sinks
+    return RingAttention.apply(q, k, v, options.sinks, call)
+
+
+def _facts(q: Tensor, k: Tensor, v: Tensor, request: Request) -> dict[str, object]:
+    return {
+        **{f"{name}'s shape": tuple(x.shape) for name, x in zip("qkv", (q, k, v), strict=True)},
+        "the dtype": q.dtype,
+        "the kind of device": q.device.type,
+        "scale": q.shape[3] ** -0.5 if request.scale is None else float(request.scale),
+        "softcap": None if request.softcap is None else float(request.softcap),
+        **{name: getattr(request, name) for name in ("causal", "deterministic", "return_lse", "version")},
+        "having sinks": request.sinks is not None,
+        "needing gradients": torch.is_grad_enabled() and torch._C._any_requires_grad(q, k, v, request.sinks),
+    }
+
+
+def _checked(q: Tensor, k: Tensor, v: Tensor, request: Request, link: Link) -> Problem:
+    check_inputs(q, k, v)
+    problem = describe(q, k, v, request, q.shape[0])
+    for name, x in (("q", q), ("k", k), ("v", v), ("sinks", request.sinks)):
+        check_ordinary(name, x)
+    if request.causal and q.shape[1] != k.shape[1]:
+        raise ValueError(f"with causal=True, k must have q's length, {q.shape[1]}, got {k.shape[1]}")
+    link.wire(q.device)
+    return problem

@@ -1,0 +1,95 @@
+"""The forward and the backward round. Queries stay, and keys and values travel from each rank to the next.
+
+Every step posts its transfer, then runs a kernel, and only then waits for the transfer.
+"""
+
+import torch
+from torch import Tensor
+
+from ..api import passes
+from ..api.options import Options
+from ..api.problem import lse_dtype
+from ..scoring import Result
+from .link import Link
+from .merge import Merged, RunningMerge
+from .zigzag import Part, schedule
+
+
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, causal: bool, options: Options, link: Link
+) -> tuple[Merged, bool]:
+    """The result, still in float32 or wider, and whether the kernel's backward needs more of a row than its LSE."""
+    first, *visitors, last = schedule(link.rank, link.size, q.shape[1], causal)
+    merge, kv, has_stats = RunningMerge(q, v.shape[3], sinks), [k, v], False
+    for step, parts in enumerate([(first, last), *zip(visitors)]):
+        arrival = link.pass_on(kv if step < link.size - 1 else [])
+        for part in parts:
+            out, lse, stats = passes.forward(*_call(part, q, kv, options))
+            merge.add(part.rows, out, lse)
+            has_stats |= stats.numel() > 0
+        kv = arrival()
+    return merge.finish(), has_stats
+
+
+def backward(
+    dout: Tensor, dlse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, merged: Merged, has_stats: bool, causal: bool,
+    options: Options, link: Link,
+) -> list[Tensor]:  # fmt: skip
+    """dQ, dK and dV. The sums of a rank's dK and dV follow its keys one step behind, and so end where they belong."""
+    first, *later = schedule(link.rank, link.size, q.shape[1], causal)
+    dq = _zero_sum(q)
+
+    def differentiate(part: Part, kv: list[Tensor]) -> list[Tensor]:
+        incoming = dout[:, part.rows], None if dlse is None else dlse[..., part.rows]
+        share, *dkv = _gradients(*incoming, merged.of_rows(part.rows), has_stats, *_call(part, q, kv, options))
+        dq[:, part.rows].add_(share)
+        return dkv
+
+    arrival = link.pass_on([k, v])
+    own = differentiate(first, [k, v])
+    kv, sums = arrival(), []
+    for step, part in enumerate(later, 1):
+        onward = kv if step < link.size - 1 else []
+        arrival = link.pass_on(onward + sums)
+        dkv = differentiate(part, kv)
+        arrived = arrival()
+        kv = arrived[:2] if onward else [k, v]
+        sums = arrived[-2:] if sums else [_zero_sum(k), _zero_sum(v)]
+        _add(sums, part, dkv)
+    _add(sums, first, own)
+    return [x.to(q.dtype) for x in (dq, *sums)]
+
+
+def _call(part: Part, q: Tensor, kv: list[Tensor], options: Options) -> tuple[Tensor, Tensor, Tensor, Options]:
+    """`portable` computes in float32 anyway, and given that, it does not round a part's results."""
+    dtype = lse_dtype(q.dtype) if options.kernel == "portable" else q.dtype
+    k, v = (x[:, part.keys].to(dtype) for x in kv)
+    return q[:, part.rows].to(dtype), k, v, options._replace(right=0 if part.causal else None)
+
+
+def _gradients(
+    dout: Tensor, dlse: Tensor | None, merged: Merged, has_stats: bool, q: Tensor, k: Tensor, v: Tensor,
+    options: Options,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """One part's shares of dQ, dK and dV.
+
+    A kernel that takes its weights from the LSE and delta from dO . O needs only the merged ones. A kernel with stats
+    has units of its own, and may sum delta over its keys. It gets the part's own result, computed again, and the
+    gradients that the merge sends back to that.
+    """
+    if has_stats:
+        result = passes.forward(q, k, v, options)
+        weight, dlse = merged.gradients_of_part(dout, dlse, result.out, result.lse)
+        dout = (dout * weight).to(q.dtype)
+    else:
+        result = Result(merged.out.contiguous(), merged.lse, merged.lse.new_empty(0))
+    return passes.backward(dout, dlse, q, k, v, result, False, options)[:3]
+
+
+def _zero_sum(x: Tensor) -> Tensor:
+    return torch.zeros(x.shape, dtype=lse_dtype(x.dtype), device=x.device)
+
+
+def _add(sums: list[Tensor], part: Part, shares: list[Tensor]) -> None:
+    for total, share in zip(sums, shares, strict=True):
+        total[:, part.keys].add_(share)
