@@ -1,0 +1,87 @@
+"""What the cache calls of flash-attn 2 and 3 share: how they name a sequence's keys, and that they have no gradient."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._arguments import check_axes, check_between, check_indices, integer
+
+
+class Cache(NamedTuple):
+    """As `attention_with_kvcache` takes it."""
+
+    k: Tensor
+    v: Tensor
+    seqlens: Tensor | int
+    starts: Tensor | None
+    table: Tensor | None
+
+    @property
+    def capacity(self) -> int:
+        return self.k.shape[1] * (1 if self.table is None else self.table.shape[1])
+
+
+def located(
+    k: Tensor, v: Tensor, seqlens: Tensor | int | None, rows: Tensor | None, starts: Tensor | None,
+    table: Tensor | None, table_name: str, q: Tensor, batch: int, appending: bool,
+) -> Cache:  # fmt: skip
+    """From the caller's two caches, cache_seqlens, cache_batch_idx, cache_leftpad and table of pages."""
+    check_axes("k_cache", k, "rows", "tokens", "kv_heads", "head_dim")
+    check_axes("v_cache", v, *k.shape[:3], "head_dim")
+    if table is not None:
+        check_indices(table_name, table, q, batch if rows is None else "rows", "pages")
+    if starts is not None:
+        check_indices("cache_leftpad", starts, q, batch)
+    if seqlens is None and appending:
+        raise ValueError("new k and v need cache_seqlens, which says where they go")
+    if isinstance(seqlens, Tensor):
+        check_indices("cache_seqlens", seqlens, q, batch)
+    elif seqlens is None:
+        seqlens = Cache(k, v, 0, starts, table).capacity
+    else:
+        seqlens = integer("cache_seqlens", seqlens)
+
+    if rows is not None:
+        check_indices("cache_batch_idx", rows, q, batch)
+        count = (k if table is None else table).shape[0]
+        check_between("cache_batch_idx", rows, count - 1, f"the last row, {count - 1}")
+        if table is None:
+            table = rows[:, None]
+        else:  # a row that does not exist gets pages that do not, which are never written
+            nearest = rows.clamp(0, count - 1)
+            table = table[nearest].masked_fill((rows != nearest)[:, None], -1)
+    elif table is None:
+        if k.shape[0] < batch:
+            raise ValueError(f"k_cache must have a row for each of the {batch} sequences, got {k.shape[0]}")
+        if k.shape[0] > batch:
+            k, v = k[:batch], v[:batch]
+    return Cache(k, v, seqlens, starts, table)
+
+
+def refusing_backward(out: Tensor, lse: Tensor, *inputs: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The same values, tied to the inputs that require a gradient by a step whose backward raises.
+
+    flash-attn returns them detached, so inference works with gradients left on, and training silently fails.
+    """
+    trained = [x for x in inputs if x is not None and x.requires_grad] if torch.is_grad_enabled() else []
+    if not trained:
+        return out, lse
+    zero = _zero(torch.stack([x[(slice(1),) * x.ndim].float().sum() for x in trained]), False).sum()
+    return out + zero, lse + zero
+
+
+@torch.library.custom_op("flashtrio::no_gradient", mutates_args=())
+def _zero(x: Tensor, backward: bool) -> Tensor:
+    """An op, so that a compiled backward raises when it runs, and not when it is traced."""
+    if backward:
+        raise NotImplementedError("flash_attn_with_kvcache has no gradient. Train with flash_attn_func")
+    return x.new_zeros(x.shape)
+
+
+def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    return _zero(gradient, True), None
+
+
+_zero.register_fake(lambda x, backward: x.new_empty(x.shape))
+_zero.register_autograd(_differentiate)

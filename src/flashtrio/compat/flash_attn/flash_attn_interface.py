@@ -1,0 +1,238 @@
+"""flash-attn 2's seven functions. What they return depends on a flag, so it is typed as Any, as it is there."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...api.attention import attention
+from ...api.kvcache import attention_with_kvcache
+from ...api.varlen import attention_varlen
+from .._arguments import cap, check_axes, check_between, check_indices, flag, integer, own_dtype, window
+from .._cache import located, refusing_backward
+from .._tokens import check_bounds, gathered, places_of
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flashtrio.attention` on (batch, seqlen, heads, head_dim). A negative side of the window is no limit.
+
+    Returns:
+        The output, or with `return_attn_probs` the output, the LSE (batch, heads, seqlen_q) and an empty S_dmask.
+
+    Raises:
+        NotImplementedError: for `return_attn_probs` with dropout, where flash-attn returns all the weights.
+    """
+    tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    with own_dtype(q, k, v):
+        return _returned(attention(q, k, v, **_options(*tail)))
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func` on (batch, seqlen, 3, heads, head_dim)."""
+    check_axes("qkv", qkv, "batch", "seqlen", 3, "heads", "head_dim")
+    q, k, v = qkv.unbind(2)
+    tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    return flash_attn_func(q, k, v, *tail)
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func` with k and v in (batch, seqlen_k, 2, kv_heads, head_dim)."""
+    check_axes("kv", kv, "batch", "seqlen_k", 2, "kv_heads", "head_dim")
+    k, v = kv.unbind(2)
+    tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    return flash_attn_func(q, k, v, *tail)
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> Any:
+    """`flash_attn_func` within packed sequences, (tokens, heads, head_dim). The LSE is (heads, tokens_q).
+
+    With `block_table`, int32 (batch, pages), k and v are (pages, page_size, kv_heads, head_dim), and cu_seqlens_k gives
+    only their lengths. They are copied, into room for batch * max_seqlen_k tokens.
+    """
+    tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    options = _options(*tail)
+    max_seqlen_q, max_seqlen_k = integer("max_seqlen_q", max_seqlen_q), integer("max_seqlen_k", max_seqlen_k)
+    if block_table is not None:
+        k, v, cu_seqlens_k = _out_of_pages(k, v, cu_seqlens_k, max_seqlen_k, block_table)
+    with own_dtype(q, k, v):
+        return _returned(attention_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, **options))
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_varlen_func` on (tokens, 3, heads, head_dim)."""
+    check_axes("qkv", qkv, "tokens", 3, "heads", "head_dim")
+    (q, k, v), max_seqlen = qkv.unbind(1), integer("max_seqlen", max_seqlen)
+    tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *tail)
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_varlen_func` with k and v in (tokens_k, 2, kv_heads, head_dim)."""
+    check_axes("kv", kv, "tokens_k", 2, "kv_heads", "head_dim")
+    k, v = kv.unbind(1)
+    tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    return flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *tail)
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """`flashtrio.attention_with_kvcache`: write k and v at cache_seqlens, which is not advanced, and attend.
+
+    num_splits=1 keeps the keys whole, and any other number leaves the split to the kernel. There is no gradient: a
+    backward pass that reaches the result raises.
+
+    Returns:
+        The output, or with `return_softmax_lse` the output and the LSE, (batch, heads, seqlen_q).
+    """
+    check_axes("q", q, "batch", "seqlen_q", "heads", "head_dim")
+    with_lse = flag("return_softmax_lse", return_softmax_lse)
+    with torch.no_grad(), own_dtype(q, k_cache, v_cache):
+        cache = located(
+            k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, block_table, "block_table", q, q.shape[0],
+            k is not None,
+        )  # fmt: skip
+        out, lse = attention_with_kvcache(
+            q, cache.k, cache.v, cache.seqlens, k=k, v=v, page_table=cache.table, cache_starts=cache.starts,
+            rotary_cos=rotary_cos, rotary_sin=rotary_sin,
+            rotary_interleaved=flag("rotary_interleaved", rotary_interleaved), causal=flag("causal", causal),
+            scale=softmax_scale, window=window(window_size), softcap=cap(softcap), alibi_slopes=alibi_slopes,
+            deterministic=integer("num_splits", num_splits, None) == 1, return_lse=True,
+        )  # fmt: skip
+    out, lse = refusing_backward(out, lse, q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, alibi_slopes)
+    return (out, lse) if with_lse else out
+
+
+def _options(
+    dropout_p: float,
+    scale: float | None,
+    causal: bool,
+    window_size: tuple[int, int],
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    deterministic: bool,
+    return_attn_probs: bool,
+) -> dict[str, Any]:
+    return_lse = flag("return_attn_probs", return_attn_probs)
+    if return_lse and dropout_p != 0:
+        raise NotImplementedError(
+            f"return_attn_probs=True with dropout_p={dropout_p} asks for S_dmask, all the weights, which no kernel "
+            "here stores. For the LSE with dropout, call flashtrio.attention or attention_varlen with return_lse=True"
+        )
+    return {
+        "dropout_p": dropout_p, "scale": scale, "causal": flag("causal", causal), "window": window(window_size),
+        "softcap": cap(softcap), "alibi_slopes": alibi_slopes, "deterministic": flag("deterministic", deterministic),
+        "return_lse": return_lse,
+    }  # fmt: skip
+
+
+def _returned(result: Tensor | tuple[Tensor, Tensor]) -> Tensor | tuple[Tensor, Tensor, Tensor]:
+    return result if isinstance(result, Tensor) else (*result, result[0].new_empty(0))
+
+
+def _out_of_pages(k: Tensor, v: Tensor, bounds: Tensor, longest: int, table: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Packed k and v, and their cu_seqlens."""
+    check_axes("with a block_table, k", k, "pages", "page_size", "kv_heads", "head_dim")
+    check_axes("with a block_table, v", v, *k.shape[:3], "head_dim")
+    check_bounds("cu_seqlens_k", bounds, k)
+    batch = bounds.shape[0] - 1
+    check_indices("block_table", table, k, batch, "pages")
+    longest = min(longest, table.shape[1] * k.shape[1])
+    check_between("the lengths in cu_seqlens_k", bounds.diff(), longest, "both max_seqlen_k and block_table's room")
+    bounds = bounds - bounds[:1]
+    return *gathered(k, v, table, places_of(bounds, batch * longest)), bounds

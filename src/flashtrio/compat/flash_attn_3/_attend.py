@@ -1,0 +1,86 @@
+"""FA3's options without a cache: which of the core's functions serves them, and with what inputs."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...api.attention import attention
+from ...api.fp8 import attention_fp8
+from ...api.problem import check_device, check_dtype
+from ...api.request import Window
+from ...api.varlen import attention_varlen
+from .._arguments import cap, check_axes, flag, integer, window
+from . import _fp8
+from ._sequences import Side, pieces
+
+
+class Settings(NamedTuple):
+    scale: float | None
+    causal: bool
+    qv: Tensor | None
+    descales: _fp8.Descales
+    window: Window | None
+    chunk: int
+    softcap: float | None
+    deterministic: bool
+
+    def options(self) -> dict[str, Any]:
+        """Those that the core has."""
+        return {
+            "causal": self.causal, "scale": self.scale, "window": self.window, "softcap": self.softcap,
+            "deterministic": self.deterministic,
+        }  # fmt: skip
+
+
+def settings_of(
+    scale: float | None, causal: bool, qv: Tensor | None, descales: _fp8.Descales, window_size: tuple[int, int],
+    chunk: int, softcap: float, deterministic: bool,
+) -> Settings:  # fmt: skip
+    return Settings(
+        scale, flag("causal", causal), qv, descales, window(window_size), integer("attention_chunk", chunk),
+        cap(softcap), flag("deterministic", deterministic),
+    )  # fmt: skip
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, queries: Side, keys: Side, settings: Settings) -> tuple[Tensor, Tensor]:
+    check_axes("v", v, *k.shape[:-1], "head_dim")
+    if keys.batch != queries.batch:
+        raise ValueError(f"k must have q's {queries.batch} sequences, got {keys.batch}")
+    check_extras(q, k, v, queries.batch, settings)
+    dense = not settings.chunk and all(side.bounds is None and side.used is None for side in (queries, keys))
+
+    gain = None
+    if q.dtype == _fp8.E4M3:
+        if dense and settings.window is None and settings.softcap is None and _fp8.has_kernel(q, v):
+            q_descale, k_descale, v_descale = settings.descales
+            return attention_fp8(
+                (q, k, v), causal=settings.causal, scale=settings.scale, q_descale=q_descale, k_descale=k_descale,
+                v_descale=v_descale, return_lse=True,
+            )  # fmt: skip
+        q, k, v, gain = _fp8.widened(q, k, v, queries, settings.descales)
+    if settings.qv is not None:  # q k^T + qv v^T is one product
+        q, k = torch.cat([q, settings.qv], -1), torch.cat([k, v], -1)
+
+    if dense:
+        out, lse = attention(q, k, v, return_lse=True, **settings.options())
+    else:
+        sequences = pieces(q, k, queries, keys, settings.chunk)
+        out, lse = attention_varlen(
+            queries.packed(q), keys.packed(k), keys.packed(v), *sequences, return_lse=True, **settings.options()
+        )
+        if queries.bounds is None:
+            out, lse = out.unflatten(0, q.shape[:2]), lse.unflatten(1, q.shape[:2]).transpose(0, 1).contiguous()
+    return out if gain is None else (out * gain).to(out.dtype), lse
+
+
+def check_extras(q: Tensor, k: Tensor, v: Tensor, batch: int, settings: Settings) -> None:
+    """qv and the descales. k and v may be caches."""
+    _fp8.check(q, k, v, batch, settings.descales)
+    if settings.qv is not None:
+        if q.dtype == _fp8.E4M3:
+            raise NotImplementedError("qv does not work with e4m3 inputs, in FlashAttention-3 or here")
+        check_axes("qv", settings.qv, *q.shape[:-1], v.shape[-1])
+        check_dtype("qv", settings.qv.dtype, (q.dtype,))
+        check_dtype("v", v.dtype, (k.dtype,))
+        check_device("qv", settings.qv, q)

@@ -1,0 +1,54 @@
+"""e4m3 inputs that the FP8 kernel cannot take run in bfloat16, which holds every one of their values."""
+
+import torch
+from torch import Tensor
+
+from ...api.choice import hopper_obstacle
+from ...api.problem import check_device, check_dtype
+from ...v3.fp8.table import WIDTHS
+from .._arguments import check_axes
+from .._tokens import places_of
+from ._sequences import Side
+
+E4M3 = torch.float8_e4m3fn
+Descales = tuple[Tensor | None, Tensor | None, Tensor | None]
+NAMES = ("q_descale", "k_descale", "v_descale")
+
+
+def has_kernel(q: Tensor, v: Tensor) -> bool:
+    return q.shape[-1] == v.shape[-1] <= WIDTHS[-1] and not hopper_obstacle(q.device)
+
+
+def check(q: Tensor, k: Tensor, v: Tensor, batch: int, descales: Descales) -> None:
+    given = [(name, x) for name, x in zip(NAMES, descales, strict=True) if x is not None]
+    if q.dtype != E4M3:
+        if given:
+            raise ValueError(f"{given[0][0]} is for torch.float8_e4m3fn inputs, and q is {q.dtype}")
+        return
+    check_dtype("beside an e4m3 q, k", k.dtype, (E4M3,))
+    check_dtype("beside an e4m3 q, v", v.dtype, (E4M3,))
+    if k.shape[-2] == 0 or q.shape[-2] % k.shape[-2]:
+        raise ValueError(f"k's number of heads must divide q's {q.shape[-2]}, got {k.shape[-2]}")
+    for name, x in given:
+        check_axes(name, x, batch, k.shape[-2])
+        check_dtype(name, x.dtype, (torch.float32,))
+        check_device(name, x, q)
+    for name, x in (("q", q), ("k", k), ("v", v), *given):
+        if x.requires_grad and torch.is_grad_enabled():
+            raise ValueError(f"{name} requires a gradient, and FP8 attention has none. Detach it")
+
+
+def widened(
+    q: Tensor, k: Tensor, v: Tensor, queries: Side, descales: Descales
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """q, k and v in bfloat16, and what to multiply the output by. q takes k's descale too, so k and v stay exact."""
+    places = None if queries.bounds is None else places_of(queries.bounds, q.shape[0])
+
+    def by_query(descale: Tensor) -> Tensor:
+        by_head = descale.repeat_interleave(q.shape[-2] // k.shape[-2], 1)[..., None]
+        return by_head[:, None] if places is None else places.spread(by_head)
+
+    scaled = q.float()
+    for descale in descales[:2]:
+        scaled = scaled if descale is None else scaled * by_query(descale)
+    return scaled.bfloat16(), k.bfloat16(), v.bfloat16(), None if descales[2] is None else by_query(descales[2])
