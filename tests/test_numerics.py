@@ -5,11 +5,12 @@ from functools import partial
 
 import pytest
 import torch
-from backends import PORTABLE, V1, V2, V3, both_halves, every_version, featured_versions, kernels_need_gpu
+from backends import PORTABLE, V1, V2, V3, both_halves, every_version, featured_versions, kernels_need_gpu, needs_gpu
 from checks import check, everything, filled, inputs, leaves, ramp
 from features import random, score_changes
 
 import flashtrio
+from flashtrio.reference import exact_attention
 
 
 @every_version
@@ -128,3 +129,36 @@ def test_float32_weights_do_not_inherit_the_rounding_of_the_lse(version, determi
     flashtrio.attention(q, k, v, deterministic=deterministic, version=version).sum().backward()
     torch.testing.assert_close(v.grad, torch.full_like(v, 1 / 3))
     torch.testing.assert_close(k.grad, (v.detach() - 2) * (64 * 512 / 8 / 3))
+
+
+@pytest.mark.parametrize("version", [PORTABLE, V2])
+@pytest.mark.parametrize("deterministic", [False, True], ids=["default", "deterministic"])
+@pytest.mark.parametrize("seqlen_k", [1, 2])
+def test_float32_gradients_where_one_key_has_all_the_weight(version, deterministic, seqlen_k):
+    """The scores are 16 and 32. So dP - delta is 0 for a single key, and else about as small as dP's rounding."""
+    q, k = filled(20, 1, torch.float32), 2 * ramp(seqlen_k, torch.float32)
+    v, dout = torch.randn_like(k), torch.randn_like(q)
+    got = everything(partial(flashtrio.attention, deterministic=deterministic, version=version), q, k, v, dout)
+    exact = everything(exact_attention, q.double(), k.double(), v.double(), dout)
+    for name in ("dq", "dk"):
+        assert (got[name] - exact[name]).norm() <= 1e-3 * exact[name].norm(), name
+
+
+@pytest.mark.parametrize("version", [PORTABLE, V2])
+def test_float32_sinks_do_not_inherit_the_rounding_of_the_lse(version):
+    """The sink ties with three keys at a logit of 2**21. Its weight is 1 / 4, and delta is 64 * 6 / 4."""
+    q, k, v = filled(1, 512, torch.float32), filled(3, 512, torch.float32), ramp(3, torch.float32)
+    attend = partial(flashtrio.attention, version=version)
+    got = everything(attend, q, k, v, torch.ones_like(q), sinks=q.new_full((1,), 2**21))
+    assert got["dsinks"].item() == pytest.approx(-24)
+
+
+@needs_gpu
+@pytest.mark.parametrize("version", [V2])
+def test_float32_sums_are_taken_in_short_chains(version):
+    """In one chain, every 1 that follows 2**24 is lost. The sums are over Q's channels and over dO's rows."""
+    q, k, dout = (filled(seqlen, 1, torch.float32) for seqlen in (64, 1, 64))
+    q[..., 0] = dout[:, 0] = 2**24
+    got = everything(partial(flashtrio.attention, version=version), q, k, k, dout)
+    for total in (8 * got["lse"], got["dv"]):
+        assert (total - 2**24 - 63).abs().max() < 16

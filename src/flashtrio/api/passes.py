@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..scoring import BlockLists, Gradients, Result, Scoring
+from ..v2.decoding.table import FEW_QUERIES
 from . import platform, row_gradients
 from .eager import launcher, on_device_of
 from .options import Options
@@ -36,8 +37,11 @@ def forward(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Result:
         out, lse, stats = empty_result(q, k, v, options)
         lse = lse.fill_(-torch.inf) if scoring.sinks is None else lse.copy_(scoring.sinks[:, None])
         return Result(out.zero_(), lse, stats.zero_())
+    if options.may_decode and q.shape[1] <= FEW_QUERIES:
+        out, lse = on_device_of(q, launcher("v2.decoding.split", "forward"), q, k, v, scoring)
+        return Result(out, lse, lse.new_empty(0))
     run = launcher(PASSES[kernel].forward, "forward")
-    if _needs_float32(kernel, q):
+    if needs_float32(kernel, q):
         result = on_device_of(q, run, q.float(), k.float(), v.float(), scoring)
         return result._replace(out=result.out.to(q.dtype))
     if _needs_single_sequences(kernel, scoring):
@@ -59,10 +63,13 @@ def backward(
     result = Result(out, lse.contiguous(), stats.contiguous())
     dq, dk, dv, dbias, delta = _gradients(dout, dlse, q, k, v, result, scoring, options.kernel)
 
-    dsinks = None if options.sinks is None or delta is None else row_gradients.of_sinks(options.sinks, lse, delta)
+    dsinks = None
+    if options.sinks is not None and delta is not None:  # m and l hold digits that the LSE has lost
+        m, l = (stats[:, :, 0], stats[:, :, 1].clamp(min=1)) if stats.numel() and k.numel() else (lse, 1.0)
+        dsinks = row_gradients.of_sinks(options.sinks, m, l, delta)
     if of_bias and bias is not None and dbias is None:
         dbias = row_gradients.of_bias(bias, lse, dlse, dsinks)
-    return dq, dk, dv, dbias, None if dsinks is None else dsinks.sum((0, 2))
+    return dq, dk, dv, dbias, None if dsinks is None else row_gradients.total(dsinks)
 
 
 def _gradients(
@@ -73,8 +80,8 @@ def _gradients(
         dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))
         dbias = None if bias is None else bias.new_zeros(bias.shape)
         return Gradients(dq, dk, dv, dbias, torch.zeros_like(result.lse) if dlse is None else -dlse)
-    if _needs_float32(kernel, q):
-        widened = dout.float(), dlse, q.float(), k.float(), v.float(), result._replace(out=result.out.float())
+    if needs_float32(kernel, q):  # O stays as it is, which tells v2 that float32's last digits are not wanted
+        widened = dout.float(), dlse, q.float(), k.float(), v.float(), result
         dq, dk, dv, dbias, delta = _gradients(*widened, scoring, kernel)
         return Gradients(dq.to(q.dtype), dk.to(q.dtype), dv.to(q.dtype), dbias, delta)
     run, inputs = launcher(PASSES[kernel].backward, "backward"), (dout, dlse, q, k, v, result)
@@ -90,13 +97,13 @@ def _gradients(
 def empty_result(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Result:
     (batch, seqlen_q, heads, _), kernel = q.shape, options.kernel
     lse = q.new_empty((batch, heads, seqlen_q), dtype=torch.promote_types(q.dtype, torch.float32))
-    in_float32 = q.dtype == torch.float32 or _needs_float32(kernel, q)
+    in_float32 = q.dtype == torch.float32 or needs_float32(kernel, q)
     saves_stats = PASSES[kernel].saves_stats or in_float32 or options.bias is not None
     stats = lse.new_empty((batch, heads, 2, seqlen_q) if saves_stats else (0,))
     return Result(q.new_empty((batch, seqlen_q, heads, v.shape[3])), lse, stats)
 
 
-def _needs_float32(kernel: str, q: Tensor) -> bool:
+def needs_float32(kernel: str, q: Tensor) -> bool:
     """Triton's interpreter multiplies bfloat16 wrongly."""
     return PASSES[kernel].triton and q.dtype == torch.bfloat16 and platform.interpreting()
 

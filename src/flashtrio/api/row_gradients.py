@@ -4,11 +4,16 @@ import torch
 from torch import Tensor
 
 
-def of_sinks(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
+def of_sinks(sinks: Tensor, m: Tensor, l: Tensor | float, delta: Tensor) -> Tensor:
     """Each row's share. A sink is a key whose value is zero, so dS = P (dP - delta) leaves -P delta."""
-    # Rounding may leave the LSE below a huge sink, by enough to overflow.
-    weights = (sinks[:, None] - lse.masked_fill(lse == -torch.inf, 0)).clamp_(max=0).exp_()
+    # The LSE may stand for m, with l = 1. Rounding may leave it below a huge sink, by enough to overflow.
+    weights = (sinks[:, None] - m.masked_fill(m == -torch.inf, 0)).clamp_(max=0).exp_().div_(l)
     return weights.mul_(delta).neg_()
+
+
+def total(rows: Tensor) -> Tensor:
+    """For each head. The shares have both signs, so a float32 sum would lose digits. Apple's GPUs have no other."""
+    return rows.sum((0, 2), dtype=rows.dtype if rows.is_mps else torch.float64).to(rows.dtype)
 
 
 def of_bias(bias: Tensor, lse: Tensor, dlse: Tensor | None, dsinks: Tensor | None) -> Tensor:

@@ -1,11 +1,13 @@
 """The forward and backward passes over a batch. Inside, tensors are (batch, kv_heads, group, seqlen, head_dim)."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 from ..scoring import Gradients, Result, Scoring
 from .dropout import Places
-from .scores import part_of, score_tiles, tile_size
+from .scores import Tile, part_of, score_tiles, tile_size
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, places: Places | None = None) -> Result:
@@ -26,8 +28,8 @@ def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, places: Places | 
         o[i].mul_(shrink).add_((p if keep is None else p.mul_(keep)) @ v[j])
 
     out = _by_head(o.div_(l.masked_fill_(l == 0, 1)), dtype)
-    m, log_l = (x.flatten(1, 2).squeeze(-1) for x in (m, l.log_()))
-    return Result(out, m + log_l, torch.stack([_finite(m), log_l], 2))
+    m, l = (x.flatten(1, 2).squeeze(-1) for x in (m, l))
+    return Result(out, m + l.log(), torch.stack([_finite(m), l], 2))
 
 
 def backward(
@@ -36,7 +38,7 @@ def backward(
 ) -> Gradients:  # fmt: skip
     dtype, kv_heads, size = q.dtype, k.shape[2], tile_size(q.shape[0] * q.shape[2])
     do, o, q, k, v = (_by_group(x, kv_heads) for x in (dout, out, q, k, v))
-    m, log_l = stats.unflatten(1, (kv_heads, -1)).mT.split(1, dim=-1)
+    m, l = stats.unflatten(1, (kv_heads, -1)).mT.split(1, dim=-1)
     # By tiles, because on a GPU the order of a sum follows the number of rows.
     delta = torch.cat([(a * b).sum(-1, True) for a, b in zip(do.split(size, 3), o.split(size, 3), strict=True)], 3)
     if dlse is not None:
@@ -45,11 +47,25 @@ def backward(
     bias = scoring.bias if scoring.bias_gradient else None
     dbias = None if bias is None else q.new_zeros(bias.shape)
 
-    for i, j, s, tanh, keep in score_tiles(q, k, scoring, places):
-        p = s.sub_(m[i]).sub_(log_l[i]).exp_()
+    def recomputed() -> Iterator[tuple[Tile, Tensor, Tensor]]:
+        """Each tile, its P, and its dP - delta."""
+        for tile in score_tiles(q, k, scoring, places):
+            i, j, s, _, keep = tile
+            dp = do[i] @ v[j].mT
+            yield tile, s.sub_(m[i]).exp_().div_(l[i]), (dp if keep is None else dp.mul_(keep)).sub_(delta[i])
+
+    # A row of dS sums to dLSE, but delta was rounded in another way than dP. In float32 that would show.
+    residue = None
+    if dtype == torch.float32:
+        residue = torch.zeros_like(delta) if dlse is None else -dlse.reshape(delta.shape)
+        for tile, p, dp in recomputed():
+            residue[tile.queries].add_(dp.mul_(p).sum(-1, keepdim=True))
+        if scoring.sinks is not None:  # one more key, whose dP is zero
+            residue -= (scoring.sinks.view(kv_heads, -1, 1, 1) - m).exp_().div_(l).mul_(delta)
+
+    for (i, j, _, tanh, keep), p, dp in recomputed():
         dv[j].add_(((p if keep is None else p * keep).mT @ do[i]).sum(2, keepdim=True))
-        dp = do[i] @ v[j].mT
-        ds = (dp if keep is None else dp.mul_(keep)).sub_(delta[i]).mul_(p)
+        ds = (dp if residue is None else dp.sub_(residue[i])).mul_(p)
         if dbias is not None:
             part = part_of(dbias, i[-1], j[-1])
             part.add_(ds.flatten(1, 2).sum_to_size(part.shape))
@@ -60,7 +76,7 @@ def backward(
 
     dq, dk, dv = (_by_head(x, dtype) for x in (dq.mul_(scoring.scale), dk.mul_(scoring.scale), dv))
     dbias = None if bias is None or dbias is None else dbias.to(bias.dtype)
-    return Gradients(dq, dk, dv, dbias, delta.flatten(1, 2).squeeze(-1))
+    return Gradients(dq, dk, dv, dbias, (delta if residue is None else delta + residue).flatten(1, 2).squeeze(-1))
 
 
 def _finite(m: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Result:
     lse = q.new_full((tokens + 1, heads), -torch.inf, dtype=torch.promote_types(q.dtype, torch.float32))
     if scoring.sinks is not None:
         lse.copy_(scoring.sinks)
-    stats = lse.new_zeros(tokens + 1, heads, 2)
+    stats = torch.stack([lse, torch.ones_like(lse)], 2)
 
     for queries, keys, own, places in plan:
         part = batched.forward(queries.gather(q[0]), keys.gather(k[0]), keys.gather(v[0]), own, places)

@@ -10,16 +10,19 @@ from ..scoring import Scoring
 
 class Dropout(NamedTuple):
     seed: Any
-    drop_below: Any
+    limit: Any  # 2 * drop_below + 1 as an int32. Triton would compile anew for a multiple of 16, even when told not to
 
 
 def dropout_of(scoring: Scoring) -> Dropout | None:
-    return None if scoring.seed is None else Dropout(scoring.seed, scoring.drop_below)
+    if scoring.seed is None:
+        return None
+    limit = 2 * scoring.drop_below + 1
+    return Dropout(scoring.seed, limit if limit < 2**31 else limit - 2**32)
 
 
 @triton.jit
 def with_seed_loaded(dropout: Dropout) -> Dropout:
-    return Dropout(tl.load(dropout.seed), dropout.drop_below)
+    return Dropout(tl.load(dropout.seed), dropout.limit)
 
 
 @triton.jit
@@ -39,4 +42,4 @@ def dropout_factor(
     w0, w1, w2, w3 = tl.philox(dropout.seed, col_pairs, row_pairs, head, batch, 7)
     words = tl.join(tl.join(w0, w2), tl.join(w1, w3)).reshape(BLOCK_Q // 16, 8, BLOCK_K // 16, 8, 2, 2)
     words = words.permute(0, 4, 1, 2, 5, 3).reshape(BLOCK_Q, BLOCK_K)
-    return tl.where(words >= tl.cast(dropout.drop_below, tl.uint32) * 2, 1.0, 0.0)
+    return tl.where(words >= tl.cast(dropout.limit - 1, tl.uint32), 1.0, 0.0)

@@ -18,14 +18,15 @@ from ..tiles.dropout import Dropout, dropout_factor, dropout_of, with_seed_loade
 from ..tiles.grid import KEYS, Sizes, block_count, first_block, head_at, own_block, sizes_of
 from ..tiles.memory import Strided, add_tile, by_pointer, by_tile, load_tile, store_tile
 from ..tiles.scores import Rules, keys_at, rules_of, scene_of, scores
-from ..tiles.softmax import matmul
 from ..tiles.spans import query_span, token_at
 from ..tiles.table import Tiles, tile_width
 from ..tiles.target import interpreted, is_hopper
 from .bias_gradient import empty_parts, v2_bias_gradient
 from .forward import saves_stats
 from .ordered_dq import v2_ordered_dq
-from .row_terms import terms_of_block, v2_prepare, weights
+from .products import matmul
+from .residue import v2_residue
+from .row_terms import less_delta, terms_of_block, v2_prepare, weights
 from .table import backward_tiles, bias_gradient_tiles, extra_bytes, needs_halves, ordered_dq_tiles
 
 
@@ -96,7 +97,7 @@ def v2_backward(
                     kept = dropout_factor(dropout, scene.batch, head, row, col, BLOCK_Q, BLOCK_K).T
                     p_kept, dp = p * kept, dp * kept
 
-                ds = p * (dp - terms.delta)
+                ds = p * less_delta(dp, terms, TERMS)
                 if dKeyBias is not None:
                     dbias += tl.sum(ds, 1)
                 ds = (ds * derivative).to(q.dtype)
@@ -138,7 +139,8 @@ def backward(
     (rules, bias), (bounds, sizes) = rules_of(scoring, q.dtype), sizes_of(q, k, scoring)
     (key_lists, query_lists), packed = lists_of(scoring), bounds is not None
     block_q, block_k, query_blocks = tiles.block_q, tiles.block_k, block_count(q, tiles.block_q, scoring)
-    stats, terms = (result.stats, 3) if saves_stats(q, scoring) else (None, 2)
+    stats = result.stats if saves_stats(q, scoring) else None
+    terms = 2 if stats is None else 4 if result.out.dtype == torch.float32 else 3
     if dout.stride(3) != 1:
         dout = dout.contiguous()
 
@@ -161,8 +163,13 @@ def backward(
     shared = row_terms, rules, dropout_of(scoring), bounds, *sizes, *dims, terms
     v2_prepare[(query_blocks,)](
         by_pointer(result.out, packed), by_pointer(dout, packed), to_zero, result.lse, stats, dlse, delta, row_terms,
-        bounds, sizes.count, heads, sizes.seqlen_q, *dims, block_q, num_warps=8,
+        bounds, sizes.count, heads, sizes.seqlen_q, *dims, terms, block_q, num_warps=8,
     )  # fmt: skip
+    if terms == 4:
+        v2_residue[(query_blocks,)](
+            *inputs(block_q, block_k), dlse, scoring.sinks, delta, by_pair_tile(bias, tiles), key_lists,
+            *shared, block_q, block_k, num_warps=tiles.warps, num_stages=tiles.stages,
+        )  # fmt: skip
     v2_backward[(block_count(k, block_k, scoring),)](
         *inputs(block_q, block_k), to_add, by_tile(dk, block_k, packed), by_tile(dv, block_k, packed), dbias,
         by_pair_tile(bias, tiles), query_lists, *shared, block_q, block_k,

@@ -16,10 +16,10 @@ from ..tiles.dropout import Dropout, dropout_factor, with_seed_loaded
 from ..tiles.grid import Sizes, first_block
 from ..tiles.memory import Head, Strided, load_tile
 from ..tiles.scores import Rules, keys_at, scene_of, scores
-from ..tiles.softmax import matmul
 from ..tiles.table import Tiles
 from ..tiles.target import interpreted
-from .row_terms import terms_of_rows, weights
+from .products import dp_of, matmul
+from .row_terms import less_delta, terms_of_rows, weights
 
 ENOUGH_PROGRAMS = 512  # also bounds the parts' memory, to this many tiles
 
@@ -83,10 +83,10 @@ def v2_bias_gradient(
             s, _ = scores(matmul(q, k.T), rules, Bias, scene, row, keys_at(rules, scene, col, BLOCK_K), True)
             do = load_tile(dOut, scene.q, row, BLOCK_Q, V_WIDTH, V_DIM)
             v = load_tile(V, scene.kv, col, BLOCK_K, V_WIDTH, V_DIM)
-            p, dp = weights(s, terms, rules, TERMS), matmul(do, v.T)
+            p, dp = weights(s, terms, rules, TERMS), dp_of(do, v)
             if dropout is not None:
                 dp *= dropout_factor(dropout, batch, head, row, col, BLOCK_Q, BLOCK_K)
-            dbias += p * (dp - terms.delta)
+            dbias += p * less_delta(dp, terms, TERMS)
 
     store_pairs(dBias, own, row, col, seqlen_k, dbias)
 

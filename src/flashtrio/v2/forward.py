@@ -17,10 +17,11 @@ from ..tiles.dropout import Dropout, dropout_factor, dropout_of, with_seed_loade
 from ..tiles.grid import QUERIES, Sizes, block_count, first_row, own_block, sizes_of
 from ..tiles.memory import Strided, by_tile, load_tile, store_tile
 from ..tiles.scores import Rules, keys_at, rules_of, scene_of, scores
-from ..tiles.softmax import matmul, nonzero, online_softmax
+from ..tiles.softmax import nonzero, online_softmax
 from ..tiles.spans import key_span, token_at
 from ..tiles.table import Tiles, tile_width
 from ..tiles.target import is_hopper
+from .products import matmul
 from .table import extra_bytes, forward_tiles
 
 

@@ -13,9 +13,9 @@ from ..tiles.dropout import Dropout, dropout_factor, with_seed_loaded
 from ..tiles.grid import QUERIES, Sizes, first_block, own_block
 from ..tiles.memory import Strided, load_tile, store_tile
 from ..tiles.scores import Rules, keys_at, scene_of, scores
-from ..tiles.softmax import matmul
 from ..tiles.spans import key_span, token_at
-from .row_terms import terms_of_rows, weights
+from .products import dp_of, matmul
+from .row_terms import less_delta, terms_of_rows, weights
 
 
 @triton.jit(do_not_specialize=Sizes._fields)
@@ -67,9 +67,9 @@ def v2_ordered_dq(
             k = load_tile(K, scene.kv, col, BLOCK_K, WIDTH, HEAD_DIM)
             v = load_tile(V, scene.kv, col, BLOCK_K, V_WIDTH, V_DIM)
             s, derivative = scores(matmul(q, k.T), rules, Bias, scene, row, keys_at(rules, scene, col, BLOCK_K), EDGE)
-            p, dp = weights(s, terms, rules, TERMS), matmul(do, v.T)
+            p, dp = weights(s, terms, rules, TERMS), dp_of(do, v)
             if dropout is not None:
                 dp *= dropout_factor(dropout, scene.batch, head, row, col, BLOCK_Q, BLOCK_K)
-            dq = matmul(p * (dp - terms.delta) * derivative, k, dq)
+            dq = matmul(p * less_delta(dp, terms, TERMS) * derivative, k, dq)
 
     store_tile(dQ, scene.q, row, dq * rules.scale, HEAD_DIM)

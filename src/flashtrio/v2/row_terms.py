@@ -1,7 +1,7 @@
 """The numbers of each query from which the backward recomputes its weights, and the kernel that writes them.
 
 They are a shift and delta = rowsum(dO * O) - dLSE. The shift is the LSE, unless the forward saved m and l. Then it is
-the row's largest score m, and a third term is the factor 1 / l.
+the row's largest score m, and a third term is the factor 1 / l. In float32, residue.py adds a fourth.
 """
 
 from typing import Any, NamedTuple
@@ -33,6 +33,7 @@ def v2_prepare(
     WIDTH: tl.constexpr,
     V_DIM: tl.constexpr,
     V_WIDTH: tl.constexpr,
+    TERMS: tl.constexpr,
     BLOCK_Q: tl.constexpr,
 ) -> None:
     """Zero dQ, and write each query block's terms side by side, padded."""
@@ -52,9 +53,10 @@ def v2_prepare(
     if Delta is not None:
         tl.store(Delta + at, delta, inside)
     block = first_block(Bounds, sizes, batch, q_head, BLOCK_Q) + row // BLOCK_Q
-    terms = RowTerms + block * (2 if Stats is None else 3) * BLOCK_Q + tl.arange(0, BLOCK_Q)
+    terms = RowTerms + block * TERMS * BLOCK_Q + tl.arange(0, BLOCK_Q)
     if Stats is not None:
-        tl.store(terms + 2 * BLOCK_Q, 1 / nonzero(tl.load(shifts + seqlen_q, inside, other=0.0)))
+        l = nonzero(tl.load(shifts + seqlen_q, inside, other=0.0))
+        tl.store(terms + 2 * BLOCK_Q, tl.div_rn(1.0, l) if TERMS > 3 else 1 / l)  # `/` may be off by two last places
     tl.store(terms, tl.where(shift == float("-inf"), float("inf"), shift))  # +inf makes all of a row's weights 0
     tl.store(terms + BLOCK_Q, delta)
     if SumdQ is not None:
@@ -67,13 +69,15 @@ class Terms(NamedTuple):
     shift: Any
     delta: Any
     factor: Any
+    residue: Any
 
 
 @triton.jit
 def terms_of_block(terms: tl.tensor, TERMS: tl.constexpr, BLOCK_Q: tl.constexpr) -> Terms:
     """From the addresses of one block's shifts, for a transposed tile."""
     shift, delta = tl.load(terms)[None, :], tl.load(terms + BLOCK_Q)[None, :]
-    return Terms(shift, delta, tl.load(terms + 2 * BLOCK_Q)[None, :] if TERMS > 2 else 1.0)
+    factor = tl.load(terms + 2 * BLOCK_Q)[None, :] if TERMS > 2 else 1.0
+    return Terms(shift, delta, factor, tl.load(terms + 3 * BLOCK_Q)[None, :] if TERMS > 3 else 0.0)
 
 
 @triton.jit
@@ -90,7 +94,8 @@ def terms_of_rows(
     shift = tl.load(terms, rows < seqlen_q, other=float("inf"))[:, None]
     delta = tl.load(terms + TERM_ROWS, rows < seqlen_q, other=0.0)[:, None]
     factor = tl.load(terms + 2 * TERM_ROWS, rows < seqlen_q, other=0.0)[:, None] if TERMS > 2 else 1.0
-    return Terms(shift, delta, factor)
+    residue = tl.load(terms + 3 * TERM_ROWS, rows < seqlen_q, other=0.0)[:, None] if TERMS > 3 else 0.0
+    return Terms(shift, delta, factor, residue)
 
 
 @triton.jit
@@ -102,3 +107,8 @@ def weights(s: tl.tensor, terms: Terms, rules: Rules, TERMS: tl.constexpr) -> tl
         # would leave a residue that overflows at huge logits.
         p = tl.exp2(((s if rules.NATURAL else tl.fma(s, rules.scale, 0.0)) - terms.shift) * LOG2_E)
     return p
+
+
+@triton.jit
+def less_delta(dp: tl.tensor, terms: Terms, TERMS: tl.constexpr) -> tl.tensor:
+    return dp - terms.delta - terms.residue if TERMS > 3 else dp - terms.delta
