@@ -1,6 +1,7 @@
 """Drawing cases over kernel variants. A case is plain data, so `random_run.run` replays its printed form."""
 
 import itertools
+import math
 import random
 from typing import NamedTuple
 
@@ -75,7 +76,24 @@ CASES_EACH = 34
 
 def cases_of(variant):
     rng = random.Random(str(variant))
-    return [draw(variant, rng.choice, habit_of(variant), LENGTHS) for _ in range(CASES_EACH)]
+    return [enlarged(draw(variant, rng.choice, habit_of(variant), LENGTHS)) for _ in range(CASES_EACH)]
+
+
+def enlarged(case):
+    """With more heads, and copies of its shortest sequences, so that no result is just a few numbers.
+
+    The rule compares the largest of our rounding errors with the largest of standard attention's. Among a few, luck
+    decides that. Sinks have one gradient for each head, and in float32 the rule's one rounding is no help to them.
+    The factors are odd, which leaves each stride as divisible by 16 as it was.
+    """
+    variant, queries, keys = case.variant, [], []
+    least = 16 if "sinks" not in variant.features else 64 if variant.dtype == "float32" else 24
+    heads = tuple(count * (math.ceil(least / case.heads[0]) | 1) for count in case.heads)
+    for rows, cols in zip(case.queries, case.keys, strict=True):
+        copies = min(16 // rows, 512 // cols) | 1 if rows and cols else 1
+        queries += [rows] * copies
+        keys += [cols] * copies
+    return case._replace(queries=tuple(queries), keys=tuple(keys), heads=heads)
 
 
 def habit_of(variant):

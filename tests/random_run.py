@@ -15,7 +15,8 @@ SPARE_ROWS = 16
 def laid_out(shape, dtype, order, spare_channels, offset):
     """Random (batch, seqlen, heads, head_dim) inside a buffer of NaN."""
     sizes = dict(zip("bshd", shape, strict=True))
-    outer = [sizes[axis] + {"s": SPARE_ROWS, "d": spare_channels}.get(axis, 0) for axis in order]
+    sizes["s"] = (sizes["s"] + SPARE_ROWS) | 1  # so the length never decides whether a stride is a multiple of 16
+    outer = [sizes[axis] + spare_channels * (axis == "d") for axis in order]
     buffer = torch.full((offset + math.prod(outer),), torch.nan, dtype=dtype, device=DEVICE)
     whole = buffer[offset:].view(outer).permute([order.index(axis) for axis in "bshd"])
     return whole[tuple(map(slice, shape))].copy_(_normal(shape))

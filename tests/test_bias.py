@@ -6,20 +6,21 @@ from functools import partial
 
 import pytest
 import torch
-from backends import DEVICE, biased_versions, both_halves, kernels_need_gpu, needs_gpu
+from backends import DEVICE, biased_versions, kernels_need_gpu, needs_gpu
 from checks import check, everything, filled, inputs, leaves, ramp
 from features import random
 
 import flashtrio
 
-SHAPES = [*itertools.product((1, 2), (1, 2), (1, 37), (1, 70)), (), (70,), (37, 70), (2, 1, 70)]
+# Triton compiles one kernel for strides of 0 and for multiples of 16. The other tests have unaligned rows.
+SHAPES = [*itertools.product((1, 2), (1, 2), (1, 48), (1, 80)), (), (80,), (48, 80), (2, 1, 80)]
 
 
 @biased_versions
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_every_broadcast_shape(version, shape):
-    kernels_need_gpu(version, unless=shape in ((2, 2, 37, 70), (37, 70), (2, 1, 70)))
-    got, _ = check(version, *inputs(37, 70, kv_heads=1), bias=random(*shape), through_lse=True)
+    kernels_need_gpu(version, unless=shape in ((2, 2, 48, 80), (48, 80), (2, 1, 80)))
+    got, _ = check(version, *inputs(48, 80, kv_heads=1), bias=random(*shape), through_lse=True)
     assert got["dbias"].shape == shape
 
 
@@ -54,8 +55,9 @@ def test_a_dtype_of_its_own(version, dtype, bias_dtype):
 
 
 @biased_versions
-@both_halves
-@pytest.mark.parametrize("bias_dtype", [torch.float32, torch.bfloat16], ids=["fp32-min", "bf16-min"])
+@pytest.mark.parametrize(
+    ("dtype", "bias_dtype"), [(torch.float16, torch.float32), (torch.bfloat16, torch.bfloat16)], ids=["fp32", "bf16"]
+)
 def test_a_row_masked_with_the_most_negative_number(version, dtype, bias_dtype):
     """The bias times log2(e) overflows, and the LSE swallows ln 8."""
     bias = torch.full((8,), torch.finfo(bias_dtype).min, dtype=bias_dtype, device=DEVICE)

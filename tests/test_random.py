@@ -21,8 +21,7 @@ LONGEST = {"portable": 129, 2: 65, 3: 129}  # without a GPU
 def some_case(draw, version):
     """Where each variant must be compiled, only those with the most features are drawn.
 
-    Float32 is left to the fixed cases below. A few percent of its draws miss the rule by some roundings, where standard
-    attention's errors cancel, and which ones hypothesis draws changes with its version.
+    The interpreter is too slow for float32's small tiles, and it runs bfloat16 as float32.
     """
 
     def pick(items):
@@ -30,11 +29,10 @@ def some_case(draw, version):
 
     lengths = [length for length in cases.LENGTHS if GPU or length <= LONGEST[version]]
     if version == 3 or (version == 2 and GPU):
-        halves = [each for each in VARIANTS[version] if each.dtype in cases.HALVES]
-        variant = pick(sorted(halves, key=lambda each: -len(each.features))[: 2 if GPU else 1])
+        variant = pick(sorted(VARIANTS[version], key=lambda each: -len(each.features))[: 2 if GPU else 1])
         return cases.draw(variant, pick, cases.habit_of(variant), lengths)
     features = cases.possible([name for name in cases.FEATURES if pick((True, False))])
-    dtype = "float16" if version == 2 else pick(cases.HALVES)  # the interpreter would run bfloat16 as float32, slowly
+    dtype = "float16" if version == 2 else pick(("float32", *cases.HALVES))
     dims = pick([dims for dims in cases.V2_DIMS if GPU or dims[0] <= 128])
     return cases.draw(cases.Variant(version, dtype, *dims, features), pick, None, lengths)
 
@@ -47,6 +45,8 @@ def test_drawn_cases(version):
     )  # fmt: skip
     @hypothesis.given(some_case(version))
     def holds(case):
+        if GPU or version == "portable":  # the interpreter and the model of Hopper have no time for more heads
+            case = cases.enlarged(case)
         hypothesis.note(f"run({case!r})")
         run(case)
 

@@ -56,9 +56,9 @@ def test_alibi(version, seqlen_q, seqlen_k, shape, size, dtype):
 
 
 @featured_versions
-@pytest.mark.parametrize(("seqlen_q", "seqlen_k", "dropout_p"), [(70, 150, 0), (140, 70, 0.25)])
+@pytest.mark.parametrize(("seqlen_q", "seqlen_k", "dropout_p"), [(70, 150, 0.1), (140, 70, 0.25)])
 def test_everything_at_once(version, seqlen_q, seqlen_k, dropout_p):
-    kernels_need_gpu(version, unless=dropout_p > 0)
+    kernels_need_gpu(version, unless=seqlen_q == 140)
     options = score_changes(2, 2) | {"sinks": random(2), "dropout_p": dropout_p}
     if version != 3:
         options["bias"] = random(seqlen_q, seqlen_k)

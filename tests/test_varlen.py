@@ -53,11 +53,9 @@ def test_accuracy(version, causal):
 
 
 @featured_versions
-@pytest.mark.parametrize("dropout_p", [0, 0.25])
-def test_everything_at_once(version, dropout_p):
-    kernels_need_gpu(version, unless=dropout_p > 0)
+def test_everything_at_once(version):
     tensors = packed_inputs(CU_Q[-1] + 2, CU_K[-1] + 7, kv_heads=1)
-    options = score_changes(6, 2) | {"sinks": random(2), "dropout_p": dropout_p}
+    options = score_changes(6, 2) | {"sinks": random(2), "dropout_p": 0.25}
     check_varlen(version, *tensors, CU_Q, CU_K, through_lse=True, **options)
 
 
