@@ -1,0 +1,103 @@
+"""Ring attention's scaling, on paper: v3's measured rates on one card, and assumed links between cards.
+
+A step takes the longer of its kernels and its transfer, and then the time to add the results to their float32 sums.
+"""
+
+from typing import NamedTuple
+
+import pandas as pd
+
+from flashtrio.ring.zigzag import Part, schedule
+
+from . import grid, store
+from .findings import grid_rates
+from .race import BACKWARD, FORWARD, WORK
+from .scoreboard import markdown, short
+
+# Assumptions, none of them measured. The links have their nominal rates, in bytes a second each way for one card.
+LINKS = {"NVLink": 450e9, "InfiniBand": 50e9}
+LATENCY = 20e-6  # of a transfer, in seconds
+MEMORY_RATE = 2e12  # of an elementwise kernel, in bytes a second
+HEADS, KV_HEADS, HEAD_DIM = 32, 8, 128  # one causal sequence in bfloat16
+
+RANKS, SHARDS = (8, 64), (2048, 4096, 8192, 16384, 32768)
+NARROW, WIDE = 2, 4  # bytes in bfloat16 and float32
+ADD = NARROW + 2 * WIDE  # read a share, and read and write its sum
+MERGE = ADD + 2 * WIDE  # the forward scales the sum first
+
+Rates = dict[tuple[str, bool, int], float]  # FLOP/s by pass, causal and length
+
+
+class Work(NamedTuple):
+    kernel: float  # seconds
+    sums: float
+
+
+def measured_rates(table: pd.DataFrame) -> Rates:
+    return {
+        (direction, causal, seqlen): tflops * 1e12
+        for direction in (FORWARD, BACKWARD)
+        for (causal, seqlen, *_), tflops in grid_rates(table, direction).v3.xs(HEAD_DIM, level="head_dim").items()
+    }
+
+
+def kernel_seconds(rates: Rates, direction: str, rows: int, keys: int, causal: bool) -> float:
+    """At the rate of the longest measured square that fits in the part."""
+    length = max(seqlen for _, _, seqlen in rates if seqlen <= min(rows, keys))
+    scores = rows * keys - (rows * rows / 2 if causal else 0)
+    return WORK[direction] * 4 * HEADS * HEAD_DIM * scores / rates[direction, causal, length]
+
+
+def work_of(part: Part, rates: Rates, direction: str, tokens: int) -> Work:
+    rows, keys = len(range(tokens)[part.rows]), len(range(tokens)[part.keys])
+    moved = rows * HEADS * MERGE if direction == FORWARD else (rows * HEADS + 2 * keys * KV_HEADS) * ADD
+    return Work(kernel_seconds(rates, direction, rows, keys, part.causal), moved * HEAD_DIM / MEMORY_RATE)
+
+
+def ring_seconds(rates: Rates, direction: str, ranks: int, tokens: int, link: float) -> float:
+    """With `tokens` on each rank. Every step waits for its slowest rank."""
+    parts = zip(*(schedule(rank, ranks, tokens, causal=True) for rank in range(ranks)), strict=True)
+    steps = [max((work_of(part, rates, direction, tokens) for part in step), key=sum) for step in parts]
+    if direction == FORWARD:  # both parts of the rank's own keys come first
+        first, *visitors, last = steps
+        steps = [Work(first.kernel + last.kernel, first.sums + last.sums), *visitors]
+    seconds = 0.0
+    for step, work in enumerate(steps):
+        # K and V travel until all have seen them. Their gradients' sums follow from the second visit on.
+        width = NARROW * (step < ranks - 1) + WIDE * (direction == BACKWARD and step > 1)
+        transfer = LATENCY + 2 * tokens * KV_HEADS * HEAD_DIM * width / link if width else 0
+        seconds += max(work.kernel, transfer) + work.sums
+    return seconds
+
+
+def scaling(rates: Rates) -> pd.DataFrame:
+    """Forward + backward: the ring's time, and its speed-up over one card that has the whole sequence."""
+    rows = []
+    for ranks in RANKS:
+        for tokens in SHARDS:
+            whole = ranks * tokens
+            alone = sum(kernel_seconds(rates, direction, whole, whole, True) for direction in (FORWARD, BACKWARD))
+            row = {"ranks": str(ranks), "tokens on each": short(tokens), "sequence": short(whole)}
+            row["one card"] = f"{alone * 1e3:,.1f} ms"
+            for name, link in LINKS.items():
+                ring = sum(ring_seconds(rates, direction, ranks, tokens, link) for direction in (FORWARD, BACKWARD))
+                row[f"ring at {link / 1e9:.0f} GB/s ({name})"] = f"{ring * 1e3:,.1f} ms, {alone / ring:.1f}x"
+            rows.append(row)
+    return pd.DataFrame(rows)
+
+
+def scaling_text(gpu: str | None = None) -> str:
+    """The table and its assumptions, in Markdown. Where the card `gpu` cannot run v3, the H100 stands in."""
+    measured = store.load(grid.EXPERIMENT, gpu)
+    if not measured.table.query("impl == 'v3'").outcome.eq("ok").all():
+        measured = store.load(grid.EXPERIMENT, store.DEFAULT_GPU)
+    return (
+        f"{markdown(scaling(measured_rates(measured.table)))}\n\n"
+        f"A model, for one causal sequence in bfloat16 with {HEADS} query and {KV_HEADS} KV heads at d {HEAD_DIM}. "
+        f"Assumed: the links' nominal rates each way, {LATENCY * 1e6:.0f} microseconds more for each transfer, and "
+        f"{MEMORY_RATE / 1e12:g} TB/s for the float32 sums. Kernel rates: {measured.caption}."
+    )
+
+
+if __name__ == "__main__":
+    print(scaling_text())
