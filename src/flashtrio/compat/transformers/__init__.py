@@ -42,4 +42,5 @@ def register(name: str = "trio", *, version: Version | None = None) -> None:
     if taken is not None and getattr(taken, "func", None) is not attend:
         raise ValueError(f"{name!r} already names another attention function in transformers: choose another name")
     transformers.AttentionInterface.register(name, functools.partial(attend, version=version))
-    transformers.AttentionMaskInterface.register(name, make_mask)  # without one, models drop their padding
+    # Without a mask function, models drop their padding.
+    transformers.AttentionMaskInterface.register(name, functools.partial(make_mask, version=version))
