@@ -83,11 +83,12 @@ def enlarged(case):
     """With more heads, and copies of its shortest sequences, so that no result is just a few numbers.
 
     The rule compares the largest of our rounding errors with the largest of standard attention's. Among a few, luck
-    decides that. Sinks have one gradient for each head, and in float32 the rule's one rounding is no help to them.
+    decides that. Sinks and narrow heads give the fewest, and in float32 the rule's one rounding is little help.
     The factors are odd, which leaves each stride as divisible by 16 as it was.
     """
     variant, queries, keys = case.variant, [], []
-    least = 16 if "sinks" not in variant.features else 64 if variant.dtype == "float32" else 24
+    sinks, narrow = "sinks" in variant.features, variant.value_dim <= 16
+    least = 64 if variant.dtype == "float32" and (sinks or narrow) else 24 if sinks else 16
     heads = tuple(count * (math.ceil(least / case.heads[0]) | 1) for count in case.heads)
     for rows, cols in zip(case.queries, case.keys, strict=True):
         copies = min(16 // rows, 512 // cols) | 1 if rows and cols else 1

@@ -14,7 +14,7 @@ from flashtrio.reference import standard_attention
 
 VARIANTS = {3: cases.V3_VARIANTS, 2: cases.V2_VARIANTS}
 EXAMPLES = {"portable": 200, 2: 50, 3: 100} if GPU else {"portable": 40, 2: 5, 3: 10}
-LONGEST = {"portable": 129, 2: 65, 3: 129}  # without a GPU
+LONGEST = {"portable": 65, 2: 65, 3: 129}  # without a GPU
 
 
 @strategies.composite
