@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from backends import GPU, needs_gpu
+from backends import GPU, kernels_need_gpu, needs_gpu
 from checks import assert_lse_is_close, assert_within_rule
 from drop_in import both_ways, by_keyword, chunk_mask, compiled, ints, scores_of_qv
 from features import captured, random
@@ -252,6 +252,7 @@ def test_torch_compile(function, features):
 
 
 def test_a_dynamic_graph_takes_a_window_with_packed_queries():
+    kernels_need_gpu(2)
     named = case(fa3, "lengths", "packed q", "options")
     check(lambda function, **named: compiled(function, dynamic=True)(**named), fa3, named)
 

@@ -14,13 +14,13 @@ from ..api.request import Window
 
 def flag(name: str, value: bool) -> bool:
     """flash-attn also takes 0 and 1."""
-    if type(value) is int and value in (0, 1):
-        return value == 1
+    if type(value) is int and 0 <= value <= 1:
+        return bool(value)
     check_flag(name, value)
     return value
 
 
-def integer(name: str, value: int | Tensor, least: int | None = 0) -> int:
+def integer(name: str, value: int | Tensor | None, least: int | None = 0) -> int:
     """flash-attn also takes a tensor of one integer, and waits for its device."""
     if isinstance(value, Tensor) and value.numel() == 1:
         value = value.item()  # type: ignore[assignment]

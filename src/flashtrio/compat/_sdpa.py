@@ -138,6 +138,6 @@ def _is_lower_right(bias: Tensor, seqlen_q: int, seqlen_k: int, is_causal: bool)
     variant, *lengths = (getattr(bias, name) for name in ("variant", "seq_len_q", "seq_len_kv"))
     if is_causal:
         raise ValueError("attn_mask is a CausalBias, so is_causal must be False")
-    if lengths != [seqlen_q, seqlen_k]:
+    if lengths[0] != seqlen_q or lengths[1] != seqlen_k:
         raise ValueError(f"attn_mask must be a CausalBias for the lengths {[seqlen_q, seqlen_k]}, got {lengths}")
     return variant.name == "LOWER_RIGHT"
