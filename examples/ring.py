@@ -42,12 +42,12 @@ def train(seqlen: int, steps: int, device: torch.device) -> None:
         with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
             logits = model(tokens, positions)
         losses = nn.functional.cross_entropy(logits.float().mT, labels, reduction="none")
-        model.zero_grad()
-        (losses.sum() / seqlen).backward()
+        weights = list(model.parameters())
+        gradients = torch.autograd.grad(losses.sum() / seqlen, weights)
         with torch.no_grad():
-            for weight in model.parameters():
-                dist.all_reduce(weight.grad)  # each rank has the share of its own tokens
-                weight -= weight.grad
+            for weight, gradient in zip(weights, gradients, strict=True):
+                dist.all_reduce(total := gradient.contiguous())  # each rank has the share of its own tokens
+                weight.sub_(total)
             in_order = ring_unshard(losses)
         if dist.get_rank() == 0:
             print(f"step {step}: loss {in_order.mean():.6f}, on the last token {in_order[0, -1]:.6f}", flush=True)

@@ -15,6 +15,7 @@ import torch.distributed as dist
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 PATIENCE = 300  # seconds for one job, which may have to compile kernels on a busy machine
 GLOO_TIMEOUT = timedelta(hours=1)  # far longer, so that a hang cannot pass for an error
+PRELOADED = ["torch", "torch.fx.experimental.symbolic_shapes", "pytest", "flashtrio"]  # autograd imports the second
 
 # One worker runs them all, so that the ranks start once.
 ring_marks = [
@@ -28,7 +29,7 @@ ring_marks = [
 def start(target, *arguments):
     """A process forked from a server that has imported torch, once for all, and has never touched CUDA."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "torch.fx.experimental.symbolic_shapes", "pytest"])  # autograd's import
+    context.set_forkserver_preload(PRELOADED)
     process = context.Process(target=target, args=arguments)
     process.start()
     return process

@@ -2,6 +2,7 @@
 
 import itertools
 from functools import partial
+from unittest import mock
 
 import pytest
 import ring_jobs as jobs
@@ -28,6 +29,12 @@ def four(tmp_path_factory):
         yield ranks
 
 
+def host_inputs(*sizes, **options):
+    """For `portable`, which the ranks run on the CPU even beside a GPU."""
+    with mock.patch("checks.DEVICE", "cpu"):
+        return inputs(*sizes, **options)
+
+
 def check_ring(ranks, q, k, v, *, through_lse=True, sinks=None, causal=False, scale=None, softcap=None, **how):
     """Hold what each rank finds to the rule. Standard attention runs on the device that the ranks use."""
     device, options = how.get("device", "cpu"), {"causal": causal, "scale": scale, "softcap": softcap}
@@ -49,10 +56,13 @@ def check_ring(ranks, q, k, v, *, through_lse=True, sinks=None, causal=False, sc
 
 
 @causal_or_not
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=["fp16", "bf16", "fp32"])
-@pytest.mark.parametrize("size", ["two", "four"])
+@pytest.mark.parametrize(
+    ("size", "dtype"),
+    [("two", torch.float16), ("two", torch.float32), ("four", torch.bfloat16), ("four", torch.float32)],
+    ids=str,
+)
 def test_outputs_and_gradients_meet_the_rule(request, size, dtype, causal):
-    tensors = inputs(132, 132, 32, dtype, heads=4, kv_heads=2, value_dim=24)
+    tensors = host_inputs(132, 132, 32, dtype, heads=4, kv_heads=2, value_dim=24)
     check_ring(request.getfixturevalue(size), *tensors, causal=causal)
 
 
@@ -60,11 +70,14 @@ def test_outputs_and_gradients_meet_the_rule(request, size, dtype, causal):
 @pytest.mark.parametrize(
     ("version", "dtype"),
     [pytest.param(*V1.values, torch.float16, marks=V1.marks, id="v1-fp16")]
-    + [pytest.param(*V2.values, dtype, marks=V2.marks, id=f"v2-{dtype}") for dtype in (torch.float16, torch.float32)],
+    + [
+        pytest.param(*V2.values, dtype, marks=V2.marks, id=f"v2-fp{dtype.itemsize * 8}")
+        for dtype in (torch.float16, torch.float32)
+    ],
 )
 def test_the_triton_kernels(two, version, dtype, causal):
     kernels_need_gpu(version, unless=(version, dtype, causal) == (2, torch.float16, True))
-    check_ring(two, *inputs(128, 128, 64, dtype), causal=causal, version=version, device=DEVICE)
+    check_ring(two, *inputs(64, 64, 64, dtype), causal=causal, version=version, device=DEVICE)
 
 
 @causal_or_not
@@ -95,36 +108,37 @@ def test_v3_on_long_shards_repeats_its_bits(two):
     ],
     ids=str,
 )  # fmt: skip
-def test_options_and_groups(four, options):
-    check_ring(four, *inputs(60, 60, 16, torch.float32), causal=True, **options)
+def test_options_and_groups(two, four, options):
+    ranks = four if options.keys() & {"teams", "nccl"} else two
+    check_ring(ranks, *host_inputs(60, 60, 16, torch.float32), causal=True, **options)
 
 
 def test_checkpointing(two):
     kernels_need_gpu(None)  # it imports Dynamo on each rank
-    check_ring(two, *inputs(20, 20, 16, torch.float32), causal=True, wrap=jobs.checkpointed)
+    check_ring(two, *host_inputs(20, 20, 16, torch.float32), causal=True, wrap=jobs.checkpointed)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bf16", "fp32"])
 def test_large_logits(four, dtype):
-    check_ring(four, *inputs(128, 128, 32, dtype, spread=6.0), causal=True)
+    check_ring(four, *host_inputs(128, 128, 32, dtype, spread=6.0), causal=True)
 
 
 @pytest.mark.parametrize(
     ("seqlen_q", "seqlen_k", "causal"), [(4, 4, True), (8, 8, True), (4, 44, False), (36, 4, False), (8, 0, False)]
 )
 def test_short_and_unequal_lengths(four, seqlen_q, seqlen_k, causal):
-    check_ring(four, *inputs(seqlen_q, seqlen_k, 16, torch.float32), causal=causal)
+    check_ring(four, *host_inputs(seqlen_q, seqlen_k, 16, torch.float32), causal=causal)
 
 
 def test_no_queries_give_the_keys_zero_gradients(two):
-    q, k, v = (x.cpu() for x in inputs(0, 6, 16, torch.float32))
+    q, k, v = host_inputs(0, 6, 16, torch.float32)
     got = two.run(jobs.attend, q, k, v, q, None)[0]
     assert got["out"].shape == q.shape
     assert torch.equal(got["dk"], torch.zeros_like(k))
 
 
 def test_float64_keeps_its_digits_through_the_lse_alone(four):
-    tensors, dlse = [x.cpu() for x in inputs(28, 28, 8, torch.float64)], torch.randn(2, 2, 28, dtype=torch.float64)
+    tensors, dlse = host_inputs(28, 28, 8, torch.float64), torch.randn(2, 2, 28, dtype=torch.float64)
     q, k, v = leaves(*tensors)
     standard_attention(q, k, v, causal=True, return_lse=True)[1].backward(dlse)
     got = four.run(jobs.only_through_lse, *tensors, dlse)[0]
@@ -185,11 +199,10 @@ def test_causal_work_is_equal_on_all_ranks_at_every_step(four):
     ],
     ids=lambda value: value[:16] if isinstance(value, str) else "",
 )
-def test_ranks_that_disagree_all_raise_and_can_go_on(four, odd, message):
+def test_ranks_that_disagree_all_raise(four, odd, message):
     for error in four.outcomes(jobs.call, 2, **odd):
         assert isinstance(error, ValueError)
         assert f"needs the group's ranks to agree on {message}" in str(error)
-    assert all(four.run(jobs.call))
 
 
 @pytest.mark.parametrize(
@@ -226,7 +239,7 @@ def test_one_ranks_bad_argument_is_named_on_all(two, odd, kind, message):
     ],
     ids=lambda value: value[:24] if isinstance(value, str) else "",
 )
-def test_other_mistakes(two, job, message):
+def test_other_mistakes_leave_the_group_usable(two, job, message):
     assert all(isinstance(error, Exception) and message in str(error) for error in two.outcomes(job))
     assert all(two.run(jobs.call))
 

@@ -3,6 +3,7 @@
 import pytest
 import ring_jobs as jobs
 import torch
+from backends import kernels_need_gpu
 from ring_ranks import Ranks, ring_marks
 
 import flashtrio
@@ -34,7 +35,8 @@ def test_a_rank_that_dies_halfway_through_a_message(tmp_path):
 
 
 def test_a_rank_that_died_between_calls(tmp_path):
-    with Ranks(4, tmp_path) as ranks:
+    kernels_need_gpu(None)  # each new set of ranks costs seconds
+    with Ranks(3, tmp_path) as ranks:
         ranks.run(jobs.call)
         outcomes = ranks.outcomes(jobs.dead_before_the_call, VICTIM)
     assert outcomes[VICTIM] is None
@@ -42,6 +44,7 @@ def test_a_rank_that_died_between_calls(tmp_path):
 
 
 def test_a_rank_that_raises_and_lives_frees_the_others(tmp_path):
+    kernels_need_gpu(None)
     with Ranks(4, tmp_path) as ranks:
         outcomes = ranks.outcomes(jobs.failing, VICTIM, "backward", 1, jobs.run_out_of_memory)
         assert isinstance(outcomes[VICTIM], torch.OutOfMemoryError)

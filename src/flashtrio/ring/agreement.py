@@ -60,8 +60,8 @@ def agreed(link: Link, action: str, near: object) -> Iterator[Agreement]:
 def check_ordinary(name: str, x: Tensor | None) -> None:
     if x is not None and (type(x) not in PLAIN_TYPES or torch._C._dispatch_keys(x).raw_repr() & SPECIAL_TENSOR):
         raise TypeError(
-            f"{name} must be an ordinary tensor on a CPU or a CUDA GPU, outside torch.func's transforms, "
-            f"got a {type(x).__name__} on {x.device}"
+            f"{name} must be an ordinary tensor on a CPU or a CUDA GPU, got a {type(x).__name__} on {x.device}. "
+            "A ring takes no subclass, and does not run under torch.func's transforms"
         )
 
 

@@ -40,14 +40,16 @@ def backward(
     dq = _zero_sum(q)
 
     def differentiate(part: Part, kv: list[Tensor]) -> list[Tensor]:
-        incoming = dout[:, part.rows], None if dlse is None else dlse[..., part.rows]
-        share, *dkv = _gradients(*incoming, merged.of_rows(part.rows), has_stats, *_call(part, q, kv, options))
-        dq[:, part.rows].add_(share)
+        rows, call = part.rows, _call(part, q, kv, options)
+        own_dlse = None if dlse is None else dlse[..., rows]
+        share, *dkv = _gradients(dout[:, rows], own_dlse, merged.of_rows(rows), has_stats, *call)
+        dq[:, rows].add_(share)
         return dkv
 
     arrival = link.pass_on([k, v])
     own = differentiate(first, [k, v])
-    kv, sums = arrival(), []
+    kv = arrival()
+    sums: list[Tensor] = []
     for step, part in enumerate(later, 1):
         onward = kv if step < link.size - 1 else []
         arrival = link.pass_on(onward + sums)
