@@ -102,6 +102,16 @@ def test_one_dynamic_graph_serves_every_window_and_packing(packed):
             torch.testing.assert_close(got, expected, rtol=2e-3, atol=1e-3)
 
 
+def test_a_dynamic_graph_takes_parameters_whose_sizes_are_fixed():
+    tensors = inputs(20, 24, batch=3)
+    fixed = {"bias": torch.randn(3, 2, 20, 24), "alibi_slopes": torch.rand(3, 2)}
+    fixed = {name: torch.nn.Parameter(x.to(DEVICE), requires_grad=False) for name, x in fixed.items()}
+    attend = partial(flashtrio.attention, version="portable")
+    torch.compiler.reset()
+    compiled = torch.compile(attend, backend="eager", fullgraph=True, dynamic=True)
+    assert torch.equal(compiled(*tensors, **fixed), attend(*tensors, **fixed))
+
+
 @featured_versions
 def test_one_dynamic_graph_serves_every_size(version):
     attend = partial(flashtrio.attention, causal=True, deterministic=True, version=version)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..v3.fp8.table import WIDTHS
 from .choice import HALVES, hopper_obstacle
-from .problem import Problem, check_device, check_dtype, check_inputs, check_tensor
+from .problem import Problem, broadcasts, check_device, check_dtype, check_inputs, check_tensor
 from .request import Version
 
 
@@ -51,7 +51,8 @@ def _check_descale(name: str, descale: Tensor, q: Tensor, k: Tensor) -> None:
     check_device(name, descale, q)
     batch, heads = (1, 1, *descale.shape)[-2:]
     for_q = name == "q_descale"
-    if descale.ndim > 2 or batch not in (1, q.shape[0]) or heads not in (1, k.shape[2], (q if for_q else k).shape[2]):
+    heads_fit = broadcasts(heads, k.shape[2]) or (for_q and heads == q.shape[2])
+    if descale.ndim > 2 or not broadcasts(batch, q.shape[0]) or not heads_fit:
         also = f" or (batch, heads) = {q.shape[0], q.shape[2]}" if for_q else ""
         raise ValueError(
             f"{name} must broadcast to (batch, kv_heads) = {k.shape[0], k.shape[2]}{also}, got {tuple(descale.shape)}"

@@ -29,6 +29,11 @@ def lse_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+def broadcasts(size: int, full: int) -> bool:
+    """Not `size in (1, full)`, which Dynamo takes to be False for a fixed size and a symbol."""
+    return size == 1 or size == full
+
+
 def check_flag(name: str, value: object) -> None:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False, got {value!r}")

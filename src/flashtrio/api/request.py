@@ -11,6 +11,7 @@ from .problem import (
     DTYPES,
     SCALE_RANGE,
     Problem,
+    broadcasts,
     check_device,
     check_dtype,
     check_flag,
@@ -109,7 +110,7 @@ def check_floats(name: str, x: Tensor, q: Tensor, dtypes: tuple[torch.dtype, ...
 def _check_slopes(slopes: Tensor, q: Tensor, batch: int) -> None:
     check_floats("alibi_slopes", slopes, q)
     heads = q.shape[2]
-    if slopes.ndim not in (1, 2) or slopes.shape[-1] != heads or slopes.shape[:-1] not in ((), (1,), (batch,)):
+    if slopes.ndim not in (1, 2) or slopes.shape[-1] != heads or not broadcasts((1, *slopes.shape)[-2], batch):
         raise ValueError(
             f"alibi_slopes must have shape (heads,) or (batch, heads) = {batch, heads}, got {tuple(slopes.shape)}"
         )
@@ -133,7 +134,7 @@ def _check_bias(bias: Tensor, q: Tensor, k: Tensor) -> None:
 
 def _check_broadcast(name: str, x: Tensor, q: Tensor, k: Tensor) -> None:
     full = (q.shape[0], q.shape[2], q.shape[1], k.shape[1])
-    if x.ndim > 4 or any(size not in (1, want) for size, want in zip(x.shape[::-1], full[::-1], strict=False)):
+    if x.ndim > 4 or any(not broadcasts(size, want) for size, want in zip(x.shape[::-1], full[::-1], strict=False)):
         raise ValueError(
             f"{name} must broadcast to (batch, heads, seqlen_q, seqlen_k) = {full}, got {tuple(x.shape)}. "
             f"A padding {name} of shape (batch, seqlen_k) is passed as {name}[:, None, None, :]"
@@ -149,7 +150,7 @@ def _check_block_mask(block_mask: BlockMask, q: Tensor, k: Tensor) -> None:
         raise ValueError(f"block_mask must be on q's device, {q.device}, got {keys.device}. Move it once, with .to()")
     shape = (keys.shape[0], keys.shape[1], keys.shape[2], queries.shape[2])
     full = (q.shape[0], q.shape[2], (q.shape[1] + size - 1) // size, (k.shape[1] + size - 1) // size)
-    if shape[2:] != full[2:] or shape[0] not in (1, full[0]) or shape[1] not in (1, full[1]):
+    if shape[2:] != full[2:] or not broadcasts(shape[0], full[0]) or not broadcasts(shape[1], full[1]):
         raise ValueError(
             f"block_mask must have (batch or 1, heads or 1, query blocks, key blocks) = {full} for {q.shape[1]} "
             f"queries and {k.shape[1]} keys in blocks of {size}, got {shape}"

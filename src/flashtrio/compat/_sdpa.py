@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..api.attention import attention
-from ..api.problem import DTYPES, check_device, check_dtype, check_flag, check_number, check_tensor
+from ..api.problem import DTYPES, broadcasts, check_device, check_dtype, check_flag, check_number, check_tensor
 
 
 def scaled_dot_product_attention(
@@ -57,7 +57,7 @@ def scaled_dot_product_attention(
         # With the heads in the batch, the core's result is contiguous in our layout too.
         q, k, v, axes = q.unsqueeze(-3), k.unsqueeze(-3), v.unsqueeze(-3), (*leading, 1)
     batch, heads = axes[:-1], axes[-1] if axes else 1
-    kv_heads = _heads(k) if _heads(v) in (1, _heads(k)) else _heads(v) if _heads(k) == 1 else heads
+    kv_heads = _heads(k) if broadcasts(_heads(v), _heads(k)) else _heads(v) if _heads(k) == 1 else heads
     q, k, v = _folded(q, batch, heads), _folded(k, batch, kv_heads), _folded(v, batch, kv_heads)
     mask = None if attn_mask is None else _folded_mask(attn_mask, batch)
     mask, bias = (mask, None) if mask is None or mask.dtype == torch.bool else (None, mask)
@@ -81,7 +81,7 @@ def _joins_freely(x: Tensor, leading: tuple[int, ...]) -> bool:
 
 def _folded(x: Tensor, batch: tuple[int, ...], heads: int) -> Tensor:
     """As the core takes it: (batch, seqlen, heads, head_dim)."""
-    if _heads(x) not in (1, heads):
+    if not broadcasts(_heads(x), heads):
         x = x.repeat_interleave(heads // _heads(x), -3)
     if x.ndim != 4 or x.shape[:2] != (*batch, heads):
         x = x.expand(*batch, heads, *x.shape[-2:]).reshape(math.prod(batch), heads, *x.shape[-2:])
