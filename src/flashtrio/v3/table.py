@@ -71,8 +71,7 @@ def forward_tiles(
     if head_dim <= 96 and not (narrow or features.softcap or features.alibi):
         return WIDE_96
     if head_dim <= 128:
-        tiles = NARROW_64 if head_dim == 64 else SQUARE_128
-        return tiles._replace(pingpong=True) if features.dropout else tiles
+        return NARROW_64._replace(pingpong=features.dropout) if head_dim == 64 else SQUARE_128
     if head_dim == 192:
         return SQUARE_192 if value_dim and value_dim <= 128 else WIDE_192
     padded = value_dim not in (None, head_dim)  # only TMA can leave channels out
