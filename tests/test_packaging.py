@@ -54,6 +54,6 @@ assert flashtrio.attention(x.detach()[:, :1], x.detach(), x.detach()).isfinite()
 ours, exact = (torch.autograd.grad(out.sum(), x)[0].double() for out in outs)
 print((outs[0] - outs[1]).abs().max().item(), ((ours - exact).norm() / exact.norm()).item())
 """
-    out_error, gradient_error = map(float, run_from_wheel(code, PATH="", CUDA_HOME="", CUDA_PATH="").split())
+    out_error, gradient_error = map(float, run_from_wheel(code, PATH="", CC="gcc", CUDA_HOME="", CUDA_PATH="").split())
     assert out_error < 5e-3
     assert gradient_error < 5e-3

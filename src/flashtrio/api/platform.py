@@ -55,9 +55,9 @@ def interpreting() -> bool:
 @_asked_once
 def triton_can_build() -> bool:
     """Whether Triton compiles for a GPU here. It builds each kernel's launcher from C, against Python's headers."""
-    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     headers = os.path.exists(os.path.join(sysconfig.get_config_var("INCLUDEPY"), "Python.h"))
-    return bool(compiler) and headers and installed("triton") and not interpreting()
+    return any(map(shutil.which, compilers)) and headers and installed("triton") and not interpreting()
 
 
 @_asked_once
