@@ -8,12 +8,14 @@ import triton
 from offline import compiling_for
 
 from flashtrio import BlockMask
+from flashtrio.caching import Cache
 from flashtrio.scoring import Scoring
 from flashtrio.sequences import Sequences
 from flashtrio.v1 import backward as v1_backward
 from flashtrio.v1 import forward as v1_forward
 from flashtrio.v2 import backward as v2_backward
 from flashtrio.v2 import forward as v2_forward
+from flashtrio.v2.decoding import split
 
 PAIRS, BOUNDS = torch.ones(1, 2, 256, 256), torch.tensor([0, 9, 256], dtype=torch.int32)
 DROPPED = Scoring(0.1, True, None, 0.1, torch.ones(1, dtype=torch.int64))
@@ -62,9 +64,20 @@ def needs(arch, kernels, options, head_dim, dtype):
     return [kernel | {"head_dim": head_dim, "dtype": str(dtype), "options": options} for kernel in found + ordered]
 
 
+def decoding_needs(arch, head_dim, dtype, queries):
+    x, table = torch.zeros(1, 16, 1, head_dim, dtype=dtype), torch.zeros(1, 64, dtype=torch.int32)
+    scoring, cache = CHANGED._replace(slopes=None, sinks=None, window=None), Cache(table[:, 0], None, table)
+    with compiling_for(arch, ["v2_split", "v2_merge"]) as found:
+        split.forward(x.new_zeros(1, queries, 1, head_dim), x, x, scoring, cache)
+    assert len(found) == 2
+    return [kernel | {"head_dim": head_dim, "dtype": str(dtype), "options": "paged"} for kernel in found]
+
+
 triton.knobs.compilation.disable_line_info = True
 report = []
 for kernels, options, head_dims, dtype in CASES:
     for head_dim in head_dims:
         report += needs(int(sys.argv[1]), kernels, options, head_dim, dtype)
+for case in ((128, torch.bfloat16, 1), (256, torch.bfloat16, 64), (512, torch.bfloat16, 64), (512, torch.float32, 1)):
+    report += decoding_needs(int(sys.argv[1]), *case)
 print(json.dumps(report))

@@ -9,8 +9,6 @@ from torch import Tensor
 from ...caching import Cache
 from ...tiles.memory import Strided
 
-LOOKED_AT = tl.constexpr(512)  # entries of the table at a time
-
 
 class Pages(NamedTuple):
     seqlens: Any
@@ -19,9 +17,13 @@ class Pages(NamedTuple):
     SIZE: Any  # None if a sequence has one page, whose size then needs no kernel of its own
 
 
+def page_size(cache: Cache, k_cache: Tensor) -> int | None:
+    return k_cache.shape[1] if cache.page_table is not None and cache.page_table.shape[1] > 1 else None
+
+
 def pages_of(cache: Cache, k_cache: Tensor) -> Pages:
-    several = cache.page_table is not None and cache.page_table.shape[1] > 1
-    return Pages(cache.seqlens, cache.starts, cache.page_table, tl.constexpr(k_cache.shape[1]) if several else None)
+    size = page_size(cache, k_cache)
+    return Pages(cache.seqlens, cache.starts, cache.page_table, None if size is None else tl.constexpr(size))
 
 
 @triton.jit
@@ -46,39 +48,39 @@ def page_of(pages: Pages, batch: tl.tensor, token: tl.tensor, capacity: tl.tenso
 
 
 @triton.jit
-def block_of(
-    pages: Pages, batch: tl.tensor, col: tl.tensor, capacity: tl.tensor, rows: tl.tensor, BLOCK: tl.constexpr
-) -> tuple[Any, Any]:
-    """The same for a block of tokens, to be read. A block within one page needs only one look at the table."""
-    if pages.SIZE is None or pages.SIZE % BLOCK == 0:
-        page, place = page_of(pages, batch, col, capacity)
-        place += tl.arange(0, BLOCK)[:, None]
-    else:
-        page, place = page_of(pages, batch, col + tl.arange(0, BLOCK)[:, None], capacity)
-    return tl.minimum(tl.maximum(page, 0), rows - 1), place
+def pages_at(pages: Pages, batch: tl.tensor, block: tl.tensor, capacity: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """The page of each token of a block, as a column. A block within one page needs only one look at the table."""
+    token = block * BLOCK
+    if pages.SIZE is not None and pages.SIZE % BLOCK != 0:
+        token += tl.arange(0, BLOCK)[:, None]
+    return page_of(pages, batch, token, capacity)[0]
 
 
 @triton.jit
-def all_exist(
-    pages: Pages, batch: tl.tensor, begin: tl.tensor, end: tl.tensor, capacity: tl.tensor, rows: tl.tensor
-) -> tl.tensor:
-    """Whether the pages of these tokens lie in the cache. It also brings their part of the table near."""
-    wrong = tl.zeros((LOOKED_AT,), tl.int1)
-    if pages.table is not None:
-        size = capacity if pages.SIZE is None else pages.SIZE
-        line, stop = pages.table + batch.to(tl.int64) * (capacity // size), tl.where(begin < end, tl.cdiv(end, size), 0)
-        for first in range(begin // size, stop, LOOKED_AT):
-            entries = first + tl.arange(0, LOOKED_AT)
-            page = tl.load(line + entries, entries < stop, other=0)
-            wrong |= (page < 0) | (page >= rows)
-    return tl.max(wrong.to(tl.int32), 0) == 0
+def nearest(page: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """The page, or if that lies outside the cache, one that is safe to read."""
+    return tl.minimum(tl.maximum(page, 0), rows - 1)
+
+
+@triton.jit
+def row_at(x: Strided, page: tl.tensor, place: tl.tensor, head: tl.tensor) -> tl.tensor:
+    return x.base + page.to(tl.int64) * x.batch + place.to(tl.int64) * x.row + head.to(tl.int64) * x.head
 
 
 @triton.jit
 def channels_at(x: Strided, page: tl.tensor, place: tl.tensor, head: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     """Addresses, a row for each token or head."""
-    first = x.base + page.to(tl.int64) * x.batch + place.to(tl.int64) * x.row + head.to(tl.int64) * x.head
-    return first + tl.arange(0, WIDTH)[None, :]
+    return row_at(x, page, place, head) + tl.arange(0, WIDTH)[None, :]
+
+
+@triton.jit
+def prefetch(
+    x: Strided, page: tl.tensor, place: tl.tensor, head: tl.tensor, WIDTH: tl.constexpr, HEAD_DIM: tl.constexpr
+) -> None:
+    """Asks L2 for these rows, in lines of 128 bytes. The interpreter cannot."""
+    STEP: tl.constexpr = min(1024 // x.base.dtype.element_ty.primitive_bitwidth, WIDTH)
+    lines = row_at(x, page, place, head) + tl.minimum(tl.arange(0, WIDTH // STEP) * STEP, HEAD_DIM - 1)[None, :]
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)
 
 
 @triton.jit

@@ -5,13 +5,10 @@ SMs, each sequence's keys are split into parts, and merge.py combines those. The
 program finds its keys from the lengths on the device, so a CUDA graph can be replayed as they change.
 """
 
-from typing import Any, NamedTuple
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents
 
 from ...caching import Cache
 from ...scoring import Scoring
@@ -21,38 +18,14 @@ from ...tiles.scores import Rules, rules_of
 from ...tiles.softmax import matmul, nonzero, online_softmax
 from ...tiles.table import tile_width
 from ...tiles.tanh import exact_tanh, quick_tanh
-from ...tiles.target import is_hopper, processors
+from ...tiles.target import interpreted, is_hopper, processors
 from ...tiles.visibility import visible_keys
 from .merge import merge
-from .pages import Pages, all_exist, block_of, channels_at, held, pages_of, real_channels
-from .table import Plan, plan_for
+from .pages import Pages, channels_at, held, nearest, page_of, page_size, pages_at, pages_of, prefetch, real_channels
+from .table import Work, plan_for
 
 SIZES = ("heads", "group", "seqlen_q", "seqlen", "added", "capacity", "cache_rows", "left", "right", "parts")
-
-
-class Span(NamedTuple):
-    """The keys that a program reads, and the cache's sizes."""
-
-    batch: Any
-    head: Any
-    begin: Any
-    end: Any
-    capacity: Any
-    rows: Any
-
-
-@triton.jit
-def fetch(
-    K: Strided, V: Strided, pages: Pages, span: Span, block: tl.tensor, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr,
-    V_DIM: tl.constexpr, V_WIDTH: tl.constexpr, BLOCK_K: tl.constexpr, POLICY: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """The slots around the span may hold NaN, and are never read."""
-    cols = block * BLOCK_K + tl.arange(0, BLOCK_K)[:, None]
-    inside = (cols >= span.begin) & (cols < span.end)
-    page, place = block_of(pages, span.batch, block * BLOCK_K, span.capacity, span.rows, BLOCK_K)
-    k_at, v_at = channels_at(K, page, place, span.head, WIDTH), channels_at(V, page, place, span.head, V_WIDTH)
-    k = tl.load(k_at, inside & real_channels(WIDTH, HEAD_DIM), other=0.0, eviction_policy=POLICY)
-    return k, tl.load(v_at, inside & real_channels(V_WIDTH, V_DIM), other=0.0, eviction_policy=POLICY)
+GUESSED = tl.constexpr(32)  # keys
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -82,54 +55,55 @@ def v2_split(
     V_WIDTH: tl.constexpr,
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    AHEAD: tl.constexpr,
-    POLICY: tl.constexpr,
-    EARLY: tl.constexpr,
+    PREFETCH: tl.constexpr,
 ) -> None:
-    if EARLY:
-        gdc_launch_dependents()
     # A row of the tile is one query of one head. Neighbouring programs read neighbouring heads of the same keys.
     blocks, kv_heads = tl.cdiv(seqlen_q * group, BLOCK_Q), heads // group
     row, slot = (blocks - 1 - tl.program_id(0) % blocks) * BLOCK_Q, tl.program_id(0) // blocks
     kv_head, part, batch = slot % kv_heads, slot // kv_heads % parts, slot // kv_heads // parts
     rows = row + tl.arange(0, BLOCK_Q)
     query, head, exists = rows // group, kv_head * group + rows % group, rows < seqlen_q * group
+    length, fits = held(pages, batch, seqlen, added, capacity)
+    if PREFETCH:  # HBM would idle until the length and q have come, so guess the first keys
+        guess = tl.minimum(part * BLOCK_K + tl.arange(0, GUESSED)[:, None], capacity - 1)
+        early, slots = page_of(pages, batch, guess, capacity)
+        prefetch(K, nearest(early, cache_rows), slots, kv_head, WIDTH, HEAD_DIM)
+        prefetch(V, nearest(early, cache_rows), slots, kv_head, V_WIDTH, V_DIM)
     q_inside = exists[:, None] & real_channels(WIDTH, HEAD_DIM)
     q = tl.load(channels_at(Q, batch, query[:, None], head[:, None], WIDTH), q_inside, other=0.0)
 
-    # The keys that some row sees, and this part's share of their blocks.
-    length, fits = held(pages, batch, seqlen, added, capacity)
+    # The keys that some row sees. The parts take turns at their blocks.
     length = tl.where(fits, length + added, 0)
     places = (query + (length - seqlen_q))[:, None]
     begin = tl.maximum(row // group + length - seqlen_q - left, 0)
     end = length - tl.maximum(seqlen_q - 1 - (row + BLOCK_Q - 1) // group - right, 0)
     if pages.starts is not None:
         begin = tl.maximum(begin, tl.minimum(tl.load(pages.starts + batch), length))
-    first, count = begin // BLOCK_K, tl.maximum(tl.cdiv(end, BLOCK_K) - begin // BLOCK_K, 0).to(tl.int64)
-    start, stop = first + (count * part // parts).to(tl.int32), first + (count * (part + 1) // parts).to(tl.int32)
-    begin, end = tl.maximum(begin, start * BLOCK_K), tl.minimum(end, stop * BLOCK_K)
+    start, stop, step = begin // BLOCK_K + part, tl.cdiv(end, BLOCK_K), parts if SPLIT else 1
 
     o = tl.zeros((BLOCK_Q, V_WIDTH), tl.float32)
     m = tl.full((BLOCK_Q,), float("-inf"), tl.float32)
-    l = tl.zeros((BLOCK_Q,), tl.float32)
+    sums = tl.zeros((BLOCK_Q, BLOCK_K), tl.float32)  # whose rows are added up once, as that takes all the warps
     if Sinks is not None:  # a first key of the first part, whose value is zero
-        m, l = tl.where(part == 0, tl.load(Sinks + head), m), l + (part == 0)
+        m = tl.where(part == 0, tl.load(Sinks + head), m)
+        sums += (part == 0) & (tl.arange(0, BLOCK_K) == 0)[None, :]
     if rules.slopes is not None:
         slopes = tl.load(head_of(rules.slopes, batch, head))[:, None]
 
-    span = Span(batch, kv_head, begin, end, capacity, cache_rows)
-    if AHEAD:
-        k_next, v_next = fetch(K, V, pages, span, start, HEAD_DIM, WIDTH, V_DIM, V_WIDTH, BLOCK_K, POLICY)
-    if pages.table is not None:
-        fits &= all_exist(pages, batch, begin, end, capacity, cache_rows)
-    for block in range(start, stop):
-        if AHEAD:
-            k, v = k_next, v_next
-            k_next, v_next = fetch(K, V, pages, span, block + 1, HEAD_DIM, WIDTH, V_DIM, V_WIDTH, BLOCK_K, POLICY)
-        else:
-            k, v = fetch(K, V, pages, span, block, HEAD_DIM, WIDTH, V_DIM, V_WIDTH, BLOCK_K, POLICY)
+    # Each page is looked up a step ahead, or Triton would spend half of the stages on the table.
+    following, wrong = pages_at(pages, batch, start, capacity, BLOCK_K), tl.zeros((BLOCK_K, 1), tl.int1)
+    for block in range(start, stop, step):
+        named, following = following, pages_at(pages, batch, block + step, capacity, BLOCK_K)
         cols = block * BLOCK_K + tl.arange(0, BLOCK_K)
-        inside = (cols >= begin) & (cols < end)
+        inside = (cols >= begin) & (cols < end)  # the slots around those may hold NaN, and are never read
+        page, place = named, cols[:, None] if pages.SIZE is None else cols[:, None] % pages.SIZE
+        if pages.table is not None:
+            page = nearest(named, cache_rows)
+            wrong |= (page != named) & inside[:, None]
+        k_inside, v_inside = real_channels(WIDTH, HEAD_DIM), real_channels(V_WIDTH, V_DIM)
+        k = tl.load(channels_at(K, page, place, kv_head, WIDTH), inside[:, None] & k_inside, other=0.0)
+        v = tl.load(channels_at(V, page, place, kv_head, V_WIDTH), inside[:, None] & v_inside, other=0.0)
+
         s, ahead = matmul(q, k.T), cols[None, :] - places
         if rules.softcap is not None:
             s *= rules.softcap.inner
@@ -141,10 +115,12 @@ def v2_split(
         keys = inside & visible_keys(rules.key_mask, batch, 0, cols, end)
         s = tl.where(keys[None, :] & (ahead >= -left) & (ahead <= right), s, float("-inf"))
         p, m, shrink = online_softmax(s, m, rules.unit)
-        l = l * shrink + tl.sum(p, 1)
+        sums = sums * shrink[:, None] + p
         o = matmul(p, v, o * shrink[:, None])
 
-    l = tl.where(fits, l, float("nan"))
+    if pages.table is not None:
+        fits &= tl.max(wrong.to(tl.int32)) == 0
+    l = tl.where(fits, tl.sum(sums, 1), float("nan"))
     at = (batch.to(tl.int64) * seqlen_q + query) * heads + head
     if SPLIT:
         at = at * parts + part
@@ -152,24 +128,22 @@ def v2_split(
         tl.store(Lse + 2 * at + 1, l, exists)
     else:
         o *= (1 / nonzero(l))[:, None]
-        tl.store(Lse + (batch.to(tl.int64) * heads + head) * seqlen_q + query, m * rules.unit + tl.log(nonzero(l)), exists)
+        lse = m * rules.unit + tl.log(nonzero(l))
+        tl.store(Lse + (batch.to(tl.int64) * heads + head) * seqlen_q + query, lse, exists)
     addresses = Out + at[:, None] * V_DIM + tl.arange(0, V_WIDTH)[None, :]
     tl.store(addresses, o.to(Out.dtype.element_ty), exists[:, None] & real_channels(V_WIDTH, V_DIM))
 
 
-def forward(
-    q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, cache: Cache | None = None, plan: Plan | None = None, ahead=False, policy="", early=False
-) -> tuple[Tensor, Tensor]:
+def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, cache: Cache | None = None) -> tuple[Tensor, Tensor]:
     """The output and the LSE. Of masks it takes only one that all queries and heads share, and no bias or dropout."""
     (batch, seqlen_q, heads, head_dim), (cache_rows, _, kv_heads, v_dim) = q.shape, v.shape
     cache = Cache(seqlen=k.shape[1]) if cache is None else cache
     capacity, group = cache.capacity(k), heads // kv_heads
     left, right = scoring.window or (capacity, 0 if scoring.causal else seqlen_q)
-    if plan is None:
-        keys = min(capacity if cache.seqlens is not None else cache.seqlen + cache.added, left + seqlen_q)
-        room = 0 if scoring.deterministic else processors(q)  # parts follow the batch size, and change the bits
-        plan = plan_for(max(head_dim, v_dim), q.dtype, is_hopper(), seqlen_q * group, batch * kv_heads, keys, room)
-    (block_q, block_k, warps, stages), parts = plan
+    keys = min(capacity if cache.seqlens is not None else cache.seqlen + cache.added, left + seqlen_q)
+    work = Work(max(head_dim, v_dim), q.dtype, batch * kv_heads, seqlen_q * group, keys, page_size(cache, k))
+    room = 0 if scoring.deterministic else processors(q)  # parts follow the batch size, and change the bits
+    (block_q, block_k, warps, stages), parts = plan_for(work, is_hopper(), room)
     rules = rules_of(scoring._replace(causal=False, window=None), q.dtype)[0]  # these two need no kernel of their own
 
     out = results = q.new_empty((batch, seqlen_q, heads, v_dim))
@@ -179,7 +153,7 @@ def forward(
     v2_split[(batch * parts * kv_heads * -(-seqlen_q * group // block_q),)](
         by_pointer(q), by_pointer(k), by_pointer(v), results, stats, scoring.sinks, rules, pages_of(cache, k),
         heads, group, seqlen_q, cache.seqlen, cache.added, capacity, cache_rows, left, right, parts,
-        parts > 1, head_dim, tile_width(head_dim), v_dim, tile_width(v_dim), block_q, block_k, ahead, policy, early and parts > 1,
+        parts > 1, head_dim, tile_width(head_dim), v_dim, tile_width(v_dim), block_q, block_k, not interpreted(),
         num_warps=warps, num_stages=stages,
     )  # fmt: skip
     if parts > 1:

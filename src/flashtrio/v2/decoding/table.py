@@ -8,7 +8,22 @@ from ...tiles.table import Tiles, tile_width
 
 FEW_QUERIES = 16  # up to this many, `attention` comes here too
 MOST_PARTS, FEWEST_KEYS = 128, 256  # of a sequence, and in a part
-PROGRAMS_FOR_AN_SM = 2
+
+# For Hopper, up to 16 rows and 256 bytes of a key. About 64 KB in flight on each SM keeps HBM busy, and more slows it.
+ALONE = Tiles(block_q=16, block_k=64, warps=4, stages=3)  # for a program that has an SM to itself
+SHARING = Tiles(block_q=16, block_k=32, warps=2, stages=3)
+SMALL_PAGES = Tiles(block_q=16, block_k=128, warps=4, stages=2)  # each key then has a page to look up
+# Float32 products run on the ordinary cores, with their operands in registers.
+FLOAT32 = Tiles(block_q=16, block_k=16, warps=8, stages=1)
+
+
+class Work(NamedTuple):
+    head_dim: int  # the larger of K's and V's
+    dtype: torch.dtype
+    heads: int  # of K, over the whole batch
+    rows: int  # for each of those: the queries of all its query heads
+    keys: int  # the most that a row can see
+    page_size: int | None  # None if a sequence has one page
 
 
 class Plan(NamedTuple):
@@ -16,13 +31,19 @@ class Plan(NamedTuple):
     parts: int
 
 
-def plan_for(head_dim: int, dtype: torch.dtype, hopper: bool, rows: int, heads: int, keys: int, processors: int) -> Plan:
-    """For `heads` heads of K over the batch, each with `rows` queries of all its query heads and at most `keys` keys."""
-    row_bytes = tile_width(head_dim) * dtype.itemsize
-    if dtype == torch.float32:  # its products run on the ordinary cores, with their operands in registers
-        tiles = Tiles(block_q=16, block_k=16, warps=8, stages=1)
-    else:
-        block_q = 16 if rows <= 16 or row_bytes > 512 else 64
-        tiles = Tiles(block_q, block_k=min(64, 2**14 // row_bytes), warps=4, stages=3 if hopper else 2)
-    programs = heads * -(-rows // tiles.block_q)
-    return Plan(tiles, max(min(PROGRAMS_FOR_AN_SM * processors // programs, keys // FEWEST_KEYS, MOST_PARTS), 1))
+def plan_for(work: Work, hopper: bool, processors: int) -> Plan:
+    """With 0 processors nothing is split, and the tiles do not follow the batch size."""
+    row_bytes = tile_width(work.head_dim) * work.dtype.itemsize
+    block_q = 16 if work.rows <= 16 or row_bytes > 512 or work.dtype == torch.float32 else 64
+    programs = work.heads * -(-work.rows // block_q)
+    # Two programs on an SM hide each other's waits. One nearly does, and needs no merge, unless it looks up pages.
+    enough = work.page_size is None and programs >= 0.9 * processors
+    parts = 1 if enough else max(min(2 * processors // programs, work.keys // FEWEST_KEYS, MOST_PARTS), 1)
+
+    if work.dtype == torch.float32:
+        return Plan(FLOAT32, parts)
+    if not hopper or block_q > 16 or row_bytes > 256:
+        return Plan(Tiles(block_q, block_k=min(64, 2**14 // row_bytes), warps=4, stages=3 if hopper else 2), parts)
+    if work.page_size is not None and work.page_size % SHARING.block_k:
+        return Plan(SMALL_PAGES, parts)
+    return Plan(SHARING if programs * parts > 1.75 * processors > 0 else ALONE, parts)
