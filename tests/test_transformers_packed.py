@@ -84,7 +84,8 @@ def test_a_compiled_model_with_cu_seq_lens_reads_no_mask():
     inputs = packed(by_bounds=True)
     ours.compile(fullgraph=True, backend=backend)
     assert_same(results(ours, inputs), one_by_one(eager, inputs))
-    (call,) = (node for node in graphs[0].graph.nodes if "flashtrio" in str(node.target))
+    # After other models Dynamo may start again, and it empties the graph that it gave up.
+    (call,) = (node for node in graphs[-1].graph.nodes if "flashtrio" in str(node.target))
     arguments = [node.meta["example_value"] for node in call.all_input_nodes]
     assert {x.dtype for x in arguments if isinstance(x, torch.Tensor)} == {torch.float32, torch.int32}
 
