@@ -64,13 +64,14 @@ def needs(arch, kernels, options, head_dim, dtype):
     return [kernel | {"head_dim": head_dim, "dtype": str(dtype), "options": options} for kernel in found + ordered]
 
 
-def decoding_needs(arch, head_dim, dtype, queries):
-    x, table = torch.zeros(1, 16, 1, head_dim, dtype=dtype), torch.zeros(1, 64, dtype=torch.int32)
-    scoring, cache = CHANGED._replace(slopes=None, sinks=None, window=None), Cache(table[:, 0], None, table)
+def decoding_needs(arch, head_dim, dtype, queries, page_size=16, paged=True):
+    x, table = torch.zeros(1, page_size, 1, head_dim, dtype=dtype), torch.zeros(1, 1024 // page_size, dtype=torch.int32)
+    scoring = CHANGED._replace(slopes=None, sinks=None, window=None)
+    cache = Cache(table[:, 0], None, table if paged else None)
     with compiling_for(arch, ["v2_split", "v2_merge"]) as found:
         split.forward(x.new_zeros(1, queries, 1, head_dim), x, x, scoring, cache)
     assert len(found) == 2
-    return [kernel | {"head_dim": head_dim, "dtype": str(dtype), "options": "paged"} for kernel in found]
+    return [kernel | {"head_dim": head_dim, "dtype": str(dtype), "options": "cache"} for kernel in found]
 
 
 triton.knobs.compilation.disable_line_info = True
@@ -80,4 +81,6 @@ for kernels, options, head_dims, dtype in CASES:
         report += needs(int(sys.argv[1]), kernels, options, head_dim, dtype)
 for case in ((128, torch.bfloat16, 1), (256, torch.bfloat16, 64), (512, torch.bfloat16, 64), (512, torch.float32, 1)):
     report += decoding_needs(int(sys.argv[1]), *case)
+for lookup in ((256, True), (1024, True), (1024, False)):  # a page for each block, for each sequence, and no table
+    report += decoding_needs(int(sys.argv[1]), 128, torch.bfloat16, 1, *lookup)
 print(json.dumps(report))

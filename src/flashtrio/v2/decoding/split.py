@@ -93,7 +93,9 @@ def v2_split(
     # Each page is looked up a step ahead, or Triton would spend half of the stages on the table.
     following, wrong = pages_at(pages, batch, start, capacity, BLOCK_K), tl.zeros((BLOCK_K, 1), tl.int1)
     for block in range(start, stop, step):
-        named, following = following, pages_at(pages, batch, block + step, capacity, BLOCK_K)
+        named = following
+        if pages.SIZE is not None:  # Triton 3.6's pipeliner crashes on a carried load that never changes
+            following = pages_at(pages, batch, block + step, capacity, BLOCK_K)
         cols = block * BLOCK_K + tl.arange(0, BLOCK_K)
         inside = (cols >= begin) & (cols < end)  # the slots around those may hold NaN, and are never read
         page, place = named, cols[:, None] if pages.SIZE is None else cols[:, None] % pages.SIZE
