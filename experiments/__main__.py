@@ -13,6 +13,7 @@ from flashtrio.api import platform
 from . import (
     ablation,
     costs,
+    decoding,
     fp8_drift,
     fp8_emulation,
     fp8_error,
@@ -39,7 +40,7 @@ OF_16_BITS = (traffic, speedup, memory, grid, peak, ablation, off_grid, costs)
 OF_FP8 = (fp8_emulation, fp8_error, fp8_drift, fp8_speed)
 OF_IDEAS = (density, lengths, v2_late, v2_parallel, v2_warps)
 OF_TRANSFORMERS = (gpt2, bert, gpt3, perplexity, pretrained)
-MODULES = (*OF_16_BITS, *OF_FP8, *OF_IDEAS, speed, steps, training, *OF_TRANSFORMERS)
+MODULES = (*OF_16_BITS, *OF_FP8, *OF_IDEAS, speed, decoding, steps, training, *OF_TRANSFORMERS)
 EXPERIMENTS = {module.EXPERIMENT.name: module.EXPERIMENT for module in MODULES}
 KERNELS = [name for name, experiment in EXPERIMENTS.items() if not experiment.on_request]
 

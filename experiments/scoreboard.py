@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from . import fp8_speed, grid, peak, store, v2_ideas
+from . import decoding, fp8_speed, grid, peak, store, v2_ideas
 from .claims import Claim, Finding, load_claims
 from .findings import findings, fp8_rates, grid_rates, typical, wins_from
 from .long_range.findings import findings as long_range_findings
@@ -147,6 +147,16 @@ def feature_standings(gpu: str | None = None) -> pd.DataFrame:
         gain = f"{ours / rivals.max():.2f}x {NAMES[rivals.idxmax()]}" if len(rivals) else "not run"
         rows.append((FEATURES[feature], rate.kernel, f"{ours:.0f}", f"{ours / rate[speed.DENSE]:.0%}", gain))
     return pd.DataFrame(rows, columns=["feature", "kernel", "TFLOP/s", "of our plain rate", "over the fastest rival"])
+
+
+def decoding_standings(gpu: str | None = None) -> pd.DataFrame:
+    """Microseconds, then our rate, our speed over cuDNN, and what the dearer page size adds to our time."""
+    table = decoding.standings(store.load(decoding.EXPERIMENT, gpu).table)
+    formats = dict.fromkeys(decoding.COMPARED, "{:.1f}")
+    formats |= {"TB/s": "{:.2f}", "over cudnn": "{:.3f}x", "paging": "{:+.1%}"}
+    cells = pd.DataFrame({name: table[name].map(form.format, "ignore") for name, form in formats.items()})
+    cells = cells.fillna("not run").rename(columns=NAMES | {"over cudnn": "over cuDNN"}).reset_index()
+    return cells.assign(seqlen=cells.seqlen.map(short)).rename(columns={"seqlen": "keys"})
 
 
 def short(length: int) -> str:

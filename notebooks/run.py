@@ -13,8 +13,9 @@ import papermill
 from traitlets.config import Config
 
 HERE = Path(__file__).resolve().parent
-NOTEBOOKS = ("v3", "v1", "v2", "models", "quality", "long_range", "playground", "scoreboard")
-PAGES = ("README.md", "docs/fp8.md", "docs/sparse.md")  # the scoreboard fills in their tables
+NOTEBOOKS = ("v3", "v1", "v2", "variants", "decoding", "models", "quality", "long_range", "playground", "scoreboard")
+# The scoreboard fills in their tables.
+PAGES = ("README.md", "docs/fp8.md", "docs/sparse.md", "docs/decoding.md", "docs/ring.md")
 
 
 def run(notebook: Path, target: Path, parameters: dict[str, str]) -> None:

@@ -1,0 +1,113 @@
+"""One new token for each sequence, over a KV cache that is plain or paged."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+import flashtrio
+from flashtrio.reference import exact_attention
+
+from . import race
+from .contenders import CONTENDERS
+from .findings import by_impl
+from .store import ON_EVERY_PATH, Experiment, Row
+from .timer import Call, rested, sustained
+
+HEADS, KV_HEADS, HEAD_DIM, LAYERS = 32, 8, 128, 4
+RACES = 8
+GOAL_AT_BATCH_1, PAGING_GOAL = 1.15, 1.05
+SHAPES = ((1, 32768), (16, 8192), (64, 2048))
+OURS, PAGED = "ours", {f"pages of {size}": size for size in (16, 256)}
+COMPARED = (OURS, *PAGED, "cudnn", "fa2")
+
+
+class Layer(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+
+
+def layer(batch: int, seqlen: int) -> Layer:
+    shapes = (batch, 1, HEADS, HEAD_DIM), *[(batch, seqlen, KV_HEADS, HEAD_DIM)] * 2
+    return Layer(*(torch.randn(shape, dtype=torch.bfloat16, device=race.DEVICE) for shape in shapes))
+
+
+def prepare(name: str, q: Tensor, k: Tensor, v: Tensor) -> Call:
+    """Ours reads the lengths from the device, as a server's would. Pages are shuffled over the whole cache."""
+    if name in CONTENDERS:
+        return partial(CONTENDERS[name], q, k, v)
+    lengths, table = torch.full((len(q),), k.shape[1], dtype=torch.int32, device=q.device), None
+    if size := PAGED.get(name):
+        order = torch.randperm(len(k) * k.shape[1] // size, device=q.device)
+        k, v = (x.reshape(-1, size, *x.shape[2:])[order] for x in (k, v))
+        table = order.argsort().int().view(len(q), -1)
+    return partial(flashtrio.attention_with_kvcache, q, k, v, lengths, page_table=table)
+
+
+def checker(q: Tensor, k: Tensor, v: Tensor) -> race.Check:
+    exact = exact_attention(q[-1:], k[-1:], v[-1:])
+    assert isinstance(exact, Tensor)
+    return lambda name, out: race.judge(name, (out[-1:] - exact).norm() / exact.norm())
+
+
+def in_a_graph(calls: list[Call]) -> Callable[[], None]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for call in calls:
+            call()
+    return graph.replay
+
+
+def measure(batch: int, seqlen: int) -> list[Row]:
+    """`ms` is one call after L2 was filled with writes. `layer_ms` is a call among others, each with its own cache."""
+    layers = [layer(batch, seqlen) for _ in range(LAYERS)]
+    check, flops = checker(*layers[0]), 4.0 * batch * HEADS * seqlen * HEAD_DIM
+    rows = race.race_entries({name: race.Entry(partial(prepare, name, *layers[0]), check, flops) for name in COMPARED})
+    calls = {row["impl"]: [prepare(row["impl"], *each) for each in layers] for row in rows if row["outcome"] == "ok"}
+    # These differ by a few parts in a thousand, which one race cannot tell from noise.
+    races = pd.DataFrame([rested({name: first for name, (first, *_) in calls.items()}) for _ in range(RACES)])
+    for row in rows:
+        if (name := row["impl"]) in calls:
+            ms = races[name].mean()
+            row |= {"ms": ms, "ms_error": races[name].sem(), "tflops": flops / ms / 1e9}
+            row["layer_ms"] = sustained(in_a_graph(calls[name]), seconds=0.2) / LAYERS
+            row["cache_bytes"] = 2 * layers[0].k.nbytes
+    return rows
+
+
+def standings(table: pd.DataFrame) -> pd.DataFrame:
+    """For each shape and each way of timing: microseconds, our rate, and the ratios that we are judged by."""
+    parts, shape = {}, ["batch", "seqlen"]
+    cache_bytes = by_impl(table, shape, "cache_bytes")[OURS]
+    for timing, column in (("alone", "ms"), ("among layers", "layer_ms")):
+        times = by_impl(table, shape, column).reindex(columns=list(COMPARED)) * 1e3
+        ratios = {"TB/s": cache_bytes / times[OURS] / 1e6, "over cudnn": times["cudnn"] / times[OURS]}
+        parts[timing] = times.assign(**ratios, paging=times[list(PAGED)].max(axis=1) / times[OURS] - 1)
+    return pd.concat(parts, names=["timing"])
+
+
+def goals(table: pd.DataFrame) -> pd.DataFrame:
+    """Judged on a call alone, and before rounding: near the rate of HBM, kernels differ by under 1%."""
+    rows = []
+    for (batch, seqlen), row in standings(table).loc["alone"].iterrows():
+        speed, paged = row["over cudnn"], 1 + row.paging
+        floors = (1, GOAL_AT_BATCH_1) if batch == 1 else (1,)
+        judged = [(f"at least {floor:g}x cuDNN's speed", speed, speed >= floor) for floor in floors]
+        judged.append((f"paged, under {PAGING_GOAL:g}x our time", paged, paged < PAGING_GOAL))
+        for goal, ratio, met in judged:
+            rows.append((batch, seqlen, goal, ratio, "not run" if pd.isna(ratio) else "met" if met else "missed"))
+    return pd.DataFrame(rows, columns=["batch", "keys", "goal", "ratio", "verdict"])
+
+
+def _run_once(name: str, batch: int, seqlen: int) -> None:
+    prepare(name, *layer(batch, seqlen))()
+
+
+CASES: list[Row] = [{"batch": batch, "seqlen": seqlen} for batch, seqlen in SHAPES]
+SOURCES = (*ON_EVERY_PATH, "api/cache_ops.py", "api/kvcache.py", "caching.py", "v2/decoding")
+WARM_UPS = [partial(_run_once, name, **case) for name in (OURS, *PAGED) for case in CASES]
+EXPERIMENT = Experiment("decoding", CASES, measure, SOURCES, "ampere", WARM_UPS)
