@@ -327,13 +327,23 @@ def test_compiles_into_one_graph(packed):
         ("gpt2", {"output_attentions": True}, "output_attentions"),
         ("llama", {"output_attentions": True}, "output_attentions"),
         ("llama", {"indices": torch.zeros(1)}, "indexer"),
-        ("llama", {"cache": object()}, "paged cache"),
+        ("llama", {"block_table": torch.zeros(1)}, "paged cache"),
+        ("llama", {"read_index": [torch.zeros(1)]}, "paged cache"),
     ],
 )
 def test_what_cannot_be_done_is_refused(kind, inputs, message):
     ours, _ = pair(kind)
     with pytest.raises(NotImplementedError, match=message):
         ours(**batch() | inputs)
+
+
+def test_a_paged_cache_that_reaches_the_layer_is_refused():
+    """Later versions of transformers keep it in the model, and pass on only its indices."""
+    from transformers import AttentionInterface
+
+    register()
+    with pytest.raises(NotImplementedError, match="paged cache"):
+        AttentionInterface()["trio"](torch.nn.Identity(), *torch.zeros(3, 1, 1, 4, 8), cache=object())
 
 
 @pytest.mark.parametrize(

@@ -52,6 +52,41 @@ def test_by_cu_seq_lens(kind, use_cache, calls):
     assert [call.bounds for call in calls] == [BOUNDS] * 2
 
 
+@pytest.mark.parametrize("kind", ["bert", "modernbert"])
+def test_an_encoder_reads_position_ids_as_eager_attention_does(kind, calls):
+    """They part its sequences in transformers 5.27, and not in 5.17. Neither needs a mask."""
+    ours, eager = pair(kind)
+    inputs = packed(by_bounds=False)
+    assert_same(results(ours, inputs), results(eager, inputs))
+    assert [call.mask for call in calls] == [None] * 2
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("maker", ["create_causal_mask", "create_sliding_window_causal_mask"])
+def test_an_images_tokens_see_each_other_in_a_packed_sequence(maker, compiled):
+    """A graph may refuse instead. That would end a GPU's context, so this runs on the CPU."""
+    from transformers import AttentionInterface, masking_utils
+
+    ours, eager = pair("mistral")
+    x, positions = torch.randn(2, 1, LENGTH, 8), packed(by_bounds=False)["position_ids"].cpu()
+    images = torch.full_like(positions, -1)
+    images[:, 3:7] = 0
+    make, layer, attend = getattr(masking_utils, maker), ours.model.layers[0].self_attn, AttentionInterface()["trio"]
+
+    def mask_of(model):
+        return make(model.config, x[:, 0], None, None, position_ids=positions, block_sequence_ids=images)
+
+    expected = (x @ x.mT + mask_of(eager)).softmax(3) @ x
+    torch.compiler.reset()
+    try:
+        mask = (torch.compile(mask_of, fullgraph=True, backend="eager") if compiled else mask_of)(ours)
+    except RuntimeError as error:
+        if compiled and str(error).endswith("need an attention_mask"):
+            return
+        raise
+    torch.testing.assert_close(attend(layer, x, x, x, mask, scaling=1.0)[0].transpose(1, 2), expected)
+
+
 def test_the_flattening_collator_with_checkpointing(calls):
     from transformers import DataCollatorWithFlattening
 

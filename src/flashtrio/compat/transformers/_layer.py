@@ -19,6 +19,8 @@ UNSUPPORTED = {
     "indices": "keys chosen by an indexer",
     "block_indices": "keys chosen by an indexer",
     "cache": "a paged cache",
+    "block_table": "a paged cache",
+    "read_index": "a paged cache",
 }
 HIDDEN = -9984  # the mildest value with which models hide a key is -10,000, and bfloat16 rounds it to this
 V1_BIAS = "version=1 cannot add a bias to the scores: a float mask may hold only 0, and -10000 or less to hide a key"

@@ -24,6 +24,7 @@ from ._sequences import bounds_of_left_padding, bounds_of_packing
 
 CAUSAL_KEYS = torch.int8
 PLAIN = masking_utils.causal_mask_function, masking_utils.bidirectional_mask_function
+BLOCKS_IN_A_GRAPH = "under torch.compile, tokens that see ahead, such as an image's, need an attention_mask"
 
 
 class Pattern(NamedTuple):
@@ -95,15 +96,26 @@ def make_mask(
                 return torch.empty(batch_size, 1, 0, seen, dtype=CAUSAL_KEYS, device=options.get("device"))
 
     causal = "allow_is_bidirectional_skip" not in options
-    packed = rich and stock and causal and not plain and attention_mask is None and 1 < q_length == kv_length
+    packed = rich and stock and not plain and attention_mask is None and 1 < q_length == kv_length
     packed = packed and not isinstance(q_offset, Tensor) and q_offset == kv_offset == 0
-    window = None if local is None else (local - 1, 0)
+    packed = packed and not (causal and _looks_ahead(mask_function, batch_size, q_length, options.get("device")))
+    window = None if local is None else (local - 1, 0) if causal else (local, local)
     if packed and not is_tracing():  # a graph cannot count the sequences
         bounds = bounds_of_packing(mask_function, batch_size, q_length, options.get("device"))
-        return Pattern(None, True, kv_length, window, bounds, packed=True)
+        return Pattern(None, causal, kv_length, window, bounds, packed=True)
     options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     whole = masking_utils.sdpa_mask(*sizes, mask_function, attention_mask, **options)  # only builds a boolean tensor
-    return Pattern(whole, True, kv_length, window, packed=True) if packed else whole
+    return Pattern(whole, causal, kv_length, window, packed=True) if packed else whole
+
+
+def _looks_ahead(sees: Callable[..., Any], batch: int, length: int, device: torch.device | None) -> bool:
+    """Whether some token sees the next, as in an image's block beneath the packing. A graph can only refuse that."""
+    rows, tokens = torch.arange(batch, device=device)[:, None], torch.arange(length, device=device)[None]
+    found = sees(rows, rows.new_zeros(()), tokens[:, :-1], tokens[:, 1:]).any()
+    if is_tracing():
+        torch._assert_async(~found, BLOCKS_IN_A_GRAPH)
+        return False
+    return bool(found)
 
 
 def _keys_seen(q_offset: int | Tensor, q_length: int, kv_offset: int) -> int | None:
