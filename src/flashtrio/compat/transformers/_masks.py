@@ -20,7 +20,7 @@ from transformers.utils.import_utils import is_tracing
 
 from ...api.request import Version, Window
 from ._models import USE_EAGER, declares_causality, has_own_attention, passes_any_mask
-from ._sequences import bounds_of_left_padding, bounds_of_packing
+from ._sequences import bounds_of_left_padding, bounds_of_packing, sees_neighbour
 
 CAUSAL_KEYS = torch.int8
 PLAIN = masking_utils.causal_mask_function, masking_utils.bidirectional_mask_function
@@ -110,8 +110,7 @@ def make_mask(
 
 def _looks_ahead(sees: Callable[..., Any], batch: int, length: int, device: torch.device | None) -> bool:
     """Whether some token sees the next, as in an image's block beneath the packing. A graph can only refuse that."""
-    rows, tokens = torch.arange(batch, device=device)[:, None], torch.arange(length, device=device)[None]
-    found = sees(rows, rows.new_zeros(()), tokens[:, :-1], tokens[:, 1:]).any()
+    found = sees_neighbour(sees, batch, length, device, ahead=True).any()
     if is_tracing():
         torch._assert_async(~found, BLOCKS_IN_A_GRAPH)
         return False

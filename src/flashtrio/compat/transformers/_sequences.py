@@ -11,10 +11,19 @@ from transformers.utils.import_utils import is_tracing
 from ...sequences import Sequences
 
 
+def sees_neighbour(
+    sees: Callable[..., Any], batch: int, length: int, device: torch.device | None, *, ahead: bool
+) -> Tensor:
+    """Whether each token sees the next one, or else the one before it: (batch, length - 1)."""
+    rows, tokens = torch.arange(batch, device=device)[:, None], torch.arange(length, device=device)[None]
+    earlier, later = tokens[:, :-1], tokens[:, 1:]
+    query, key = (earlier, later) if ahead else (later, earlier)
+    return sees(rows, rows.new_zeros(()), query, key).expand(batch, -1)
+
+
 def bounds_of_packing(sees: Callable[..., Any], batch: int, length: int, device: torch.device | None) -> Tensor:
     """A sequence starts at each token that does not see the one before it. Counting them waits for the device."""
-    rows, tokens = torch.arange(batch, device=device)[:, None], torch.arange(length, device=device)[None]
-    continues = sees(rows, rows.new_zeros(()), tokens[:, 1:], tokens[:, :-1]).expand(batch, -1)
+    continues = sees_neighbour(sees, batch, length, device, ahead=False)
     starts = pad(pad(~continues, (1, 0), value=True).flatten(), (0, 1), value=True)
     return starts.nonzero().flatten().int()
 
