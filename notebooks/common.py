@@ -2,6 +2,7 @@
 
 import sys
 import textwrap
+from collections.abc import Sequence
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -84,6 +85,12 @@ def length_axis(axes: Axes, lengths: list[int], label: str = "sequence length (t
     axes.set_xlabel(label)
 
 
+def side_by_side(impls: Sequence[str]) -> tuple[float, dict[str, float]]:
+    """The width of a bar, and how far each implementation's stands from the middle of its group."""
+    width = 0.84 / len(impls)
+    return width, {impl: (place + 0.5) * width - 0.42 for place, impl in enumerate(impls)}
+
+
 def grid_bars(
     rates: pd.DataFrame, impls: list[str], marks: dict | None = None, marks_label: str = "", names: dict = NAMES
 ) -> Figure:
@@ -91,12 +98,12 @@ def grid_bars(
     impls = [impl for impl in impls if rates[impl].notna().any()]
     head_dims = rates.index.unique("head_dim")
     figure, panels = plt.subplots(2, len(head_dims), figsize=(13, 6.4), sharey=True, sharex=True, squeeze=False)
-    width = 0.84 / len(impls)
+    width, offsets = side_by_side(impls)
     for (head_dim, causal), cells in rates.groupby(["head_dim", "causal"]):
         axes = panels[int(causal), head_dims.get_loc(head_dim)]
         marked = (marks or {}).get("causal" if causal else "full", {}).get(str(head_dim), {})
-        for place, impl in enumerate(impls):
-            x = [group + (place + 0.5) * width - 0.42 for group in range(len(cells))]
+        for impl, offset in offsets.items():
+            x = [group + offset for group in range(len(cells))]
             axes.bar(x, cells[impl], width, color=COLOURS[impl], linewidth=0)
             axes.plot(x[: len(marked.get(impl, []))], marked.get(impl, []), **PAPER)
             for at in (at for at, rate in zip(x, cells[impl], strict=True) if pd.isna(rate)):

@@ -2,7 +2,7 @@
 
 import matplotlib.pyplot as plt
 import pandas as pd
-from common import COLOURS, NAMES, legend_below
+from common import COLOURS, NAMES, legend_below, side_by_side
 from matplotlib.figure import Figure
 
 from experiments.decoding import COMPARED, OURS, PAGED, standings
@@ -14,10 +14,10 @@ HATCHES = dict(zip(PAGED, ("//", ".."), strict=True))
 def rate_bars(table: pd.DataFrame) -> Figure:
     """The cache's bytes over the time, in a panel for each way of timing."""
     figure, panels = plt.subplots(1, 2, figsize=(12, 4.4), sharey=True)
-    width = 0.84 / len(COMPARED)
+    width, offsets = side_by_side(COMPARED)
     for axes, (timing, times) in zip(panels, standings(table).groupby("timing"), strict=True):
-        for place, impl in enumerate(COMPARED):
-            x = [group + (place + 0.5) * width - 0.42 for group in range(len(times))]
+        for impl, offset in offsets.items():
+            x = [group + offset for group in range(len(times))]
             style = {"color": COLOURS.get(impl, COLOURS["v2"]), "hatch": HATCHES.get(impl)}
             label = f"ours, {impl}" if impl in PAGED else NAMES.get(impl, impl)
             bars = axes.bar(x, times["TB/s"] * times[OURS] / times[impl], width, label=label, **style)

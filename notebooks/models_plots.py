@@ -2,7 +2,7 @@
 
 import matplotlib.pyplot as plt
 import pandas as pd
-from common import COLOURS, NAMES, PAPER, short
+from common import COLOURS, NAMES, PAPER, short, side_by_side
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -22,9 +22,10 @@ def ran(table: pd.DataFrame) -> pd.DataFrame:
 
 def _bars(axes: Axes, rows: pd.DataFrame, value: str, impls: list[str], marks: dict[str, list[float]]) -> None:
     """A group for each length. At the foot of a bar is its batch."""
-    lengths, width = sorted(rows.seqlen.unique()), 0.84 / len(impls)
-    for place, impl in enumerate(impls):
-        x = {length: group + (place + 0.5) * width - 0.42 for group, length in enumerate(lengths)}
+    lengths = sorted(rows.seqlen.unique())
+    width, offsets = side_by_side(impls)
+    for impl, offset in offsets.items():
+        x = {length: group + offset for group, length in enumerate(lengths)}
         for row in rows[rows.impl == impl].itertuples():
             if row.outcome == "ok":
                 axes.bar(x[row.seqlen], getattr(row, value), width, color=SHADES[impl], linewidth=0)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import matplotlib.pyplot as plt
 import pandas as pd
-from common import COLOURS, NAMES, PAPER, legend_below, short
+from common import COLOURS, NAMES, PAPER, legend_below, short, side_by_side
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -73,9 +73,9 @@ def costs(table: pd.DataFrame, predicted_mib: pd.Series) -> Figure:
 
 def _bars(axes: Axes, values: pd.DataFrame, groups: list, labelled: bool = False) -> None:
     """A bar for each implementation, at the place that each row of `values` has in `groups`."""
-    width = 0.84 / len(RACED)
-    for place, impl in enumerate(RACED):
-        x = [groups.index(group) + (place + 0.5) * width - 0.42 for group in values.index]
+    width, offsets = side_by_side(RACED)
+    for impl, offset in offsets.items():
+        x = [groups.index(group) + offset for group in values.index]
         bars = axes.bar(x, values[impl], width, color=COLOURS[impl], linewidth=0, label=NAMES[impl])
         if labelled:
             axes.bar_label(bars, fmt="%.0f", label_type="center", color="white", fontsize=8)
