@@ -2,11 +2,11 @@
 
 import inspect
 import re
-import sys
 from pathlib import Path
 
 import pytest
 from backends import GPU, runs_v3
+from ring_ranks import LOOPBACK
 
 import flashtrio
 
@@ -26,7 +26,8 @@ def blocks(page, language):
     [pytest.param(page, marks=[runs_v3] * (page in NEED_HOPPER)) for page in sorted(PAGES) if blocks(page, "python")],
 )
 def test_the_examples_run(page, request, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    for name, value in LOOPBACK.items():
+        monkeypatch.setenv(name, value)
     if page in NEED_HOPPER:
         request.getfixturevalue("hopper")
     names = {"__name__": "example"}
