@@ -42,7 +42,8 @@ struct Barrier {
 INLINE void publish_to_async_units() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 INLINE void meet_warpgroup(int consumer) { asm volatile("bar.sync %0, 128;" :: "r"(1 + consumer) : "memory"); }
-INLINE void meet_consumers() { asm volatile("bar.sync 3, 256;" ::: "memory"); }  // where there are two
+// Where there are two. Each comes from an instruction of its own, which the aligned bar.sync does not allow.
+INLINE void meet_consumers() { asm volatile("barrier.sync 3, 256;" ::: "memory"); }
 
 // A position in a circular buffer. Each end keeps its own; the parity flips on every lap.
 template <int SLOTS> struct Cursor {
