@@ -15,7 +15,7 @@ from flashtrio.v1 import backward as v1_backward
 from flashtrio.v1 import forward as v1_forward
 from flashtrio.v2 import backward as v2_backward
 from flashtrio.v2 import forward as v2_forward
-from flashtrio.v2.decoding import split
+from flashtrio.v2.decoding import forward as decoding
 
 PAIRS, BOUNDS = torch.ones(1, 2, 256, 256), torch.tensor([0, 9, 256], dtype=torch.int32)
 DROPPED = Scoring(0.1, True, None, 0.1, torch.ones(1, dtype=torch.int64))
@@ -69,7 +69,7 @@ def decoding_needs(arch, head_dim, dtype, queries, page_size=16, paged=True):
     scoring = CHANGED._replace(slopes=None, sinks=None, window=None)
     cache = Cache(table[:, 0], None, table if paged else None)
     with compiling_for(arch, ["v2_split", "v2_merge"]) as found:
-        split.forward(x.new_zeros(1, queries, 1, head_dim), x, x, scoring, cache)
+        decoding.forward(x.new_zeros(1, queries, 1, head_dim), x, x, scoring, cache)
     assert len(found) == 2
     return [kernel | {"head_dim": head_dim, "dtype": str(dtype), "options": "cache"} for kernel in found]
 

@@ -69,6 +69,16 @@ def hopper_for_v3(request):
 
 
 @pytest.fixture
+def version(request, monkeypatch):
+    """For a KV cache. v2 runs only its Triton kernel, or its CUDA kernel wherever that applies."""
+    if request.param == "v2-triton":
+        monkeypatch.setattr("flashtrio.v2.decoding.forward.stream_for", lambda work, processors: None)
+    elif request.param == "v2-cuda":
+        request.getfixturevalue("hopper")
+    return "portable" if request.param == "portable" else 2
+
+
+@pytest.fixture
 def two_sms(hopper, monkeypatch):
     """v3 launches two thread blocks, so that even on small inputs each takes job after job."""
     for module in ("launch", "backward.launch"):

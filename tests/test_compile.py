@@ -127,3 +127,24 @@ def test_fp8_neither_spills_nor_serialises_its_matmuls(dtype, head_dim):
         for tiles in choices:
             assert tiles.shared_bytes(head_dim, block_scales) <= SHARED_LIMIT[90]
             assert_compiles_cleanly(forward_program(Variant(dtype, head_dim, causal, block_scales, tiles)))
+
+
+@needs_nvrtc
+@needs_triton  # for its disassembler
+@each_dtype_and((64, 128))
+@pytest.mark.parametrize("features", [False, True], ids=["plain", "every feature"])
+def test_the_decoding_kernel_neither_spills_nor_loses_its_eviction_policy(dtype, head_dim, features, tmp_path):
+    """A copy whose address in shared memory has a uniform part gets an odd, and so invalid, descriptor from ptxas."""
+    import triton
+
+    from flashtrio.jit.cache import cached_cubin
+    from flashtrio.v2.decoding import stream
+    from flashtrio.v2.decoding.table import Work, stream_for
+
+    for heads, rows in itertools.product((8, 512), (4, 16)):
+        sizes, _ = stream_for(Work(head_dim, dtype, heads, rows, 4096, None), 132)
+        program = stream.program(stream.Variant(dtype, head_dim, sizes, *[features] * 4))
+        assert_compiles_cleanly(program)
+        (cubin := tmp_path / "stream.cubin").write_bytes(cached_cubin(program))
+        code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, cubin], text=True)
+        assert {int(register) % 2 for register in re.findall(r"LDGSTS.*desc\[UR(\d+)\]", code)} == {0}

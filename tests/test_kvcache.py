@@ -2,14 +2,14 @@
 
 import pytest
 import torch
-from backends import DEVICE, GPU, PORTABLE, V2, kernels_need_gpu, needs_memory
+from backends import DEVICE, GPU, every_decoder, kernels_need_gpu, needs_memory
 from caches import angles, check_cache, held, ints, normal, paged
 from checks import check_forward, filled, inputs, ramp
 
 import flashtrio
 from flashtrio import attention_with_kvcache
 
-pytestmark = pytest.mark.parametrize("version", [PORTABLE, V2])
+pytestmark = every_decoder
 
 
 @pytest.mark.parametrize(

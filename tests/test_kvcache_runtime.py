@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from backends import DEVICE, GPU, PORTABLE, V2, needs_gpu, runs_triton
+from backends import DEVICE, GPU, every_decoder, needs_gpu, runs_triton
 from caches import angles, check_cache, held, ints, normal, paged
 from checks import check_forward, inputs
 
@@ -13,8 +13,6 @@ import flashtrio
 from flashtrio import attention_with_kvcache
 from flashtrio.api import cache_ops
 from flashtrio.api.options import Options
-
-both_versions = pytest.mark.parametrize("version", [PORTABLE, V2])
 
 
 def arguments():
@@ -67,7 +65,7 @@ WRONG = {
 }
 
 
-@both_versions
+@every_decoder
 @pytest.mark.parametrize("message", WRONG)
 def test_wrong_values_raise_on_the_cpu_and_elsewhere_spoil_only_their_sequence(version, message):
     lengths, pages = WRONG[message]
@@ -86,7 +84,7 @@ def test_wrong_values_raise_on_the_cpu_and_elsewhere_spoil_only_their_sequence(v
     assert torch.equal(memory, want)
 
 
-@both_versions
+@every_decoder
 def test_compiled_calls_write_the_cache_and_serve_every_length(version):
     graphs, q, rotary = [], normal(2, 1, 4, 64), angles(32, 16)
     step = partial(attention_with_kvcache, causal=True, version=version, **rotary)
@@ -123,7 +121,7 @@ def test_the_ops_keep_their_contracts():
     torch.library.opcheck(cache_ops.read_op, (q, *caches, *cache, *Options()))
 
 
-@both_versions
+@every_decoder
 def test_a_graph_that_saved_the_cache_notices_the_write(version):
     given, weight = arguments(), normal(64).requires_grad_()
     loss = (given["v_cache"] * weight).sum()
@@ -150,7 +148,7 @@ def test_a_prompt_with_one_length_runs_the_kernels_for_training():
 
 
 @needs_gpu
-@both_versions
+@every_decoder
 @pytest.mark.parametrize("page_size", [16, 1024])
 def test_a_graph_replays_as_the_lengths_change(version, page_size):
     q, new, lengths = normal(2, 1, 4, 64), normal(2, 1, 2, 64), ints([0, 0])
@@ -170,11 +168,13 @@ def test_a_graph_replays_as_the_lengths_change(version, page_size):
 @needs_gpu
 @runs_triton
 def test_a_growing_length_compiles_only_a_few_kernels():
+    from flashtrio.v2.decoding import stream
     from flashtrio.v2.decoding.merge import v2_merge
     from flashtrio.v2.decoding.split import v2_split
 
     def compiled():
-        return sum(len(cache[0]) for kernel in (v2_split, v2_merge) for cache in kernel.device_caches.values())
+        caches = (cache for kernel in (v2_split, v2_merge) for cache in kernel.device_caches.values())
+        return sum(len(cache[0]) for cache in caches) + stream._kernel.cache_info().currsize
 
     q, (k, v), before = normal(1, 1, 2, 64), held([5000], 5000), compiled()
     for length in (*range(1, 301), *range(301, 5000, 97)):
@@ -188,13 +188,13 @@ def decoded(monkeypatch):
     """The calls that reach the decoding kernel. Without a GPU, v2 is made the fastest version."""
     from flashtrio.api import call
     from flashtrio.api.eager import launcher
-    from flashtrio.v2.decoding import split
+    from flashtrio.v2.decoding import forward
 
     if not GPU:
         monkeypatch.setattr(call, "remembered_choice", lambda problem, version: "v2")
         monkeypatch.setattr(call, "triton_can_build", lambda: True)
-    spy = mock.Mock(wraps=split.forward)
-    monkeypatch.setattr(split, "forward", spy)
+    spy = mock.Mock(wraps=forward.forward)
+    monkeypatch.setattr(forward, "forward", spy)
     launcher.cache_clear()
     yield spy
     launcher.cache_clear()

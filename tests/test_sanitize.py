@@ -87,18 +87,23 @@ def test_wrong_bounds_with_every_feature(two_sms, version, head_dim, value_dim, 
 
 
 @pytest.mark.parametrize("version", [V2])
-@pytest.mark.parametrize(("page_size", "pages"), [(24, 25), (70, 1)], ids=["split", "whole"])
-def test_a_cache_with_wrong_lengths_and_pages(version, page_size, pages):
+@pytest.mark.parametrize(
+    ("page_size", "pages", "head_dim", "padded"),
+    [(24, 25, 40, True), (70, 1, 40, True), (16, 37, 128, False), (70, 1, 64, True)],
+    ids=["split", "whole", "streamed and split", "streamed"],
+)
+def test_a_cache_with_wrong_lengths_and_pages(version, page_size, pages, head_dim, padded):
     """The first sequence fills the last page to its end. The others overflow, or name pages that do not exist."""
     capacity, table = page_size * pages, torch.arange(pages).repeat(5, 1)
     table[3, -1], table[4, -1] = pages, -1
     lengths = torch.tensor([capacity - 3, capacity, -1, capacity - 3, capacity - 3])
-    given = {name: torch.randn(5, 3, heads, 40).bfloat16() for name, heads in (("q", 6), ("k", 2), ("v", 2))}
-    given |= {name: torch.randn(pages, page_size, 2, 40).bfloat16() for name in ("k_cache", "v_cache")}
+    given = {name: torch.randn(5, 3, heads, head_dim).bfloat16() for name, heads in (("q", 6), ("k", 2), ("v", 2))}
+    given |= {name: torch.randn(pages, page_size, 2, head_dim).bfloat16() for name in ("k_cache", "v_cache")}
     given |= {name: torch.rand(capacity, 12) for name in ("rotary_cos", "rotary_sin")}
-    given |= {"cache_seqlens": lengths.int(), "page_table": table.int(), "cache_starts": torch.arange(5).int()}
+    given |= {"cache_seqlens": lengths.int(), "page_table": table.int()}
+    given |= {"cache_starts": torch.arange(5).int()} if padded else {}
     out = flashtrio.attention_with_kvcache(**on_device(given), causal=True, version=version).cpu()
-    first = {name: given[name][:1] for name in ("q", "k", "v", "cache_seqlens", "page_table", "cache_starts")}
+    first = {name: x[:1] for name, x in given.items() if not name.endswith(("_cache", "_cos", "_sin"))}
     expected = flashtrio.attention_with_kvcache(**given | first, causal=True)
     assert relative_error(out[:1], expected.double()) < 0.01
     assert out[1:].isnan().all()

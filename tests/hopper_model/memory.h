@@ -82,7 +82,6 @@ template <class Piece> struct Groups {
     return due;
   }
 };
-inline std::vector<Groups<std::function<void()>>> stores;
-inline std::vector<std::vector<std::function<void()>>> copies;  // each thread's, by cp.async
+inline std::vector<Groups<std::function<void()>>> stores, copies;  // each thread's, by TMA and by cp.async
 
 }  // namespace model

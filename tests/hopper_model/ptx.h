@@ -82,12 +82,20 @@ inline void ldmatrix_sync_aligned_m8n8_x4_trans_shared_b16(Words words, u32 addr
 }
 
 // Ampere's copies. The target turns to NaN at once, and gets its data only when the thread waits.
-inline void cp_async_cg_shared_global(u32 to, const void* from, int bytes) {
+inline void cp_async_cg_shared_global_L2_cache_hint(u32 to, const void* from, int bytes, int read, uint64_t) {
   require(uintptr_t(from) % bytes == 0, "misaligned in global memory");
   std::memset(shared(to, bytes), 0xff, bytes);
-  copies[threadIdx.x].push_back([=] { std::memcpy(shared(to, bytes), from, bytes); });
+  copies[threadIdx.x].open.push_back([=] { std::memcpy(std::memset(shared(to, bytes), 0, bytes), from, read); });
 }
-inline void cp_async_wait_all() { for (auto& copy : std::exchange(copies[threadIdx.x], {})) copy(); }
+inline void cp_async_cg_shared_global(u32 to, const void* from, int bytes) {
+  cp_async_cg_shared_global_L2_cache_hint(to, from, bytes, bytes, 0);
+}
+inline void cp_async_commit_group() { copies[threadIdx.x].commit(); }
+inline void cp_async_wait_group(int pending) { for (auto& copy : copies[threadIdx.x].all_but(pending)) copy(); }
+inline void cp_async_wait_all() { cp_async_commit_group(), cp_async_wait_group(0); }
+inline void prefetch_global_L2(const void*) {}
+inline void createpolicy_fractional_L2_evict_first_b64(unsigned long long& d, double) { d = 1; }
+inline void createpolicy_fractional_L2_evict_normal_b64(unsigned long long& d, double) { d = 0; }
 
 // TMA. translate.py leaves the number of axes out of a name.
 static Corner corner_of(Words at) {
@@ -126,10 +134,10 @@ inline void ld_acquire_gpu_global_u32(u32& d, const u32* counter) { d = *counter
 inline void fence_proxy_async_global() {}
 
 // Tensor cores
-inline void mma_sync_aligned_m16n8k16_row_col_f32_bf16_bf16_f32(Words d, Words a, Words b, Words c) {
+template <class Decode> void mma_sync(Words d, Words a, Words b, Words c, Decode decode) {
   std::array mine{d, a, b, c};
-  across_warp(mine, [](auto& lanes) {
-    const auto number = [](Words words, int i) { return std::bit_cast<float>(nth<u32>(words, i / 2) >> i % 2 * 16 << 16); };
+  across_warp(mine, [&](auto& lanes) {
+    const auto number = [&](Words words, int i) { return decode(nth<u32>(words, i / 2) >> i % 2 * 16 & 0xffff); };
     float left[16][16], right[8][16];
     for (int lane = 0; lane < 32; ++lane) {
       const int group = lane / 4, first = lane % 4 * 2;
@@ -143,6 +151,12 @@ inline void mma_sync_aligned_m16n8k16_row_col_f32_bf16_bf16_f32(Words d, Words a
         nth<float>((*lanes[lane])[0], i) = sum;
       }
   });
+}
+inline void mma_sync_aligned_m16n8k16_row_col_f32_bf16_bf16_f32(Words d, Words a, Words b, Words c) {
+  mma_sync(d, a, b, c, [](u32 bits) { return std::bit_cast<float>(bits << 16); });
+}
+inline void mma_sync_aligned_m16n8k16_row_col_f32_f16_f16_f32(Words d, Words a, Words b, Words c) {
+  mma_sync(d, a, b, c, [](u32 bits) { return f16.decode(bits); });
 }
 inline void wgmma(Format format, Words c, uint64_t a, uint64_t b, bool add, int, int, bool turn_a = false, bool turn_b = false) {
   matmuls[threadIdx.x].open.push_back({format, 2 * int(c.size()), &nth<float>(c, 0), nullptr, a, b, add, turn_a, turn_b});

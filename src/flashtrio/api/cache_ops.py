@@ -48,9 +48,8 @@ def read(q: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any) -> tuple[Tenso
         k, v, mask, spoiled = portable.gathered(q, k_cache, v_cache, cache, options.left, options.deterministic)
         out, lse, _ = passes.forward(q, k, v, options._replace(mask=mask))
         return out.masked_fill_(spoiled[..., None], torch.nan), lse.masked_fill_(spoiled, torch.nan)
-    tensors = (x.float() if passes.needs_float32("v2", q) else x for x in (q, k_cache, v_cache))
-    scoring = options.scoring(q.shape[1], capacity)
-    out, lse = on_device_of(q, launcher("v2.decoding.split", "forward"), *tensors, scoring, cache)
+    wide_q, k, v = (x.float() if passes.needs_float32("v2", q) else x for x in (q, k_cache, v_cache))
+    out, lse = passes.decode(wide_q, k, v, options.scoring(q.shape[1], capacity), cache)
     return out.to(q.dtype), lse
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..caching import Cache
 from ..scoring import BlockLists, Gradients, Result, Scoring
 from ..v2.decoding.table import FEW_QUERIES
 from . import platform, row_gradients
@@ -38,7 +39,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Result:
         lse = lse.fill_(-torch.inf) if scoring.sinks is None else lse.copy_(scoring.sinks[:, None])
         return Result(out.zero_(), lse, stats.zero_())
     if options.may_decode and q.shape[1] <= FEW_QUERIES:
-        out, lse = on_device_of(q, launcher("v2.decoding.split", "forward"), q, k, v, scoring)
+        out, lse = decode(q, k, v, scoring)
         return Result(out, lse, lse.new_empty(0))
     run = launcher(PASSES[kernel].forward, "forward")
     if needs_float32(kernel, q):
@@ -47,6 +48,11 @@ def forward(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Result:
     if _needs_single_sequences(kernel, scoring):
         return Result(*map(torch.cat, on_device_of(q, _by_sequence, run, (q, k, v), scoring)))
     return on_device_of(q, run, q, k, v, scoring)
+
+
+def decode(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, cache: Cache | None = None) -> tuple[Tensor, Tensor]:
+    cuda = platform.is_hopper(q.device) and platform.nvrtc_fault() is None
+    return on_device_of(q, launcher("v2.decoding.forward", "forward"), q, k, v, scoring, cache, cuda)
 
 
 def backward(

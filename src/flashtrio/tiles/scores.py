@@ -44,10 +44,15 @@ class Rules(NamedTuple):
     SHARED_BIAS: Any  # whether all sequences read the same bias over pairs
 
 
+def is_natural(scoring: Scoring) -> bool:
+    """Whether scores are scaled at once. Otherwise the scale is left to the exponent."""
+    return not (scoring.softcap is None and scoring.slopes is None and scoring.bias is None and scoring.sinks is None)
+
+
 def rules_of(scoring: Scoring, dtype: torch.dtype) -> tuple[Rules, Broadcast | None]:
     """The rules, and the bias over pairs."""
     scale, cap, slopes, (key_bias, bias) = scoring.scale, scoring.softcap, scoring.slopes, by_key_or_pair(scoring.bias)
-    natural = not (cap is None and slopes is None and scoring.bias is None and scoring.sinks is None)
+    natural = is_natural(scoring)
     return Rules(
         scale, 1.0 if natural else scale,
         None if cap is None else Softcap(cap, scale / cap, FLAGS[dtype != torch.float32 and not interpreted()]),

@@ -1,4 +1,4 @@
-"""Combining the parts of split.py by online softmax. They keep m and l apart, so huge logits lose nothing."""
+"""Combining the parts of forward.py by online softmax. They keep m and l apart, so huge logits lose nothing."""
 
 import triton
 import triton.language as tl

@@ -1,11 +1,5 @@
-"""The forward pass for few queries, where reading K and V is all the cost.
+"""The Triton kernel of forward.py: one program attends over one part of one head of keys."""
 
-The query heads that share a head of K share a tile, so that it is read once. Where that leaves too few programs for the
-SMs, each sequence's keys are split into parts, and merge.py combines those. The launch depends only on shapes: each
-program finds its keys from the lengths on the device, so a CUDA graph can be replayed as they change.
-"""
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -16,13 +10,12 @@ from ...tiles.broadcast import head_of
 from ...tiles.memory import Strided, by_pointer
 from ...tiles.scores import Rules, rules_of
 from ...tiles.softmax import matmul, nonzero, online_softmax
-from ...tiles.table import tile_width
+from ...tiles.table import Tiles, tile_width
 from ...tiles.tanh import exact_tanh, quick_tanh
-from ...tiles.target import interpreted, is_hopper, processors
+from ...tiles.target import interpreted
 from ...tiles.visibility import visible_keys
-from .merge import merge
-from .pages import Pages, channels_at, held, nearest, page_of, page_size, pages_at, pages_of, prefetch, real_channels
-from .table import Work, plan_for
+from .pages import Pages, channels_at, held, nearest, page_of, pages_at, pages_of, prefetch, real_channels
+from .table import Job
 
 SIZES = ("heads", "group", "seqlen_q", "seqlen", "added", "capacity", "cache_rows", "left", "right", "parts")
 GUESSED = tl.constexpr(32)  # keys
@@ -136,28 +129,13 @@ def v2_split(
     tl.store(addresses, o.to(Out.dtype.element_ty), exists[:, None] & real_channels(V_WIDTH, V_DIM))
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, cache: Cache | None = None) -> tuple[Tensor, Tensor]:
-    """The output and the LSE. Of masks it takes only one that all queries and heads share, and no bias or dropout."""
+def launch(tiles: Tiles, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, cache: Cache, job: Job) -> None:
     (batch, seqlen_q, heads, head_dim), (cache_rows, _, kv_heads, v_dim) = q.shape, v.shape
-    cache = Cache(seqlen=k.shape[1]) if cache is None else cache
-    capacity, group = cache.capacity(k), heads // kv_heads
-    left, right = scoring.window or (capacity, 0 if scoring.causal else seqlen_q)
-    keys = min(capacity if cache.seqlens is not None else cache.seqlen + cache.added, left + seqlen_q)
-    work = Work(max(head_dim, v_dim), q.dtype, batch * kv_heads, seqlen_q * group, keys, page_size(cache, k))
-    room = 0 if scoring.deterministic else processors(q)  # parts follow the batch size, and change the bits
-    (block_q, block_k, warps, stages), parts = plan_for(work, is_hopper(), room)
+    (block_q, block_k, warps, stages), group, parts = tiles, heads // kv_heads, job.parts
     rules = rules_of(scoring._replace(causal=False, window=None), q.dtype)[0]  # these two need no kernel of their own
-
-    out = results = q.new_empty((batch, seqlen_q, heads, v_dim))
-    lse = stats = q.new_empty((batch, heads, seqlen_q), dtype=torch.float32)
-    if parts > 1:
-        results, stats = (lse.new_empty((lse.numel(), parts, size)) for size in (v_dim, 2))
     v2_split[(batch * parts * kv_heads * -(-seqlen_q * group // block_q),)](
-        by_pointer(q), by_pointer(k), by_pointer(v), results, stats, scoring.sinks, rules, pages_of(cache, k),
-        heads, group, seqlen_q, cache.seqlen, cache.added, capacity, cache_rows, left, right, parts,
+        by_pointer(q), by_pointer(k), by_pointer(v), job.out, job.lse, scoring.sinks, rules, pages_of(cache, k),
+        heads, group, seqlen_q, cache.seqlen, cache.added, cache.capacity(k), cache_rows, *job.window, parts,
         parts > 1, head_dim, tile_width(head_dim), v_dim, tile_width(v_dim), block_q, block_k, not interpreted(),
         num_warps=warps, num_stages=stages,
     )  # fmt: skip
-    if parts > 1:
-        merge(results, stats, out, lse, rules.unit)
-    return out, lse

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from ...tiles.table import Tiles, tile_width
 
@@ -15,6 +16,27 @@ SHARING = Tiles(block_q=16, block_k=32, warps=2, stages=3)
 SMALL_PAGES = Tiles(block_q=16, block_k=128, warps=4, stages=2)  # each key then has a page to look up
 # Float32 products run on the ordinary cores, with their operands in registers.
 FLOAT32 = Tiles(block_q=16, block_k=16, warps=8, stages=1)
+
+STREAM_KEYS, STREAM_HEAD_DIMS = 16, (64, 128)  # in a block of cuda/stream.cu, and what it takes
+# Keys that L2 evicts first leave other kernels' writes there, which spares their trip to HBM. In a call that reads
+# much more than this, those writes leave anyway, one by one, and cost more.
+PASSING_BYTES = 200 * 2**20
+
+
+class Stream(NamedTuple):
+    rows: int
+    warps: int
+    stages: int
+
+
+class Job(NamedTuple):
+    """What either kernel is told of its results and of the keys that a query sees."""
+
+    out: Tensor  # with several parts, each one's O in float32, not normalised
+    lse: Tensor  # and its m and l
+    parts: int
+    unit: float  # of m
+    window: tuple[int, int]
 
 
 class Work(NamedTuple):
@@ -47,3 +69,13 @@ def plan_for(work: Work, hopper: bool, processors: int) -> Plan:
     if work.page_size is not None and work.page_size % SHARING.block_k:
         return Plan(SMALL_PAGES, parts)
     return Plan(SHARING if programs * parts > 1.75 * processors > 0 else ALONE, parts)
+
+
+def stream_for(work: Work, processors: int) -> tuple[Stream, int] | None:
+    """The CUDA kernel's sizes and the number of parts, if it takes this work."""
+    whole_blocks = work.page_size is None or work.page_size % STREAM_KEYS == 0
+    if work.dtype.itemsize != 2 or work.head_dim not in STREAM_HEAD_DIMS or work.rows > 16 or not whole_blocks:
+        return None
+    parts = max(min(processors // work.heads, work.keys // FEWEST_KEYS, MOST_PARTS), 1)
+    warps = 4 if work.heads * parts <= 2 * processors else 2
+    return Stream(8 if work.rows <= 8 else 16, warps, 2), parts

@@ -6,6 +6,8 @@ from ...jit.compiler import Program
 from ...jit.sources import cuda_files
 from .table import HEAD_DIMS, WarpTiles
 
+PACKAGES = __package__.rpartition(".")[0], __package__
+
 
 def architecture(device: torch.device) -> str:
     if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0):
@@ -23,8 +25,8 @@ def warps_program(tiles: WarpTiles, heads: int, head_dim: int, arch: str) -> Pro
         raise ValueError(f"every thread must have 16 bytes of a block to copy: {tiles}")
     constants = tiles._asdict() | {"heads": heads, "head_dim": head_dim, "shared_bytes": tiles.shared_bytes(head_dim)}
     variant = "".join(f"constexpr int {name.upper()} = {value:d};\n" for name, value in constants.items())
-    return Program("warps.cu", cuda_files(__package__) | {"variant.cuh": variant}, arch)
+    return Program("warps.cu", cuda_files(*PACKAGES) | {"variant.cuh": variant}, arch)
 
 
 def peak_program(arch: str) -> Program:
-    return Program("peak.cu", cuda_files(__package__), arch)
+    return Program("peak.cu", cuda_files(*PACKAGES), arch)

@@ -1,7 +1,12 @@
 // Ampere's instructions, which every later card also has. NVRTC compiles these sources without any CUDA header.
 #pragma once
 
+#ifndef ELEMENT
+#define ELEMENT "bf16"
+#endif
+
 using u32 = unsigned;
+using u64 = unsigned long long;
 #define INLINE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
@@ -18,10 +23,15 @@ INLINE float exp2_fast(float x) {
   return x;
 }
 
-// Rounds two floats to bfloat16, in one register.
+INLINE float tanh_fast(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Rounds two floats to the 16-bit dtype, in one register.
 INLINE u32 pack(float low, float high) {
   u32 pair;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  asm("cvt.rn." ELEMENT "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
 
@@ -29,7 +39,24 @@ INLINE u32 pack(float low, float high) {
 INLINE void start_copy(u32 address, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"(address), "l"(from) : "memory");
 }
+// `address` must end in an operation other than a sum. Where ptxas can fold a uniform register into it, it emits an
+// invalid descriptor for the policy.
+INLINE void start_copy_or_zero(u32 address, const void* from, bool copies, u64 policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
+               :: "r"(address), "l"(from), "r"(copies ? 16 : 0), "l"(policy) : "memory");
+}
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int LATEST> INLINE void await_copies_but() { asm volatile("cp.async.wait_group %0;" :: "n"(LATEST) : "memory"); }
 INLINE void await_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+INLINE void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" :: "l"(line)); }
+
+INLINE u64 eviction_policy(bool first) {
+  u64 policy;
+  if (first) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  else asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
 
 // Four 8 x 8 matrices from shared memory. Lane i gives the address of row i % 8 of matrix i / 8.
 INLINE void load_matrices(u32 (&pairs)[4], u32 address) {
@@ -43,7 +70,8 @@ INLINE void load_matrices_transposed(u32 (&pairs)[4], u32 address) {
 
 // c += a b, where a is 16 x 16 in four registers and b is 16 x 8 in two.
 INLINE void mma(Fragment& c, const u32* a, const u32* b) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." ELEMENT "." ELEMENT ".f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(c.at[0]), "+f"(c.at[1]), "+f"(c.at[2]), "+f"(c.at[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
