@@ -55,6 +55,7 @@ def checker(q: Tensor, k: Tensor, v: Tensor) -> race.Check:
 
 
 def in_a_graph(calls: list[Call]) -> Callable[[], None]:
+    """The graph holds only addresses: `calls` must outlive it, as they own the paged caches."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for call in calls:
@@ -66,17 +67,16 @@ def measure(batch: int, seqlen: int) -> list[Row]:
     """`ms` is one call after L2 was filled with writes. `layer_ms` is a call among others, each with its own cache."""
     layers = [layer(batch, seqlen) for _ in range(LAYERS)]
     check, flops = checker(*layers[0]), 4.0 * batch * HEADS * seqlen * HEAD_DIM
-    rows = race.race_entries({name: race.Entry(partial(prepare, name, *layers[0]), check, flops) for name in COMPARED})
-    calls = {row["impl"]: [prepare(row["impl"], *each) for each in layers] for row in rows if row["outcome"] == "ok"}
+    entries = {name: race.Entry(partial(prepare, name, *layers[0]), check, flops) for name in COMPARED}
+    calls, rows = race.admitted(entries)
     # These differ by a few parts in a thousand, which one race cannot tell from noise.
-    races = pd.DataFrame([rested({name: first for name, (first, *_) in calls.items()}) for _ in range(RACES)])
-    for row in rows:
-        if (name := row["impl"]) in calls:
-            ms = races[name].mean()
-            row |= {"ms": ms, "ms_error": races[name].sem(), "tflops": flops / ms / 1e9}
-            row["layer_ms"] = sustained(in_a_graph(calls[name]), seconds=0.2) / LAYERS
-            row["cache_bytes"] = 2 * layers[0].k.nbytes
-    return rows
+    races = pd.DataFrame([rested(calls) for _ in range(RACES)])
+    for name, first in calls.items():
+        ms, in_turn = races[name].mean(), [first, *(prepare(name, *each) for each in layers[1:])]
+        layer_ms = sustained(in_a_graph(in_turn), seconds=0.2) / LAYERS
+        rows[name] = {"outcome": "ok", "ms": ms, "tflops": flops / ms / 1e9, "ms_error": races[name].sem()}
+        rows[name] |= {"layer_ms": layer_ms, "cache_bytes": 2 * layers[0].k.nbytes}
+    return [{"impl": name} | rows[name] for name in COMPARED]
 
 
 def standings(table: pd.DataFrame) -> pd.DataFrame:
@@ -108,6 +108,7 @@ def _run_once(name: str, batch: int, seqlen: int) -> None:
 
 
 CASES: list[Row] = [{"batch": batch, "seqlen": seqlen} for batch, seqlen in SHAPES]
-SOURCES = (*ON_EVERY_PATH, "api/cache_ops.py", "api/kvcache.py", "caching.py", "v2/decoding")
+KERNELS = ("jit", "v2/cuda", "v2/decoding", "v2/decoding/cuda")
+SOURCES = (*ON_EVERY_PATH, *KERNELS, "api/cache_ops.py", "api/kvcache.py", "caching.py")
 WARM_UPS = [partial(_run_once, name, **case) for name in (OURS, *PAGED) for case in CASES]
 EXPERIMENT = Experiment("decoding", CASES, measure, SOURCES, "ampere", WARM_UPS)

@@ -129,6 +129,14 @@ def race(
 
 def race_entries(entries: Mapping[str, Entry]) -> list[Row]:
     """The same for contenders that need not share their inputs."""
+    calls, rows = admitted(entries)
+    for name, ms in rested(calls).items():
+        rows[name] = {"outcome": "ok", "ms": ms, "tflops": entries[name].flops / ms / 1e9}
+    return [{"impl": name} | rows[name] for name in entries]
+
+
+def admitted(entries: Mapping[str, Entry]) -> tuple[dict[str, Call], dict[str, Row]]:
+    """The calls that ran and were right, and a row for each other entry."""
     calls: dict[str, Call] = {}
     rows: dict[str, Row] = {}
     for name, entry in entries.items():
@@ -139,9 +147,7 @@ def race_entries(entries: Mapping[str, Entry]) -> list[Row]:
         except (RuntimeError, UnavailableError) as error:
             rows[name] = {"outcome": outcome_of(name, error)}
             calls.pop(name, None)
-    for name, ms in rested(calls).items():
-        rows[name] = {"outcome": "ok", "ms": ms, "tflops": entries[name].flops / ms / 1e9}
-    return [{"impl": name} | rows[name] for name in entries]
+    return calls, rows
 
 
 def outcome_of(name: str, error: Exception) -> str:

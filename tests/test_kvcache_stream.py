@@ -83,3 +83,13 @@ def test_random_cases(streamed, sms, seed):
         q = normal(3, seqlen_q, heads, head_dim, dtype=dtype)
         check_cache(2, q, *caches, lengths, page_size, starts=starts, **options)
     assert streamed.called
+
+
+@pytest.mark.parametrize("value", [1, 2, 3, 7, 48, 641, 2**16 + 1, 2**30 - 1, 2**30])
+def test_a_divisor_is_exact_up_to_31_bits(value):
+    from flashtrio.v2.decoding.stream import divisor
+
+    _, multiplier, shift = divisor(value)
+    last = (2**31 - 1) // value * value
+    assert multiplier < 2**32
+    assert all(n * multiplier >> shift == n // value for n in (0, value - 1, value, last - 1, last, 2**31 - 1))

@@ -7,9 +7,7 @@ from triton.language.extra.cuda import gdc_wait
 
 from ...tiles.softmax import finite, nonzero, weigh
 from ...tiles.target import interpreted, is_hopper
-from .table import MOST_PARTS
-
-FEW_PARTS = 8
+from .table import FEW_PARTS, MOST_PARTS
 
 
 @triton.jit(do_not_specialize=["heads", "seqlen_q", "parts"])
@@ -46,7 +44,7 @@ def v2_merge(
 def merge(parts: Tensor, stats: Tensor, out: Tensor, lse: Tensor, unit: float) -> None:
     """Only a call with few rows is split, so offsets fit 32 bits."""
     (rows, count, v_dim), early = parts.shape, is_hopper() and not interpreted()
-    most, channels, warps = (FEW_PARTS, 128, 1) if count <= FEW_PARTS else (MOST_PARTS, 32, 4)  # for each program
+    most, channels, warps = (FEW_PARTS, 32, 1) if count <= FEW_PARTS else (MOST_PARTS, 32, 4)  # for each program
     v2_merge[(rows, -(-v_dim // channels))](
         parts, stats, out, lse, unit, *lse.shape[1:], count, early, v_dim, most, channels,
         num_warps=warps, launch_pdl=early,

@@ -15,7 +15,7 @@ from ...scoring import Scoring
 from .table import PASSING_BYTES, STREAM_KEYS, Job, Stream
 
 # struct Arguments: Cache, with K and V, then Q, four addresses, the sizes and the three factors of a score.
-ARGUMENTS = struct.Struct("<4Q4Q3Q7i4x 4Q 4Q 7i3f")
+ARGUMENTS = struct.Struct("<4Q4Q3Q3I6i4x 4Q 4Q 9I4i3f")
 PTX_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16"}
 
 
@@ -49,13 +49,19 @@ def launch(stream: Stream, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, ca
     variant = Variant(q.dtype, head_dim, stream, cache.page_table is not None, skips, bool(cap), slopes is not None)
     slope_stride = 0 if slopes is None or len(slopes) == 1 else heads
     arguments = ARGUMENTS.pack(
-        *_strided(k), *_strided(v), *map(_address, cache[:3]), cache.seqlen, cache.added, capacity, cache_rows,
-        page_size, capacity // page_size, PASSING_BYTES // (batch * kv_heads * 4 * head_dim),
+        *_strided(k), *_strided(v), *map(_address, cache[:3]), *divisor(page_size), cache.seqlen, cache.added,
+        capacity, cache_rows, capacity // page_size, PASSING_BYTES // (batch * kv_heads * 4 * head_dim),
         *_strided(q), *map(_address, (job.out, job.lse, scoring.sinks, slopes)),
-        kv_heads, heads // kv_heads, seqlen_q, job.parts, *job.window, slope_stride,
+        *divisor(kv_heads), *divisor(heads // kv_heads), *divisor(job.parts), seqlen_q, *job.window, slope_stride,
         scoring.scale / (cap or job.unit), cap or 0, job.unit,
     )  # fmt: skip
     _kernel(variant, device).launch(batch * job.parts * kv_heads, arguments, torch._C._cuda_getCurrentRawStream(device))
+
+
+def divisor(value: int) -> tuple[int, int, int]:
+    """struct Divisor. The multiplier's rounding adds under 1 / value to a quotient, too little to reach the next."""
+    shift = 31 + (value - 1).bit_length()
+    return value, -(-(1 << shift) // value), shift
 
 
 def _strided(x: Tensor) -> tuple[int, ...]:

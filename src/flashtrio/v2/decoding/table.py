@@ -9,6 +9,7 @@ from ...tiles.table import Tiles, tile_width
 
 FEW_QUERIES = 16  # up to this many, `attention` comes here too
 MOST_PARTS, FEWEST_KEYS = 128, 256  # of a sequence, and in a part
+FEW_PARTS = 16  # up to this many are merged by a single warp
 
 # For Hopper, up to 16 rows and 256 bytes of a key. About 64 KB in flight on each SM keeps HBM busy, and more slows it.
 ALONE = Tiles(block_q=16, block_k=64, warps=4, stages=3)  # for a program that has an SM to itself
@@ -76,6 +77,12 @@ def stream_for(work: Work, processors: int) -> tuple[Stream, int] | None:
     whole_blocks = work.page_size is None or work.page_size % STREAM_KEYS == 0
     if work.dtype.itemsize != 2 or work.head_dim not in STREAM_HEAD_DIMS or work.rows > 16 or not whole_blocks:
         return None
-    parts = max(min(processors // work.heads, work.keys // FEWEST_KEYS, MOST_PARTS), 1)
-    warps = 4 if work.heads * parts <= 2 * processors else 2
-    return Stream(8 if work.rows <= 8 else 16, warps, 2), parts
+    parts = processors // work.heads
+    if 1 < parts <= FEW_PARTS // 2:  # two blocks on an SM even out sequences of unlike lengths
+        parts = 2 * processors // work.heads
+    parts = max(min(parts, work.keys // FEWEST_KEYS, MOST_PARTS), 1)
+    blocks, rows = work.heads * parts, 8 if work.rows <= 8 else 16
+    if blocks > 2 * processors:  # they then queue for the SMs. HBM is quickest with few sequences read at once
+        return Stream(rows, warps=8, stages=2), parts
+    too_little_in_flight = blocks * work.head_dim < 0.7 * 128 * processors
+    return Stream(rows, warps=4, stages=3 if too_little_in_flight else 2), parts

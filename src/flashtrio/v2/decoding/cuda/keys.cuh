@@ -10,6 +10,14 @@ constexpr int STAGE_BYTES = 2 * TILE_BYTES;  // K, then V
 // Chunk c of row r lies at c ^ r % 8, so that ldmatrix meets no bank conflict. Tiles are aligned to a row.
 INLINE u32 chunk_at(u32 tile, u32 row, u32 chunk) { return (tile + row * ROW_BYTES) ^ (chunk ^ row % 8) * 16; }
 
+// For numbers below 2^31. A true division takes 20 instructions, which a kernel this short fetches from HBM.
+struct Divisor {
+  u32 value, multiplier, shift;
+
+  INLINE friend u32 operator/(u32 n, const Divisor& d) { return u64(n) * d.multiplier >> d.shift; }
+  INLINE friend u32 operator%(u32 n, const Divisor& d) { return n - n / d * d.value; }
+};
+
 struct Strided {
   const char* base;
   u64 batch, row, head;  // in bytes
@@ -20,23 +28,22 @@ struct Strided {
 struct Cache {  // as caching.py describes it
   Strided k, v;
   const int *seqlens, *starts, *table;
-  int seqlen, added, capacity, rows, page_size, pages;
+  Divisor page_size;
+  int seqlen, added, capacity, rows, pages;
   int passing_keys;  // a sequence with at most this many to read asks L2 to evict them first
 };
 
 struct Span { int begin, end; };  // of keys
 
-// A warp's turns are the blocks first, first + step, and so on. It looks up 32 pages at once, and a round ahead.
+// A warp's turns are the blocks first, first + step, and so on. It looks up the pages of 32 at once.
 struct Reader {
   const Cache& cache;
   int batch, head, first, step;
-  int pages, next_pages;  // each lane has one turn's
-  bool lost = false;      // whether a page that it needed lies outside the cache
+  int pages;          // each lane has one turn's
+  bool lost = false;  // whether a page that it needed lies outside the cache
 
   INLINE Reader(const Cache& cache, int batch, int head, int first, int step)
-      : cache(cache), batch(batch), head(head), first(first), step(step) {
-    pages = next_pages = look_up(0);
-  }
+      : cache(cache), batch(batch), head(head), first(first), step(step), pages(look_up(0)) {}
 
   INLINE int block(int turn) const { return first + turn * step; }
 
@@ -51,7 +58,6 @@ struct Reader {
   // Slots outside the span may hold NaN. They are not read, and arrive as zeros.
   INLINE void start_turn(int turn, Span span, u32 stage, u64 policy) {
     constexpr int AT_ONCE = 32 / CHUNKS;  // rows
-    if (PAGED && turn % 32 == 0) pages = next_pages, next_pages = look_up(turn + 32);
     const int named = PAGED ? __shfl_sync(~0u, pages, turn % 32) : batch, page = nearest(named), key = block(turn) * KEYS;
     lost |= page != named && key < span.end;
     const u32 row = lane() / CHUNKS, chunk = lane() % CHUNKS, place = place_of(key) + row;
@@ -63,6 +69,7 @@ struct Reader {
       k += AT_ONCE * cache.k.row, v += AT_ONCE * cache.v.row;
     }
     commit_copies();
+    if (PAGED && turn % 32 == 31) pages = look_up(turn + 1);  // while the copies are on their way
   }
 
  private:

@@ -8,7 +8,8 @@ struct Arguments {  // stream.py packs this
   void* out;   // with several parts, each one's O in float32, not normalised
   float* lse;  // and its m and l
   const float *sinks, *slopes;
-  int kv_heads, group, seqlen_q, parts, left, right, slope_stride;
+  Divisor kv_heads, group, parts;
+  int seqlen_q, left, right, slope_stride;
   float gain, cap, unit;  // a score is gain q.k, or cap tanh of that. `unit` takes it to natural units
 };
 
@@ -20,9 +21,10 @@ union alignas(256) Buffers {
 // Adds up the warps' rows and the sink, which is a key whose value is zero. A thread takes four channels at a time.
 INLINE void finish(const Arguments& args, const Buffers* warps, int batch, int kv_head, int part) {
   constexpr int QUADS = HEAD_DIM / 4;
-  ROLLED for (u32 i = threadIdx.x; i < args.seqlen_q * args.group * QUADS; i += 32 * WARPS) {
+  const u32 heads = args.kv_heads.value * args.group.value, parts = args.parts.value;
+  ROLLED for (u32 i = threadIdx.x; i < args.seqlen_q * args.group.value * QUADS; i += 32 * WARPS) {
     const u32 row = i / QUADS, channel = i % QUADS * 4;
-    const u32 query = row / args.group, head = kv_head * args.group + row % args.group, heads = args.kv_heads * args.group;
+    const u32 query = row / args.group, head = kv_head * args.group.value + row % args.group;
     const float sink = args.sinks && part == 0 ? __ldg(args.sinks + head) : minus_infinity();
     float m = sink;
     UNROLL for (int w = 0; w < WARPS; ++w) m = fmaxf(m, warps[w].rows[row].m);
@@ -35,8 +37,8 @@ INLINE void finish(const Arguments& args, const Buffers* warps, int batch, int k
       UNROLL for (int c = 0; c < 4; ++c) o.at[c] += share * partial.o[channel + c];
     }
 
-    const u64 at = ((u64(batch) * args.seqlen_q + query) * heads + head) * args.parts + part;
-    if (args.parts > 1) {
+    const u64 at = ((u64(batch) * args.seqlen_q + query) * heads + head) * parts + part;
+    if (parts > 1) {
       static_cast<Fragment*>(args.out)[at * QUADS + i % QUADS] = o;
       if (channel == 0) args.lse[2 * at] = m, args.lse[2 * at + 1] = l;
     } else {
@@ -63,18 +65,21 @@ extern "C" __global__ __launch_bounds__(32 * WARPS, 1) void v2_stream(const __gr
     span.begin = max(max(span.end - args.seqlen_q - args.left, start), 0);
     if (span.begin >= span.end) span = {0, 0};
   }
-  Reader reader(cache, batch, kv_head, span.begin / KEYS + part * WARPS + own, args.parts * WARPS);
+  Reader reader(cache, batch, kv_head, span.begin / KEYS + part * WARPS + own, args.parts.value * WARPS);
   if (!SKIPS) reader.prefetch_first();
 
   Rows rows;
   int place[2];
   float slope[2] = {};
   EACH_HALF(h) {
-    const u32 row = 8 * h + lane() / 4, query = row / args.group, head = kv_head * args.group + row % args.group;
+    const u32 row = 8 * h + lane() / 4, query = row / args.group, head = kv_head * args.group.value + row % args.group;
     place[h] = span.end - args.seqlen_q + query;
     if (query < args.seqlen_q) rows.load_query(h, args.q.at(batch, query, head));
     if (ALIBI) slope[h] = __ldg(args.slopes + u64(batch) * args.slope_stride + head);
   }
+
+  // So that the stores at the end do not wait for their addresses to be translated.
+  prefetch(static_cast<char*>(args.out) + u64(blockIdx.x) * ROW_BYTES), prefetch(args.lse);
 
   // The copies run STAGES - 1 turns ahead.
   const u64 policy = eviction_policy(span.end - span.begin <= cache.passing_keys);
