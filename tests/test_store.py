@@ -4,6 +4,7 @@ import itertools
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -93,6 +94,14 @@ def test_an_edited_table_is_refused(results):
     (results / "cpu/squares.csv").write_text("n,square\n2,5\n")
     with pytest.raises(ValueError, match="not the table that its record describes"):
         store.load(SQUARES, results=results)
+
+
+def test_a_result_stored_in_format_1_opens_whole():
+    """Users keep such files, so these are never written again."""
+    measured = store.load(EXPERIMENTS["ablation"], "h100-80gb-hbm3", Path(__file__).with_name("stored") / "format-1")
+    assert measured.table.shape == (6, 12)
+    assert measured.table.set_index("impl").ms["no overlap, no ping-pong"] == 3.10486
+    assert (measured.card, measured.record["versions"]["cudnn"]) == ("NVIDIA H100 80GB HBM3", 91900)
 
 
 def test_a_later_format_is_refused(results):
