@@ -254,7 +254,7 @@ def test_a_pattern_of_the_models_own_is_not_taken_for_a_window(causal):
     embeddings, own = torch.empty(2, LENGTH, 0, device=DEVICE), lambda row, head, query, key: key % 3 != 1
     ours, eager = (create(model.config, embeddings, None, past_key_values=None, and_mask_function=own)
                    for model in pair("mistral", num_hidden_layers=1))  # fmt: skip
-    assert torch.equal(ours, eager == 0)
+    assert torch.equal(ours, eager)
 
 
 @pytest.mark.parametrize("padding", [None, "right"])

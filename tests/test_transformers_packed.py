@@ -36,13 +36,6 @@ def test_by_position_ids(kind, calls):
     assert calls[0] == Call(True, None, (WINDOW - 1, 0) if kind in ("mistral", "gemma2") else None, BOUNDS)
 
 
-@pytest.mark.parametrize(("kind", "use_cache"), [("gpt_oss", False), ("llama", True)])
-def test_position_ids_part_nothing_where_they_part_nothing_in_eager_attention(kind, use_cache):
-    ours, eager = pair(kind)
-    inputs = packed(by_bounds=False) | {"use_cache": use_cache}
-    assert_same(results(ours, inputs), results(eager, inputs))
-
-
 @pytest.mark.parametrize("use_cache", [False, True])
 @pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2", "gpt_oss", "bert"])
 def test_by_cu_seq_lens(kind, use_cache, calls):

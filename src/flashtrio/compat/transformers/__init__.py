@@ -37,6 +37,7 @@ def register(name: str = "trio", *, version: Version | None = None) -> None:
 
     from ._layer import attend
     from ._masks import make_mask
+    from ._models import refuse_in_tables
 
     taken = transformers.AttentionInterface().get(name)
     if taken is not None and getattr(taken, "func", None) is not attend:
@@ -44,3 +45,4 @@ def register(name: str = "trio", *, version: Version | None = None) -> None:
     transformers.AttentionInterface.register(name, functools.partial(attend, version=version))
     # Without a mask function, models drop their padding.
     transformers.AttentionMaskInterface.register(name, functools.partial(make_mask, version=version))
+    refuse_in_tables(name)

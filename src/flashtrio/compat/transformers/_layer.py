@@ -4,25 +4,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.utils import output_capturing
 from transformers.utils.import_utils import is_tracing
 
 from ...api.attention import attention
 from ...api.request import Version, Window
 from ...api.varlen import attention_varlen
 from ...sequences import Sequences
-from ._masks import Pattern, read_mask
-from ._models import USE_EAGER, declares_causality
-from ._sequences import given_sequences, same_sequence
+from ._keywords import check_keywords
+from ._lazy import LazyMask
+from ._models import USE_EAGER
+from ._packing import keep_apart
+from ._pattern import HIDDEN, Pattern
+from ._sequences import same_sequence
 
-UNSUPPORTED = {
-    "indices": "keys chosen by an indexer",
-    "block_indices": "keys chosen by an indexer",
-    "cache": "a paged cache",
-    "block_table": "a paged cache",
-    "read_index": "a paged cache",
-}
-HIDDEN = -9984  # the mildest value with which models hide a key is -10,000, and bfloat16 rounds it to this
 V1_BIAS = "version=1 cannot add a bias to the scores: a float mask may hold only 0, and -10000 or less to hide a key"
 
 
@@ -31,7 +25,7 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | Pattern | None = None,
+    attention_mask: Tensor | LazyMask | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
@@ -39,42 +33,33 @@ def attend(
     version: Version | None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
-    position_bias: Tensor | None = None,
+    position_bias: Tensor | LazyMask | None = None,
     sliding_window: int | Window | None = None,
     deterministic: bool | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     """From (batch, heads, seqlen, head_dim) to (batch, seqlen, heads, head_dim)."""
-    _check_options(options)
+    check_keywords(options)
     if is_causal is None:
-        is_causal = getattr(module, "is_causal", None)
-    if is_causal is None:  # SDPA takes such a layer to be causal, and eager attention does not
-        is_causal = declares_causality(type(module).__module__)
-    queries, all_keys = query.shape[2], key.shape[2]
-    if isinstance(attention_mask, Pattern):
-        mask, causal, keys, window, bounds, packed = attention_mask
-    else:
-        mask, causal, keys = read_mask(attention_mask, is_causal, queries, all_keys)
-        window, bounds, packed = None, None, False
-    # As in eager attention, a mask that holds a window or the whole pattern has the last word.
-    open_to_window = causal or (attention_mask is None and (is_causal or queries == keys))
-    if sliding_window is not None and window is None and open_to_window:
+        is_causal = bool(getattr(module, "is_causal", False))
+    q, k, v = (query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2))
+    made = attention_mask if isinstance(attention_mask, LazyMask) else None
+    pattern = _read_mask(attention_mask, module, is_causal, q, k)
+    pattern, sequences = keep_apart(pattern, made, options, q, k[:, : pattern.keys], is_causal, version)
+    keys, causal, mask, window = pattern.keys, pattern.causal, pattern.mask, pattern.window
+    # As in eager attention, a mask has the last word on the window.
+    if sliding_window is not None and attention_mask is None and (is_causal or q.shape[1] == keys):
         window = _window(sliding_window, keys)
 
-    bias = position_bias
-    if keys != all_keys:
-        key, value, bias = key[:, :, :keys], value[:, :, :keys], None if bias is None else bias[..., :keys]
+    bias = position_bias.tensor() if isinstance(position_bias, LazyMask) else position_bias
+    if keys != k.shape[1]:
+        k, v, bias = k[:, :keys], v[:, :keys], None if bias is None else bias[..., :keys]
     if mask is not None and mask.is_floating_point():
         mask, bias = _read_float_mask(mask, bias, query.dtype, version)
 
-    q, k, v = (query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2))
-    sequences = padding = None
-    if _is_packed(options, q, k, mask is not None and mask.shape[2] == 1, is_causal):
-        sequences, mask = given_sequences(options, q, k), None if packed else mask
-    elif packed and bounds is not None:
-        sequences = Sequences(bounds, bounds, queries, keys)
-    elif bounds is not None and mask is not None and bias is None and len(mask) == len(q):
-        sequences, padding, mask = Sequences(bounds, bounds, queries, keys), ~mask.transpose(1, 3), None
+    padding = None
+    if sequences is None and pattern.bounds is not None and mask is not None and bias is None and q.shape[1] == keys:
+        sequences, padding, mask = Sequences(pattern.bounds, pattern.bounds, keys, keys), ~mask.transpose(1, 3), None
 
     if sequences is not None:
         if mask is None and bias is None:
@@ -93,14 +78,37 @@ def attend(
     return out.contiguous(), None
 
 
-def _check_options(options: dict[str, Any]) -> None:
-    for option, feature in UNSUPPORTED.items():
-        if options.get(option) is not None:
-            raise NotImplementedError(f"flashtrio does not support {feature} ({option}): {USE_EAGER}")
-    # Some layers, GPT-2's among them, keep output_attentions to themselves. Only the collector of outputs then knows.
-    collector = getattr(output_capturing, "_active_collector", None)
-    if options.get("output_attentions") or (collector is not None and "attentions" in (collector.get() or ())):
-        raise NotImplementedError(f"flashtrio never forms the weights that output_attentions asks for: {USE_EAGER}")
+def _read_mask(
+    given: Tensor | LazyMask | None, module: torch.nn.Module, causal_layer: bool, q: Tensor, k: Tensor
+) -> Pattern:
+    (batch, queries), keys = q.shape[:2], k.shape[1]
+    tokens = keys if queries == keys and (causal_layer or not _may_cross(module)) else 0
+    if given is None:
+        if causal_layer and 1 < queries != keys:
+            raise NotImplementedError(
+                f"a causal layer with no mask has {queries} queries and {keys} keys, which may align at either end: "
+                f"{USE_EAGER}"
+            )
+        return Pattern(keys, causal_layer and queries > 1, tokens=tokens)
+    if isinstance(given, LazyMask):
+        pattern = given.pattern()
+        if pattern is not None and given.shape == (batch, 1, queries, keys):
+            return pattern if pattern.causal or tokens or causal_layer else Pattern(*pattern[:4], 0, *pattern[5:])
+        mask = given.tensor()
+        if given.contents.pattern is not None and mask.shape[3] == keys and causal_layer:
+            tokens = given.contents.pattern.tokens
+    else:
+        mask, tokens = given, 0  # a user's mask is the whole pattern, whatever the positions
+    if mask.dtype != torch.bool and not mask.is_floating_point():
+        raise TypeError(f"a 4-D attention mask must be boolean or floating-point, got {mask.dtype}")
+    return Pattern(keys, False, mask, None, tokens)
+
+
+def _may_cross(module: torch.nn.Module) -> bool:
+    """Cross-attention is handed the decoder's position_ids too, which say nothing about its keys."""
+    config = getattr(module, "config", None)
+    flags = ("is_encoder_decoder", "is_decoder", "add_cross_attention")
+    return "Cross" in type(module).__name__ or any(getattr(config, flag, False) for flag in flags)
 
 
 def _window(size: int | Window, keys: int) -> Window | None:
@@ -124,18 +132,3 @@ def _read_float_mask(
     if is_tracing(mask):
         torch._assert_async(only_hides, V1_BIAS)
     return visible, bias
-
-
-def _is_packed(options: dict[str, Any], q: Tensor, k: Tensor, padded: bool, causal_layer: bool) -> bool:
-    """Whether cu_seq_lens_q and cu_seq_lens_k are to say where the sequences lie."""
-    bounds = options.get("cu_seq_lens_q")
-    if bounds is None:
-        return options.get("cu_seq_lens_k") is not None
-    if not padded and not (causal_layer and q.shape[1] != k.shape[1]):
-        return True
-    if len(bounds) > len(q) + 1:  # with a sequence to each row, the mask and the cache say all that there is to say
-        raise NotImplementedError(
-            "cu_seq_lens_q packs several sequences into a row, which cannot be combined with a mask of padding, or "
-            "with keys from a cache: pass no attention_mask and no past_key_values"
-        )
-    return False

@@ -1,44 +1,59 @@
-"""What a model's source file shows it to be ready for. transformers itself lets any model take any registered name.
+"""Refusals of models that never call a registered attention function. transformers lets any model take any name.
 
-A mask function is given only the config, so the file is found by transformers' naming: configuration_x, modeling_x.
+No result depends on what is found here: a model that goes unnoticed gets eager attention's mask, and keeps its own
+attention.
 """
 
 import functools
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import torch
+from transformers import PreTrainedModel
 
 USE_EAGER = "use attn_implementation='eager'"
-EDITS_ITS_MASK = ("transformers.models.doge.",)  # it folds the mask into a bias, and loses a causality that is left out
+_names: set[str] = set()
 
 
 def _contents(module: str) -> dict[str, Any]:
-    return getattr(sys.modules.get(module.replace("configuration_", "modeling_")), "__dict__", {})
-
-
-@functools.cache
-def _supports(module: str, feature: str) -> bool:
-    classes = (value for value in _contents(module).values() if isinstance(value, type))
-    declared = any(getattr(model, f"_supports_{feature}", False) for model in classes)
-    return declared and not module.startswith(EDITS_ITS_MASK)
+    return getattr(sys.modules.get(module), "__dict__", {})
 
 
 @torch.compiler.assume_constant_result
-def has_own_attention(module: str) -> bool:
-    names = _contents(module)
+def has_own_attention(config: type) -> bool:
+    """A mask function is given only the config. The model of configuration_x, or of its subclass, is in modeling_x."""
+    files = [base.__module__ for base in config.__mro__ if "configuration_" in base.__module__]
+    models = [_contents(file.replace("configuration_", "modeling_")) for file in files if not file.endswith("_utils")]
+    names = [name for model in models for name in model]
     return "ALL_ATTENTION_FUNCTIONS" not in names and any(name.endswith("Attention") for name in names)
 
 
-@torch.compiler.assume_constant_result
-def declares_causality(module: str) -> bool:
-    """Models that support SDPA keep their layers' `is_causal` right, and expect masks that are boolean or absent."""
-    return _supports(module, "sdpa")
+def refuse_in_tables(name: str) -> None:
+    """Some models, such as GPT-Neo, look the name up in a table of layer classes, and would raise a bare KeyError.
+
+    transformers has no hook for a model's construction, so this wraps the check that it makes of the name there.
+    """
+    if not _names:
+        check = PreTrainedModel.get_correct_attn_implementation
+        PreTrainedModel.get_correct_attn_implementation = _filling_tables(check)
+    _names.add(name)
 
 
-@torch.compiler.assume_constant_result
-def passes_any_mask(module: str) -> bool:
-    """Models that serve backends with such different masks hand theirs to the attention function unread."""
-    return _supports(module, "flash_attn") and (
-        _supports(module, "flex_attn") or _supports(module, "attention_backend")
-    )
+def _filling_tables(check: Callable[..., str]) -> Callable[..., str]:
+    @functools.wraps(check)
+    def wrapper(model: PreTrainedModel, *args: Any, **kwargs: Any) -> str:
+        name = check(model, *args, **kwargs)
+        if name in _names:
+            for base in type(model).__mro__:
+                for table in list(_contents(base.__module__).values()):
+                    layer = table.get("eager") if type(table) is dict else None
+                    if isinstance(layer, type) and issubclass(layer, torch.nn.Module):
+                        table.setdefault(name, functools.partial(_refuse, layer))
+        return name
+
+    return wrapper
+
+
+def _refuse(layer: type, /, *args: Any, **kwargs: Any) -> NoReturn:
+    raise NotImplementedError(f"{layer.__name__} computes attention itself: {USE_EAGER}")

@@ -10,6 +10,12 @@ from transformers.utils.import_utils import is_tracing
 
 from ...sequences import Sequences
 
+SPARE = 128  # each empty document costs a kernel a little time, so a graph cannot leave room for one in every token
+TOO_MANY = (
+    f"a compiled or captured model has room for {SPARE} + tokens / {SPARE} documents packed by position_ids: "
+    "pass cu_seq_lens_q and cu_seq_lens_k, or use_cache=False"
+)
+
 
 def sees_neighbour(
     sees: Callable[..., Any], batch: int, length: int, device: torch.device | None, *, ahead: bool
@@ -21,11 +27,22 @@ def sees_neighbour(
     return sees(rows, rows.new_zeros(()), query, key).expand(batch, -1)
 
 
-def bounds_of_packing(sees: Callable[..., Any], batch: int, length: int, device: torch.device | None) -> Tensor:
-    """A sequence starts at each token that does not see the one before it. Counting them waits for the device."""
-    continues = sees_neighbour(sees, batch, length, device, ahead=False)
-    starts = pad(pad(~continues, (1, 0), value=True).flatten(), (0, 1), value=True)
-    return starts.nonzero().flatten().int()
+def bounds_of_documents(starts: Tensor) -> Tensor:
+    """`starts` is (batch, length), and true at each document's first token. Counting them waits for the device."""
+    return pad(starts.flatten(), (0, 1), value=True).nonzero().flatten().int()
+
+
+def bounds_in_a_graph(starts: Tensor) -> Tensor:
+    """The same with no wait. A graph needs their number beforehand, so there are spare ones, of empty documents."""
+    room = SPARE + starts.numel() // SPARE
+    begun = starts.flatten().cumsum(0)
+    torch._assert_async(begun[-1] <= room, TOO_MANY)
+    return torch.searchsorted(begun, torch.arange(1, room + 2, device=starts.device)).int()
+
+
+def of_last_queries(bounds: Tensor, queries: int, length: int) -> Tensor:
+    """Bounds over rows of `length` tokens, counted through only the last `queries` of each row."""
+    return bounds if queries == length else bounds // length * queries + (bounds % length - length + queries).clamp(0)
 
 
 def bounds_of_left_padding(real: Tensor) -> Tensor | None:
@@ -63,3 +80,20 @@ def same_sequence(sequences: Sequences, q: Tensor, k: Tensor) -> Tensor:
     )
     in_one = (of_query > 0) & (of_query < len(sequences.cu_seqlens_q))
     return ((of_query[:, :, None] == of_key[:, None]) & in_one[:, :, None])[:, None]
+
+
+def same_document(starts: Tensor, queries: int) -> Tensor:
+    """(batch, 1, queries, tokens), for the last `queries` of the tokens."""
+    document = starts.cumsum(1)
+    return (document[:, -queries:, None] == document[:, None])[:, None]
+
+
+def starts_of_chunks(starts: Tensor, size: int) -> Tensor:
+    """Chunked attention counts its chunks from each document's first token."""
+    tokens = torch.arange(starts.shape[1], device=starts.device)
+    return (tokens - (tokens * starts).cummax(1).values) % size == 0
+
+
+def starts_of_bounds(bounds: Tensor, batch: int, length: int) -> Tensor:
+    sequence = torch.bucketize(torch.arange(batch * length, device=bounds.device), bounds, right=True)
+    return pad(sequence.view(batch, length).diff() != 0, (1, 0), value=True)

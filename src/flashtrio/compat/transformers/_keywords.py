@@ -1,0 +1,48 @@
+"""The keywords that reach an attention function. Each is applied, known to be harmless, or refused by name."""
+
+from typing import Any
+
+from transformers.utils import output_capturing
+
+from ._models import USE_EAGER
+
+# `attend` applies these, and those in its signature.
+APPLIED = frozenset(("position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"))
+
+# Models hand their layers every keyword that they do not take themselves. These are meant for something else.
+HARMLESS = frozenset(
+    (
+        # The loss and the outputs
+        "labels", "shift_labels", "num_items_in_batch", "ignore_index", "logits_to_keep", "return_dict", "return_loss",
+        "output_hidden_states", "output_router_logits",
+        # The cache, which the layer has already updated
+        "use_cache", "cache_position",
+        # Embeddings, and layers other than attention
+        "input_ids", "token_type_ids", "mm_token_type_ids", "position_embeddings", "seq_idx",
+    )
+)  # fmt: skip
+
+# These only make the message more helpful. Any keyword that is in neither set above is refused.
+FEATURES = {
+    "indices": "keys chosen by an indexer",
+    "block_indices": "keys chosen by an indexer",
+    "cache": "a paged cache",
+    "block_table": "a paged cache",
+    "read_index": "a paged cache",
+    "sinks": "a sink for each query",
+}
+
+
+def check_keywords(options: dict[str, Any]) -> None:
+    # Some layers, GPT-2's among them, keep output_attentions to themselves. Only the collector of outputs then knows.
+    collector = getattr(output_capturing, "_active_collector", None)
+    if options.get("output_attentions") or (collector is not None and "attentions" in (collector.get() or ())):
+        raise NotImplementedError(f"flashtrio never forms the weights that output_attentions asks for: {USE_EAGER}")
+    for name, value in options.items():
+        if value is None or name in APPLIED or name in HARMLESS or name == "output_attentions":
+            continue
+        if name in FEATURES:
+            raise NotImplementedError(f"flashtrio does not support {FEATURES[name]} ({name}): {USE_EAGER}")
+        raise NotImplementedError(
+            f"flashtrio does not know what the keyword {name!r} means for attention: leave it out, or {USE_EAGER}"
+        )

@@ -1,0 +1,109 @@
+"""Keeps packed documents apart, by cu_seq_lens_q if a layer is given it, and otherwise by position_ids."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers.utils.import_utils import is_tracing
+
+from ...api.request import Version
+from ...sequences import Sequences
+from ._lazy import LazyMask
+from ._pattern import HIDDEN, Pattern
+from ._positions import may_restart, starts_of_documents
+from ._sequences import (
+    bounds_in_a_graph,
+    bounds_of_documents,
+    given_sequences,
+    of_last_queries,
+    same_document,
+    starts_of_bounds,
+    starts_of_chunks,
+)
+
+
+def keep_apart(
+    pattern: Pattern, made: LazyMask | None, options: dict[str, Any], q: Tensor, k: Tensor, causal_layer: bool,
+    version: Version | None,
+) -> tuple[Pattern, Sequences | None]:  # fmt: skip
+    """The documents as sequences, or else as part of the pattern's mask, which then applies within each sequence."""
+    batch, queries = q.shape[:2]
+    if _has_bounds(options, q, k, pattern.mask is not None and pattern.mask.shape[2] == 1, causal_layer):
+        sequences = given_sequences(options, q, k)
+        if pattern.chunk is not None:
+            pattern = _as_mask(pattern, starts_of_bounds(sequences.cu_seqlens_q, batch, queries), queries)
+        return pattern, sequences
+
+    starts, bounds = pattern.starts, pattern.bounds
+    if starts is None:
+        positions = options.get("position_ids")
+        found = (
+            _by_positions(positions, pattern, made, batch) if may_restart(positions, batch, pattern.tokens) else None
+        )
+        if found is None:
+            return pattern, None
+        starts, bounds = found
+        if pattern.mask is not None or version == 1:
+            return _as_mask(pattern, starts, queries), None
+        bounds = bounds_in_a_graph(starts) if bounds is None else bounds
+    if bounds is None:
+        return _as_mask(pattern, starts, queries), None
+    return pattern, Sequences(of_last_queries(bounds, queries, pattern.keys), bounds, queries, pattern.keys)
+
+
+def _has_bounds(options: dict[str, Any], q: Tensor, k: Tensor, padded: bool, causal_layer: bool) -> bool:
+    """Whether cu_seq_lens_q and cu_seq_lens_k are to say where the sequences lie."""
+    bounds = options.get("cu_seq_lens_q")
+    if bounds is None:
+        return options.get("cu_seq_lens_k") is not None
+    if not padded and not (causal_layer and q.shape[1] != k.shape[1]):
+        return True
+    if len(bounds) > len(q) + 1:  # with a sequence to each row, the mask and the cache say all that there is to say
+        raise NotImplementedError(
+            "cu_seq_lens_q packs several sequences into a row, which cannot be combined with a mask of padding, or "
+            "with keys from a cache: pass no attention_mask and no past_key_values"
+        )
+    return False
+
+
+def _by_positions(
+    positions: Any, pattern: Pattern, made: LazyMask | None, batch: int
+) -> tuple[Tensor, Tensor | None] | None:
+    """The starts and, outside a graph, the bounds. None if each row is one document.
+
+    Finding that out waits for the device, so the first layer leaves the answer with the mask for the others.
+    """
+    if is_tracing(positions):
+        return starts_of_documents(positions, _real_tokens(pattern), batch), None
+    if made is not None and made.contents.found is not None and made.contents.found[0] is positions:
+        return made.contents.found[1]
+    starts = starts_of_documents(positions, _real_tokens(pattern), batch)
+    bounds = bounds_of_documents(starts)
+    found = (starts, bounds) if len(bounds) > batch + 1 else None
+    if made is not None:
+        made.contents.found = positions, found
+    return found
+
+
+def _real_tokens(pattern: Pattern) -> Tensor | None:
+    """(batch, tokens). Padding is what no query sees, which only a mask with all of its rows can show."""
+    mask = pattern.mask
+    if mask is None or mask.shape[2] not in (1, pattern.tokens):
+        return None
+    return (mask > HIDDEN if mask.is_floating_point() else mask)[..., : pattern.tokens].any(2).any(1)
+
+
+def _as_mask(pattern: Pattern, starts: Tensor, queries: int) -> Pattern:
+    mask, tokens = pattern.mask, starts.shape[1]
+    if pattern.chunk is not None and queries == tokens:
+        # The model's mask counts chunks from the start of the row, so only its padding is kept.
+        real = _real_tokens(pattern)
+        assert real is not None
+        first_real = real & (real.cumsum(1) == 1)
+        within = same_document(starts_of_chunks(starts | first_real, pattern.chunk), queries)
+        return Pattern(tokens, True, within & real[:, None, None])
+    within = pad(same_document(starts, queries), (0, pattern.keys - tokens))
+    if mask is not None:
+        within = torch.where(within, mask, torch.finfo(mask.dtype).min) if mask.is_floating_point() else within & mask
+    return Pattern(pattern.keys, pattern.causal, within, pattern.window)
