@@ -1,10 +1,14 @@
 """The peers' signatures, written out, and calls that follow them and not our functions' own."""
 
 import ast
+import contextlib
+from unittest import mock
 
 import pytest
 import torch
-from backends import DEVICE
+from backends import DEVICE, GPU, kernels_need_gpu
+
+from flashtrio.api import call as core
 
 TAIL_2 = (
     "dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0, alibi_slopes=None, "
@@ -32,6 +36,20 @@ SIGNATURES = {
     "flash_attn.unpad_input": "hidden_states, attention_mask, unused_mask=None",
     "flash_attn.pad_input": "hidden_states, indices, batch, seqlen",
     "flash_attn.index_first_axis": "input, indices",
+    "flash_attn.index_first_axis_residual": "input, indices",
+    "flash_attn.index_put_first_axis": "values, indices, first_axis_dim",
+    "flash_attn.unpad_input_for_concatenated_sequences": "hidden_states, attention_mask_in_length",
+    "flash_attn_3.flash_attn_qkvpacked_func": (
+        "qkv, softmax_scale=None, causal=False, q_descale=None, k_descale=None, v_descale=None, window_size=(-1, -1), "
+        "attention_chunk=0, softcap=0.0, deterministic=False, num_heads_q=None, sm_margin=0, return_attn_probs=False"
+    ),
+    "flash_attn_3.flash_attn_combine": "out_partial, lse_partial, out=None, out_dtype=None",
+    "flash_attn_3.get_scheduler_metadata": (
+        "batch_size, max_seqlen_q, max_seqlen_k, num_heads_q, num_heads_kv, headdim, cache_seqlens, "
+        "qkv_dtype=torch.bfloat16, headdim_v=None, cu_seqlens_q=None, cu_seqlens_k_new=None, cache_leftpad=None, "
+        "page_size=None, max_seqlen_k_new=0, causal=False, window_size=(-1, -1), attention_chunk=0, has_softcap=False, "
+        "num_splits=0, pack_gqa=None, sm_margin=0"
+    ),
     "flash_attn_3.flash_attn_func": f"q, k, v, {TAIL_3}",
     "flash_attn_3.flash_attn_varlen_func": f"q, k, v, {BOUNDS}, seqused_q=None, seqused_k=None, {TAIL_3}",
     "flash_attn_3.flash_attn_with_kvcache": (
@@ -74,6 +92,25 @@ def ints(values):
 def compiled(function, **how):
     torch.compiler.reset()
     return torch.compile(function, backend="aot_eager", fullgraph=True, **how)
+
+
+@contextlib.contextmanager
+def unchecked():
+    """As on a GPU, where no values are read on the host."""
+    with contextlib.ExitStack() as stack:
+        if not GPU:
+            stack.enter_context(mock.patch("torch.compiler.is_compiling", return_value=True))
+            stack.enter_context(mock.patch("flashtrio.api.cache_ops.check_values"))
+        yield
+
+
+def running_on(version):
+    """The drop-in functions take no version, so this makes the choice for them."""
+    kernels_need_gpu(version)
+    choose = core.choose
+    chosen = {"choose": lambda problem, _: choose(problem, version)}
+    chosen["remembered_choice"] = lambda problem, _: core.name_of(choose(problem, version)[0])
+    return mock.patch.multiple(core, **chosen)
 
 
 def chunk_mask(seqlen_q, seqlen_k, chunk):

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
+import numpy
 import pytest
 import torch
 from backends import DEVICE, needs_gpu
@@ -14,6 +15,7 @@ from checks import assert_within_rule, compare, everything, filled, incoming, in
 from drop_in import SIGNATURES, assert_same, both_ways, by_keyword, compiled, ints, written_signature
 from features import captured, random
 from packed import longest, one_by_one, packed_inputs
+from packaging.version import Version
 from setuptools import find_namespace_packages
 
 import flashtrio
@@ -46,6 +48,12 @@ def test_the_real_packages_are_not_shadowed(name, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])  # last, so that anything of ours would win
     monkeypatch.delitem(sys.modules, name, raising=False)
     assert not Path(find_spec(name).origin or tmp_path).is_relative_to(Path(flashtrio.__file__).parent)
+
+
+def test_the_versions_are_those_of_the_interfaces():
+    """Libraries compare them to learn which arguments exist. The backward took window_size_left from 2.7 on."""
+    assert Version("2.7") <= Version(flash_attn.__version__) < Version("3")
+    assert flash_attn_3.__version__.startswith("3.")
 
 
 def face(call, packing, varlen, **named):
@@ -128,6 +136,11 @@ class TestBothFlashAttentions:
             (3, 4, {"window_size": (-7, 0)}, [1.5, 2, 2.5]),
             (3, 4, {"window_size": (0, -1)}, [3, 3.5, 4]),
             (2, 0, {}, [0, 0]),
+            (1, 8, {"window_size": torch.tensor([3, 0])}, [6.5]),
+            (1, 8, {"window_size": (torch.tensor(4), numpy.int32(-1))}, [6]),
+            (3, 4, {"window_size": numpy.array([-1, 0])}, [1.5, 2, 2.5]),
+            (2, 5, {"causal": numpy.True_, "softmax_scale": torch.tensor(0.5), "softcap": torch.tensor(0.0)}, [2.5, 3]),
+            (2, 5, {"causal": torch.tensor(True), "deterministic": numpy.int64(1)}, [2.5, 3]),
         ],
     )
     def test_which_keys_are_seen(self, function, seqlen_q, seqlen_k, options, want):
@@ -156,6 +169,9 @@ class TestBothFlashAttentions:
         [
             ({"window_size": 4}, "window_size must be a pair"),
             ({"window_size": (1.5, 0)}, "a side of window_size must be an int"),
+            ({"window_size": torch.tensor([1.5, 0])}, "a side of window_size must be an int"),
+            ({"window_size": torch.tensor([1, 2, 3])}, "window_size must be a pair"),
+            ({"softmax_scale": torch.ones((), requires_grad=True)}, "scale must be a Python number"),
             ({"causal": 0.125}, "causal must be True or False"),
             ({"softcap": float("nan")}, "softcap must be finite"),
         ],
@@ -166,7 +182,9 @@ class TestBothFlashAttentions:
 
 
 @pytest.mark.parametrize("function", [flash_attn_varlen_func, flash_attn_3.flash_attn_varlen_func], ids=["fa2", "fa3"])
-@pytest.mark.parametrize("max_seqlen", [22, 1000, torch.tensor(22)], ids=["exact", "large", "tensor"])
+@pytest.mark.parametrize(
+    "max_seqlen", [22, 1000, torch.tensor(22), numpy.int64(22), 5], ids=["exact", "large", "tensor", "numpy", "small"]
+)
 def test_tokens_past_the_last_sequence_get_zeros(function, max_seqlen):
     (q, k, v), bounds = packed_inputs(40, 40), [0, 10, 32]
 
@@ -264,3 +282,22 @@ def test_bert_padding(call, dtype):
     assert (bounds.tolist(), most, used.tolist()) == ([0, 4, 5, 8], 4, [2, 0, 3])
     with pytest.raises(ValueError, match=r"attention_mask must have shape \(3, 4\)"):
         bert_padding.unpad_input(x, mask.T)
+
+
+def test_rows_are_put_back_and_taken_beside_a_residual():
+    (x,), indices = leaves(random(4, 3)), ints([3, 1]).long()
+    rows, residual = bert_padding.index_first_axis_residual(x, indices)
+    assert torch.equal(rows, x[indices]) and torch.equal(residual, x)
+    assert torch.autograd.grad(rows.sum() + residual.sum(), x, retain_graph=True)[0][:, 0].tolist() == [1, 2, 1, 2]
+    put = bert_padding.IndexPutFirstAxis.apply(rows, indices, 4)
+    assert torch.equal(put, x * ints([0, 1, 0, 1])[:, None])
+    assert torch.equal(torch.autograd.grad(put, x, x)[0], put)
+
+
+def test_rows_that_hold_several_sequences_are_unpadded():
+    x, lengths = random(3, 5, 2), ints([[2, 1, 0, 0, 0], [0, 0, 0, 0, 0], [1, 4, 0, 0, 0]])
+    tokens, indices, bounds, most = bert_padding.unpad_input_for_concatenated_sequences(x, lengths)
+    assert (indices.tolist(), bounds.tolist(), most) == ([0, 1, 2, 10, 11, 12, 13, 14], [0, 2, 3, 4, 8], 4)
+    assert torch.equal(tokens, x.flatten(0, 1)[indices]) and bounds.dtype == torch.int32
+    with pytest.raises(ValueError, match="seqlen, 5, got 6"):
+        bert_padding.unpad_input_for_concatenated_sequences(x, 2 * lengths)

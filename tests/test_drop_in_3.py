@@ -6,9 +6,9 @@ from unittest import mock
 
 import pytest
 import torch
-from backends import DEVICE, kernels_need_gpu, needs_gpu, runs_v3
+from backends import DEVICE, featured_versions, kernels_need_gpu, needs_gpu, runs_v3
 from checks import assert_within_rule, compare, everything, incoming, inputs
-from drop_in import assert_same, both_ways, by_keyword, chunk_mask, compiled, ints, scores_of_qv
+from drop_in import assert_same, both_ways, by_keyword, chunk_mask, compiled, ints, running_on, scores_of_qv
 from features import captured, random
 from fp8 import E4M3, assert_as_rounding_explains, normal, placed
 from packed import longest, one_by_one, packed_inputs
@@ -157,12 +157,10 @@ def test_fp8_runs_its_kernel_on_hopper(call, hopper):
 
 def test_what_cannot_be_honoured_or_is_wrong_raises():
     (q, k, v), (e4m3, descales) = tensors(False), fp8_case((4, 5), (4, 5))
-    with pytest.raises(ValueError, match=r"k_descale is for torch\.float8_e4m3fn inputs"):
-        flash_attn_func(q, k, v, k_descale=descales["k_descale"])
+    with pytest.raises(TypeError, match="k must have q's dtype"):
+        flash_attn_func(e4m3[0].bfloat16(), *e4m3[1:], **descales)
     with pytest.raises(ValueError, match=r"q_descale must have shape \(4, 2\)"):
         flash_attn_func(*e4m3, q_descale=random(4, 3))
-    with pytest.raises(ValueError, match="v requires a gradient"):
-        flash_attn_func(*e4m3[:2], e4m3[2].detach().requires_grad_(), softcap=2.0)
     with pytest.raises(NotImplementedError, match="qv does not work with e4m3"):
         flash_attn_func(*e4m3, qv=e4m3[0])
     with pytest.raises(ValueError, match=r"qv must have shape \(4, 50, 2, 64\)"):
@@ -177,8 +175,88 @@ def test_what_cannot_be_honoured_or_is_wrong_raises():
     q, k, v, bounds = (x.cpu() for x in (q[0], k[0], v[0], ints([0, 4, 9])))  # where values are checked
     with pytest.raises(ValueError, match="seqused_k must lie between 0 and its sequence's length, got 5"):
         flash_attn_varlen_func(q, k, v, bounds, bounds, 5, 5, seqused_k=ints([5, 5]).cpu())
-    with pytest.raises(ValueError, match="max_seqlen_k, got 5"):
-        flash_attn_varlen_func(q, k, v, bounds, bounds, 5, 4, attention_chunk=2)
+
+
+@pytest.mark.parametrize("how", ["eager", "compiled"])
+@pytest.mark.parametrize("name", ["q", "k", "v", "k_descale"])
+@each_layout
+def test_e4m3_inputs_may_require_a_gradient_but_a_backward_raises(varlen, name, how):
+    if how == "compiled" and (varlen or name != "q"):
+        kernels_need_gpu(3)
+    given, descales = fp8_case(*([(50,), (63,)] if varlen else [(4, 50), (4, 63)]))
+    named, attend = dict(zip("qkv", given, strict=True)) | descales, face(by_keyword, varlen)
+    want, _ = attend(**named)
+    named[name].requires_grad_()
+    out, _ = (compiled(attend) if how == "compiled" else attend)(**named)
+    assert torch.equal(out, want)
+    with pytest.raises(NotImplementedError, match="float8_e4m3fn inputs has no gradient"):
+        out.sum().backward()
+
+
+def test_descales_beside_other_dtypes_are_ignored_as_in_fa3():
+    given, (_, descales) = tensors(False), fp8_case((4, 5), (4, 5))
+    assert torch.equal(flash_attn_func(*given, **descales), flash_attn_func(*given))
+
+
+@featured_versions
+@pytest.mark.parametrize("used", [False, True], ids=["all", "used"])
+@pytest.mark.parametrize("small", ["q", "k"])
+def test_chunks_follow_the_true_lengths_whatever_max_seqlen_says(version, small, used):
+    (q, k, v), named = tensors(True), {"attention_chunk": 8, f"max_seqlen_{small}": 3}
+    named |= {"seqused_k": ints(USED_K)} if used else {}
+    reference = partial(by_definition, chunk=8, used_k=USED_K if used else None)
+    with running_on(version):
+        compare(face(by_keyword, True, **named), reference, q, k, v, *incoming(q, v, False))
+
+
+def test_compiled_chunks_follow_the_true_lengths():
+    (q, k, v), bounds = packed_inputs(32, 32), ints([0, 32])
+    out = compiled(flash_attn_varlen_func)(q, k, v, bounds, bounds, 16, 16, attention_chunk=8)
+    assert torch.equal(out, flash_attn_varlen_func(q, k, v, bounds, bounds, 32, 32, attention_chunk=8))
+    assert out[16:].any(2).all()
+
+
+def test_the_number_of_pieces_is_not_batch_times_tokens():
+    (q, k, v), bounds = packed_inputs(800, 800, 8), ints(range(0, 801, 8))
+    with mock.patch("flashtrio.compat.flash_attn_3._attend.attention_varlen", return_value=(None, None)) as core:
+        flash_attn_varlen_func(q, k, v, bounds, bounds, 8, 8, attention_chunk=2)
+    assert len(core.call_args.args[3]) <= 800 // 2 + 4 * 100 + 1
+
+
+@both_ways
+@pytest.mark.parametrize("kv_heads", [1, 2], ids=["grouped", "stacked"])
+def test_qkvpacked(call, kv_heads):
+    q, k, v = inputs(20, 20, kv_heads=kv_heads)
+
+    def attend(q, k, v, return_lse):
+        named = (
+            {"qkv": torch.cat([q, k, v], 2), "num_heads_q": 2} if kv_heads == 1 else {"qkv": torch.stack([q, k, v], 2)}
+        )
+        named |= {name: x for name, x in OPTIONS.items() if name not in ("num_splits", "pack_gqa")}
+        return call(flash_attn_interface.flash_attn_qkvpacked_func, **named, attention_chunk=7, return_attn_probs=True)
+
+    reference = partial(standard_attention, mask=chunk_mask(20, 20, 7), **CORE_OPTIONS)
+    compare(attend, reference, q, k, v, *incoming(q, v, True))
+    with pytest.raises(ValueError, match="then equally many of k and of v, got 5 in all"):
+        flash_attn_interface.flash_attn_qkvpacked_func(torch.cat([q, q, q[:, :, :1]], 2), num_heads_q=2)
+
+
+@both_ways
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_combine_gives_attention_over_all_keys(call, dtype):
+    q, k, v = inputs(5, 12, dtype=torch.float32)
+    parts = [flash_attn_func(q, k[:, a:b], v[:, a:b], return_attn_probs=True) for a, b in ((0, 5), (5, 5), (5, 12))]
+    outs, lses = (torch.stack(each) for each in zip(*parts, strict=True))
+    outs[1] = torch.nan  # FA3 leaves a part that saw no key unwritten
+    combine = partial(call, flash_attn_interface.flash_attn_combine, out_partial=outs, lse_partial=lses.mT)
+    (out, lse), (want, want_lse) = combine(out_dtype=dtype), standard_attention(q, k, v, return_lse=True)
+    torch.testing.assert_close(out, want.to(dtype or q.dtype))
+    torch.testing.assert_close(lse, want_lse.mT)
+
+    buffer = torch.empty_like(out)
+    assert combine(out=buffer, out_dtype=dtype)[0] is buffer and torch.equal(buffer, out)
+    with pytest.raises(ValueError, match=r"lse_partial must have shape \(3, 2, 5, 2\)"):
+        combine(lse_partial=lses)
 
 
 @each_layout

@@ -8,17 +8,19 @@ import pytest
 import torch
 from backends import GPU, kernels_need_gpu, needs_gpu
 from checks import assert_lse_is_close, assert_within_rule
-from drop_in import both_ways, by_keyword, chunk_mask, compiled, ints, scores_of_qv
+from drop_in import both_ways, by_keyword, chunk_mask, compiled, ints, scores_of_qv, unchecked
 from features import captured, random
 from fp8 import E4M3
 
 from flashtrio.compat.flash_attn import flash_attn_with_kvcache as fa2
 from flashtrio.compat.flash_attn_3 import flash_attn_with_kvcache as fa3
+from flashtrio.compat.flash_attn_3 import get_scheduler_metadata
 from flashtrio.reference import standard_attention
 
 HELD, CAPACITY = [13, 0, 30], 48
 TABLE = [[4, -1, -1], [7, 99, -1], [0, 8, 2]]
 OPTIONS = {"softmax_scale": 0.2, "window_size": (17, 1), "softcap": 2.0}
+CACHES = ("k_cache", "v_cache")
 
 half = partial(random, dtype=torch.float16)
 both_faces = pytest.mark.parametrize("function", [fa2, fa3], ids=["fa2", "fa3"])
@@ -168,6 +170,142 @@ def test_what_only_fa3_takes(call, features):
     check(call, fa3, case(fa3, *features))
 
 
+@pytest.mark.parametrize("features", [["new"], ["new", "chunk"], []], ids=", ".join)
+def test_rotary_seqlens_mean_nothing_without_tables(features):
+    check(by_keyword, fa3, case(fa3, "lengths", "rotary places", *features))
+
+
+def test_fa3_takes_tables_that_end_with_the_last_token():
+    named = case(fa3, "lengths", "new", "rotary", "causal")
+    check(by_keyword, fa3, named | {name: named[name][: max(HELD) + 3] for name in ("rotary_cos", "rotary_sin")})
+
+
+@pytest.mark.parametrize("features", [["fp8"], ["fp8", "packed q", "packed new", "paged"], []], ids=", ".join)
+def test_e4m3_rotary_tables_count_for_their_values(features):
+    named = case(fa3, "lengths", "new", "rotary", "causal", *features)
+    tables = {name: named[name].to(E4M3) for name in ("rotary_cos", "rotary_sin")}
+    wide = named | {name: x.half() for name, x in tables.items()} | {name: named[name].clone() for name in CACHES}
+    exact, _, (exact_k, _) = by_definition(wide, torch.float64)
+    out = fa3(**named | tables)
+    torch.testing.assert_close(out, fa3(**wide), rtol=0, atol=0 if features else 2e-3)
+    step = torch.finfo(named["k"].dtype).eps  # the new keys are rounded to the cache's dtype
+    torch.testing.assert_close(named["k_cache"].double(), exact_k, rtol=step, atol=step / 64)
+    torch.testing.assert_close(out.double(), exact, rtol=0, atol=4 * step)
+
+
+def test_a_rotated_e4m3_key_saturates():
+    named = case(fa3, "lengths", "new", "rotary", "fp8")
+    named["k"] = torch.full_like(named["k"], 448, dtype=torch.float32).to(E4M3)
+    assert fa3(**named).isfinite().all()
+    assert named["k_cache"].float().max() == 448
+
+
+def test_scheduler_metadata_is_taken_and_changes_nothing():
+    named = case(fa3, "lengths", "causal")
+    metadata = get_scheduler_metadata(
+        3, 3, CAPACITY, 4, 2, 64, named["cache_seqlens"], window_size=torch.tensor([4, 0])
+    )
+    assert (metadata.dtype, metadata.device) == (torch.int32, named["q"].device)
+    assert torch.equal(fa3(**named, scheduler_metadata=metadata), fa3(**named))
+    with pytest.raises(ValueError, match=r"cache_seqlens must have shape \(2\)"):
+        get_scheduler_metadata(2, 3, CAPACITY, 4, 2, 64, named["cache_seqlens"])
+
+
+@both_faces
+def test_numbers_may_come_in_tensors(function):
+    named = case(function, "one length", "options")
+    in_tensors = {name: torch.tensor(x) for name, x in named.items() if not isinstance(x, torch.Tensor)}
+    torch.testing.assert_close(function(**named | in_tensors), function(**named), rtol=0, atol=2e-3)
+
+
+ROADS = [(fa2, []), (fa3, ["packed q"]), (fa3, ["packed q", "packed new"]), (fa3, ["fp8"]), (fa3, ["qv"])]
+every_road = pytest.mark.parametrize(("function", "features"), ROADS, ids=["direct", "padded", "packed", "e4m3", "qv"])
+
+
+def bits(named):
+    return [named[name].view(torch.uint8).clone() for name in CACHES]
+
+
+@pytest.mark.parametrize("entry", [0, -1, 99], ids=["nan", "-1", "past the end"])
+@pytest.mark.parametrize(
+    ("function", "features", "limit"),
+    [*((*road, {"window_size": (14, 0)}) for road in ROADS), (fa3, [], {"attention_chunk": 16})],
+    ids=["direct", "padded", "packed", "e4m3", "qv", "chunk"],
+)
+def test_a_page_that_no_query_sees_is_ignored(function, features, limit, entry):
+    """The last sequence's first query stands at key 30, and just misses page 0. Its padding would not."""
+    named = case(function, "lengths", "new", "paged", *features) | limit
+    if "packed q" in features:
+        named |= {"cu_seqlens_q": ints([0, 5, 5, 8]), "max_seqlen_q": 5}
+    want = function(**named)
+    for name in CACHES:
+        named[name][0] = torch.full_like(named[name][0], torch.nan, dtype=torch.float32).to(named[name].dtype)
+    named["block_table" if function is fa2 else "page_table"][2, 0] = entry
+    assert want.isfinite().all()
+    assert torch.equal(function(**named), want)
+    with unchecked():
+        torch.testing.assert_close(function(**named), want, rtol=0, atol=4 * torch.finfo(want.dtype).eps)
+
+
+@every_road
+@pytest.mark.parametrize("start", [-1, 35])
+def test_padding_outside_a_sequence_raises_on_the_cpu_and_elsewhere_spoils_it(function, features, start):
+    named = case(function, "lengths", "new", "options", *features) | {"cache_leftpad": ints([0, 0, start])}
+    before = bits(named)
+    if not GPU:
+        with pytest.raises(ValueError, match=f"cache_(leftpad|starts) must .*, got {start}"):
+            function(**named)
+        torch.testing.assert_close(bits(named), before)
+    with unchecked():
+        out = function(**named)
+    others, own = (out[:4], out[4:8]) if "packed q" in features else (out[:2], out[2])
+    assert own.isnan().all() and others.isfinite().all()
+
+
+@every_road
+@pytest.mark.parametrize(
+    ("message", "change"),
+    [
+        ("k_cache is expanded", lambda x: {"k_cache": x["k_cache"][:1].expand_as(x["k_cache"])}),
+        ("share memory", lambda x: {"v_cache": x["k_cache"]}),
+        ("share memory", lambda x: {"v_cache": x["k_cache"][:]}),
+        ("scale must be finite", lambda x: {"softmax_scale": float("nan")}),
+        ("scale must be a Python number", lambda x: {"softmax_scale": "0.1"}),
+        ("softcap must be between", lambda x: {"softcap": 1e35}),
+        ("number of heads must divide", lambda x: {name: x[name][..., :3, :] for name in ("q", "qv") if name in x}),
+    ],
+)
+def test_a_refused_call_writes_nothing(function, features, message, change):
+    named = case(function, "lengths", "new", *features)
+    before = bits(named)
+    with pytest.raises((TypeError, ValueError), match=message):
+        function(**named | change(named))
+    torch.testing.assert_close(bits(named), before)
+
+
+@every_road
+@pytest.mark.parametrize("fault", ["one row", "one page", "a missing page"])
+def test_on_the_cpu_wrong_tables_raise_before_anything_is_written(function, features, fault):
+    named = case(function, "lengths", "new", "rows" if fault == "one row" else "paged", *features)
+    if fault == "one row":
+        named["cache_batch_idx"][2] = named["cache_batch_idx"][0]
+    else:
+        named["block_table" if function is fa2 else "page_table"][2, 0] = 4 if fault == "one page" else -1
+    named = {name: x.cpu() if isinstance(x, torch.Tensor) else x for name, x in named.items()}
+    before = bits(named)
+    with pytest.raises(ValueError, match="got -1" if fault == "a missing page" else r"collide.*sequences \[0, 2\]"):
+        function(**named)
+    torch.testing.assert_close(bits(named), before)
+
+
+@pytest.mark.parametrize(("function", "features"), [(fa2, []), (fa2, ["paged"]), (fa3, ["chunk"])])
+def test_one_cache_batch_idx_expanded_to_all_may_be_read_but_not_written(function, features):
+    named = case(function, "lengths", *features) | {"cache_batch_idx": ints([2]).expand(3)}
+    check(by_keyword, function, named)
+    with unchecked(), pytest.raises(ValueError, match="the appends collide"):
+        function(**named, k=half(3, 3, 2, 64), v=half(3, 3, 2, 64))
+
+
 def test_bounds_of_new_keys_mean_nothing_without_any():
     check(by_keyword, fa3, case(fa3, "lengths", "packed q") | {"cu_seqlens_k_new": ints([0, 13, 13, 43])})
 
@@ -193,7 +331,7 @@ def test_a_sequence_that_does_not_fit_gets_nan_and_spoils_nothing_else(held):
     if not GPU:
         with pytest.raises(ValueError, match="cache_seqlens must lie between 0 and the cache's capacity, less the new"):
             fa3(**named)
-    with mock.patch("torch.compiler.is_compiling", return_value=True) if not GPU else torch.no_grad():
+    with unchecked():
         out = fa3(**named)
     assert out.isnan().flatten(1).sum(1).tolist() == [out[0].numel() * (length > 45) for length in held]
     assert torch.equal(buffers, want)
@@ -229,9 +367,7 @@ def test_gradients_may_be_on_but_a_backward_raises(function, compile):
         (fa2, [], {"block_table": torch.zeros(3)}, r"block_table must have shape \(3, pages\)"),
         (fa3, ["packed q"], {"max_seqlen_q": None}, "max_seqlen_q must be an int"),
         (fa3, ["lengths", "rotary", "chunk"], {}, "need new k and v"),
-        (fa3, ["lengths", "new", "rotary places"], {}, "rotary_seqlens needs rotary_cos"),
         (fa3, ["lengths", "packed new"], {"v": None}, "give both or neither"),
-        (fa3, [], {"v_descale": torch.ones(3, 2)}, "v_descale is for torch.float8_e4m3fn"),
     ],
 )
 def test_bad_arguments(function, features, changes, message):

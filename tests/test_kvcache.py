@@ -148,14 +148,14 @@ def test_deterministic_bits_do_not_follow_the_neighbours(version):
 
 @needs_memory(20)
 def test_offsets_beyond_32_bits(version):
-    memory = torch.empty(4 * 2**30 + 1024, dtype=torch.float16, device=DEVICE)
-    cache = memory.as_strided((5, 16, 1, 64), (2**30, 64, 64, 1)).normal_()
-    before, q, new = cache.clone(), normal(1, 1, 1, 64), normal(1, 1, 1, 64)
+    memory = torch.empty(4 * 2**30 + 2048, dtype=torch.float16, device=DEVICE)
+    caches = memory.as_strided((2, 5, 16, 1, 64), (1024, 2**30, 64, 64, 1)).normal_()
+    before, q, new = caches.clone(), normal(1, 1, 1, 64), normal(1, 1, 1, 64)
     call = {"k": new, "v": new, "page_table": ints([[4]]), "version": version}
-    out = attention_with_kvcache(q, cache, cache, ints([9]), **call)
-    assert torch.equal(out, attention_with_kvcache(q, before, before, ints([9]), **call))
-    assert torch.equal(cache, before)
-    check_cache(version, normal(5, 1, 1, 64), cache, cache, [16] * 5)
+    out = attention_with_kvcache(q, *caches, ints([9]), **call)
+    assert torch.equal(out, attention_with_kvcache(q, *before, ints([9]), **call))
+    assert torch.equal(caches, before)
+    check_cache(version, normal(5, 1, 1, 64), *caches, [16] * 5)
 
 
 @needs_memory(8)

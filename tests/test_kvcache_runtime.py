@@ -116,7 +116,7 @@ def test_an_int_length_can_be_a_symbol():
 
 def test_the_ops_keep_their_contracts():
     q, new, caches, cache = normal(2, 1, 2, 64), normal(2, 1, 2, 64), held([8, 8], 8), (ints([3, 4]), None, None, 0, 1)
-    rotary = *angles(8, 4).values(), False, False
+    rotary = *angles(8, 4).values(), False, False, None
     torch.library.opcheck(cache_ops.append_op, (q, new, new, *caches, "portable", *cache, *rotary))
     torch.library.opcheck(cache_ops.read_op, (q, *caches, *cache, *Options()))
 

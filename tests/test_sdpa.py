@@ -169,6 +169,17 @@ def test_the_output_has_querys_layout_and_nothing_is_copied():
         assert order(out).is_contiguous() and out.data_ptr() == outs[0].data_ptr()
 
 
+@pytest.mark.parametrize("kind", ["boolean", "expanded", "float"])
+def test_a_mask_made_in_inference_mode_serves_in_training(kind):
+    with torch.inference_mode():
+        mask = half(20, 33) if kind == "float" else half(20, 33) > 0
+        mask = mask.expand(2, 4, 20, 33) if kind == "expanded" else mask
+    query, key, value = qkv()
+    run = partial(results, dout=torch.randn_like(query), query=query, key=key, value=value)
+    got, want = (run(lambda attn_mask, x=x, **rest: sdpa(**rest, attn_mask=x)) for x in (mask, mask.clone()))
+    assert_same(got, want)
+
+
 def test_an_expanded_mask_is_not_spelled_out():
     mask = (half(3, 1, 1, 1, 33) > 0).expand(3, 2, 4, 20, 33)
     with mock.patch("flashtrio.compat._sdpa.attention", wraps=flashtrio.attention) as core:

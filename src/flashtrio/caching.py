@@ -2,7 +2,8 @@
 
 Without a page table, sequence b has row b as its one page. With one, its token t is at place t % page_size of row
 page_table[b, t // page_size]. Values on the device cannot be checked, so kernels make wrong ones harmless: a
-sequence that does not fit, or that reads a page outside the tensors, gives NaN, and nothing outside is touched.
+sequence that does not fit, that starts outside its tokens, or that reads a page outside the tensors, gives NaN, and
+nothing outside is touched. Tokens behind the window of every query are not read, so their pages may be anything.
 """
 
 from typing import NamedTuple
@@ -21,14 +22,22 @@ class Cache(NamedTuple):
     def capacity(self, k_cache: Tensor) -> int:
         return k_cache.shape[1] * (1 if self.page_table is None else self.page_table.shape[1])
 
-    def wrong_pages(self, k_cache: Tensor, lengths: Tensor) -> Tensor:
-        """Which entries of the table lie outside the cache, among those that hold a sequence's tokens."""
-        table, (rows, size) = self.page_table, k_cache.shape[:2]
-        assert table is not None
-        first = torch.arange(table.shape[1], device=table.device) * size
-        starts = torch.zeros_like(lengths) if self.starts is None else self.starts
-        used = torch.maximum(first, starts[:, None]) < torch.minimum(first + size, lengths[:, None])
-        return used & ((table < 0) | (table >= rows))
+
+class Spans(NamedTuple):
+    """A run of tokens in each sequence. Both fields are (batch,)."""
+
+    begins: Tensor
+    ends: Tensor
+
+    def slots(self, table: Tensor, page_size: int) -> tuple[Tensor, Tensor]:
+        """For each entry of the table, where the run begins and ends within that page."""
+        first = torch.arange(table.shape[1], device=table.device) * page_size
+        return (self.begins[:, None] - first).clamp(0, page_size), (self.ends[:, None] - first).clamp(0, page_size)
+
+    def uses(self, table: Tensor, page_size: int) -> Tensor:
+        """Which entries of the table hold some of these tokens."""
+        begins, ends = self.slots(table, page_size)
+        return begins < ends
 
 
 class Rotary(NamedTuple):

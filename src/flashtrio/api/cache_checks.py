@@ -5,9 +5,12 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
-from ..caching import Cache
+from ..caching import Cache, Spans
+from .overlap import overlap, overlaps_itself
 from .problem import MAX_SEQLEN, check_device, check_inputs, check_tensor
 from .request import check_floats
+
+SHARED_MEMORY = "k_cache and v_cache share memory, so the new values would overwrite the new keys"
 
 
 def check_caches(q: Tensor, k_cache: Tensor, v_cache: Tensor, page_table: Tensor | None) -> None:
@@ -30,8 +33,36 @@ def check_added(q: Tensor, k: Tensor | None, v: Tensor | None, k_cache: Tensor, 
             raise ValueError(f"{name} must have {name}_cache's (kv_heads, head_dim), {want}, got {got}")
         if cache.stride(3) != 1 and cache.shape[3] > 1:
             raise ValueError(f"{name}_cache must have a last stride of 1 to be written, got strides {cache.stride()}")
+    if k.numel() > 0:
+        check_writable(k_cache, v_cache)
+
+
+def check_writable(k_cache: Tensor, v_cache: Tensor) -> None:
+    """What shows even while a call is traced. `check_memory` finds the rest."""
+    for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
         if any(stride == 0 and size > 1 for size, stride in zip(cache.shape, cache.stride(), strict=True)):
-            raise ValueError(f"{name}_cache is expanded, with strides {cache.stride()}, and so cannot be written")
+            raise ValueError(f"{name} is expanded, with strides {cache.stride()}, and so cannot be written")
+    if k_cache is v_cache:
+        raise ValueError(SHARED_MEMORY)
+
+
+def check_memory(k_cache: Tensor, v_cache: Tensor) -> None:
+    """For caches that are about to be written, and that have addresses."""
+    for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
+        if overlaps_itself(cache.shape, cache.stride()):
+            raise ValueError(f"{name}'s elements share memory, with strides {cache.stride()}, so it cannot be written")
+    if overlap(k_cache, v_cache):
+        raise ValueError(SHARED_MEMORY)
+
+
+def check_rows_differ(table: Tensor | None, ragged: bool, starts: Tensor | None, left: int | None) -> None:
+    """For a call that appends to every sequence. An expanded table shows on any device that they share their pages.
+
+    Only sequences of `ragged` lengths that skip their first tokens could then keep out of each other's way.
+    """
+    may_keep_apart = ragged and (starts is not None or left is not None)
+    if table is not None and table.shape[0] > 1 and table.stride(0) == 0 and not may_keep_apart:
+        raise ValueError("the appends collide: one row of the page table, or one cache_batch_idx, is expanded to all")
 
 
 def check_places(cache: Cache, q: Tensor, k_cache: Tensor) -> None:
@@ -72,17 +103,46 @@ def refuse_gradients(*tensors: Tensor | None) -> None:
         )
 
 
-def check_values(cache: Cache, k_cache: Tensor) -> None:
-    """For the CPU, where reading them costs no wait."""
-    lengths = torch.tensor([cache.seqlen]) if cache.seqlens is None else cache.seqlens
-    for length in lengths.tolist():
+def check_values(cache: Cache, q: Tensor, k_cache: Tensor, left: int | None, appending: bool) -> None:
+    """For the CPU, where reading them costs no wait. `left` is the window's left side."""
+    held = torch.full((len(q),), cache.seqlen) if cache.seqlens is None else cache.seqlens.long()
+    for length in held.tolist():
         _check_fit(length, cache.added, cache.capacity(k_cache))
-    if cache.starts is not None and (cache.starts < 0).any():
-        raise ValueError(f"cache_starts must be at least 0, got {cache.starts.min()}")
-    if (table := cache.page_table) is not None:
-        wrong = cache.wrong_pages(k_cache, lengths + cache.added)
-        if wrong.any():
-            raise ValueError(f"page_table must name pages from 0 to {len(k_cache) - 1}, got {table[wrong][0]}")
+    ends = held + cache.added
+    starts = torch.zeros_like(ends) if cache.starts is None else cache.starts
+    if (starts < 0).any():
+        raise ValueError(f"cache_starts must be at least 0, got {starts.min()}")
+    if (late := starts > ends).any():
+        raise ValueError(f"cache_starts must be at most its sequence's length, {ends[late][0]}, got {starts[late][0]}")
+    if (table := cache.page_table) is None:
+        return
+
+    first_seen = starts if left is None else torch.maximum(starts, ends - q.shape[1] - left)
+    used, (pages, page_size) = Spans(first_seen, ends), k_cache.shape[:2]
+    if (wrong := used.uses(table, page_size) & ((table < 0) | (table >= pages))).any():
+        raise ValueError(f"page_table must name pages from 0 to {pages - 1}, got {table[wrong][0]}")
+    if appending:
+        check_collisions(table, page_size, Spans(held, ends), Spans(torch.minimum(first_seen, held), ends))
+
+
+def check_collisions(table: Tensor, page_size: int, written: Spans, used: Spans) -> None:
+    """A slot that is written must serve no other token. `used` covers what is read and what is written."""
+
+    def runs(spans: Spans) -> tuple[Tensor, Tensor]:
+        """As slots of the whole cache, one run for each entry of the table that is in use."""
+        begins, ends = spans.slots(table, page_size)
+        first, kept = table.long() * page_size, (begins < ends) & (table >= 0)
+        return (first + begins)[kept], (first + ends)[kept]
+
+    (begins, ends), (all_begins, all_ends) = runs(written), (x.sort().values for x in runs(used))
+    met = torch.searchsorted(all_begins, ends) - torch.searchsorted(all_ends, begins, right=True)
+    if (met > 1).any():  # each run meets itself
+        page = int(begins[met > 1][0]) // page_size
+        sequences = (used.uses(table, page_size) & (table == page)).nonzero()[:, 0].tolist()
+        raise ValueError(
+            f"the appends collide: new tokens would overwrite others in page or row {page} of the cache, which the "
+            f"sequences {sequences} use. Give each sequence its own pages, or its own cache_batch_idx, to write to"
+        )
 
 
 def _check_fit(length: int, added: int, capacity: int) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..caching import Cache, Rotary
 from ..portable import cache as portable
 from . import passes
-from .cache_checks import check_values
+from .cache_checks import check_memory, check_values
 from .eager import launcher, on_device_of
 from .options import SCHEMA, Options
 
@@ -19,16 +19,22 @@ CACHE = "Tensor? seqlens, Tensor? starts, Tensor? page_table, SymInt seqlen, Sym
 FIELDS = len(Cache._fields)
 
 
-def _cache(fields: tuple[Any, ...], k_cache: Tensor) -> Cache:
+def _cache(fields: tuple[Any, ...], q: Tensor, k_cache: Tensor, left: int | None, appending: bool) -> Cache:
     cache = Cache._make(x.contiguous() if isinstance(x, Tensor) else x for x in fields[:FIELDS])
     if k_cache.is_cpu:
-        check_values(cache, k_cache)
+        check_values(cache, q, k_cache, left, appending)
     return cache
 
 
 def append(q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, kernel: str, *rest: Any) -> Tensor:
-    """Returns q turned, or without angles an empty tensor: an op may return neither None nor its input."""
-    cache, (cos, sin, *convention) = _cache(rest, k_cache), rest[FIELDS:]
+    """Returns q turned, or without angles an empty tensor: an op may return neither None nor its input.
+
+    It is told the window's left side, so that it can refuse what `read` would before it writes anything.
+    """
+    cos, sin, *convention, left = rest[FIELDS:]
+    cache = _cache(rest, q, k_cache, left, True)
+    if k.numel() > 0:
+        check_memory(k_cache, v_cache)
     rotary = None if cos is None else Rotary(cos.contiguous(), sin.contiguous(), *convention)
     if len(q) == 0 or cache.capacity(k_cache) == 0:
         return _turned_like(q, k, v, k_cache, v_cache, kernel, *rest).zero_()
@@ -40,13 +46,14 @@ def append(q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, ke
 
 
 def read(q: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    cache, options = _cache(rest, k_cache), Options(*rest[FIELDS:])
+    options = Options(*rest[FIELDS:])
+    cache = _cache(rest, q, k_cache, options.left, False)
     capacity = cache.capacity(k_cache)
     if q.numel() == 0 or capacity == 0:
         return passes.forward(q, k_cache[:, :0], v_cache[:, :0], options)[:2]
     if options.kernel == "portable":
         k, v, mask, spoiled = portable.gathered(q, k_cache, v_cache, cache, options.left, options.deterministic)
-        out, lse, _ = passes.forward(q, k, v, options._replace(mask=mask))
+        out, lse, *_ = passes.forward(q, k, v, options._replace(mask=mask))
         return out.masked_fill_(spoiled[..., None], torch.nan), lse.masked_fill_(spoiled, torch.nan)
     wide_q, k, v = (x.float() if passes.needs_float32("v2", q) else x for x in (q, k_cache, v_cache))
     out, lse = passes.decode(wide_q, k, v, options.scoring(q.shape[1], capacity), cache)
@@ -60,7 +67,7 @@ def _turned_like(q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tens
 append_op = torch.library.custom_op(
     "flashtrio::append_to_cache", append, mutates_args=("k_cache", "v_cache"),
     schema=f"(Tensor q, Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, str kernel, {CACHE}, "
-    "Tensor? cos, Tensor? sin, bool interleaved, bool same_place) -> Tensor",
+    "Tensor? cos, Tensor? sin, bool interleaved, bool same_place, SymInt? left) -> Tensor",
 )  # fmt: skip
 read_op = torch.library.custom_op(
     "flashtrio::read_cache", read, mutates_args=(),

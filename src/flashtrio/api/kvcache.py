@@ -8,7 +8,7 @@ from ..caching import Cache
 from ..v2.decoding.table import FEW_QUERIES
 from . import cache_ops
 from .autocast import autocast_like
-from .cache_checks import check_added, check_caches, check_places, check_rotary, refuse_gradients
+from .cache_checks import check_added, check_caches, check_places, check_rotary, check_rows_differ, refuse_gradients
 from .call import as_length, attend, kernel_for, options_of
 from .eager import is_plain
 from .problem import check_flag
@@ -58,7 +58,7 @@ def attention_with_kvcache(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`attention` over each sequence's cached tokens and any new ones, which it writes into the cache. No gradient.
 
-    The options apply by each sequence's own length. Slots outside a sequence are never read.
+    The options apply by each sequence's own length. Slots outside a sequence or behind its window are never read.
 
     Args:
         q: (batch, seqlen_q, heads, head_dim). Under autocast q, k and v take the caches' dtype.
@@ -75,7 +75,8 @@ def attention_with_kvcache(
 
     Raises:
         TypeError, ValueError: for bad arguments. Values in tensors are checked only on the CPU. Elsewhere a sequence
-            that does not fit, or that uses a page outside the cache, gets NaN, and nothing outside is written.
+            that does not fit, starts outside its tokens or uses a page outside the cache gets NaN, and nothing outside
+            is written. New tokens must not overwrite each other, or tokens that the call reads.
     """
     q, k, v = autocast_like(k_cache, q), autocast_like(k_cache, k), autocast_like(k_cache, v)
     check_caches(q, k_cache, v_cache, page_table)
@@ -93,17 +94,21 @@ def attention_with_kvcache(
 
     plain = is_plain(*tensors, alibi_slopes, *cache[:3])
     kernel = kernel_for(problem._replace(features=(*problem.features, "KV cache")), version, plain)
+    left = None if window is None else as_length(window[0])
     if k is not None and v is not None:
+        if cache.added:
+            check_rows_differ(page_table, seqlens is not None, cache_starts, left)
         same_place = not causal and "window" not in problem.features
         rotary = rotary_cos, rotary_sin, rotary_interleaved, same_place
         turned = (cache_ops.append if plain else cache_ops.append_op)(
-            q, k, v, k_cache, v_cache, kernel, *cache, *rotary
+            q, k, v, k_cache, v_cache, kernel, *cache, *rotary, left
         )
         q = q if rotary_cos is None else turned
     if version is None and q.shape[1] > FEW_QUERIES and seqlens is None and cache_starts is None and page_table is None:
         # A prompt in a plain tensor, which the kernels for training run faster.
         end = cache.seqlen + cache.added
-        out, lse = attend(q, k_cache[:, :end], v_cache[:, :end], request, problem)
+        begin = 0 if left is None else max(end - q.shape[1] - left, 0)  # earlier slots may hold NaN
+        out, lse = attend(q, k_cache[:, begin:end], v_cache[:, begin:end], request, problem)
     else:
         q, options = options_of(q, request, kernel)
         out, lse = (cache_ops.read if plain else cache_ops.read_op)(q, k_cache, v_cache, *cache, *options)

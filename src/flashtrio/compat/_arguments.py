@@ -8,12 +8,22 @@ import torch
 from torch import Tensor
 
 from ..api.choice import HALVES
-from ..api.problem import check_device, check_flag, check_tensor
+from ..api.problem import MAX_SEQLEN, check_device, check_flag, check_tensor
 from ..api.request import Window
+
+
+def number(value: Any) -> Any:
+    """flash-attn also takes a tensor or a NumPy array of one number, and waits for the tensor's device."""
+    if value is None or isinstance(value, (int, float, torch.SymInt, torch.SymFloat)):
+        return value
+    if isinstance(value, Tensor):  # one that needs a gradient would silently get none
+        return value.item() if value.numel() == 1 and not (value.requires_grad and torch.is_grad_enabled()) else value
+    return value.item() if getattr(value, "size", None) == 1 and hasattr(value, "item") else value
 
 
 def flag(name: str, value: bool) -> bool:
     """flash-attn also takes 0 and 1."""
+    value = number(value)
     if type(value) is int and 0 <= value <= 1:
         return bool(value)
     check_flag(name, value)
@@ -21,9 +31,7 @@ def flag(name: str, value: bool) -> bool:
 
 
 def integer(name: str, value: int | Tensor | None, least: int | None = 0) -> int:
-    """flash-attn also takes a tensor of one integer, and waits for its device."""
-    if isinstance(value, Tensor) and value.numel() == 1:
-        value = value.item()  # type: ignore[assignment]
+    value = number(value)
     if isinstance(value, bool) or not isinstance(value, (int, Integral, torch.SymInt)):
         raise TypeError(f"{name} must be an int, got {type(value).__name__}")
     if least is not None and value < least:
@@ -32,14 +40,20 @@ def integer(name: str, value: int | Tensor | None, least: int | None = 0) -> int
 
 
 def window(window_size: tuple[int, int]) -> Window | None:
-    """A negative side is no limit."""
-    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
+    """A negative side is no limit. The pair may be a tensor or a NumPy array."""
+    is_pair = len(window_size) == 2 if isinstance(window_size, (tuple, list)) else _shape_of(window_size) == (2,)
+    if not is_pair:
         raise TypeError(f"window_size must be a pair (left, right), with -1 for no limit, got {window_size!r}")
-    left, right = (integer("a side of window_size", side, None) for side in window_size)
+    left, right = (min(integer("a side of window_size", side, None), MAX_SEQLEN) for side in window_size)
     return None if left < 0 and right < 0 else (None if left < 0 else left, None if right < 0 else right)
 
 
+def _shape_of(x: object) -> tuple[int, ...]:
+    return tuple(getattr(x, "shape", ()))
+
+
 def cap(softcap: float) -> float | None:
+    softcap = number(softcap)
     return None if isinstance(softcap, (float, int, Real)) and softcap <= 0 else softcap
 
 
@@ -59,6 +73,23 @@ def check_axes(name: str, x: Tensor, *axes: str | int) -> None:
         raise ValueError(f"{name} must have shape ({', '.join(str(axis) for axis in axes)}), got {tuple(x.shape)}")
 
 
+def split_heads(qkv: Tensor, heads: int | None) -> tuple[Tensor, Tensor, Tensor]:
+    """q, k and v from (batch, seqlen, 3, heads, head_dim), or from (batch, seqlen, heads + 2 * kv_heads, head_dim)."""
+    check_tensor("qkv", qkv)
+    if qkv.ndim != 4:
+        check_axes("qkv", qkv, "batch", "seqlen", 3, "heads", "head_dim")
+        q, k, v = qkv.unbind(2)
+        return q, k, v
+    heads = integer("with a qkv of four axes, num_heads_q", heads)
+    kv_heads = (qkv.shape[2] - heads) // 2
+    if kv_heads < 1 or heads + 2 * kv_heads != qkv.shape[2]:
+        raise ValueError(
+            f"qkv must have {heads} heads of q, then equally many of k and of v, got {qkv.shape[2]} in all"
+        )
+    q, k, v = qkv.split([heads, kv_heads, kv_heads], 2)
+    return q, k, v
+
+
 def check_indices(name: str, x: Tensor, q: Tensor, *axes: str | int) -> None:
     check_axes(name, x, *axes)
     if x.dtype != torch.int32:
@@ -66,7 +97,11 @@ def check_indices(name: str, x: Tensor, q: Tensor, *axes: str | int) -> None:
     check_device(name, x, q)
 
 
+def readable(values: Tensor) -> bool:
+    """Whether reading the values costs no wait and breaks no graph."""
+    return values.is_cpu and not torch.compiler.is_compiling()
+
+
 def check_between(name: str, values: Tensor, highest: Tensor | int, meaning: str) -> None:
-    """Only where reading the values costs no wait and breaks no graph."""
-    if values.is_cpu and not torch.compiler.is_compiling() and (wrong := (values < 0) | (values > highest)).any():
+    if readable(values) and (wrong := (values < 0) | (values > highest)).any():
         raise ValueError(f"{name} must lie between 0 and {meaning}, got {values[wrong][0]}")

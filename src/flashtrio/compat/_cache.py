@@ -7,6 +7,8 @@ from torch import Tensor
 
 from ._arguments import check_axes, check_between, check_indices, integer
 
+OF_CACHE = "flash_attn_with_kvcache has no gradient. Train with flash_attn_func"
+
 
 class Cache(NamedTuple):
     """As `attention_with_kvcache` takes it."""
@@ -35,7 +37,7 @@ def located(
         check_indices("cache_leftpad", starts, q, batch)
     if seqlens is None and appending:
         raise ValueError("new k and v need cache_seqlens, which says where they go")
-    if isinstance(seqlens, Tensor):
+    if isinstance(seqlens, Tensor) and seqlens.ndim > 0:
         check_indices("cache_seqlens", seqlens, q, batch)
     elif seqlens is None:
         seqlens = Cache(k, v, 0, starts, table).capacity
@@ -51,6 +53,7 @@ def located(
         else:  # a row that does not exist gets pages that do not, which are never written
             nearest = rows.clamp(0, count - 1)
             table = table[nearest].masked_fill((rows != nearest)[:, None], -1)
+            table = table[:1].expand_as(table) if rows.stride(0) == 0 else table  # which shows that appends collide
     elif table is None:
         if k.shape[0] < batch:
             raise ValueError(f"k_cache must have a row for each of the {batch} sequences, got {k.shape[0]}")
@@ -59,7 +62,7 @@ def located(
     return Cache(k, v, seqlens, starts, table)
 
 
-def refusing_backward(out: Tensor, lse: Tensor, *inputs: Tensor | None) -> tuple[Tensor, Tensor]:
+def refusing_backward(out: Tensor, lse: Tensor, *inputs: Tensor | None, why: str = OF_CACHE) -> tuple[Tensor, Tensor]:
     """The same values, tied to the inputs that require a gradient by a step whose backward raises.
 
     flash-attn returns them detached, so inference works with gradients left on, and training silently fails.
@@ -67,21 +70,25 @@ def refusing_backward(out: Tensor, lse: Tensor, *inputs: Tensor | None) -> tuple
     trained = [x for x in inputs if x is not None and x.requires_grad] if torch.is_grad_enabled() else []
     if not trained:
         return out, lse
-    zero = _zero(torch.stack([x[(slice(1),) * x.ndim].float().sum() for x in trained]), False).sum()
+    zero = _zero(torch.stack([x[(slice(1),) * x.ndim].float().sum() for x in trained]), why, False).sum()
     return out + zero, lse + zero
 
 
 @torch.library.custom_op("flashtrio::no_gradient", mutates_args=())
-def _zero(x: Tensor, backward: bool) -> Tensor:
+def _zero(x: Tensor, why: str, backward: bool) -> Tensor:
     """An op, so that a compiled backward raises when it runs, and not when it is traced."""
     if backward:
-        raise NotImplementedError("flash_attn_with_kvcache has no gradient. Train with flash_attn_func")
+        raise NotImplementedError(why)
     return x.new_zeros(x.shape)
 
 
-def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-    return _zero(gradient, True), None
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.why = inputs[1]
 
 
-_zero.register_fake(lambda x, backward: x.new_empty(x.shape))
-_zero.register_autograd(_differentiate)
+def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+    return _zero(gradient, ctx.why, True), None, None
+
+
+_zero.register_fake(lambda x, why, backward: x.new_empty(x.shape))
+_zero.register_autograd(_differentiate, setup_context=_remember)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._arguments import check_between, check_indices
+from ._arguments import check_indices
 
 
 class Places(NamedTuple):
@@ -36,6 +36,14 @@ def bounds_of(lengths: Tensor) -> Tensor:
     return torch.nn.functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
 
 
+def longest_of(x: Tensor, max_seqlen: int) -> int:
+    """The max_seqlen to give the core for packed `x`. flash-attn takes one that is too small, and the CPU would not.
+
+    Only `portable` on another device has a use for the number, and is slow with one that is far too large.
+    """
+    return x.shape[0] if x.is_cpu else max_seqlen
+
+
 def check_bounds(name: str, bounds: Tensor, q: Tensor, batch: int | None = None) -> None:
     check_indices(name, bounds, q, "batch + 1" if batch is None else batch + 1)
     if bounds.shape[0] == 0:
@@ -47,16 +55,7 @@ def pages_of(cache: Tensor, table: Tensor, places: Places) -> tuple[Tensor, Tens
     (pages, size), column = cache.shape[:2], places.position // cache.shape[1]
     page = _with_spare_row(table)[places.sequence, column.clamp(0, table.shape[1] - 1)].long()
     listed = places.inside & (column >= 0) & (column < table.shape[1])
-    check_between("the pages in use", page * listed, pages - 1, f"the cache's last, {pages - 1}")
     return page.clamp(0, pages - 1), places.position % size, listed & (page >= 0) & (page < pages)
-
-
-def gathered(k: Tensor, v: Tensor, table: Tensor, places: Places) -> tuple[Tensor, Tensor]:
-    """Packed copies of paged keys and values."""
-    if k.shape[0] * k.shape[1] * table.shape[1] == 0:
-        return k[:0].flatten(0, 1), v[:0].flatten(0, 1)
-    page, slot, _ = pages_of(k, table, places)
-    return picked(k, page, slot), picked(v, page, slot)
 
 
 def picked(x: Tensor, *indices: Tensor) -> Tensor:

@@ -48,9 +48,14 @@ def gathered(
 
 
 def _held(cache: Cache, q: Tensor, k_cache: Tensor) -> tuple[Tensor, Tensor]:
-    """(batch, 1): the tokens held before the call, or 0 if they and the added ones do not fit. And whether they do."""
+    """(batch, 1): the tokens held before the call, or 0 if the sequence does not fit or starts outside its tokens.
+
+    Also whether it is free of both faults.
+    """
     lengths = q.new_full((len(q),), cache.seqlen, dtype=torch.int32) if cache.seqlens is None else cache.seqlens
     fits = (lengths >= 0) & (lengths <= cache.capacity(k_cache) - cache.added)
+    if cache.starts is not None:
+        fits &= (cache.starts >= 0) & (cache.starts - cache.added <= lengths)
     return (lengths.long() * fits)[:, None], fits[:, None]
 
 

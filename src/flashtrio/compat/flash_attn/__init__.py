@@ -10,6 +10,8 @@ from .flash_attn_interface import (
     flash_attn_with_kvcache,
 )
 
+__version__ = "2.8.4"  # of the flash-attn whose interface this is
+
 __all__ = [
     "flash_attn_func",
     "flash_attn_kvpacked_func",

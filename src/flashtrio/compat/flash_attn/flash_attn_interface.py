@@ -8,9 +8,18 @@ from torch import Tensor
 from ...api.attention import attention
 from ...api.kvcache import attention_with_kvcache
 from ...api.varlen import attention_varlen
-from .._arguments import cap, check_axes, check_between, check_indices, flag, integer, own_dtype, window
+from ...sequences import Sequences
+from .._arguments import cap, check_axes, flag, integer, number, own_dtype, window
 from .._cache import located, refusing_backward
-from .._tokens import check_bounds, gathered, places_of
+from ._keys import keys_of
+from ._options import options_of
+from ._passes import _flash_attn_backward, _flash_attn_forward, _flash_attn_varlen_backward, _flash_attn_varlen_forward
+
+# In flash-attn these are the same four as registered ops, for torch.compile. Ours compile as they are.
+_wrapped_flash_attn_forward = _flash_attn_forward
+_wrapped_flash_attn_backward = _flash_attn_backward
+_wrapped_flash_attn_varlen_forward = _flash_attn_varlen_forward
+_wrapped_flash_attn_varlen_backward = _flash_attn_varlen_backward
 
 
 def flash_attn_func(
@@ -36,7 +45,7 @@ def flash_attn_func(
     """
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     with own_dtype(q, k, v):
-        return _returned(attention(q, k, v, **_options(*tail)))
+        return _returned(attention(q, k, v, **options_of(*tail)))
 
 
 def flash_attn_qkvpacked_func(
@@ -97,15 +106,16 @@ def flash_attn_varlen_func(
     """`flash_attn_func` within packed sequences, (tokens, heads, head_dim). The LSE is (heads, tokens_q).
 
     With `block_table`, int32 (batch, pages), k and v are (pages, page_size, kv_heads, head_dim), and cu_seqlens_k gives
-    only their lengths. They are copied, into room for batch * max_seqlen_k tokens.
+    only their lengths. They are copied out of their pages on every call.
     """
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    options = _options(*tail)
-    max_seqlen_q, max_seqlen_k = integer("max_seqlen_q", max_seqlen_q), integer("max_seqlen_k", max_seqlen_k)
-    if block_table is not None:
-        k, v, cu_seqlens_k = _out_of_pages(k, v, cu_seqlens_k, max_seqlen_k, block_table)
+    options = options_of(*tail)
+    sequences = Sequences(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    keys = keys_of(q, k, v, sequences, options["window"], block_table)
     with own_dtype(q, k, v):
-        return _returned(attention_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, **options))
+        out, lse = attention_varlen(q, keys.k, keys.v, *keys.sequences, **options | {"return_lse": True})
+    out, lse = keys.marked(out, lse)
+    return _returned((out, lse) if options["return_lse"] else out)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -191,48 +201,12 @@ def flash_attn_with_kvcache(
             q, cache.k, cache.v, cache.seqlens, k=k, v=v, page_table=cache.table, cache_starts=cache.starts,
             rotary_cos=rotary_cos, rotary_sin=rotary_sin,
             rotary_interleaved=flag("rotary_interleaved", rotary_interleaved), causal=flag("causal", causal),
-            scale=softmax_scale, window=window(window_size), softcap=cap(softcap), alibi_slopes=alibi_slopes,
+            scale=number(softmax_scale), window=window(window_size), softcap=cap(softcap), alibi_slopes=alibi_slopes,
             deterministic=integer("num_splits", num_splits, None) == 1, return_lse=True,
         )  # fmt: skip
     out, lse = refusing_backward(out, lse, q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, alibi_slopes)
     return (out, lse) if with_lse else out
 
 
-def _options(
-    dropout_p: float,
-    scale: float | None,
-    causal: bool,
-    window_size: tuple[int, int],
-    softcap: float,
-    alibi_slopes: Tensor | None,
-    deterministic: bool,
-    return_attn_probs: bool,
-) -> dict[str, Any]:
-    return_lse = flag("return_attn_probs", return_attn_probs)
-    if return_lse and dropout_p != 0:
-        raise NotImplementedError(
-            f"return_attn_probs=True with dropout_p={dropout_p} asks for S_dmask, all the weights, which no kernel "
-            "here stores. For the LSE with dropout, call flashtrio.attention or attention_varlen with return_lse=True"
-        )
-    return {
-        "dropout_p": dropout_p, "scale": scale, "causal": flag("causal", causal), "window": window(window_size),
-        "softcap": cap(softcap), "alibi_slopes": alibi_slopes, "deterministic": flag("deterministic", deterministic),
-        "return_lse": return_lse,
-    }  # fmt: skip
-
-
 def _returned(result: Tensor | tuple[Tensor, Tensor]) -> Tensor | tuple[Tensor, Tensor, Tensor]:
     return result if isinstance(result, Tensor) else (*result, result[0].new_empty(0))
-
-
-def _out_of_pages(k: Tensor, v: Tensor, bounds: Tensor, longest: int, table: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Packed k and v, and their cu_seqlens."""
-    check_axes("with a block_table, k", k, "pages", "page_size", "kv_heads", "head_dim")
-    check_axes("with a block_table, v", v, *k.shape[:3], "head_dim")
-    check_bounds("cu_seqlens_k", bounds, k)
-    batch = bounds.shape[0] - 1
-    check_indices("block_table", table, k, batch, "pages")
-    longest = min(longest, table.shape[1] * k.shape[1])
-    check_between("the lengths in cu_seqlens_k", bounds.diff(), longest, "both max_seqlen_k and block_table's room")
-    bounds = bounds - bounds[:1]
-    return *gathered(k, v, table, places_of(bounds, batch * longest)), bounds

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from ...api.attention import attention
 from ...api.fp8 import attention_fp8
-from ...api.problem import check_device, check_dtype
-from ...api.request import Window
+from ...api.problem import MAX_SEQLEN, check_device, check_dtype
+from ...api.request import Request, Window
 from ...api.varlen import attention_varlen
-from .._arguments import cap, check_axes, flag, integer, window
+from .._arguments import cap, check_axes, flag, integer, number, window
+from .._cache import refusing_backward
 from . import _fp8
 from ._sequences import Side, pieces
 
@@ -32,15 +33,30 @@ class Settings(NamedTuple):
             "deterministic": self.deterministic,
         }  # fmt: skip
 
+    def request(self) -> Request:
+        return Request(alibi_slopes=None, sinks=None, dropout_p=0.0, return_lse=True, version=None, **self.options())
+
+    @property
+    def left(self) -> int | None:
+        return None if self.window is None else self.window[0]
+
 
 def settings_of(
     scale: float | None, causal: bool, qv: Tensor | None, descales: _fp8.Descales, window_size: tuple[int, int],
     chunk: int, softcap: float, deterministic: bool,
 ) -> Settings:  # fmt: skip
     return Settings(
-        scale, flag("causal", causal), qv, descales, window(window_size), integer("attention_chunk", chunk),
-        cap(softcap), flag("deterministic", deterministic),
+        number(scale), flag("causal", causal), qv, descales, window(window_size),
+        min(integer("attention_chunk", chunk), MAX_SEQLEN), cap(softcap), flag("deterministic", deterministic),
     )  # fmt: skip
+
+
+def check_tuning(num_splits: int, pack_gqa: bool | None, sm_margin: int) -> int:
+    """A wrong type here is likely an argument in the wrong position. Returns num_splits."""
+    if pack_gqa is not None:
+        flag("pack_gqa", pack_gqa)
+    integer("sm_margin", sm_margin)
+    return integer("num_splits", num_splits, None)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, queries: Side, keys: Side, settings: Settings) -> tuple[Tensor, Tensor]:
@@ -48,21 +64,33 @@ def attend(q: Tensor, k: Tensor, v: Tensor, queries: Side, keys: Side, settings:
     if keys.batch != queries.batch:
         raise ValueError(f"k must have q's {queries.batch} sequences, got {keys.batch}")
     check_extras(q, k, v, queries.batch, settings)
-    dense = not settings.chunk and all(side.bounds is None and side.used is None for side in (queries, keys))
+    if q.dtype != _fp8.E4M3:
+        return attend_widened(q, k, v, queries, keys, settings)
 
-    gain = None
-    if q.dtype == _fp8.E4M3:
-        if dense and settings.window is None and settings.softcap is None and _fp8.has_kernel(q, v):
+    plain = queries.dense and keys.dense and not settings.chunk and settings.window is None and settings.softcap is None
+    with torch.no_grad():
+        if plain and _fp8.has_kernel(q, v):
             q_descale, k_descale, v_descale = settings.descales
-            return attention_fp8(
+            out, lse = attention_fp8(
                 (q, k, v), causal=settings.causal, scale=settings.scale, q_descale=q_descale, k_descale=k_descale,
                 v_descale=v_descale, return_lse=True,
             )  # fmt: skip
+        else:
+            out, lse = attend_widened(q, k, v, queries, keys, settings)
+    return refusing_backward(out, lse, q, k, v, *settings.descales, why=_fp8.NO_GRADIENT)
+
+
+def attend_widened(
+    q: Tensor, k: Tensor, v: Tensor, queries: Side, keys: Side, settings: Settings
+) -> tuple[Tensor, Tensor]:
+    """For checked inputs. e4m3 keys and values run in bfloat16, and beside them q may have any dtype."""
+    gain = None
+    if k.dtype == _fp8.E4M3:
         q, k, v, gain = _fp8.widened(q, k, v, queries, settings.descales)
     if settings.qv is not None:  # q k^T + qv v^T is one product
         q, k = torch.cat([q, settings.qv], -1), torch.cat([k, v], -1)
 
-    if dense:
+    if queries.dense and keys.dense and not settings.chunk:
         out, lse = attention(q, k, v, return_lse=True, **settings.options())
     else:
         sequences = pieces(q, k, queries, keys, settings.chunk)

@@ -13,6 +13,7 @@ from ._sequences import Side
 E4M3 = torch.float8_e4m3fn
 Descales = tuple[Tensor | None, Tensor | None, Tensor | None]
 NAMES = ("q_descale", "k_descale", "v_descale")
+NO_GRADIENT = "attention on torch.float8_e4m3fn inputs has no gradient. Train in float16 or bfloat16"
 
 
 def has_kernel(q: Tensor, v: Tensor) -> bool:
@@ -21,9 +22,10 @@ def has_kernel(q: Tensor, v: Tensor) -> bool:
 
 def check(q: Tensor, k: Tensor, v: Tensor, batch: int, descales: Descales) -> None:
     given = [(name, x) for name, x in zip(NAMES, descales, strict=True) if x is not None]
-    if q.dtype != E4M3:
-        if given:
-            raise ValueError(f"{given[0][0]} is for torch.float8_e4m3fn inputs, and q is {q.dtype}")
+    if q.dtype != E4M3:  # FA3 then ignores the descales, and servers pass them whatever the dtype
+        for name, x in (("k", k), ("v", v)):
+            if x.dtype == E4M3:
+                raise TypeError(f"{name} must have q's dtype, {q.dtype}, got {x.dtype}")
         return
     check_dtype("beside an e4m3 q, k", k.dtype, (E4M3,))
     check_dtype("beside an e4m3 q, v", v.dtype, (E4M3,))
@@ -33,9 +35,6 @@ def check(q: Tensor, k: Tensor, v: Tensor, batch: int, descales: Descales) -> No
         check_axes(name, x, batch, k.shape[-2])
         check_dtype(name, x.dtype, (torch.float32,))
         check_device(name, x, q)
-    for name, x in (("q", q), ("k", k), ("v", v), *given):
-        if x.requires_grad and torch.is_grad_enabled():
-            raise ValueError(f"{name} requires a gradient, and FP8 attention has none. Detach it")
 
 
 def widened(

@@ -5,8 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...api.problem import MAX_SEQLEN
 from .._arguments import check_axes, check_between, check_indices, integer
-from .._tokens import check_bounds, even_bounds
+from .._copies import spoiled
+from .._tokens import bounds_of, check_bounds, even_bounds, longest_of, places_of
 
 
 class Side(NamedTuple):
@@ -17,11 +19,25 @@ class Side(NamedTuple):
     bounds: Tensor | None = None  # None for (batch, seqlen, heads, head_dim)
     used: Tensor | None = None
 
+    @property
+    def dense(self) -> bool:
+        return self.bounds is None and self.used is None
+
     def packed(self, x: Tensor) -> Tensor:
         return x.flatten(0, 1) if self.bounds is None else x
 
     def cu_seqlens(self, x: Tensor) -> Tensor:
         return even_bounds(x) if self.bounds is None else self.bounds
+
+    def lengths(self, x: Tensor) -> Tensor:
+        """The tokens in use, (batch,)."""
+        spans = self.cu_seqlens(x).diff()
+        return spans if self.used is None else torch.minimum(self.used.clamp(min=0), spans)
+
+    def marked(self, out: Tensor, lse: Tensor, wrong: Tensor) -> tuple[Tensor, Tensor]:
+        """The results for these queries, with NaN for the sequences that are `wrong`."""
+        by_query = wrong[:, None] if self.bounds is None else places_of(self.bounds, out.shape[0]).spread(wrong)
+        return spoiled(out, lse, by_query)
 
 
 def side_of(
@@ -36,6 +52,7 @@ def side_of(
         batch, longest = bounds.shape[0] - 1, min(integer(f"max_seqlen_{name}", longest), x.shape[0])
     if used is not None:
         check_indices(f"seqused_{name}", used, x, batch)
+        check_between(f"seqused_{name}", used, longest if bounds is None else bounds.diff(), "its sequence's length")
     return Side(batch, longest, bounds, used)
 
 
@@ -45,34 +62,32 @@ def pieces(q: Tensor, k: Tensor, queries: Side, keys: Side, chunk: int) -> tuple
     A sequence gives one piece for each chunk. A chunk's last query stands at its last key, so the causal rule and the
     window hold within it. What is left over, before or after, gives pieces of only queries or only keys.
     """
+    if keys.batch != queries.batch:
+        raise ValueError(f"k must have q's {queries.batch} sequences, got {keys.batch}")
     cu_q, cu_k = queries.cu_seqlens(q), keys.cu_seqlens(k)
-    if not chunk and queries.used is None and keys.used is None:
-        return cu_q, cu_k, queries.longest, keys.longest
-    (spans_q, used_q), (_, used_k) = _lengths("q", cu_q, queries), _lengths("k", cu_k, keys)
-    zero = torch.zeros_like(used_k)
+    longest_q, longest_k = _longest_piece(q, queries, chunk), _longest_piece(k, keys, chunk)
+    if (not chunk and queries.used is None and keys.used is None) or not keys.batch:
+        return cu_q, cu_k, longest_q, longest_k
+
+    # A sequence has a piece before its chunks and two after them. The number of keys limits how many chunks there are
+    # in all, so the caller's max_seqlen is not needed.
+    used_q, used_k = queries.lengths(q).long(), keys.lengths(k).long()
+    chunks = (used_k.clamp(min=0) + chunk - 1) // chunk if chunk else torch.ones_like(used_k)
+    places = places_of(bounds_of(chunks + 3), (keys.packed(k).shape[0] // chunk if chunk else 0) + 4 * keys.batch + 1)
+    before, last = places.position - 1, places.spread(chunks)  # the chunks before a piece, and in its sequence
+    used_q, used_k = places.spread(used_q), places.spread(used_k)
+
+    starts_k = torch.minimum(before.clamp(min=0) * (chunk or MAX_SEQLEN), used_k)
+    # Queries that stand before the first key are in no chunk. Without chunks they still belong to their sequence.
+    starts_q = (starts_k + used_q - used_k).clamp(min=0).masked_fill(before < (0 if chunk else 1), 0)
+    starts_q = torch.where(before > last, places.spread(cu_q.diff()), starts_q)
+    return (cu_q[places.sequence] + starts_q).int(), (cu_k[places.sequence] + starts_k).int(), longest_q, longest_k
+
+
+def _longest_piece(x: Tensor, side: Side, chunk: int) -> int:
+    """The CPU checks every piece against this. Other devices use it only for those with both queries and keys."""
+    if side.bounds is None:
+        return side.longest
     if chunk:
-        chunk = min(chunk, keys.longest + 1)
-        edges = torch.arange((keys.longest + chunk - 1) // chunk + 1, device=k.device) * chunk
-        ends_k = torch.minimum(edges, used_k).int()
-        ends_q = (ends_k + used_q - used_k).clamp(min=0)
-    else:
-        ends_q, ends_k = used_q, used_k
-    starts_q = cu_q[:-1, None] + torch.cat([zero, ends_q, spans_q], 1)
-    starts_k = cu_k[:-1, None] + torch.cat([zero, ends_k, ends_k[:, -1:]], 1)
-    cu_q, cu_k = torch.cat([starts_q.flatten(), cu_q[-1:]]), torch.cat([starts_k.flatten(), cu_k[-1:]])
-    return cu_q, cu_k, _longest_piece(q, queries), _longest_piece(k, keys)
-
-
-def _lengths(name: str, bounds: Tensor, side: Side) -> tuple[Tensor, Tensor]:
-    """All tokens and the used ones, each (batch, 1)."""
-    used = spans = bounds.diff()
-    if side.used is not None:
-        check_between(f"seqused_{name}", side.used, spans, "its sequence's length")
-        used = torch.minimum(side.used.clamp(min=0), spans)
-    check_between(f"the lengths of {name}", used, side.longest, f"max_seqlen_{name}")
-    return spans[:, None], used[:, None]
-
-
-def _longest_piece(x: Tensor, side: Side) -> int:
-    """max_seqlen need not cover the unused tokens."""
-    return side.longest if side.bounds is None or side.used is None else x.shape[0]
+        return longest_of(x, chunk)
+    return longest_of(x, side.longest) if side.used is None else x.shape[0]

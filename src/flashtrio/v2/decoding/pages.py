@@ -28,10 +28,14 @@ def pages_of(cache: Cache, k_cache: Tensor) -> Pages:
 
 @triton.jit
 def held(pages: Pages, batch: tl.tensor, seqlen: tl.tensor, added: tl.tensor, capacity: tl.tensor) -> tuple[Any, Any]:
-    """How many tokens a sequence held before the call, and whether those and the added ones fit."""
+    """How many tokens a sequence held before the call, and whether all its tokens fit and it starts among them."""
     if pages.seqlens is not None:
         seqlen = tl.load(pages.seqlens + batch)
-    return seqlen, (seqlen >= 0) & (seqlen <= capacity - added)
+    fits = (seqlen >= 0) & (seqlen <= capacity - added)
+    if pages.starts is not None:
+        start = tl.load(pages.starts + batch)
+        fits &= (start >= 0) & (start - added <= seqlen)
+    return seqlen, fits
 
 
 @triton.jit

@@ -58,10 +58,10 @@ extern "C" __global__ __launch_bounds__(32 * WARPS, 1) void v2_stream(const __gr
 
   // The keys that some row sees.
   const int held = cache.seqlens ? __ldg(cache.seqlens + batch) : cache.seqlen;
-  const bool fits = held >= 0 && held <= cache.capacity - cache.added;
+  const int start = SKIPS && cache.starts ? __ldg(cache.starts + batch) : 0;
+  const bool fits = held >= 0 && held <= cache.capacity - cache.added && (!SKIPS || u32(start) <= u32(held + cache.added));
   Span span = {0, fits ? held + cache.added : 0};
   if (SKIPS) {
-    const int start = cache.starts ? __ldg(cache.starts + batch) : 0;
     span.begin = max(max(span.end - args.seqlen_q - args.left, start), 0);
     if (span.begin >= span.end) span = {0, 0};
   }

@@ -1,0 +1,32 @@
+"""The options that all of flash-attn 2's functions without a cache share."""
+
+from typing import Any
+
+from torch import Tensor
+
+from .._arguments import cap, flag, number, window
+
+
+def options_of(
+    dropout_p: float,
+    scale: float | None,
+    causal: bool,
+    window_size: tuple[int, int],
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    deterministic: bool,
+    return_attn_probs: bool,
+    probs_name: str = "return_attn_probs",
+) -> dict[str, Any]:
+    """As keywords of `attention`."""
+    return_lse, dropout_p = flag(probs_name, return_attn_probs), number(dropout_p)
+    if return_lse and dropout_p != 0:
+        raise NotImplementedError(
+            f"{probs_name}=True with dropout_p={dropout_p} asks for S_dmask, all the weights, which no kernel "
+            "here stores. For the LSE with dropout, call flashtrio.attention or attention_varlen with return_lse=True"
+        )
+    return {
+        "dropout_p": dropout_p, "scale": number(scale), "causal": flag("causal", causal), "window": window(window_size),
+        "softcap": cap(softcap), "alibi_slopes": alibi_slopes, "deterministic": flag("deterministic", deterministic),
+        "return_lse": return_lse,
+    }  # fmt: skip

@@ -1,0 +1,1 @@
+"""In place of the package `flash_attn.layers`."""
