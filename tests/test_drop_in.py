@@ -14,8 +14,8 @@ from backends import DEVICE, needs_gpu
 from checks import assert_within_rule, compare, everything, filled, incoming, inputs, leaves, next_choice_for, ramp
 from drop_in import SIGNATURES, assert_same, both_ways, by_keyword, compiled, ints, written_signature
 from features import captured, random
-from packed import longest, one_by_one, packed_inputs
 from packaging.version import Version
+from packed import longest, one_by_one, packed_inputs
 from setuptools import find_namespace_packages
 
 import flashtrio
@@ -112,6 +112,18 @@ def test_dropout(call, packing, varlen):
     for name, got in everything(attend, q, k, v, *seeds).items():
         if name != "lse":
             assert_within_rule(name, got, results[0][name], results[1][name])
+
+
+@each_layout
+def test_slopes_may_require_a_gradient_but_a_backward_that_reaches_them_raises(varlen):
+    slopes = random(2).abs() / 8
+    attend, _, tensors = face(by_keyword, "", varlen, alibi_slopes=slopes)
+    dout = torch.randn_like(tensors[0])
+    want = everything(attend, *tensors, dout)
+    slopes.requires_grad_()
+    assert_same(everything(attend, *tensors, dout), want)
+    with pytest.raises(NotImplementedError, match="alibi_slopes has no gradient"):
+        attend(*tensors, return_lse=True)[0].sum().backward()
 
 
 @each_packing

@@ -1,13 +1,10 @@
-"""What the cache calls of flash-attn 2 and 3 share: how they name a sequence's keys, and that they have no gradient."""
+"""What the cache calls of flash-attn 2 and 3 share: how they name a sequence's keys."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ._arguments import check_axes, check_between, check_indices, integer
-
-OF_CACHE = "flash_attn_with_kvcache has no gradient. Train with flash_attn_func"
 
 
 class Cache(NamedTuple):
@@ -60,35 +57,3 @@ def located(
         if k.shape[0] > batch:
             k, v = k[:batch], v[:batch]
     return Cache(k, v, seqlens, starts, table)
-
-
-def refusing_backward(out: Tensor, lse: Tensor, *inputs: Tensor | None, why: str = OF_CACHE) -> tuple[Tensor, Tensor]:
-    """The same values, tied to the inputs that require a gradient by a step whose backward raises.
-
-    flash-attn returns them detached, so inference works with gradients left on, and training silently fails.
-    """
-    trained = [x for x in inputs if x is not None and x.requires_grad] if torch.is_grad_enabled() else []
-    if not trained:
-        return out, lse
-    zero = _zero(torch.stack([x[(slice(1),) * x.ndim].float().sum() for x in trained]), why, False).sum()
-    return out + zero, lse + zero
-
-
-@torch.library.custom_op("flashtrio::no_gradient", mutates_args=())
-def _zero(x: Tensor, why: str, backward: bool) -> Tensor:
-    """An op, so that a compiled backward raises when it runs, and not when it is traced."""
-    if backward:
-        raise NotImplementedError(why)
-    return x.new_zeros(x.shape)
-
-
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.why = inputs[1]
-
-
-def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-    return _zero(gradient, ctx.why, True), None, None
-
-
-_zero.register_fake(lambda x, why, backward: x.new_empty(x.shape))
-_zero.register_autograd(_differentiate, setup_context=_remember)

@@ -8,8 +8,9 @@ from ...api.request import Request
 from ...sequences import Sequences
 from .. import _passes
 from .._arguments import check_axes, integer
+from .._gradients import refusing_backward
 from ._keys import keys_of
-from ._options import options_of
+from ._options import FIXED_SLOPES, options_of
 
 
 def _flash_attn_forward(
@@ -28,7 +29,7 @@ def _flash_attn_forward(
     """Returns the output, the LSE, an empty S_dmask, and the rng_state that the backward needs for dropout."""
     tail = dropout_p, softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes
     out, lse, seed = _passes.forward(q, k, v, _request(tail, False, return_softmax))
-    return out, lse, out.new_empty(0), _state_of(seed, out)
+    return *refusing_backward(out, lse, alibi_slopes, why=FIXED_SLOPES), out.new_empty(0), _state_of(seed, out)
 
 
 def _flash_attn_varlen_forward(
@@ -64,7 +65,8 @@ def _flash_attn_varlen_forward(
     sequences = Sequences(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     keys = keys_of(q, k, v, sequences, request.window, block_table, leftpad_k, seqused_k)
     out, lse, seed = _passes.forward(q, keys.k, keys.v, request, keys.sequences)
-    return *keys.marked(out, lse), out.new_empty(0), _state_of(seed, out)
+    out, lse = refusing_backward(*keys.marked(out, lse), alibi_slopes, why=FIXED_SLOPES)
+    return out, lse, out.new_empty(0), _state_of(seed, out)
 
 
 def _flash_attn_backward(
@@ -138,7 +140,8 @@ Tail = tuple[float, float | None, bool, tuple[int, int], float, Tensor | None]
 
 
 def _request(tail: Tail, deterministic: bool, return_softmax: bool = False) -> Request:
-    return Request(sinks=None, version=None, **options_of(*tail, deterministic, return_softmax, "return_softmax"))
+    options, _ = options_of(*tail, deterministic, return_softmax, "return_softmax")
+    return Request(sinks=None, return_lse=True, version=None, **options)
 
 
 def _state_of(seed: Tensor | None, out: Tensor) -> Tensor:

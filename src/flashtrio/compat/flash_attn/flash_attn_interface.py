@@ -10,9 +10,10 @@ from ...api.kvcache import attention_with_kvcache
 from ...api.varlen import attention_varlen
 from ...sequences import Sequences
 from .._arguments import cap, check_axes, flag, integer, number, own_dtype, window
-from .._cache import located, refusing_backward
+from .._cache import located
+from .._gradients import refusing_backward
 from ._keys import keys_of
-from ._options import options_of
+from ._options import FIXED_SLOPES, options_of
 from ._passes import _flash_attn_backward, _flash_attn_forward, _flash_attn_varlen_backward, _flash_attn_varlen_forward
 
 # In flash-attn these are the same four as registered ops, for torch.compile. Ours compile as they are.
@@ -44,8 +45,10 @@ def flash_attn_func(
         NotImplementedError: for `return_attn_probs` with dropout, where flash-attn returns all the weights.
     """
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    options, with_lse = options_of(*tail)
     with own_dtype(q, k, v):
-        return _returned(attention(q, k, v, **options_of(*tail)))
+        out, lse = attention(q, k, v, return_lse=True, **options)
+    return _returned(out, lse, alibi_slopes, with_lse)
 
 
 def flash_attn_qkvpacked_func(
@@ -109,13 +112,12 @@ def flash_attn_varlen_func(
     only their lengths. They are copied out of their pages on every call.
     """
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    options = options_of(*tail)
+    options, with_lse = options_of(*tail)
     sequences = Sequences(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     keys = keys_of(q, k, v, sequences, options["window"], block_table)
     with own_dtype(q, k, v):
-        out, lse = attention_varlen(q, keys.k, keys.v, *keys.sequences, **options | {"return_lse": True})
-    out, lse = keys.marked(out, lse)
-    return _returned((out, lse) if options["return_lse"] else out)
+        out, lse = attention_varlen(q, keys.k, keys.v, *keys.sequences, return_lse=True, **options)
+    return _returned(*keys.marked(out, lse), alibi_slopes, with_lse)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -208,5 +210,6 @@ def flash_attn_with_kvcache(
     return (out, lse) if with_lse else out
 
 
-def _returned(result: Tensor | tuple[Tensor, Tensor]) -> Tensor | tuple[Tensor, Tensor, Tensor]:
-    return result if isinstance(result, Tensor) else (*result, result[0].new_empty(0))
+def _returned(out: Tensor, lse: Tensor, slopes: Tensor | None, with_lse: bool) -> Any:
+    out, lse = refusing_backward(out, lse, slopes, why=FIXED_SLOPES)
+    return (out, lse, out.new_empty(0)) if with_lse else out

@@ -11,7 +11,7 @@ from ...api.problem import MAX_SEQLEN, check_device, check_dtype
 from ...api.request import Request, Window
 from ...api.varlen import attention_varlen
 from .._arguments import cap, check_axes, flag, integer, number, window
-from .._cache import refusing_backward
+from .._gradients import refusing_backward
 from . import _fp8
 from ._sequences import Side, pieces
 

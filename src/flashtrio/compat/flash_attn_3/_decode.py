@@ -9,8 +9,9 @@ from ...api.problem import DTYPES, check_inputs
 from ...api.request import describe
 from ...caching import Spans
 from .._arguments import check_between, readable
-from .._cache import Cache, refusing_backward
+from .._cache import Cache
 from .._copies import check_pages, first_seen, out_of_pages, spoiled
+from .._gradients import refusing_backward
 from .._tokens import places_of
 from ._append import Additions, append, check_additions, lengths_of
 from ._attend import Settings, attend_widened, check_extras

@@ -90,6 +90,19 @@ def apply_rotary_emb_kv_(
     return _overwritten(kv, torch.stack([_rotated(k, cos, sin, interleaved, seqlen_offsets), v], 2))
 
 
+# In flash-attn these are autograd functions, and some models call their `apply`.
+class ApplyRotaryEmb:
+    apply = staticmethod(apply_rotary_emb)
+
+
+class ApplyRotaryEmbQKV_:
+    apply = staticmethod(apply_rotary_emb_qkv_)
+
+
+class ApplyRotaryEmbKV_:
+    apply = staticmethod(apply_rotary_emb_kv_)
+
+
 class RotaryEmbedding(torch.nn.Module):
     """Rotates the first `dim` channels of queries and keys in place, by tables that it builds and keeps.
 
