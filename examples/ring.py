@@ -28,7 +28,7 @@ class Model(nn.Module):
     def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
         x = self.tokens(tokens) + self.positions(positions)
         q, k, v = self.qkv(x).unflatten(2, (3, HEADS, HEAD_DIM)).unbind(2)
-        return self.head(x + ring_attention(q, k, v, causal=True).flatten(2))
+        return self.head(x + ring_attention(q, k, v, causal=True, layout="zigzag").flatten(2))
 
 
 def train(seqlen: int, steps: int, device: torch.device) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from flashtrio.ring.zigzag import Part, schedule
+from flashtrio.ring.layouts import Part, schedule
 
 from . import grid, store
 from .findings import grid_rates
@@ -56,7 +56,7 @@ def work_of(part: Part, rates: Rates, direction: str, tokens: int) -> Work:
 
 def ring_seconds(rates: Rates, direction: str, ranks: int, tokens: int, link: float) -> float:
     """With `tokens` on each rank. Every step waits for its slowest rank."""
-    parts = zip(*(schedule(rank, ranks, tokens, causal=True) for rank in range(ranks)), strict=True)
+    parts = zip(*(schedule(rank, ranks, tokens, causal=True, layout="zigzag") for rank in range(ranks)), strict=True)
     steps = [max((work_of(part, rates, direction, tokens) for part in step), key=sum) for step in parts]
     if direction == FORWARD:  # both parts of the rank's own keys come first
         first, *visitors, last = steps

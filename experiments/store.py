@@ -29,7 +29,7 @@ LIBRARY = Path(flashtrio.__file__).parent
 # What any GPU time depends on.
 ON_EVERY_PATH = (
     *("api/call.py", "api/ops.py", "api/options.py", "api/passes.py", "api/row_gradients.py"),
-    *("layout.py", "reference.py", "scoring.py", "sequences.py", "sparse.py", "tiles"),
+    *("layout.py", "low_bits.py", "reference.py", "scoring.py", "sequences.py", "sparse.py", "tiles"),
 )
 V3_FORWARD_SOURCES = (*ON_EVERY_PATH, "jit", "v3", "v3/cuda")
 V3_SOURCES = (*V3_FORWARD_SOURCES, "v3/backward", "v3/backward/cuda")

@@ -39,12 +39,16 @@ def leaves(*tensors):
 
 @contextlib.contextmanager
 def fresh_memory_is_nan():
-    """In this mode torch.empty fills with NaN, which exposes anything that a kernel leaves unwritten."""
-    torch.use_deterministic_algorithms(True, warn_only=True)
+    """In deterministic mode torch.empty fills with NaN, which exposes anything that a kernel leaves unwritten.
+
+    The library is not told of the mode, so that it still runs its default kernels.
+    """
+    torch._C._set_deterministic_algorithms(True, warn_only=True)  # the public function would import Inductor
     try:
-        yield
+        with mock.patch.object(torch, "are_deterministic_algorithms_enabled", return_value=False):
+            yield
     finally:
-        torch.use_deterministic_algorithms(False)
+        torch._C._set_deterministic_algorithms(False)
 
 
 def compile_log(program):

@@ -39,7 +39,7 @@ ALL_OF_V2 = (*V2, "v2_ordered_dq", "v2_bias_gradient")
 CASES = [  # kernels, options, head dims, dtype
     (V1, "plain", (64, 128, 256), torch.bfloat16),
     (V2, "plain", (64, 128, 256), torch.bfloat16),
-    (V1, "padded", (256,), torch.bfloat16),
+    (("v1_delta", *V1), "padded", (256,), torch.bfloat16),
     (V1, "loaded", (64, 256), torch.bfloat16),
     (V1, "sparse", (64, 128), torch.bfloat16),
     (("v2_prepare", *FORWARD), "packed", (256,), torch.bfloat16),
@@ -52,8 +52,9 @@ CASES = [  # kernels, options, head dims, dtype
 
 
 def needs(arch, kernels, options, head_dim, dtype):
-    x, scoring = torch.zeros(1, 256, 2, head_dim, dtype=dtype), OPTIONS[options]
-    forward, backward = (v1_forward, v1_backward) if kernels[0] in V1 else (v2_forward, v2_backward)
+    x = torch.zeros(1, 256, 2, head_dim, dtype=dtype)
+    scoring = OPTIONS[options]._replace(saves_low_bits=dtype != torch.float32)
+    forward, backward = (v1_forward, v1_backward) if kernels[0].startswith("v1") else (v2_forward, v2_backward)
     fully = (arch, options, forward) == (90, "plain", v2_forward)  # registers and spills are checked for these alone
     with compiling_for(arch, set(kernels) - {"v2_ordered_dq"}, fully) as found:
         result = forward.forward(x, x, x, scoring)

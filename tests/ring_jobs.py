@@ -38,19 +38,17 @@ def as_nccl(device):
         yield
 
 
-def attend(q, k, v, dout, dlse, sinks=None, teams=(), device="cpu", nccl=False, wrap=None, **options):
+def attend(q, k, v, dout, dlse, sinks=None, teams=(), device="cpu", nccl=False, wrap=None, layout="zigzag", **options):
     """The whole sequence's output, LSE and gradients, by name, as `checks.everything` gives them."""
-    from checks import everything
+    from checks import everything, fresh_memory_is_nan
 
     group = own_group(*teams)
-    shard, unshard = partial(ring_shard, group=group), partial(ring_unshard, group=group)
+    shard, unshard = (partial(function, group=group, layout=layout) for function in (ring_shard, ring_unshard))
     shards = [shard(x.to(device)) for x in (q, k, v, dout)] + [None if dlse is None else shard(dlse.to(device), dim=2)]
     trained = {} if sinks is None else {"sinks": sinks.to(device)}
-    function = partial(ring_attention, group=group, **options)
+    function = partial(ring_attention, group=group, layout=layout, **options)
     with contextlib.ExitStack() as stack:
-        # As checks.fresh_memory_is_nan, without the public function's import of Inductor on every rank.
-        torch._C._set_deterministic_algorithms(True, warn_only=True)
-        stack.callback(torch._C._set_deterministic_algorithms, False)
+        stack.enter_context(fresh_memory_is_nan())
         if nccl:
             stack.enter_context(as_nccl(device))
         if options.get("version") == 3 and device == "cpu":
@@ -78,7 +76,7 @@ def call(odd_rank=None, **odd):
     """A call and its backward, where one rank has other arguments. `inputs` changes q, k and v alike."""
     changes = dict(odd) if odd_rank in ("all", dist.get_rank()) else {}
     x = small(**changes.pop("inputs", {}))
-    ring_attention(**{"q": x, "k": x, "v": x} | changes).sum().backward()
+    ring_attention(**{"q": x, "k": x, "v": x, "layout": "zigzag"} | changes).sum().backward()
     return True
 
 
@@ -104,21 +102,27 @@ def outside_the_group():
 
 
 def under_autocast():
-    x = small()
+    x, attend = small(), partial(ring_attention, causal=True, layout="zigzag")
     with torch.autocast("cpu", torch.bfloat16):
-        out = ring_attention(x, x, x, causal=True)
-    return out.detach(), ring_attention(*[x.detach().bfloat16()] * 3, causal=True)
+        out = attend(x, x, x)
+    return out.detach(), attend(*[x.detach().bfloat16()] * 3)
+
+
+def on_chunks(q, k, v, **options):
+    """This rank's output, from shards that torch.chunk cut."""
+    shards = (x.chunk(dist.get_world_size(), 1)[dist.get_rank()] for x in (q, k, v))
+    return ring_attention(*shards, causal=True, **options)
 
 
 def only_through_lse(q, k, v, dlse):
     q, k, v = (ring_shard(x).requires_grad_() for x in (q, k, v))
-    ring_attention(q, k, v, causal=True, return_lse=True)[1].backward(ring_shard(dlse, dim=2))
+    ring_attention(q, k, v, causal=True, layout="zigzag", return_lse=True)[1].backward(ring_shard(dlse, dim=2))
     return [ring_unshard(x.grad) for x in (q, k, v)]
 
 
-def there_and_back(x, dim):
-    shard = ring_shard(x, dim=dim)
-    return shard, ring_unshard(shard, dim=dim)
+def there_and_back(x, dim, **layout):
+    shard = ring_shard(x, dim=dim, **layout)
+    return shard, ring_unshard(shard, dim=dim, **layout)
 
 
 def unshard_by_rank():
@@ -149,7 +153,7 @@ def traced(tokens, causal):
     x = small(tokens)
     with mock.patch.object(dist, "batch_isend_irecv", posted), as_nccl("cpu"):  # there, those are the only waits
         with mock.patch.object(passes, "forward", partial(kernel, passes.forward, 0)):
-            out = ring_attention(x, x, x, causal=causal)
+            out = ring_attention(x, x, x, causal=causal, layout="zigzag")
         forward, events = events, []
         with mock.patch.object(passes, "backward", partial(kernel, passes.backward, 2)):
             out.sum().backward()

@@ -70,7 +70,7 @@ def test_with_no_visible_block_all_is_zero(version, lines):
     assert not any(got[name].any() for name in ("out", "dq", "dk", "dv"))
 
 
-@pytest.mark.parametrize("version", [V1, V2])
+@general_versions
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_blocks_that_are_not_listed_are_never_read(version, deterministic):
     """NaN would spread through any tile that was computed and then masked."""
@@ -81,6 +81,21 @@ def test_blocks_that_are_not_listed_are_never_read(version, deterministic):
     attend = partial(flashtrio.attention, block_mask=block_mask, deterministic=deterministic, version=version)
     got = everything(attend, q, k, v, dout)
     assert all(got[name].isfinite().all() for name in ("out", "dq", "dk", "dv"))
+
+
+@general_versions
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_nan_reaches_only_the_queries_and_heads_that_list_its_block(version, poison):
+    q, k, v = inputs(64, 64, batch=1, kv_heads=1)
+    blocks = torch.tensor([[[1, 0], [1, 1]], [[1, 0], [1, 0]]], dtype=torch.bool, device=DEVICE)
+    attend = partial(flashtrio.attention, block_mask=BlockMask(blocks, 32), version=version)
+    clean = everything(attend, q, k, v, q)
+    v[:, 40] = poison
+    got = everything(attend, q, k, v, q)
+    assert not got["out"][:, 32:, 0].isfinite().any()
+    for name in ("out", "dq"):
+        torch.testing.assert_close(got[name][:, :32], clean[name][:, :32])
+        torch.testing.assert_close(got[name][:, :, 1], clean[name][:, :, 1])
 
 
 @pytest.mark.parametrize("version", [V2])

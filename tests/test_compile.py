@@ -68,7 +68,9 @@ def test_v3s_forward_neither_spills_nor_serialises_its_matmuls(dtype, causal, he
     assert len(choices) <= 3
     for tiles in choices:
         assert tiles.shared_bytes(head_dim) <= SHARED_LIMIT[90]
-        assert_compiles_cleanly(forward_program(Variant(dtype, head_dim, causal, tiles)))
+        for saves_low_bits in (False, True):
+            variant = Variant(dtype, head_dim, causal, tiles, saves_low_bits=saves_low_bits)
+            assert_compiles_cleanly(forward_program(variant))
 
 
 @needs_nvrtc
@@ -110,7 +112,8 @@ def test_v3s_features_spill_little_and_never_serialise_the_matmuls(head_dim, val
     forward, backward = forward_tiles(head_dim, True, 8192, features, value_dim), backward_tiles(head_dim, features)
     assert max(tiles.shared_bytes(head_dim, value_dim) for tiles in (forward, backward)) <= SHARED_LIMIT[90]
     allowed = 64 if len(names) > 1 else 16 * features.packed
-    assert_compiles_cleanly(source.forward_program(source.Variant(*problem, forward, features, value_dim)), allowed)
+    variant = source.Variant(*problem, forward, features, value_dim, saves_low_bits=True)
+    assert_compiles_cleanly(source.forward_program(variant), allowed)
     assert_compiles_cleanly(backward_program(Variant(*problem, False, backward, features, value_dim)), allowed)
 
 

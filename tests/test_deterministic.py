@@ -72,9 +72,10 @@ def bits(x):
         (True, False, False, False, (True, True)),
         (False, True, False, False, (True, True)),
         (False, False, True, False, (False, True)),
-        (False, True, True, True, (False, False)),
+        (False, True, True, True, (True, True)),
+        (False, False, True, True, (False, True)),
     ],
-    ids=["default", "flag", "switch-in-forward", "switch-in-backward", "warn-only"],
+    ids=["default", "flag", "switch-in-forward", "switch-in-backward", "warn-only", "warn-only-in-backward"],
 )
 def test_what_turns_it_on(told, road, flag, in_forward, in_backward, warn_only, expected):
     q, k, v = leaves(*inputs(4, 4))
@@ -90,7 +91,8 @@ def test_a_compiled_call_follows_the_flag_and_the_switch(told):
     attend = torch.compile(flashtrio.attention, backend="eager", fullgraph=True)
     for flag, on, warn_only, expected in [
         (True, False, False, True),
-        (False, True, True, False),
+        (False, False, False, False),
+        (False, True, True, True),
         (False, True, False, True),
     ]:
         with torchs_switch(on, warn_only):

@@ -1,10 +1,11 @@
 """Dropout: its random bits, and their replay in the backward pass."""
 
+import itertools
 from functools import partial
 
 import pytest
 import torch
-from backends import DEVICE, PORTABLE, V2, causal_or_not, every_version, general_versions, needs_gpu
+from backends import DEVICE, GPU, PORTABLE, V2, causal_or_not, every_version, general_versions, needs_gpu
 from checks import check, everything, filled, inputs, leaves, next_dropout_choice
 from features import captured
 from torch.utils.checkpoint import checkpoint
@@ -105,6 +106,51 @@ def test_the_backward_replays_the_forwards_choice(version, way):
     dout = torch.randn_like(out)
     out.backward(dout)
     assert_dv_follows(out, dout, v.grad)
+
+
+def layer(q, k, v):
+    """With work on both sides of attention, which a compiler may choose to do again."""
+    return flashtrio.attention(q.sin(), k.sin(), -v, dropout_p=0.5).neg()
+
+
+def assert_compiled_draws_are_replayed(function):
+    """Two steps of two layers each. Every one must draw anew."""
+    torch.compiler.reset()
+    how = {"options": {"compile_threads": 1}} if GPU else {"backend": "aot_eager"}
+    compiled, outs = torch.compile(lambda q, k, values: [function(q, k, v) for v in values], fullgraph=True, **how), []
+    for _ in range(2):
+        (q, k, _), values = revealing(), [revealing()[2] for _ in range(2)]
+        outs += compiled(q, k, values)
+        dout = torch.randn_like(q)
+        torch.autograd.backward(outs[-2:], [dout, dout])
+        for out, v in zip(outs[-2:], values, strict=True):
+            assert_dv_follows(out, dout, v.grad)
+    assert not any(torch.equal(*pair) for pair in itertools.combinations(outs, 2))
+
+
+@pytest.mark.parametrize(
+    ("way", "settings"),
+    [
+        *(("eager", {"activation_memory_budget": budget}) for budget in (0.0, 0.1, 0.5)),
+        ("eager", {"aggressive_recomputation": True}),
+        ("checkpoint", {"activation_memory_budget": 0.5}),
+    ],
+    ids=str,
+)
+def test_a_compiler_that_recomputes_to_save_memory_keeps_the_draw(way, settings):
+    from torch._functorch import config
+
+    with config.patch(settings):
+        assert_compiled_draws_are_replayed(lambda *tensors: WAYS[way](layer)(*tensors))
+
+
+@pytest.mark.skipif(not hasattr(torch.autograd.graph, "region_activation_memory_budget"), reason="needs a later torch")
+def test_a_region_that_recomputes_keeps_the_draw():
+    def region(q, k, v):
+        with torch.autograd.graph.region_activation_memory_budget(0.0):
+            return layer(q, k, v)
+
+    assert_compiled_draws_are_replayed(region)
 
 
 @needs_gpu

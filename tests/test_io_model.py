@@ -33,9 +33,8 @@ def test_v1s_count_is_what_its_kernels_load_and_store(block_k, density, monkeypa
         def spy(self, *arguments, **options):
             pointers, mask = arguments[0], arguments[mask_at]
             element = pointers.get_element_ty()
-            width = (
-                element.primitive_bitwidth // 8 if element.is_floating() else 0
-            )  # a block mask's lists stay in cache
+            counts = element.is_floating() or element.is_int8()  # a block mask's lists stay in cache
+            width = element.primitive_bitwidth // 8 if counts else 0
             moved.append(int(np.broadcast_to(mask.data, pointers.data.shape).sum()) * width)
             return original(self, *arguments, **options)
 
@@ -48,8 +47,10 @@ def test_v1s_count_is_what_its_kernels_load_and_store(block_k, density, monkeypa
     clear = torch.Tensor.fill_
     monkeypatch.setattr(torch.Tensor, "fill_", lambda x, value: moved.append(x.nbytes) or clear(x, value))
     monkeypatch.setattr(torch.Tensor, "zero_", lambda x: x.fill_(0))
-    result = forward(x, x, x, scoring, tiles)
-    assert sum(moved) == io_model.forward_bytes(128, 16, block_k, density)
+    forward(x, x, x, scoring, tiles)
+    forward_bytes = io_model.forward_bytes(128, 16, block_k, density)
+    assert sum(moved) == forward_bytes
     moved.clear()
+    result = forward(x, x, x, scoring._replace(saves_low_bits=True), tiles)
     backward(x, None, x, x, x, result, scoring, tiles)
-    assert sum(moved) == io_model.backward_bytes(128, 16, block_k, density)
+    assert sum(moved) == forward_bytes + io_model.backward_bytes(128, 16, block_k, density)

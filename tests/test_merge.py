@@ -32,9 +32,12 @@ def test_parts_give_the_whole_and_its_gradients(version):
     assert_lse_is_close(got["lse"], exact["lse"])
 
 
-def test_an_empty_part_changes_nothing_and_two_stay_empty():
+@pytest.mark.parametrize("marks", [(-math.inf, -math.inf), (math.inf, math.inf), (-math.inf, math.inf)], ids=str)
+def test_an_empty_part_changes_nothing_and_two_stay_empty(marks):
+    """flashtrio marks a row that sees no key with an LSE of -inf, and flash-attn 2 with +inf."""
     out, lse = flashtrio.attention(filled(5, 0), filled(2, 0), ramp(2), causal=True, return_lse=True)
-    parts = leaves(out, torch.full_like(out, torch.nan), lse, torch.full_like(lse, -torch.inf))
+    lses = lse.nan_to_num(neginf=marks[0]), torch.full_like(lse, marks[1])
+    parts = leaves(out, torch.full_like(out, torch.nan), *lses)
     merged = merge_attention(parts[:2], parts[2:])
     assert merged[0][0, :, 0, 0].tolist() == [0, 0, 0, 1, 1.5]
     assert merged[1].flatten().tolist() == pytest.approx([-math.inf] * 3 + [0, math.log(2)])

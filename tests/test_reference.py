@@ -2,11 +2,13 @@
 
 import itertools
 import math
+import re
 
 import pytest
 import torch
 from checks import assert_within_rule, inputs
 
+from flashtrio import attention
 from flashtrio.reference import exact_attention, standard_attention
 
 
@@ -71,6 +73,24 @@ def test_standard_dropout_keeps_the_mean():
     out = standard_attention(q, k, v, dropout_p=0.5)
     assert out.mean().item() == pytest.approx(1, abs=0.03)
     assert out.std().item() == pytest.approx(1 / 8, rel=0.2)
+
+
+@pytest.mark.parametrize("reference", [exact_attention, standard_attention])
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"softcap": 0.0}, {"softcap": -1.0}, {"window": (-1, -1)}, {"window": 3}, {"dropout_p": 1.5},
+        {"scale": math.nan}, {"causal": "no"}, {"mask": torch.ones(4, 4)}, {"sinks": torch.ones(3)},
+        {"alibi_slopes": torch.ones(5)}, {"bias": torch.ones(4, 5)}, {"k": torch.ones(1, 4, 3, 8)},
+    ],
+    ids=lambda bad: next(iter(bad)),
+)  # fmt: skip
+def test_a_bad_argument_gets_the_error_that_attention_gives(reference, bad):
+    arguments = dict.fromkeys("qkv", torch.ones(1, 4, 2, 8)) | bad
+    with pytest.raises((TypeError, ValueError)) as expected:
+        attention(**arguments)
+    with pytest.raises(expected.type, match=re.escape(str(expected.value))):
+        reference(**arguments)
 
 
 @pytest.mark.parametrize("fault", [0.01, torch.nan])

@@ -7,9 +7,10 @@ from unittest import mock
 import pytest
 import ring_jobs as jobs
 import torch
-from backends import DEVICE, V1, V2, V3, causal_or_not, kernels_need_gpu, needs_hopper
+from backends import DEVICE, V1, V2, V3, causal_or_not, every_version, kernels_need_gpu, needs_hopper
 from checks import assert_lse_is_close, assert_within_rule, everything, incoming, inputs, leaves
 from ring_ranks import Ranks, ring_marks
+from tied_keys import assert_dq_has_no_bias, tied_keys
 
 from flashtrio.reference import standard_attention
 
@@ -113,6 +114,34 @@ def test_options_and_groups(two, four, options):
     check_ring(ranks, *host_inputs(60, 60, 16, torch.float32), causal=True, **options)
 
 
+def test_a_causal_call_on_chunks_must_name_its_layout(two):
+    q, k, v = host_inputs(16, 16, 8, torch.float64)
+    assert all("layout must say which tokens each rank holds" in str(x) for x in two.outcomes(jobs.on_chunks, q, k, v))
+    out = torch.cat(two.run(jobs.on_chunks, q, k, v, layout="contiguous"), 1)
+    torch.testing.assert_close(out, standard_attention(q, k, v, causal=True))
+
+
+@pytest.mark.parametrize(("seqlen", "dtype"), [(132, torch.bfloat16), (4, torch.float32)], ids=str)
+def test_the_contiguous_layout_meets_the_rule(four, seqlen, dtype):
+    tensors = host_inputs(seqlen, seqlen, 32, dtype, heads=4, kv_heads=2)
+    check_ring(four, *tensors, causal=True, layout="contiguous", sinks=torch.randn(4))
+
+
+@pytest.mark.parametrize("version", [V1, V2, V3])
+def test_the_contiguous_layout_on_each_kernel(two, version):
+    kernels_need_gpu(version)
+    check_ring(two, *inputs(70, 70), causal=True, layout="contiguous", version=version, device=DEVICE)
+
+
+@every_version
+def test_tied_keys_give_dq_no_bias(two, version):
+    kernels_need_gpu(version)
+    q, k, v, dout = tied_keys(torch.bfloat16)
+    device = "cpu" if version == "portable" else DEVICE
+    got = two.run(jobs.attend, q.cpu(), k.cpu(), v.cpu(), dout.cpu(), None, version=version, device=device)[0]
+    assert_dq_has_no_bias(got["dq"].to(DEVICE), q, k, v, dout)
+
+
 def test_checkpointing(two):
     kernels_need_gpu(None)  # it imports Dynamo on each rank
     check_ring(two, *host_inputs(20, 20, 16, torch.float32), causal=True, wrap=jobs.checkpointed)
@@ -155,10 +184,11 @@ def test_shards_lie_in_zigzag_order(four):
     assert shards == [[0, 1, 14, 15], [2, 3, 12, 13], [4, 5, 10, 11], [6, 7, 8, 9]]
 
 
+@pytest.mark.parametrize("layout", ["zigzag", "contiguous"])
 @pytest.mark.parametrize(("tokens", "dtype"), [(0, torch.int64), (4, torch.bool), (20, torch.bfloat16)], ids=str)
-def test_unsharding_undoes_sharding(four, tokens, dtype):
+def test_unsharding_undoes_sharding(four, tokens, dtype, layout):
     x = torch.randint(0, 2 if dtype == torch.bool else 99, (tokens, 3, 2)).to(dtype).movedim(0, 2)
-    for shard, whole in four.run(jobs.there_and_back, x, -1):
+    for shard, whole in four.run(jobs.there_and_back, x, -1, layout=layout):
         assert shard.shape == (3, 2, tokens // 4)
         torch.testing.assert_close(whole, x, rtol=0, atol=0)
 
@@ -194,6 +224,7 @@ def test_causal_work_is_equal_on_all_ranks_at_every_step(four):
         ({"inputs": {"dtype": torch.float16}}, "the dtype"),
         ({"inputs": {"grad": False}}, "needing gradients"),
         ({"sinks": torch.zeros(2)}, "having sinks"),
+        ({"layout": "contiguous"}, "layout"),
         *(({name: value}, name) for name, value in {"scale": 0.5, "softcap": 9, "version": "portable"}.items()),
         *(({name: True}, name) for name in ("causal", "deterministic", "return_lse")),
     ],
@@ -211,6 +242,7 @@ def test_ranks_that_disagree_all_raise(four, odd, message):
         ({"q": None}, TypeError, "q must be a torch.Tensor"),
         ({"causal": 1}, TypeError, "causal must be True or False"),
         ({"causal": True, "q": jobs.small(4)}, ValueError, "with causal=True, k must have q's length, 4, got 8"),
+        ({"layout": "striped"}, ValueError, "layout must be 'zigzag' or 'contiguous', got 'striped'"),
         ({"version": 3}, ValueError, "version=3 cannot run this call"),
         ({"version": '"é' * 999}, ValueError, "version must be"),
         (dict.fromkeys("qkv", torch.empty(1, 8, 2, 8, device="meta")), TypeError, "q must be an ordinary tensor"),

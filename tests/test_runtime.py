@@ -207,6 +207,22 @@ def test_a_mask_changed_before_the_backward_is_noticed(road):
         out.sum().backward()
 
 
+@both_roads
+@pytest.mark.parametrize("name", ["mask", "bias", "alibi_slopes", "k"])
+def test_a_tensor_made_in_inference_mode_may_be_used_in_training(road, name):
+    q, k, v = inputs(4, 4)
+    given = {"k": k, "v": v, "mask": random(4) > -1, "bias": random(4, 4), "alibi_slopes": random(2)}
+    with torch.inference_mode():
+        cached = given[name].clone()
+
+    def gradient(arguments):
+        (leaf,) = leaves(q)
+        with road():
+            return torch.autograd.grad(flashtrio.attention(leaf, **arguments, version="portable").sum(), leaf)[0]
+
+    assert torch.equal(gradient(given | {name: cached}), gradient(given))
+
+
 @featured_versions
 @batch_or_packed
 def test_the_output_may_be_changed_in_place(version, packed):
@@ -313,6 +329,25 @@ def test_new_threads_on_their_own_streams(version):
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(work, [None, *(torch.cuda.Stream() for _ in range(3))]))
+
+
+@needs_gpu
+@pytest.mark.parametrize(("version", "fp8"), [pytest.param(3, fp8, marks=runs_v3) for fp8 in (False, True)] + [(2, False)])
+def test_threads_on_cudas_per_thread_default_stream(version, fp8):
+    """Its handle is 2 in every thread, and names another stream in each."""
+    attend = partial(flashtrio.attention, causal=True, deterministic=True, fp8=fp8, version=version)
+    cases = [inputs(seqlen, seqlen, batch=4, heads=8) for seqlen in (600, 900, 1300, 2000)]
+    expected = [attend(*case) for case in cases]
+    torch.cuda.synchronize()
+
+    def work(case):
+        with torch.cuda.stream(torch.cuda.ExternalStream(2)):
+            return [attend(*case) for _ in range(50)]
+
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(work, cases))
+    torch.cuda.synchronize()
+    assert all(torch.equal(out, right) for outs, right in zip(results, expected, strict=True) for out in outs)
 
 
 @contextlib.contextmanager

@@ -3,8 +3,14 @@
 Tensors are (batch, seqlen, heads, head_dim), and the options mean what they do in `flashtrio.attention`.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
+
+from .api.autocast import autocast
+from .api.problem import DTYPES, check_dtype, check_inputs, check_tensor
+from .api.request import Request, check_mask, describe
 
 __all__ = ["exact_attention", "standard_attention"]
 
@@ -31,6 +37,8 @@ def standard_attention(
     ALiBi, and a bias or sinks of a wider dtype, widen the softmax.
     `keep` is a boolean (batch, heads, seqlen_q, seqlen_k) that takes the place of dropout's random draw.
     """
+    request = Request(causal, scale, window, softcap, alibi_slopes, sinks, dropout_p, False, return_lse, None, mask, bias)
+    _check(q, k, v, request, keep)
     seqlen_q, heads, head_dim = q.shape[1:]
     seqlen_k, kv_heads = k.shape[1:3]
     if kv_heads != heads:
@@ -100,8 +108,24 @@ def exact_attention(
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """The same in float64, which every kernel's error is measured against."""
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        check_tensor(name, x)
+        check_dtype(name, x.dtype, (*DTYPES, torch.float8_e4m3fn, torch.float8_e5m2))
     q, k, v = q.double(), k.double(), v.double()
     return standard_attention(
         q, k, v, causal=causal, scale=scale, window=window, softcap=softcap, alibi_slopes=alibi_slopes, mask=mask,
         bias=bias, sinks=sinks, dropout_p=dropout_p, keep=keep, return_lse=return_lse,
     )  # fmt: skip
+
+
+def _check(q: Tensor, k: Tensor, v: Tensor, request: Request, keep: Tensor | None) -> None:
+    """The checks of `flashtrio.attention`. They get detached tensors, because here every derivative exists."""
+    q, k, v = (autocast(_detached(x), shape_only=True) for x in (q, k, v))
+    check_inputs(q, k, v)
+    describe(q, k, v, Request._make(map(_detached, request)), q.shape[0])
+    if keep is not None:
+        check_mask("keep", keep, q, k)
+
+
+def _detached(x: Any) -> Any:
+    return x.detach() if isinstance(x, Tensor) else x

@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from .low_bits import low_bits_of
 from .sequences import Sequences
 
 
@@ -37,6 +39,7 @@ class Scoring(NamedTuple):
     bias_gradient: bool = False  # whether the backward computes it. Never for a bias whose last axis has size 1
     sinks: Tensor | None = None  # contiguous (heads,), in the LSE's dtype. The LSE and the stats include them
     sequences: Sequences | None = None  # tensors then have a batch of 1, and there is no mask, bias or block mask
+    saves_low_bits: bool = False  # whether the forward keeps them for a backward. Only for 16-bit inputs
 
     @property
     def block_size(self) -> int | None:
@@ -49,11 +52,17 @@ class Scoring(NamedTuple):
 
 
 class Result(NamedTuple):
-    """What a forward pass returns and its backward pass reads. All three are contiguous."""
+    """What a forward pass returns and its backward pass reads. All are contiguous."""
 
     out: Tensor  # (batch, seqlen_q, heads, value_dim)
     lse: Tensor  # (batch, heads, seqlen_q)
     stats: Tensor  # (batch, heads, 2, seqlen_q): each row's maximum and sum, in its version's units. Or empty
+    low_bits: Tensor | None = None  # int8, as low_bits.py defines them. In the output's shape, except from v3
+
+    def rounded_to(self, dtype: torch.dtype, saves_low_bits: bool) -> "Result":
+        """From a result whose output is still wide."""
+        low_bits = low_bits_of(self.out, dtype) if saves_low_bits else None
+        return Result(self.out.to(dtype), self.lse, self.stats, low_bits)
 
 
 class Gradients(NamedTuple):

@@ -2,6 +2,7 @@
 
 from typing import Literal, overload
 
+import torch
 from torch import Tensor
 
 from ..sparse import BlockMask
@@ -11,7 +12,6 @@ from .autocast import autocast, autocast_inputs
 from .call import attend, may_decode
 from .choice import choose, name_of
 from .fp8 import quantize_and_attend
-from .platform import torch_is_deterministic
 from .problem import Problem, check_flag, check_inputs
 from .request import Request, Version, Window, describe
 
@@ -127,7 +127,7 @@ def explain(
         return "forward: v3 in FP8, after its quantiser\nbackward: none"
 
     chosen, passed_over = choose(problem, version)
-    order = ", deterministic" if deterministic or torch_is_deterministic() else ""
+    order = ", deterministic" if deterministic or torch.are_deterministic_algorithms_enabled() else ""
     lines = [f"forward: {name_of(chosen)}", f"backward: {name_of(chosen)}{order}"]
     if q.shape[1] <= FEW_QUERIES and may_decode(q, k, v, request, problem, name_of(chosen)):
         return "forward: v2's decoding kernel, as there are few queries and no gradient is needed\nbackward: none"

@@ -10,9 +10,10 @@ from . import ops, transforms
 from .choice import HALVES, choose, name_of, remembered_choice
 from .eager import is_plain
 from .options import Options
-from .platform import torch_is_deterministic, triton_can_build
+from .platform import triton_can_build
 from .problem import MAX_SEQLEN, Problem, lse_dtype
 from .request import Request, Version
+from .seed import draw_seed
 
 DECODED = ("window", "softcap", "alibi_slopes", "sinks", "mask")
 
@@ -26,15 +27,22 @@ def attend(
     plain = is_plain(q, k, v, request.bias, request.sinks, request.alibi_slopes, request.mask, lists, *bounds)
     kernel = kernel_for(problem, request.version, plain)
     q, options = options_of(q, request, kernel, sequences, may_decode(q, k, v, request, problem, kernel))
+    if q.dtype in HALVES and needs_gradient(q, k, v, request):
+        options = options._replace(saves_low_bits=True)
     if plain:
-        out, lse, _ = ops.plain_forward(q, k, v, options)
+        out, lse, *_ = ops.plain_forward(q, k, v, options)
     else:
-        out, lse, _ = (transforms.Forward.apply if transforms.differentiating() else ops.forward)(q, k, v, *options)
+        out, lse, *_ = (transforms.Forward.apply if transforms.differentiating() else ops.forward)(q, k, v, *options)
     if request.dropout_p:
         # The backward subtracts dO . O from each dO . v. Where one key has all the weight the two must cancel, so the
         # O that it reads has to be v itself, and not v times the gain, rounded.
         out = out * (1 / (1 - float(request.dropout_p)))
     return out, lse
+
+
+def needs_gradient(q: Tensor, k: Tensor, v: Tensor, request: Request) -> bool:
+    inputs = q, k, v, request.bias, request.sinks
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
 
 
 def kernel_for(problem: Problem, version: Version | None, plain: bool) -> str:
@@ -45,11 +53,11 @@ def may_decode(q: Tensor, k: Tensor, v: Tensor, request: Request, problem: Probl
     """Whether the decoding kernel can stand in. The pass counts the queries, so that no graph fixes their number."""
     if request.version is not None or kernel not in ("v2", "v3") or problem.dtype not in HALVES:
         return False
-    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, request.sinks)):
+    if needs_gradient(q, k, v, request):
         return False  # each backward rounds its scores as its own forward does
     if request.mask is not None and any(size != 1 for size in request.mask.shape[-3:-1]):
         return False
-    in_order = request.deterministic or torch_is_deterministic()
+    in_order = request.deterministic or torch.are_deterministic_algorithms_enabled()
     return not in_order and all(feature in DECODED for feature in problem.features) and triton_can_build()
 
 
@@ -71,10 +79,10 @@ def options_of(
         None if sinks is None else sinks.to(lse_dtype(q.dtype)),
         None if slopes is None else _with_axes(slopes, 2).to(lse_dtype(q.dtype)),
         None if mask is None else _with_axes(mask, 4),
-        torch.randint(2**63 - 1, (1,), device=q.device) if dropout_p else None,
+        draw_seed(q.device) if dropout_p else None,
         key_lists, query_lists, cu_seqlens_q, cu_seqlens_k, block_size, max_seqlen_q, max_seqlen_k,
         left, 0 if causal else right, scale, None if softcap is None else float(softcap), float(dropout_p),
-        deterministic or torch_is_deterministic(), kernel, decodes,
+        deterministic or torch.are_deterministic_algorithms_enabled(), kernel, decodes,
     )  # fmt: skip
 
 

@@ -24,6 +24,7 @@ SPECIAL_TENSOR = _all_keys_but(
 )
 SPECIAL_THREAD = _all_keys_but("BackendSelect", "ADInplaceOrView")
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PER_THREAD_STREAM = 2  # cudaStreamPerThread
 
 
 def is_plain(*tensors: Tensor | None) -> bool:
@@ -54,6 +55,11 @@ def on_device_of(x: Tensor, function: Callable[..., Returned], *arguments: Any) 
         with torch.cuda.device(index):
             return on_device_of(x, function, *arguments)
     torch._C._cuda_setDevice(index)  # a new thread, such as autograd's, has no CUDA context until this call
+    if torch._C._cuda_getCurrentRawStream(index) == PER_THREAD_STREAM and not torch.cuda.is_current_stream_capturing():
+        # This handle names another stream in each thread, but torch's allocator and v3's tile counter would take them
+        # for one. CUDA orders the default stream after all of them, and them after it.
+        with torch.cuda.stream(torch.cuda.default_stream(index)):
+            return function(*arguments)
     return function(*arguments)
 
 

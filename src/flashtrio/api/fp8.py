@@ -78,7 +78,7 @@ def attention_fp8(
         quantized: what `quantize_fp8` returned, or a tuple (q, k, v) in torch.float8_e4m3fn, shaped as for `attention`.
         causal, scale, return_lse: as for `attention`.
         q_descale, k_descale, v_descale: with a tuple, what to multiply each tensor by; 1 unless given. They are
-            float32, not negative, and broadcast to (batch, kv_heads). q's may also be (batch, heads).
+            float32, and broadcast to (batch, kv_heads). q's may also be (batch, heads).
 
     Returns:
         The output, (batch, seqlen_q, heads, head_dim): in the dtype that was quantised, or for a tuple in bfloat16.

@@ -13,7 +13,8 @@ def merge_attention(outs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Te
 
     Args:
         outs: each part's output, (batch, seqlen_q, heads, head_dim). A list, a tuple or one stacked tensor.
-        lses: each part's log-sum-exp, (batch, heads, seqlen_q). Where it is -inf, the part's output is ignored.
+        lses: each part's log-sum-exp, (batch, heads, seqlen_q). Where it is infinite, the part saw no key and its
+            output is ignored. flashtrio marks such a row with -inf, and flash-attn 2 with +inf.
 
     Returns:
         The output, summed in float32 or wider and rounded once to the parts' dtype, and the log-sum-exp. A row that no
@@ -25,12 +26,13 @@ def merge_attention(outs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Te
     outs, lses = _parts("outs", outs, 4), _parts("lses", lses, 3)
     _check_parts(outs, lses)
     stacked = torch.stack(lses)
-    blind = (stacked == -torch.inf).all(0)
+    empty = stacked.isinf()
+    stacked, blind = stacked.masked_fill(empty, -torch.inf), empty.all(0)
     stacked = stacked.masked_fill(blind, 0)  # or these rows' gradients would be NaN
     # The softmax subtracts the largest. Subtracting the merged LSE would leave its rounding in every weight.
     weights, total = stacked.softmax(0), lses[0].new_zeros(())
-    for out, lse, weight in zip(outs, lses, weights, strict=True):
-        total = total + out.masked_fill((lse == -torch.inf).mT[..., None], 0) * weight.mT[..., None]
+    for out, ignored, weight in zip(outs, empty, weights, strict=True):
+        total = total + out.masked_fill(ignored.mT[..., None], 0) * weight.mT[..., None]
     return total.to(outs[0].dtype).contiguous(), stacked.logsumexp(0).masked_fill(blind, -torch.inf)
 
 

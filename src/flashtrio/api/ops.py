@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..low_bits import SHIFT
 from ..scoring import Result
 from . import passes
 from .eager import is_plain
@@ -16,16 +17,29 @@ from .options import SCHEMA, TENSORS, Options
 from .problem import refuse_tangent
 
 QKV = "Tensor q, Tensor k, Tensor v"
+RESULT = "Tensor out, Tensor lse, Tensor stats, Tensor low_bits"
 DIFFERENTIABLE = 5  # q, k, v, bias and sinks
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, ...]:
-    return tuple(passes.forward(q, k, v, Options(*options)))
+    return _as_tensors(passes.forward(q, k, v, Options(*options)))
+
+
+def _as_tensors(result: Result) -> tuple[Tensor, ...]:
+    """An op cannot return None."""
+    out, lse, stats, low_bits = result
+    return out, lse, stats, out.new_empty(0, dtype=torch.int8) if low_bits is None else low_bits
 
 
 def _plain_backward(dout: Tensor, dlse: Tensor | None, of_bias: bool, *saved: Any) -> Sequence[Tensor | None]:
-    out, lse, stats, q, k, v, *options = saved
-    return passes.backward(dout, dlse, q, k, v, Result(out, lse, stats), of_bias, Options(*options))
+    out, lse, stats, low_bits, q, k, v, *rest = saved
+    options = Options(*rest)
+    if q.dtype in SHIFT and not options.saves_low_bits:
+        # The forward could not tell that a backward would follow: vmap hides that, and a traced graph does not know.
+        result = passes.forward(q, k, v, options._replace(saves_low_bits=True, may_decode=False))
+    else:
+        result = Result(out, lse, stats, low_bits if options.saves_low_bits else None)
+    return passes.backward(dout, dlse, q, k, v, result, of_bias, options)
 
 
 def _backward(dout: Tensor, *rest: Any) -> tuple[Tensor, ...]:
@@ -34,36 +48,44 @@ def _backward(dout: Tensor, *rest: Any) -> tuple[Tensor, ...]:
 
 
 forward = torch.library.custom_op(
-    "flashtrio::forward", _forward, mutates_args=(), schema=f"({QKV}, {SCHEMA}) -> (Tensor, Tensor, Tensor)"
+    "flashtrio::forward", _forward, mutates_args=(), schema=f"({QKV}, {SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)"
 )
 backward = torch.library.custom_op(
     "flashtrio::backward", _backward, mutates_args=(),
-    schema=f"(Tensor dout, Tensor? dlse, bool of_bias, Tensor out, Tensor lse, Tensor stats, {QKV}, {SCHEMA})"
+    schema=f"(Tensor dout, Tensor? dlse, bool of_bias, {RESULT}, {QKV}, {SCHEMA})"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
 )  # fmt: skip
 
 
 @forward.register_fake
 def _empty_result(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, ...]:
-    return tuple(passes.empty_result(q, k, v, Options(*options)))
+    return _as_tensors(passes.empty_result(q, k, v, Options(*options)))
 
 
 @backward.register_fake
 def _empty_gradients(dout: Tensor, dlse: Tensor | None, of_bias: bool, *saved: Any) -> tuple[Tensor, ...]:
-    _, _, _, q, k, v, bias, sinks, *_ = saved
+    _, _, _, _, q, k, v, bias, sinks, *_ = saved
     inputs = q, k, v, bias if of_bias else None, sinks
     return tuple(dout.new_empty(0) if x is None else x.new_empty(x.shape) for x in inputs)
 
 
 def save(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[: 3 + TENSORS])
+    ctx.save_for_backward(*output, *map(savable, inputs[: 3 + TENSORS]))
     ctx.numbers = inputs[3 + TENSORS :]
     ctx.mark_non_differentiable(output[2])
     ctx.set_materialize_grads(False)
 
 
+def savable(x: Tensor | None) -> Tensor | None:
+    """Autograd cannot save a tensor that was made under torch.inference_mode(), so it gets a copy."""
+    if x is None or not x.is_inference():
+        return x
+    unexpanded = x[tuple(slice(1) if stride == 0 else slice(None) for stride in x.stride())]
+    return unexpanded.clone().expand(x.shape)
+
+
 def differentiate(
-    ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: Tensor | None, *, run: Callable[..., Any] | None = None
+    ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_: Tensor | None, run: Callable[..., Any] | None = None
 ) -> tuple[Tensor | None, ...]:
     saved, wanted = ctx.saved_tensors, ctx.needs_input_grad
     dout = torch.zeros_like(saved[0]) if dout is None else dout
@@ -95,7 +117,7 @@ class Attention(torch.autograd.Function):
 _apply = super(torch.autograd.Function, Attention).apply
 
 
-def plain_forward(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Sequence[Tensor]:
+def plain_forward(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Sequence[Any]:
     """`forward`, for a call that `is_plain`."""
     if torch.is_grad_enabled() and torch._C._any_requires_grad(q, k, v, options.bias, options.sinks):
         return _apply(q, k, v, *options)

@@ -31,6 +31,7 @@ class Options(NamedTuple):
     deterministic: bool = False
     kernel: str = "portable"  # names a subpackage
     may_decode: bool = False  # whether few queries go to the decoding kernel instead
+    saves_low_bits: bool = False
 
     def scoring(self, seqlen_q: int, seqlen_k: int) -> Scoring:
         blocks = sequences = window = None
@@ -50,7 +51,7 @@ class Options(NamedTuple):
             slopes = None
         return Scoring(
             self.scale, right == 0 or window is not None, self.mask, self.dropout_p, self.seed, self.deterministic,
-            blocks, window, self.softcap, slopes, self.bias, False, sinks, sequences,
+            blocks, window, self.softcap, slopes, self.bias, False, sinks, sequences, self.saves_low_bits,
         )  # fmt: skip
 
 

@@ -32,10 +32,13 @@ def _asked_once(probe: Probe) -> Probe:
     return _untraced(cast(Probe, answer))
 
 
-@_untraced  # Dynamo cannot trace the second question, but compiles again when either answer changes
-def torch_is_deterministic() -> bool:
-    """Whether torch.use_deterministic_algorithms is on, and is more than a request for warnings."""
-    return torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
+@_untraced
+def compiler_may_recompute() -> bool:
+    """Whether the graph that is being traced has an activation memory budget, for the process or for a region."""
+    from torch._functorch import config
+
+    in_region = any("memory_budget" in key for key in torch.fx.traceback.get_current_meta().get("custom", ()))
+    return in_region or config.activation_memory_budget < 1 or config.aggressive_recomputation
 
 
 @_asked_once

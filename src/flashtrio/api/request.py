@@ -66,7 +66,7 @@ def describe(q: Tensor, k: Tensor, v: Tensor, request: Request, batch: int) -> P
             raise ValueError(f"sinks must have shape (heads,) = ({q.shape[2]},), got {tuple(request.sinks.shape)}")
         features.append("sinks")
     if request.mask is not None:
-        _check_mask(request.mask, q, k)
+        check_mask("mask", request.mask, q, k)
         features.append("mask")
     if request.bias is not None:
         _check_bias(request.bias, q, k)
@@ -118,13 +118,13 @@ def _check_slopes(slopes: Tensor, q: Tensor, batch: int) -> None:
         raise ValueError("alibi_slopes requires a gradient, and gets none. Detach it, or pass the penalties as a bias")
 
 
-def _check_mask(mask: Tensor, q: Tensor, k: Tensor) -> None:
-    check_tensor("mask", mask)
+def check_mask(name: str, mask: Tensor, q: Tensor, k: Tensor) -> None:
+    check_tensor(name, mask)
     if mask.dtype != torch.bool:
         advice = ". Numbers to add to the scores are passed as bias" if mask.is_floating_point() else ""
-        raise TypeError(f"mask must be torch.bool, True where a query attends, got {mask.dtype}{advice}")
-    check_device("mask", mask, q)
-    _check_broadcast("mask", mask, q, k)
+        raise TypeError(f"{name} must be torch.bool, True where a query attends, got {mask.dtype}{advice}")
+    check_device(name, mask, q)
+    _check_broadcast(name, mask, q, k)
 
 
 def _check_bias(bias: Tensor, q: Tensor, k: Tensor) -> None:

@@ -70,7 +70,7 @@ def _vmapped(op: Any, info: Any, axes: Sequence[int | None], *inputs: Any) -> tu
 
 
 def _joined(name: str, x: Tensor, batch: int) -> Tensor:
-    if x.ndim == 2:  # no stats
+    if x.ndim == 2:  # no stats, or no low bits
         return x.flatten()
     if name in BY_BATCH and x.shape[1] == 1 and len(x) and x.stride(0) == 0:
         return x[0]  # all share it, so it still broadcasts

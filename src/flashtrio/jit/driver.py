@@ -9,6 +9,9 @@ from .cache import cached_cubin
 from .compiler import Program
 from .status import checked
 
+# torch's default stream has the handle 0, which cuda-bindings can be set to read as each thread's own default stream.
+LEGACY_STREAM = 1
+
 
 class Kernel:
     """A function loaded on the current device, which takes one struct by value."""
@@ -23,6 +26,7 @@ class Kernel:
 
     def launch(self, blocks: int, argument: bytes, stream: int) -> None:
         pointer = ctypes.c_char_p(argument)
+        stream = stream or LEGACY_STREAM
         launched = cuda.cuLaunchKernel(
             self._function, blocks, 1, 1, self.threads, 1, 1, self.shared_bytes, stream, ctypes.addressof(pointer), 0
         )
@@ -56,5 +60,5 @@ def stream_counter(device: int, stream: int) -> int:
     """The address of a zeroed 32-bit word for the kernels of one stream. Each must leave it at zero."""
     doing = f"allocating a counter on device {device}"
     address = checked(cuda.cuMemAlloc(4), doing)
-    checked(cuda.cuMemsetD32Async(address, 0, 1, stream), doing)
+    checked(cuda.cuMemsetD32Async(address, 0, 1, stream or LEGACY_STREAM), doing)
     return int(address)

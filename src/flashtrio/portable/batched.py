@@ -11,7 +11,8 @@ from .scores import Tile, part_of, score_tiles, tile_size
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, places: Places | None = None) -> Result:
-    dtype, kv_heads = q.dtype, k.shape[2]
+    """The output is not yet rounded to 16 bits."""
+    kv_heads = k.shape[2]
     q, k, v = (_by_group(x, kv_heads) for x in (q, k, v))
     o = q.new_zeros(*q.shape[:-1], v.shape[-1])
     m = q.new_full((*q.shape[:-1], 1), -torch.inf)
@@ -19,15 +20,16 @@ def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, places: Places | 
         m.copy_(scoring.sinks.view(kv_heads, -1, 1, 1))
     l = torch.ones_like(m)
 
-    for i, j, s, _, keep in score_tiles(q, k, scoring, places):
+    for tile in score_tiles(q, k, scoring, places):
+        i, j, s, _, keep, *_ = tile
         m_new = torch.maximum(m[i], s.amax(-1, keepdim=True))
         shift = _finite(m_new)
         p, shrink = s.sub_(shift).exp_(), (m[i] - shift).exp_()
         m[i] = m_new
         l[i].mul_(shrink).add_(p.sum(-1, keepdim=True))
-        o[i].mul_(shrink).add_((p if keep is None else p.mul_(keep)) @ v[j])
+        o[i].mul_(shrink).add_(tile.over_keys(p if keep is None else p.mul_(keep), v[j]))
 
-    out = _by_head(o.div_(l.masked_fill_(l == 0, 1)), dtype)
+    out = _by_head(o.div_(l.masked_fill_(l == 0, 1)), o.dtype)
     m, l = (x.flatten(1, 2).squeeze(-1) for x in (m, l))
     return Result(out, m + l.log(), torch.stack([_finite(m), l], 2))
 
@@ -50,29 +52,30 @@ def backward(
     def recomputed() -> Iterator[tuple[Tile, Tensor, Tensor]]:
         """Each tile, its P, and its dP - delta."""
         for tile in score_tiles(q, k, scoring, places):
-            i, j, s, _, keep = tile
-            dp = do[i] @ v[j].mT
-            yield tile, s.sub_(m[i]).exp_().div_(l[i]), (dp if keep is None else dp.mul_(keep)).sub_(delta[i])
+            i, j, s, _, keep, *_ = tile
+            p, dp = s.sub_(m[i]).exp_().div_(l[i]), do[i] @ v[j].mT
+            yield tile, p, (dp if keep is None else dp.mul_(keep)).sub_(delta[i])
 
     # A row of dS sums to dLSE, but delta was rounded in another way than dP. In float32 that would show.
     residue = None
     if dtype == torch.float32:
         residue = torch.zeros_like(delta) if dlse is None else -dlse.reshape(delta.shape)
         for tile, p, dp in recomputed():
-            residue[tile.queries].add_(dp.mul_(p).sum(-1, keepdim=True))
+            residue[tile.queries].add_(tile.only_listed(dp.mul_(p)).sum(-1, keepdim=True))
         if scoring.sinks is not None:  # one more key, whose dP is zero
             residue -= (scoring.sinks.view(kv_heads, -1, 1, 1) - m).exp_().div_(l).mul_(delta)
 
-    for (i, j, _, tanh, keep), p, dp in recomputed():
-        dv[j].add_(((p if keep is None else p * keep).mT @ do[i]).sum(2, keepdim=True))
+    for tile, p, dp in recomputed():
+        i, j, _, tanh, keep, *_ = tile
+        dv[j].add_(tile.over_queries(p if keep is None else p * keep, do[i]))
         ds = (dp if residue is None else dp.sub_(residue[i])).mul_(p)
         if dbias is not None:
             part = part_of(dbias, i[-1], j[-1])
-            part.add_(ds.flatten(1, 2).sum_to_size(part.shape))
+            part.add_(tile.only_listed(ds).flatten(1, 2).sum_to_size(part.shape))
         if tanh is not None:
             ds.mul_(1 - tanh.square_())
-        dq[i].add_(ds @ k[j])
-        dk[j].add_((ds.mT @ q[i]).sum(2, keepdim=True))
+        dq[i].add_(tile.over_keys(ds, k[j]))
+        dk[j].add_(tile.over_queries(ds, q[i]))
 
     dq, dk, dv = (_by_head(x, dtype) for x in (dq.mul_(scoring.scale), dk.mul_(scoring.scale), dv))
     dbias = None if bias is None or dbias is None else dbias.to(bias.dtype)

@@ -13,8 +13,8 @@ from .chunks import Plan
 
 def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Result:
     plan, (_, tokens, heads, _) = Plan(q, k, scoring), q.shape
-    out = q.new_zeros(tokens + 1, heads, v.shape[3])
     lse = q.new_full((tokens + 1, heads), -torch.inf, dtype=torch.promote_types(q.dtype, torch.float32))
+    out = lse.new_zeros(tokens + 1, heads, v.shape[3])
     if scoring.sinks is not None:
         lse.copy_(scoring.sinks)
     stats = torch.stack([lse, torch.ones_like(lse)], 2)

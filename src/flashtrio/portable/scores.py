@@ -1,5 +1,6 @@
 """The tiles of scores that both passes walk. q and k are (batch, kv_heads, group, seqlen, head_dim)."""
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -19,6 +20,30 @@ class Tile(NamedTuple):
     scores: Tensor  # as the softmax takes them
     tanh: Tensor | None  # softcap's, from which its derivative follows
     keep: Tensor | None  # dropout's choice
+    unlisted: Tensor | None  # under a block mask, the pairs that it leaves out. It broadcasts to the scores
+    block_size: int
+
+    def over_keys(self, weights: Tensor, x: Tensor) -> Tensor:
+        """weights @ x, for weights in the scores' shape."""
+        return weights @ x if self.unlisted is None else _by_blocks(weights, x, self.unlisted, self.block_size)
+
+    def over_queries(self, weights: Tensor, x: Tensor) -> Tensor:
+        """weights.mT @ x, summed over the query heads that share a KV head."""
+        unlisted = self.unlisted
+        product = weights.mT @ x if unlisted is None else _by_blocks(weights.mT, x, unlisted.mT, self.block_size)
+        return product.sum(2, keepdim=True)
+
+    def only_listed(self, x: Tensor) -> Tensor:
+        """In place."""
+        return x if self.unlisted is None else x.masked_fill_(self.unlisted, 0)
+
+
+def _by_blocks(weights: Tensor, x: Tensor, unlisted: Tensor, size: int) -> Tensor:
+    """A weight of zero would not keep out NaN in `x`, so each block has a product of its own, which may be left out."""
+    starts = range(0, x.shape[-2], size)
+    products = (weights[..., at : at + size] @ x[..., at : at + size, :] for at in starts)
+    kept = (product.masked_fill_(unlisted[..., at, None], 0) for at, product in zip(starts, products, strict=True))
+    return functools.reduce(Tensor.add_, kept)
 
 
 def tile_size(matrices: int) -> int:
@@ -63,12 +88,15 @@ def score_tiles(q: Tensor, k: Tensor, scoring: Scoring, places: Places | None) -
                 s.masked_fill_(_ahead(s, diagonal) < -left, -torch.inf)
             if scoring.mask is not None:
                 s.masked_fill_(~part_of(scoring.mask, i[-1], j[-1]), -torch.inf)
+            unlisted = None
             if blocks and listed is not None:
                 for axis, span in ((2, rows), (3, cols)):
                     listed = listed.repeat_interleave(min(blocks.size, len(span)), axis).narrow(axis, 0, len(span))
-                s.masked_fill_(~listed, -torch.inf)
+                unlisted = ~listed.unflatten(1, (kv_heads, group) if listed.shape[1] > 1 else (1, 1))
+                scores.masked_fill_(unlisted, -torch.inf)
             keep = None if scoring.seed is None else kept(scoring, batch, heads, rows, cols, places)
-            yield Tile(i, j, scores, tanh, None if keep is None else keep.reshape(scores.shape))
+            keep = None if keep is None else keep.reshape(scores.shape)
+            yield Tile(i, j, scores, tanh, keep, unlisted, blocks.size if blocks else size)
 
 
 def _capped(products: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor | None]:

@@ -9,26 +9,27 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..api.autocast import autocast_inputs
-from ..api.call import attend, options_of
-from ..api.choice import remembered_choice
+from ..api.call import attend, needs_gradient, options_of
+from ..api.choice import HALVES, remembered_choice
 from ..api.problem import Problem, check_inputs
 from ..api.request import Request, Version, describe
 from .agreement import agreed, check_ordinary
 from .autograd import Call, RingAttention
+from .layouts import Layout, check_layout, schedule
 from .link import Link
 
 
 @overload
 def ring_attention(
     q: Tensor, k: Tensor, v: Tensor, *, group: dist.ProcessGroup | None = ..., causal: bool = ...,
-    scale: float | None = ..., softcap: float | None = ..., sinks: Tensor | None = ..., deterministic: bool = ...,
-    return_lse: Literal[False] = ..., version: Version | None = ...,
+    layout: Layout | None = ..., scale: float | None = ..., softcap: float | None = ..., sinks: Tensor | None = ...,
+    deterministic: bool = ..., return_lse: Literal[False] = ..., version: Version | None = ...,
 ) -> Tensor: ...  # fmt: skip
 @overload
 def ring_attention(
     q: Tensor, k: Tensor, v: Tensor, *, group: dist.ProcessGroup | None = ..., causal: bool = ...,
-    scale: float | None = ..., softcap: float | None = ..., sinks: Tensor | None = ..., deterministic: bool = ...,
-    return_lse: Literal[True], version: Version | None = ...,
+    layout: Layout | None = ..., scale: float | None = ..., softcap: float | None = ..., sinks: Tensor | None = ...,
+    deterministic: bool = ..., return_lse: Literal[True], version: Version | None = ...,
 ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 def ring_attention(
     q: Tensor,
@@ -37,6 +38,7 @@ def ring_attention(
     *,
     group: dist.ProcessGroup | None = None,
     causal: bool = False,
+    layout: Layout | None = None,
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
@@ -52,8 +54,9 @@ def ring_attention(
         q: this rank's shard, (batch, seqlen_q, heads, head_dim), with any strides.
         k, v: this rank's shards, (batch, seqlen_k, kv_heads, head_dim). v may have a head dim of its own.
         group: the ranks that share the sequence. None is all of them.
-        causal: a query sees the keys up to its own place in the whole sequence. The shards must then be those that
-            `ring_shard` cuts. Without it, any order of the tokens will do.
+        causal: a query sees the keys up to its own place in the whole sequence.
+        layout: which tokens each rank holds. A causal call over several ranks must name it, as nothing can detect it:
+            "zigzag" for the shards that `ring_shard` cuts by default, or "contiguous" for x.chunk(ranks, 1)[rank].
         sinks: (heads,). Their gradient is that of this rank's queries, as it is for any weight that all ranks hold.
         deterministic: give dQ, too, equal bits from run to run.
         scale, softcap, return_lse, version: as in `attention`.
@@ -70,20 +73,22 @@ def ring_attention(
         deterministic=deterministic, return_lse=return_lse, version=version,
     )  # fmt: skip
     run = torch.compiler.disable(_run) if torch.compiler.is_compiling() else _run
-    out, lse = run(q, k, v, request, group)
+    out, lse = run(q, k, v, request, group, layout)
     return (out, lse) if return_lse else out
 
 
-def _run(q: Tensor, k: Tensor, v: Tensor, request: Request, group: dist.ProcessGroup | None) -> tuple[Tensor, Tensor]:
+def _run(q: Tensor, k: Tensor, v: Tensor, request: Request, group: dist.ProcessGroup | None, layout: Layout | None) -> tuple[Tensor, Tensor]:
     link = Link(group)
     with agreed(link, "ring_attention", q) as agreement:
         q, k, v = autocast_inputs(q, k, v)
-        problem = _checked(q, k, v, request, link)
+        problem = _checked(q, k, v, request, link, layout)
         if link.size == 1:
             return attend(q, k, v, request, problem)
-        agreement.facts = _facts(q, k, v, request)
+        agreement.facts = _facts(q, k, v, request) | {"layout": layout}
         q, options = options_of(q, request, remembered_choice(problem, request.version))
-    call = Call(request.causal, options._replace(sinks=None), link, agreement.number)  # the merge takes the sinks
+    saves_low_bits = q.dtype in HALVES and needs_gradient(q, k, v, request)
+    of_parts = options._replace(sinks=None, saves_low_bits=saves_low_bits)  # the merge takes the sinks
+    call = Call(schedule(link.rank, link.size, q.shape[1], request.causal, layout), of_parts, link, agreement.number)
     return RingAttention.apply(q, k, v, options.sinks, call)
 
 
@@ -96,16 +101,23 @@ def _facts(q: Tensor, k: Tensor, v: Tensor, request: Request) -> dict[str, objec
         "softcap": None if request.softcap is None else float(request.softcap),
         **{name: getattr(request, name) for name in ("causal", "deterministic", "return_lse", "version")},
         "having sinks": request.sinks is not None,
-        "needing gradients": torch.is_grad_enabled() and torch._C._any_requires_grad(q, k, v, request.sinks),
+        "needing gradients": needs_gradient(q, k, v, request),
     }
 
 
-def _checked(q: Tensor, k: Tensor, v: Tensor, request: Request, link: Link) -> Problem:
+def _checked(q: Tensor, k: Tensor, v: Tensor, request: Request, link: Link, layout: Layout | None) -> Problem:
     check_inputs(q, k, v)
     problem = describe(q, k, v, request, q.shape[0])
     for name, x in (("q", q), ("k", k), ("v", v), ("sinks", request.sinks)):
         check_ordinary(name, x)
     if request.causal and q.shape[1] != k.shape[1]:
         raise ValueError(f"with causal=True, k must have q's length, {q.shape[1]}, got {k.shape[1]}")
+    if layout is not None:
+        check_layout(layout)
+    elif request.causal and link.size > 1:
+        raise ValueError(
+            "with causal=True over several ranks, layout must say which tokens each rank holds: "
+            "layout='zigzag' for the shards of ring_shard, or layout='contiguous' for x.chunk(ranks, 1)[rank]"
+        )
     link.wire(q.device)
     return problem

@@ -24,7 +24,7 @@ class Merged(NamedTuple):
     ) -> tuple[Tensor, Tensor]:
         """From the gradients of the merged output and LSE: the part's weight, which scales dO, and its dLSE."""
         weight = (lse - self.m).exp_().div_(self.l)
-        pull = ((out - self.out.to(self.m.dtype)) * dout).sum(3).mT
+        pull = ((out - self.out) * dout).sum(3).mT
         return _by_row(weight), weight * (pull if dlse is None else pull + dlse)
 
 

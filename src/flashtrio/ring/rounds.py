@@ -12,32 +12,37 @@ from ..api.problem import lse_dtype
 from ..scoring import Result
 from .link import Link
 from .merge import Merged, RunningMerge
-from .zigzag import Part, schedule
+from .layouts import Part
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, causal: bool, options: Options, link: Link
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, parts: list[Part], options: Options, link: Link
 ) -> tuple[Merged, bool]:
     """The result, still in float32 or wider, and whether the kernel's backward needs more of a row than its LSE."""
-    first, *visitors, last = schedule(link.rank, link.size, q.shape[1], causal)
+    first, *visitors, last = parts
     merge, kv, has_stats = RunningMerge(q, v.shape[3], sinks), [k, v], False
-    for step, parts in enumerate([(first, last), *zip(visitors)]):
+    for step, of_step in enumerate([(first, last), *zip(visitors)]):
         arrival = link.pass_on(kv if step < link.size - 1 else [])
-        for part in parts:
-            out, lse, stats = passes.forward(*_call(part, q, kv, options))
-            merge.add(part.rows, out, lse)
-            has_stats |= stats.numel() > 0
+        for part in of_step:
+            result = passes.forward(*_call(part, q, kv, options))
+            merge.add(part.rows, passes.unrounded_output(result, options.kernel), result.lse)
+            has_stats |= result.stats.numel() > 0
         kv = arrival()
     return merge.finish(), has_stats
 
 
 def backward(
-    dout: Tensor, dlse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, merged: Merged, has_stats: bool, causal: bool,
-    options: Options, link: Link,
+    dout: Tensor, dlse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, merged: Merged, has_stats: bool,
+    parts: list[Part], options: Options, link: Link,
 ) -> list[Tensor]:  # fmt: skip
     """dQ, dK and dV. The sums of a rank's dK and dV follow its keys one step behind, and so end where they belong."""
-    first, *later = schedule(link.rank, link.size, q.shape[1], causal)
+    first, *later = parts
     dq = _zero_sum(q)
+    if not has_stats:
+        # The kernels take O in 16 bits, and subtract dLSE from rowsum(dO * O). So dLSE carries what rounding removes.
+        rounded = merged.out.to(q.dtype)
+        removed = ((merged.out - rounded) * dout).sum(3).mT
+        merged, dlse = merged._replace(out=rounded), -removed if dlse is None else dlse - removed
 
     def differentiate(part: Part, kv: list[Tensor]) -> list[Tensor]:
         rows, call = part.rows, _call(part, q, kv, options)
@@ -64,7 +69,9 @@ def backward(
 
 def _call(part: Part, q: Tensor, kv: list[Tensor], options: Options) -> tuple[Tensor, Tensor, Tensor, Options]:
     """`portable` computes in float32 anyway, and given that, it does not round a part's results."""
-    dtype = lse_dtype(q.dtype) if options.kernel == "portable" else q.dtype
+    dtype = q.dtype
+    if options.kernel == "portable":
+        dtype, options = lse_dtype(q.dtype), options._replace(saves_low_bits=False)
     k, v = (x[:, part.keys].to(dtype) for x in kv)
     return q[:, part.rows].to(dtype), k, v, options._replace(right=0 if part.causal else None)
 
@@ -81,7 +88,7 @@ def _gradients(
     """
     if has_stats:
         result = passes.forward(q, k, v, options)
-        weight, dlse = merged.gradients_of_part(dout, dlse, result.out, result.lse)
+        weight, dlse = merged.gradients_of_part(dout, dlse, passes.unrounded_output(result, options.kernel), result.lse)
         dout = (dout * weight).to(q.dtype)
     else:
         result = Result(merged.out.contiguous(), merged.lse, merged.lse.new_empty(0))

@@ -14,6 +14,7 @@ from ..scoring import Gradients, Result, Scoring
 from ..tiles.blocks import Lists, lists_of, packed, unpacked
 from ..tiles.broadcast import Broadcast, by_key_or_pair
 from ..tiles.dropout import Dropout, dropout_factor, dropout_of, with_seed_loaded
+from ..tiles.low_bits import with_low_bits
 from ..tiles.memory import Head, Strided, by_pointer, by_tile, load_tile, store_tile
 from ..tiles.softmax import LOG2_E, matmul
 from ..tiles.table import Tiles, tile_width
@@ -22,18 +23,45 @@ from ..tiles.visibility import key_range, query_range, visible_keys, visible_pai
 from .table import backward_tiles
 
 
+@triton.jit(do_not_specialize=["heads", "seqlen_q"])
+def v1_delta(
+    Out: Strided,
+    LowBits: Strided,
+    dOut: Strided,
+    dLse: tl.tensor,
+    Delta: tl.tensor,
+    heads: tl.tensor,
+    seqlen_q: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK_Q: tl.constexpr,
+) -> None:
+    """delta = rowsum(dO * O) - dLSE, for one block of queries. Algorithm 4 computes it again in every pass."""
+    blocks = tl.cdiv(seqlen_q, BLOCK_Q)
+    slot, row = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK_Q
+    q_head, rows = Head(slot // heads, slot % heads, seqlen_q), row + tl.arange(0, BLOCK_Q)
+    o = load_tile(Out, q_head, row, BLOCK_Q, WIDTH, HEAD_DIM)
+    if LowBits is not None:
+        o = with_low_bits(o, load_tile(LowBits, q_head, row, BLOCK_Q, WIDTH, HEAD_DIM))
+    do = load_tile(dOut, q_head, row, BLOCK_Q, WIDTH, HEAD_DIM)
+    delta = tl.sum(do.to(tl.float32) * o.to(tl.float32), 1)
+    at = slot.to(tl.int64) * seqlen_q + rows
+    if dLse is not None:
+        delta -= tl.load(dLse + at, rows < seqlen_q, other=0.0)
+    tl.store(Delta + at, delta, rows < seqlen_q)
+
+
 @triton.jit(do_not_specialize=["kv_heads", "group", "seqlen_q", "seqlen_k"])
 def v1_backward(
     Q: Strided,
     K: Strided,
     V: Strided,
-    Out: Strided,
     dOut: Strided,
     dQ: Strided,
     dK: Strided,
     dV: Strided,
     Stats: tl.tensor,
-    dLse: tl.tensor,
+    Delta: tl.tensor,
     RunningdQ: tl.tensor,
     key_mask: Broadcast,
     pair_mask: Broadcast,
@@ -74,21 +102,18 @@ def v1_backward(
             keys = visible_keys(key_mask, batch, head, cols, seqlen_k)
             first, last = packed(query_lists, q_head, col, begin), packed(query_lists, q_head, col, seqlen_q)
 
-            # Inner loop: each block of queries comes from HBM with its O, dO, dQ, m and l. dQ goes back.
+            # Inner loop: each block of queries comes from HBM with its dO, dQ, m, l and delta. dQ goes back.
             # Nothing is hoisted out of it (disable_licm): recomputing is cheaper than the spills that would follow.
             for at in tl.range(first, last, BLOCK_Q, num_stages=STAGES, disable_licm=True):
                 row = unpacked(query_lists, q_head, col, at)
                 rows, seen = row + tl.arange(0, BLOCK_Q), packed(key_lists, q_head, row, col)  # keys met so far
                 running_dq = RunningdQ + (slot * padded + row) * WIDTH + dq_tile
                 q = load_tile(Q, q_head, row, BLOCK_Q, WIDTH, HEAD_DIM)
-                o = load_tile(Out, q_head, row, BLOCK_Q, WIDTH, HEAD_DIM)
                 do = load_tile(dOut, q_head, row, BLOCK_Q, WIDTH, HEAD_DIM)
                 dq = tl.load(running_dq, seen > 0, other=0.0)
                 m = tl.load(Stats + slot * 2 * seqlen_q + rows, rows < seqlen_q, other=0.0)
                 log2_l = tl.load(Stats + (slot * 2 + 1) * seqlen_q + rows, rows < seqlen_q, other=0.0)
-                delta = tl.sum(do.to(tl.float32) * o.to(tl.float32), 1)
-                if dLse is not None:
-                    delta -= tl.load(dLse + slot * seqlen_q + rows, rows < seqlen_q, other=0.0)
+                delta = tl.load(Delta + slot * seqlen_q + rows, rows < seqlen_q, other=0.0)
 
                 # Recompute S and P, and replay dropout.
                 pairs = visible_pairs(pair_mask, batch, head, rows[None, :], cols[:, None], seqlen_q, seqlen_k, CAUSAL)
@@ -133,10 +158,15 @@ def backward(
     running_dq = q.new_empty((batch, heads, padded, width), dtype=torch.float32)
     if scoring.blocks is not None:  # the kernel never meets the queries that have no block
         dq.zero_()
+    delta = torch.empty_like(result.lse)
+    v1_delta[(batch * heads * padded // tiles.block_q,)](
+        by_pointer(result.out), None if result.low_bits is None else by_pointer(result.low_bits), by_pointer(dout),
+        dlse, delta, heads, seqlen_q, head_dim, width, tiles.block_q,
+    )  # fmt: skip
     v1_backward[(batch * kv_heads,)](
         by_tile(q, tiles.block_q), by_tile(k, tiles.block_k), by_tile(v, tiles.block_k),
-        by_tile(result.out, tiles.block_q), by_tile(dout, tiles.block_q), *map(by_pointer, (dq, dk, dv)),
-        result.stats, dlse, running_dq, *by_key_or_pair(scoring.mask), *lists_of(scoring), dropout_of(scoring),
+        by_tile(dout, tiles.block_q), *map(by_pointer, (dq, dk, dv)),
+        result.stats, delta, running_dq, *by_key_or_pair(scoring.mask), *lists_of(scoring), dropout_of(scoring),
         scoring.scale, kv_heads, heads // kv_heads, seqlen_q, seqlen_k,
         scoring.causal, head_dim, width, tiles.block_q, tiles.block_k, tiles.stages,
         num_warps=tiles.warps, num_stages=1,

@@ -13,6 +13,7 @@ from ..scoring import Result, Scoring
 from ..tiles.blocks import Lists, lists_of, packed, unpacked
 from ..tiles.broadcast import Broadcast, by_key_or_pair
 from ..tiles.dropout import Dropout, dropout_factor, dropout_of, with_seed_loaded
+from ..tiles.low_bits import low_bits_of
 from ..tiles.memory import Head, Strided, by_pointer, by_tile, load_tile, store_tile
 from ..tiles.softmax import finite, matmul, nonzero, online_softmax
 from ..tiles.table import Tiles, tile_width
@@ -27,6 +28,7 @@ def v1_forward(
     K: Strided,
     V: Strided,
     Out: Strided,
+    LowBits: Strided,
     Lse: tl.tensor,
     Stats: tl.tensor,
     RunningO: tl.tensor,
@@ -95,6 +97,8 @@ def v1_forward(
                 tl.store(new_stats + padded + rows, l)
             else:  # these queries see no later key
                 store_tile(Out, q_head, row, o, HEAD_DIM)
+                if LowBits is not None:
+                    store_tile(LowBits, q_head, row, low_bits_of(o, q.dtype), HEAD_DIM)
                 tl.store(Lse + slot * seqlen_q + rows, m * scale + tl.log(nonzero(l)), rows < seqlen_q)
                 tl.store(Stats + slot * 2 * seqlen_q + rows, finite(m), rows < seqlen_q)
                 tl.store(Stats + (slot * 2 + 1) * seqlen_q + rows, tl.log2(nonzero(l)), rows < seqlen_q)
@@ -114,12 +118,14 @@ def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, tiles: Tiles | No
         for shape in ((seqlen_q,), (2, seqlen_q), (padded, width), (4, padded))
     )
     if scoring.blocks is not None:  # the kernel never meets the queries that have no block
-        out.zero_(), lse.fill_(-torch.inf), stats.zero_()
+        out.zero_(), lse.fill_(-torch.inf), stats.zero_()  # the low bits of a zero count for nothing
+    low_bits = torch.empty_like(out, dtype=torch.int8) if scoring.saves_low_bits else None
     v1_forward[(batch * heads,)](
         by_tile(q, tiles.block_q), by_tile(k, tiles.block_k), by_tile(v, tiles.block_k), by_pointer(out),
+        None if low_bits is None else by_pointer(low_bits),
         lse, stats, running_o, running_stats, key_mask, pair_mask, *lists_of(scoring), dropout_of(scoring),
         scoring.scale, heads, heads // kv_heads, seqlen_q, seqlen_k,
         scoring.causal, head_dim, width, tiles.block_q, tiles.block_k, tiles.stages,
         num_warps=tiles.warps, num_stages=1,
     )  # fmt: skip
-    return Result(out, lse, stats)
+    return Result(out, lse, stats, low_bits)

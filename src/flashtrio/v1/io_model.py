@@ -4,7 +4,7 @@
 The count assumes that nothing stays in L2 between passes, which holds when the heads in flight outgrow it.
 """
 
-HALF, FLOAT = 2, 4
+HALF, FLOAT, LOW_BITS = 2, 4, 1
 
 
 def _passes(seqlen: int, block_k: int, density: float | None) -> float:
@@ -22,8 +22,10 @@ def forward_bytes(seqlen: int, head_dim: int, block_k: int, density: float | Non
 
 
 def backward_bytes(seqlen: int, head_dim: int, block_k: int, density: float | None = None) -> int:
+    """This includes O's low bits, which the forward writes only for a backward."""
     matrix, passes = seqlen * head_dim, _passes(seqlen, block_k, density)
-    total = 4 * matrix * HALF + passes * (3 * matrix * HALF + 2 * seqlen * FLOAT)  # K, V, dK, dV; Q, O, dO, m, l
+    total = matrix * 2 * (HALF + LOW_BITS) + seqlen * FLOAT  # O, dO and the low bits become delta
+    total += 4 * matrix * HALF + passes * (2 * matrix * HALF + 3 * seqlen * FLOAT)  # K, V, dK, dV; Q, dO, m, l, delta
     total += (passes - 1) * 2 * matrix * FLOAT  # the running dQ
     return round(total + matrix * HALF * (1 if density is None else 2))
 

@@ -161,9 +161,10 @@ def backward(
 
     dims = head_dim, tile_width(head_dim), v_dim, tile_width(v_dim)
     shared = row_terms, rules, dropout_of(scoring), bounds, *sizes, *dims, terms
+    low_bits = None if result.low_bits is None else by_pointer(result.low_bits, packed)
     v2_prepare[(query_blocks,)](
-        by_pointer(result.out, packed), by_pointer(dout, packed), to_zero, result.lse, stats, dlse, delta, row_terms,
-        bounds, sizes.count, heads, sizes.seqlen_q, *dims, terms, block_q, num_warps=8,
+        by_pointer(result.out, packed), low_bits, by_pointer(dout, packed), to_zero, result.lse, stats, dlse, delta,
+        row_terms, bounds, sizes.count, heads, sizes.seqlen_q, *dims, terms, block_q, num_warps=8,
     )  # fmt: skip
     if terms == 4:
         v2_residue[(query_blocks,)](
@@ -202,10 +203,14 @@ def _by_halves(
     dout: Tensor, dlse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, result: Result, scoring: Scoring
 ) -> Gradients:
     """dP and delta are sums over V's channels, so each half of those gives its own dV and a share of the rest."""
-    first, second = (
-        backward(dout[..., half], share, q, k, v[..., half], result._replace(out=result.out[..., half]), scoring)
-        for half, share in ((slice(256), dlse), (slice(256, None), None))
-    )
+
+    def of_channels(half: slice, own_dlse: Tensor | None) -> Gradients:
+        low_bits = None if result.low_bits is None else result.low_bits[..., half]
+        own = result._replace(out=result.out[..., half], low_bits=low_bits)
+        return backward(dout[..., half], own_dlse, q, k, v[..., half], own, scoring)
+
+    first = of_channels(slice(256), dlse)
+    second = of_channels(slice(256, None), None)
     for total, part in zip(first, second, strict=True):
         if total is not None and part is not None and total is not first.dv:
             total += part

@@ -15,6 +15,7 @@ from ..tiles.blocks import Lists, lists_of
 from ..tiles.broadcast import Broadcast, by_pair_tile
 from ..tiles.dropout import Dropout, dropout_factor, dropout_of, with_seed_loaded
 from ..tiles.grid import QUERIES, Sizes, block_count, first_row, own_block, sizes_of
+from ..tiles.low_bits import low_bits_of
 from ..tiles.memory import Strided, by_tile, load_tile, store_tile
 from ..tiles.scores import Rules, keys_at, rules_of, scene_of, scores
 from ..tiles.softmax import nonzero, online_softmax
@@ -31,6 +32,7 @@ def v2_forward(
     K: Strided,
     V: Strided,
     Out: Strided,
+    LowBits: Strided,
     Lse: tl.tensor,
     Stats: tl.tensor,
     Sinks: tl.tensor,
@@ -83,7 +85,10 @@ def v2_forward(
             o = matmul(p, v, o * shrink[:, None])
 
     # One normalisation, and one number saved for each row.
-    store_tile(Out, scene.q, row, o * (1 / nonzero(l))[:, None], V_DIM)
+    o *= (1 / nonzero(l))[:, None]
+    store_tile(Out, scene.q, row, o, V_DIM)
+    if LowBits is not None:
+        store_tile(LowBits, scene.q, row, low_bits_of(o, q.dtype), V_DIM)
     inside = rows < scene.q.seqlen
     tl.store(Lse + first_row(Bounds, sizes, scene.q, 1) + rows, m * rules.unit + tl.log(nonzero(l)), inside)
     if Stats is not None:
@@ -104,11 +109,12 @@ def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, tiles: Tiles | No
     out = q.new_empty((batch, seqlen_q, heads, v_dim))
     lse = q.new_empty((batch, heads, seqlen_q), dtype=torch.float32)
     stats = lse.new_empty((batch, heads, 2, seqlen_q)) if saves_stats(q, scoring) else None
+    low_bits = torch.empty_like(out, dtype=torch.int8) if scoring.saves_low_bits else None
     v2_forward[(block_count(q, block_q, scoring),)](
         by_tile(q, block_q, packed), by_tile(k, block_k, packed), by_tile(v, block_k, packed),
-        by_tile(out, block_q, packed), lse, stats, scoring.sinks, by_pair_tile(bias, tiles), rules,
-        lists_of(scoring)[0], dropout_of(scoring), bounds, *sizes,
+        by_tile(out, block_q, packed), None if low_bits is None else by_tile(low_bits, block_q, packed),
+        lse, stats, scoring.sinks, by_pair_tile(bias, tiles), rules, lists_of(scoring)[0], dropout_of(scoring), bounds, *sizes,
         head_dim, tile_width(head_dim), v_dim, tile_width(v_dim), block_q, block_k,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
-    return Result(out, lse, lse.new_empty(0) if stats is None else stats)
+    return Result(out, lse, lse.new_empty(0) if stats is None else stats, low_bits)

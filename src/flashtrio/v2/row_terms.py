@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from ..tiles.grid import QUERIES, Sizes, first_block, first_row, head_at, own_block
+from ..tiles.low_bits import with_low_bits
 from ..tiles.memory import Strided, load_tile, store_tile
 from ..tiles.scores import Rules
 from ..tiles.softmax import LOG2_E, nonzero, weigh
@@ -18,6 +19,7 @@ from ..tiles.softmax import LOG2_E, nonzero, weigh
 @triton.jit(do_not_specialize=["count", "heads", "seqlen_q"])
 def v2_prepare(
     Out: Strided,
+    LowBits: Strided,
     dOut: Strided,
     SumdQ: Strided,
     Lse: tl.tensor,
@@ -44,6 +46,8 @@ def v2_prepare(
     q_head, rows = head_at(Bounds, sizes, QUERIES, batch, head), row + tl.arange(0, BLOCK_Q)
     inside, at = rows < q_head.seqlen, first_row(Bounds, sizes, q_head, 1) + rows
     o = load_tile(Out, q_head, row, BLOCK_Q, V_WIDTH, V_DIM)
+    if LowBits is not None:
+        o = with_low_bits(o, load_tile(LowBits, q_head, row, BLOCK_Q, V_WIDTH, V_DIM))
     do = load_tile(dOut, q_head, row, BLOCK_Q, V_WIDTH, V_DIM)
     shifts = Lse + at if Stats is None else Stats + first_row(Bounds, sizes, q_head, 2) + rows
     shift = tl.load(shifts, inside, other=float("-inf"))

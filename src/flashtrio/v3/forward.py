@@ -22,14 +22,15 @@ def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, tiles: Tiles | No
     value_dim, features, unit = v.shape[3], features_of(scoring, sinks=True), unit_of(scoring)
     width, value_width = widths(q.shape[3], value_dim)
     tiles = tiles or forward_tiles(width, scoring.causal, k.shape[1], features, value_dim)
-    kernel = _kernel(Variant(q.dtype, width, scoring.causal, tiles, features, value_width), q.get_device())
+    variant = Variant(q.dtype, width, scoring.causal, tiles, features, value_width, scoring.saves_low_bits)
+    kernel = _kernel(variant, q.get_device())
     launch, packed = Launch(q, k, value_dim, q.dtype, scoring, tiles.block_q), features.packed
     q, q_map = mapped(q, 64, packed)
     (k, k_map), (v, v_map) = mapped(k, tiles.block_k, packed), mapped(v, tiles.block_k, packed)
     structs = launch.output, launch.schedule, packed_changes(scoring)
     arguments = ARGUMENTS.pack(q_map, k_map, v_map, *structs, unit, unit * math.log2(math.e))
     kernel.launch(launch.order.blocks, arguments, launch.order.stream)
-    return Result(launch.out, launch.lse, launch.lse.new_empty(0))
+    return Result(launch.out, launch.lse, launch.lse.new_empty(0), launch.low_bits)
 
 
 @functools.cache

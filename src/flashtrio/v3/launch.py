@@ -8,11 +8,13 @@ from torch import Tensor
 
 from ..jit import driver
 from ..scoring import Scoring
+from . import low_bits
+from .features import address
 from .maps import mapped
 from .source import bounds_program
 
 ORDER = struct.Struct("<QIIIII4x")
-OUTPUT = struct.Struct("<128sQQ48x")  # padded to a tensor map's alignment of 64 bytes
+OUTPUT = struct.Struct("<128sQQ QI36x")  # padded to a tensor map's alignment of 64 bytes
 SEQUENCES = struct.Struct("<ii ii Qi4x")
 SCHEDULE = struct.Struct("<32s32si4x")
 BOUNDS = struct.Struct("<QQQ iii4x")  # the Arguments of cuda/bounds.cu
@@ -78,9 +80,13 @@ class Launch:
         batch, seqlen_q, heads, _ = q.shape
         self.out = q.new_empty((batch, seqlen_q, heads, value_dim), dtype=dtype)
         self.lse = q.new_empty((batch, heads, seqlen_q), dtype=torch.float32)
+        self.low_bits, groups = None, 0
+        if scoring.saves_low_bits:
+            self.low_bits = q.new_empty(low_bits.shape_for(self.out), dtype=torch.int8)
+            groups = self.low_bits.shape[2]
         self._sequences = Sequences(q, k, scoring)
         ranks = self._sequences.ranks(seqlen_q, block_q)
         self.order = Order(q, batch, heads, ranks, scoring.causal, draws_first=False)
         out_map = mapped(self.out, 16, scoring.sequences is not None)[1]
-        self.output = OUTPUT.pack(out_map, self.out.data_ptr(), self.lse.data_ptr())
+        self.output = OUTPUT.pack(out_map, self.out.data_ptr(), self.lse.data_ptr(), address(self.low_bits), groups)
         self.schedule = SCHEDULE.pack(self.order.packed, self._sequences.packed, heads // k.shape[2])

@@ -20,6 +20,7 @@ class Variant(NamedTuple):
     tiles: Tiles
     features: Features = PLAIN
     value_dim: int | None = None  # if it is not head_dim
+    saves_low_bits: bool = False
 
     @property
     def shared_bytes(self) -> int:
@@ -27,9 +28,10 @@ class Variant(NamedTuple):
 
 
 def forward_program(variant: Variant) -> Program:
-    dtype, head_dim, causal, tiles, features, value_dim = variant
+    dtype, head_dim, causal, tiles, features, value_dim, saves_low_bits = variant
     sizes = {"head_dim": head_dim, "value_dim": value_dim or head_dim, "shared_bytes": variant.shared_bytes}
-    return program("forward.cu", __package__, dtype, dtype, constants_of(tiles, causal=causal, **sizes), features)
+    constants = constants_of(tiles, causal=causal, saves_low_bits=saves_low_bits, **sizes)
+    return program("forward.cu", __package__, dtype, dtype, constants, features)
 
 
 def bounds_program() -> Program:

@@ -18,7 +18,7 @@ from .table import NARROW_LIMIT, Tiles, backward_tiles
 
 # The structs of cuda/workspace.cuh and the three called Arguments, padded to a tensor map's alignment of 64 bytes.
 WORKSPACE = struct.Struct("<QQQQII")
-PREPARE = struct.Struct("<40s 32s QQQQQ QQQ f4x")
+PREPARE = struct.Struct("<40s 32s QI4x QQQQQ QQQ f4x")
 MAIN = struct.Struct("<128s128s128s128s128s128s 40s 32s 32s 48s ii fff20x")
 FINISH = struct.Struct("<128s 40s 32s f52x")
 PREPARE_THREADS = 256
@@ -52,7 +52,8 @@ def backward(
     (dout, strides), out = addressable(dout), addressable(result.out.contiguous())[0]
     delta = None if scoring.sinks is None else torch.empty_like(result.lse)
     addresses, runs = map(address, (out, dout, result.lse, dlse, delta)), (stride // 8 for stride in strides)
-    arguments = PREPARE.pack(workspace, sequences.packed, *addresses, *runs, 1 / unit_of(scoring))
+    low_bits = (0, 0) if result.low_bits is None else (result.low_bits.data_ptr(), result.low_bits.shape[2])
+    arguments = PREPARE.pack(workspace, sequences.packed, *low_bits, *addresses, *runs, 1 / unit_of(scoring))
     _side_kernel("prepare", *side, value_dim, device).launch(count, arguments, stream)
 
     dk, dv = _run_main(variant, dout, q, k, v, workspace, sequences, scoring)

@@ -1,5 +1,6 @@
 // Writing a warp's 16 finished rows to HBM, without waiting for them to arrive.
 #pragma once
+#include "low_bits.cuh"
 #include "schedule.cuh"
 #include "staging.cuh"
 
@@ -7,11 +8,16 @@ struct Output {
   TensorMap map;
   uint4* out;  // contiguous (batch, seqlen_q, heads, VALUE_DIM)
   float* lse;  // contiguous (batch, heads, seqlen_q)
+  LowBits low_bits;
 
   INLINE void store_lse(const float (&value)[2], const Job& job, const Schedule& schedule) const {
     const int row = job.row + lane() / 4 + lane() % 2 * 8;
     if (lane() % 4 < 2 && row < job.sequence.queries.length)
       lse[schedule.sequences.row_index(job.sequence.queries, schedule.order.heads, job.head, row)] = lane() % 2 ? value[1] : value[0];
+  }
+
+  INLINE void store_low_bits(const Accumulator<VALUE_DIM>& o, const Job& job, const Schedule& schedule) const {
+    low_bits.store(o, job.sequence.queries, schedule.order.heads, job.head, job.row, schedule.sequences.seqlen_q);
   }
 
   // From registers, for tiles that leave no shared memory over. Four lanes first transpose their 4 x 4 words, so

@@ -1,4 +1,5 @@
 // Before the backward: each query's terms, and zeros for the sums of dQ. A thread block takes BLOCK_Q queries.
+#include "low_bits.cuh"
 #include "workspace.cuh"
 
 constexpr int THREADS = 256, ROW_LANES = 8, RUNS = OUT_CHANNELS / 8;  // a run is 8 channels
@@ -6,6 +7,7 @@ constexpr int THREADS = 256, ROW_LANES = 8, RUNS = OUT_CHANNELS / 8;  // a run i
 struct Arguments {  // v3/backward/launch.py packs this
   Workspace workspace;
   Sequences sequences;
+  LowBits low_bits;                           // its data may be null
   const uint4 *out, *dout;                    // out is contiguous
   const float *lse, *dlse;                    // dlse may be null
   float* deltas;                              // null, or where to leave a copy
@@ -13,11 +15,17 @@ struct Arguments {  // v3/backward/launch.py packs this
   float inverse_unit;
 };
 
-INLINE float dot(uint4 a, uint4 b, float sum) {
-  const u32 left[4] = {a.x, a.y, a.z, a.w}, right[4] = {b.x, b.y, b.z, b.w};
+// Adds O . dO over one run. `group` has the low bits of two runs, and `second` says which of them this is.
+INLINE float dot(uint4 out, uint4 dout, bool has_low_bits, uint4 group, bool second, float sum) {
+  const u32 left[4] = {out.x, out.y, out.z, out.w};
+  const u32 right[4] = {dout.x, dout.y, dout.z, dout.w};
+  const u32 words[4] = {group.x, group.y, group.z, group.w};
   UNROLL for (int i = 0; i < 4; ++i) {
     float x[2], y[2];
     unpack(left[i], x[0], x[1]), unpack(right[i], y[0], y[1]);
+    UNROLL for (int side = 0; side < 2; ++side) {
+      x[side] = has_low_bits ? LowBits::restored(x[side], words[i] >> 16 * second, side) : x[side];
+    }
     sum = fmaf(x[1], y[1], fmaf(x[0], y[0], sum));
   }
   return sum;
@@ -35,6 +43,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void v3_prepare(const __grid_co
   const int first_token = queries.start() + at.rank * BLOCK_Q, rows = min(BLOCK_Q, queries.length - at.rank * BLOCK_Q);
 
   // All loads come before any store, so that they are in flight together.
+  const bool has_low_bits = args.low_bits.data;
+  const uint4* low_bits = args.low_bits.of_head(slot.batch, workspace.heads, at.head, args.sequences.seqlen_q);
   float lse[ROUNDS], delta[ROUNDS];
   UNROLL for (int round = 0; round < ROUNDS; ++round) {
     const int token = max(first_token + min(row_of(round), rows - 1), 0);  // a slot may have no rows
@@ -44,7 +54,10 @@ extern "C" __global__ __launch_bounds__(THREADS) void v3_prepare(const __grid_co
     const uint4* dout = args.dout + slot.batch * args.batch_stride + token * args.row_stride + at.head * args.head_stride;
     UNROLL for (int first = 0; first < RUNS; first += ROW_LANES) {
       const int run = first + threadIdx.x % ROW_LANES;
-      if (run < RUNS) delta[round] = dot(out[run], dout[run], delta[round]);
+      if (run < RUNS) {
+        const uint4 group = has_low_bits ? low_bits[u64(run / 2) * args.sequences.seqlen_q + token] : uint4{};
+        delta[round] = dot(out[run], dout[run], has_low_bits, group, run % 2, delta[round]);
+      }
     }
   }
 

@@ -89,6 +89,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     me.turns.pass();
   };
   auto begin_softmax = [&](Job job, int block, float slope, float convert) {
+    scales.apply_sign(s);
     job.mask(s, block);
     softmax.follow(s, slope, convert, block == job.key_blocks - 2);
     me.await_keys();
@@ -118,6 +119,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
         const float slope = scales.slope(args.scale_log2), convert = scales.take_next_unit();
         scales.fetch_block(args.scales, max(block - 1, 0));
         me.await_scores<0>(s, block == 0);
+        scales.apply_sign(s);
         job.mask(s, block);
         softmax.follow(s, slope, convert, block == job.key_blocks - 2), rescale(), softmax.weigh(s), p.round(s);
         me.start_values(o, p, vault.left_over(block, job.key_blocks)), me.await_values(o, p);

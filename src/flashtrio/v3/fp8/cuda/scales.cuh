@@ -44,11 +44,21 @@ struct Scales {
     key = start_loading(tables.k.data + (head_start + block)), value = start_loading(tables.v.data + (head_start + block));
   }
 
-  // What takes a score to a base-2 exponent. It is above zero, so that a masked score stays -inf. One that is
-  // negative, or that could make an exponent overflow, becomes NaN.
+  // What takes a score to a base-2 exponent. It is above zero, so that a masked score stays -inf, and apply_sign()
+  // does the rest. One that could make an exponent overflow becomes NaN.
   INLINE float slope(float scale_log2) const {
-    const float product = query * scale_log2 * key;
-    return product >= 0.f && product <= 0x1p100f ? fmaxf(product, 0x1p-126f) : not_a_number();
+    const float product = fabsf(query * scale_log2 * key);
+    return product <= 0x1p100f ? fmaxf(product, 0x1p-126f) : not_a_number();
+  }
+
+  // Only a caller's own descales can be negative.
+  INLINE void apply_sign(Scores& s) const {
+    if (!BLOCK_SCALES && in_any_lane((__float_as_int(query) ^ __float_as_int(key)) < 0)) {
+      UNROLL for (int i = 0; i < Scores::SIZE; ++i) {
+        s.at[i] = -s.at[i];
+      }
+      s.pin();
+    }
   }
 
   INLINE void take_first_unit() { unit = value; }
