@@ -10,7 +10,7 @@ endif
 BASE_PYTHON ?= python3
 export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: reproduce reproduce-all figures test sanitize lint lab
+.PHONY: reproduce reproduce-all figures test sanitize sweep lint lab
 .NOTPARALLEL:
 
 reproduce: $(call environment,notebooks)  ## measure the kernels as far as this machine can, then draw everything
@@ -29,6 +29,9 @@ test: $(call environment,test)  ## one worker for each core, so BLAS must not st
 
 sanitize: $(call environment,test)  ## small cases under compute-sanitizer; needs a GPU and the CUDA toolkit
 	$(PYTHON) tests/sanitize.py
+
+sweep: $(call environment,test)  ## every model type in transformers against eager attention, on the CPU
+	PYTHONPATH="tests:$$PYTHONPATH" $(PYTHON) -m sweep $(TYPES)
 
 lint: $(call environment,test lint)
 	$(PYTHON) -m ruff check .

@@ -25,6 +25,12 @@ MODELS = {
     "gpt_oss": SLIDING | {"num_local_experts": 2, "num_experts_per_tok": 2, "experts_implementation": "eager"},
     "llama4_text": GROUPED | {"attention_chunk_size": WINDOW, "intermediate_size_mlp": 32, "moe_layers": []},
     "doge": SLIDING,
+    "gemma4_text": SLIDING | {
+        "num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "global_head_dim": 64, "vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8,
+    },
+    "stablelm": {"num_key_value_heads": 1, "intermediate_size": 32},
+    "falcon": {"ffn_hidden_size": 32},
     "gpt2": {"n_inner": 32, "n_positions": 32, "scale_attn_by_inverse_layer_idx": True},
     "bert": {"intermediate_size": 32, "max_position_embeddings": 32},
     "modernbert": {"intermediate_size": 32, "local_attention": 6, "cls_token_id": 1, "sep_token_id": 2},
@@ -32,9 +38,16 @@ MODELS = {
     "bloom": {},
     "splinter": {"intermediate_size": 32, "max_position_embeddings": 32, "question_token_id": 1},
     "bigbird_pegasus": {"decoder_layers": 1, "decoder_ffn_dim": 32, "max_position_embeddings": 32, "init_std": 0.1},
-}
+}  # fmt: skip
 HEADS = {"bert": "ForMaskedLM", "modernbert": "ForMaskedLM", "t5": "ForSeq2SeqLM", "splinter": ""}
 SHARPENED = {"sinks": 1.5, "relative_attention_bias.weight": 1.5, "Wqkv.weight": 0.1, "self_attn.A": 1.0}
+
+
+def skip_without(kind):
+    import transformers
+
+    if kind not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} has no {kind}")
 
 
 def pair(kind, version="portable", **settings):

@@ -12,13 +12,21 @@ APPLIED = frozenset(("position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "max_leng
 # Models hand their layers every keyword that they do not take themselves. These are meant for something else.
 HARMLESS = frozenset(
     (
-        # The loss and the outputs
+        # For the loss and the outputs
         "labels", "shift_labels", "num_items_in_batch", "ignore_index", "logits_to_keep", "return_dict", "return_loss",
         "output_hidden_states", "output_router_logits",
-        # The cache, which the layer has already updated
-        "use_cache", "cache_position",
-        # Embeddings, and layers other than attention
-        "input_ids", "token_type_ids", "mm_token_type_ids", "position_embeddings", "seq_idx",
+        # For the cache, which the layer has already updated
+        "use_cache", "past_key_values", "cache_position", "cache_params", "cache_implementation",
+        # For the embeddings, and for layers other than attention
+        "input_ids", "inputs_embeds", "token_type_ids", "mm_token_type_ids", "position_embeddings", "rope_deltas",
+        "interpolate_pos_encoding", "seq_idx", "padding_cache", "use_streaming",
+        # For another part of an encoder-decoder or multimodal model
+        "decoder_input_ids", "decoder_inputs_embeds", "decoder_position_ids", "encoder_hidden_states", "pixel_values",
+        "pixel_values_videos", "image_sizes", "grid_thw", "image_grid_thw", "video_grid_thw", "second_per_grid_ts",
+        "spatial_shapes", "merge_sizes", "max_seqlen", "vision_feature_layer", "vision_feature_select_strategy",
+        "input_features", "input_features_mask",
+        # What tokenizers and datasets leave in a batch
+        "special_tokens_mask", "offset_mapping", "length",
     )
 )  # fmt: skip
 

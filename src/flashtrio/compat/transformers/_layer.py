@@ -47,8 +47,9 @@ def attend(
     pattern = _read_mask(attention_mask, module, is_causal, q, k)
     pattern, sequences = keep_apart(pattern, made, options, q, k[:, : pattern.keys], is_causal, version)
     keys, causal, mask, window = pattern.keys, pattern.causal, pattern.mask, pattern.window
-    # As in eager attention, a mask has the last word on the window.
-    if sliding_window is not None and attention_mask is None and (is_causal or q.shape[1] == keys):
+    # As in eager attention, a mask that holds a window or the whole pattern has the last word.
+    open_to_window = causal or (attention_mask is None and (is_causal or q.shape[1] == keys))
+    if sliding_window is not None and window is None and open_to_window:
         window = _window(sliding_window, keys)
 
     bias = position_bias.tensor() if isinstance(position_bias, LazyMask) else position_bias
@@ -82,7 +83,8 @@ def _read_mask(
     given: Tensor | LazyMask | None, module: torch.nn.Module, causal_layer: bool, q: Tensor, k: Tensor
 ) -> Pattern:
     (batch, queries), keys = q.shape[:2], k.shape[1]
-    tokens = keys if queries == keys and (causal_layer or not _may_cross(module)) else 0
+    own_keys = causal_layer or not _may_cross(module)
+    tokens = keys if queries == keys and own_keys else 0
     if given is None:
         if causal_layer and 1 < queries != keys:
             raise NotImplementedError(
@@ -90,18 +92,28 @@ def _read_mask(
                 f"{USE_EAGER}"
             )
         return Pattern(keys, causal_layer and queries > 1, tokens=tokens)
-    if isinstance(given, LazyMask):
-        pattern = given.pattern()
-        if pattern is not None and given.shape == (batch, 1, queries, keys):
-            return pattern if pattern.causal or tokens or causal_layer else Pattern(*pattern[:4], 0, *pattern[5:])
-        mask = given.tensor()
-        if given.contents.pattern is not None and mask.shape[3] == keys and causal_layer:
-            tokens = given.contents.pattern.tokens
-    else:
-        mask, tokens = given, 0  # a user's mask is the whole pattern, whatever the positions
+    if not isinstance(given, LazyMask):
+        return Pattern(keys, False, _checked(given))  # a user's mask is the whole pattern, whatever the positions
+
+    pattern = given.pattern()
+    if pattern is None:
+        return Pattern(keys, False, _checked(given.tensor()), None, tokens)
+    if not pattern.causal and pattern.window is None and pattern.starts is None:
+        if pattern.mask is None:
+            return Pattern(keys, tokens=tokens)
+        if pattern.mask.shape[2] == 1:
+            return Pattern(keys, False, pattern.mask, None, tokens)
+    if given.shape != (batch, 1, queries, keys):  # it broadcasts, or fails to, as in eager attention
+        return Pattern(keys, False, pattern.visible(given.shape, given.device), None, tokens)
+    return (
+        pattern if pattern.causal or own_keys else Pattern(keys, False, pattern.mask, pattern.window, 0, *pattern[5:])
+    )
+
+
+def _checked(mask: Tensor) -> Tensor:
     if mask.dtype != torch.bool and not mask.is_floating_point():
         raise TypeError(f"a 4-D attention mask must be boolean or floating-point, got {mask.dtype}")
-    return Pattern(keys, False, mask, None, tokens)
+    return mask
 
 
 def _may_cross(module: torch.nn.Module) -> bool:

@@ -30,8 +30,8 @@ def make_mask(
     *,
     version: Version | None,
     **options: Any,
-) -> LazyMask | None:
-    """It is None only where eager attention's is: in bidirectional attention that hides no key."""
+) -> LazyMask:
+    """It is never None, which would leave causality to each layer's `is_causal`. Some models have that wrong."""
     if isinstance(attention_mask, LazyMask):  # with a static cache, `generate` gives the model a finished mask
         return attention_mask
     config = type(options.get("config"))
@@ -40,8 +40,6 @@ def make_mask(
     device = options["device"] = torch.device(options.get("device", "cpu"))
     sizes = batch_size, q_length, kv_length, q_offset, kv_offset
     pattern = _smallest_pattern(*sizes, mask_function, attention_mask, version, options)
-    if pattern is None:
-        return None
     contents = Contents((batch_size, 1, q_length, kv_length), pattern)
     return LazyMask(contents, q_length, options.get("dtype", torch.float32), device)
 
@@ -56,7 +54,7 @@ def _smallest_pattern(
     padding: Tensor | None,
     version: Version | None,
     options: dict[str, Any],
-) -> Pattern | None:
+) -> Pattern:
     # transformers lays windows, chunks and packing over a plain pattern with `and_masks`, and asks for vmap if a model
     # has added anything of its own. It allows a "skip" only without packing.
     plain = sees in PLAIN
@@ -76,8 +74,7 @@ def _smallest_pattern(
 
     if simple and not causal:
         if local is None or max(queries, keys) < local:
-            real = _real_keys(padding, kv_offset, keys)
-            return None if real is None and skip else Pattern(keys, False, real, None, tokens)
+            return Pattern(keys, False, _real_keys(padding, kv_offset, keys), None, tokens)
         if rich and seen == keys:
             return Pattern(keys, False, _real_keys(padding, kv_offset, keys), window, tokens)
     elif simple and seen is not None and queries <= seen <= keys:  # a static cache has unwritten keys beyond those seen
