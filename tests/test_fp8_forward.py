@@ -7,6 +7,7 @@ from checks import fresh_memory_is_nan
 from fp8 import E4M3, assert_as_rounding_explains, both_kinds, normal, on_hopper, placed, prepared
 
 import flashtrio
+from flashtrio.reference import exact_attention
 from flashtrio.v3.fp8.table import forward_tiles
 
 pytestmark = on_hopper
@@ -104,7 +105,33 @@ def test_descales(shape):
     assert_as_rounding_explains(*flashtrio.attention_fp8(argument, return_lse=True, **options), *rounded)
 
 
-@pytest.mark.parametrize("bad", [-1.0, torch.nan, torch.inf])
+@causal_or_not
+def test_a_negative_descale_changes_the_sign(causal):
+    """The eight heads have every combination of signs."""
+    argument, rounded = prepared("plain", *normal(70, 200, heads=8, kv_heads=8))
+    signs = torch.cartesian_prod(*[torch.tensor([1.0, -1.0])] * 3).T
+    options = {f"{name}_descale": sign.to(DEVICE) for name, sign in zip("qkv", signs, strict=True)}
+    signed = [x * sign[:, None] for x, sign in zip(rounded, signs, strict=True)]
+    results = flashtrio.attention_fp8(argument, causal=causal, return_lse=True, **options)
+    assert_as_rounding_explains(*results, *signed, causal=causal)
+
+
+@pytest.mark.parametrize(("name", "factor", "allowed"), [("v", 1e3, 1.05), ("v", 1e4, 1.3), ("k", 1e3, 1.3)])
+def test_a_large_token_leaves_its_block_accurate_up_to_the_documented_factor(name, factor, allowed):
+    tensors = dict(zip("qkv", (x.bfloat16() for x in normal(128, 128)), strict=True))
+    exact = exact_attention(*(x.double() for x in tensors.values()), causal=True)[:, :-1]
+
+    def error_of_earlier_rows():
+        out = flashtrio.attention(*(x.to(DEVICE) for x in tensors.values()), causal=True, fp8=True).cpu()
+        return (out[:, :-1] - exact).norm() / exact.norm()
+
+    before = error_of_earlier_rows()
+    tensors[name][:, -1] *= factor
+    assert before < 0.06
+    assert error_of_earlier_rows() < allowed * before
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
 def test_a_bad_descale_gives_nan_in_its_head_alone(bad):
     argument, _ = prepared("plain", *normal(20, 1100, heads=4, kv_heads=4))
     out = flashtrio.attention_fp8(argument, k_descale=torch.tensor([bad, 1, 1, 1], device=DEVICE))

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from backends import DEVICE, V2, V3, both_halves, every_version, featured_versions
+from backends import V2, both_halves, every_version, featured_versions
 from checks import everything, fresh_memory_is_nan, inputs, leaves
 from packed import varlen
 from tied_keys import assert_dq_has_no_bias, tied_keys

@@ -332,7 +332,9 @@ def test_new_threads_on_their_own_streams(version):
 
 
 @needs_gpu
-@pytest.mark.parametrize(("version", "fp8"), [pytest.param(3, fp8, marks=runs_v3) for fp8 in (False, True)] + [(2, False)])
+@pytest.mark.parametrize(
+    ("version", "fp8"), [pytest.param(3, fp8, marks=runs_v3) for fp8 in (False, True)] + [(2, False)]
+)
 def test_threads_on_cudas_per_thread_default_stream(version, fp8):
     """Its handle is 2 in every thread, and names another stream in each."""
     attend = partial(flashtrio.attention, causal=True, deterministic=True, fp8=fp8, version=version)

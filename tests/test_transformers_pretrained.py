@@ -1,13 +1,18 @@
 """Pretrained GPT-2 and BERT give what they give with eager attention. They download 1 GB, so they run on request."""
 
 import os
+from functools import partial
+from pydoc_data.topics import topics
 
 import pytest
 import torch
-from backends import DEVICE
+from backends import DEVICE, every_version
+from checks import everything
 from tiny_models import MARKS, generated, results
 
+import flashtrio
 from flashtrio.compat.transformers import register
+from flashtrio.reference import exact_attention, standard_attention
 
 on_request = pytest.mark.skipif(not os.environ.get("FLASHTRIO_SLOW_TESTS"), reason="1 GB: set FLASHTRIO_SLOW_TESTS=1")
 pytestmark = [*MARKS, on_request]
@@ -64,6 +69,38 @@ def test_gpt2_generates_the_same_text(gpt2, cache):
     ours, eager = (torch.stack(generated(model, inputs, cache, tokens=8)) for model in models)
     assert torch.equal(ours.argmax(-1), eager.argmax(-1))
     assert_close([ours], [eager])
+
+
+@pytest.fixture(scope="module")
+def activations():
+    return gpt2_activations()
+
+
+def gpt2_activations():
+    """q, k, v and dO of each layer in bfloat16, from the loss on 384 tokens of Python's manual."""
+    import transformers
+
+    model, _, _ = load("openai-community/gpt2", "CausalLM", "left")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model.name_or_path)
+    tokens = tokenizer(" ".join(topics["objects"].split()), return_tensors="pt").input_ids[:, :384].to(DEVICE)
+    qkv, outputs = [], []
+    for block in model.bfloat16().transformer.h:
+        block.attn.c_attn.register_forward_hook(lambda module, inputs, result: qkv.append(result.detach()))
+        block.attn.c_proj.register_forward_pre_hook(lambda module, inputs: outputs.append(inputs[0]))
+    douts = torch.autograd.grad(model(tokens, labels=tokens).loss, outputs)
+    return [[x.unflatten(2, (12, 64)) for x in (*x.chunk(3, 2), dout)] for x, dout in zip(qkv, douts, strict=True)]
+
+
+def error_of_dq(attend, q, k, v, dout):
+    exact = everything(partial(exact_attention, causal=True), q.double(), k.double(), v.double(), dout)["dq"]
+    return ((everything(partial(attend, causal=True), q, k, v, dout)["dq"] - exact).norm() / exact.norm()).item()
+
+
+@every_version
+def test_dq_is_as_accurate_as_standard_attentions_in_every_layer_of_gpt2(activations, version):
+    for layer in activations:
+        ours = error_of_dq(partial(flashtrio.attention, version=version), *layer)
+        assert ours <= error_of_dq(standard_attention, *layer)
 
 
 def test_bert_on_a_padded_batch():

@@ -37,7 +37,9 @@ def standard_attention(
     ALiBi, and a bias or sinks of a wider dtype, widen the softmax.
     `keep` is a boolean (batch, heads, seqlen_q, seqlen_k) that takes the place of dropout's random draw.
     """
-    request = Request(causal, scale, window, softcap, alibi_slopes, sinks, dropout_p, False, return_lse, None, mask, bias)
+    request = Request(
+        causal, scale, window, softcap, alibi_slopes, sinks, dropout_p, False, return_lse, None, mask, bias
+    )
     _check(q, k, v, request, keep)
     seqlen_q, heads, head_dim = q.shape[1:]
     seqlen_k, kv_heads = k.shape[1:3]

@@ -77,7 +77,9 @@ def ring_attention(
     return (out, lse) if return_lse else out
 
 
-def _run(q: Tensor, k: Tensor, v: Tensor, request: Request, group: dist.ProcessGroup | None, layout: Layout | None) -> tuple[Tensor, Tensor]:
+def _run(
+    q: Tensor, k: Tensor, v: Tensor, request: Request, group: dist.ProcessGroup | None, layout: Layout | None
+) -> tuple[Tensor, Tensor]:
     link = Link(group)
     with agreed(link, "ring_attention", q) as agreement:
         q, k, v = autocast_inputs(q, k, v)

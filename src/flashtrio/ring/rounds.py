@@ -10,9 +10,9 @@ from ..api import passes
 from ..api.options import Options
 from ..api.problem import lse_dtype
 from ..scoring import Result
+from .layouts import Part
 from .link import Link
 from .merge import Merged, RunningMerge
-from .layouts import Part
 
 
 def forward(

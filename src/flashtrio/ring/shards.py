@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ..api.problem import check_tensor, refuse_tangent
 from .agreement import agreed, check_ordinary
-from .link import Link
 from .layouts import Layout, check_layout, halves, pieces
+from .link import Link
 
 
 def ring_shard(x: Tensor, *, dim: int = 1, group: dist.ProcessGroup | None = None, layout: Layout = "zigzag") -> Tensor:
@@ -26,7 +26,9 @@ def ring_shard(x: Tensor, *, dim: int = 1, group: dist.ProcessGroup | None = Non
     return torch.cat([_cut(x, dim, piece) for piece in pieces(link.rank, link.size, tokens, layout)], dim)
 
 
-def ring_unshard(x: Tensor, *, dim: int = 1, group: dist.ProcessGroup | None = None, layout: Layout = "zigzag") -> Tensor:
+def ring_unshard(
+    x: Tensor, *, dim: int = 1, group: dist.ProcessGroup | None = None, layout: Layout = "zigzag"
+) -> Tensor:
     """The whole sequence in its own order, from each rank's shard `x`. Every rank must call it. It has no gradient."""
     return (torch.compiler.disable(_unshard) if torch.compiler.is_compiling() else _unshard)(x, dim, group, layout)
 

@@ -113,8 +113,8 @@ def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, tiles: Tiles | No
     v2_forward[(block_count(q, block_q, scoring),)](
         by_tile(q, block_q, packed), by_tile(k, block_k, packed), by_tile(v, block_k, packed),
         by_tile(out, block_q, packed), None if low_bits is None else by_tile(low_bits, block_q, packed),
-        lse, stats, scoring.sinks, by_pair_tile(bias, tiles), rules, lists_of(scoring)[0], dropout_of(scoring), bounds, *sizes,
-        head_dim, tile_width(head_dim), v_dim, tile_width(v_dim), block_q, block_k,
+        lse, stats, scoring.sinks, by_pair_tile(bias, tiles), rules, lists_of(scoring)[0], dropout_of(scoring), bounds,
+        *sizes, head_dim, tile_width(head_dim), v_dim, tile_width(v_dim), block_q, block_k,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return Result(out, lse, lse.new_empty(0) if stats is None else stats, low_bits)

@@ -86,7 +86,13 @@ template <class Then> INLINE void consume(const Arguments& args, Shared& shared,
   auto store_output = [&](const Job& job) {
     Packed<VALUE_DIM> rounded;
     o.scale_rows(normalise);
-    if constexpr (SAVES_LOW_BITS) args.output.store_low_bits(o, job, args.schedule);
+    if constexpr (SAVES_LOW_BITS) {
+      // The pins keep the compiler from mixing these stores with the rounding, which would need more registers.
+      o.pin();
+      args.output.store_low_bits(o, job, args.schedule);
+      __syncwarp();
+      o.pin();
+    }
     rounded.round(o);
     Staging* staging = reinterpret_cast<Staging*>(shared.staging) + warp * OUT_STAGES;
     if constexpr (OUT_STAGES) store_staged<OUT_STAGES ? OUT_STAGES : 1>(rounded, args.output.map, job.queries(), staging);

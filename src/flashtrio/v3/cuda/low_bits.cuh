@@ -20,6 +20,7 @@ struct LowBits {
   // Stores a warp's 16 normalised rows, which start at `row` among `queries`.
   template <int COLS>
   INLINE void store(const Accumulator<COLS>& o, Span queries, u32 heads, int head, int row, int seqlen_q) const {
+    seqlen_q = uniform(seqlen_q);  // or else every group's offset is computed early, and spilled
     uint4* first_row = of_head(queries.batch(), heads, head, seqlen_q) + queries.start() + row;
     u32* words = reinterpret_cast<u32*>(first_row) + lane();
     const int rows = queries.length - row - lane() / 4;
