@@ -112,8 +112,10 @@ def test_v3s_features_spill_little_and_never_serialise_the_matmuls(head_dim, val
     forward, backward = forward_tiles(head_dim, True, 8192, features, value_dim), backward_tiles(head_dim, features)
     assert max(tiles.shared_bytes(head_dim, value_dim) for tiles in (forward, backward)) <= SHARED_LIMIT[90]
     allowed = 64 if len(names) > 1 else 16 * features.packed
-    variant = source.Variant(*problem, forward, features, value_dim, saves_low_bits=True)
-    assert_compiles_cleanly(source.forward_program(variant), allowed)
+    assert_compiles_cleanly(source.forward_program(source.Variant(*problem, forward, features, value_dim)), allowed)
+    # Beside dropout's counters, the addresses of O's low bits put eight more words on the stack.
+    training = source.Variant(*problem, forward, features, value_dim, saves_low_bits=True)
+    assert_compiles_cleanly(source.forward_program(training), max(allowed, 32 * features.dropout))
     assert_compiles_cleanly(backward_program(Variant(*problem, False, backward, features, value_dim)), allowed)
 
 
