@@ -105,9 +105,9 @@ def _same(run, inputs):
         if (gap := _gap(got, expected)) < TOLERANCE:
             return RIGHT, ""
         with contextlib.suppress(NotApplicable):
-            with as_the_manual_says():
+            with as_the_manual_says(eager._supports_sdpa):
                 control = _expected(run, eager, inputs)
-            with as_the_manual_says(noise=1e-5):
+            with as_the_manual_says(eager._supports_sdpa, noise=1e-5):
                 shaken = _expected(run, eager, inputs)
             # An output that rounding alone changes, such as a ranking of near ties, cannot be compared.
             steady = [at for at, x in enumerate(control) if _gap([shaken[at]], [x]) < 100 * TOLERANCE]

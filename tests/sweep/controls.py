@@ -20,11 +20,11 @@ def block_diagonal_masks(lengths):
     return mock.patch.dict(transformers.AttentionMaskInterface._global_mapping, eager=make)
 
 
-def as_the_manual_says(noise=0.0):
+def as_the_manual_says(supports_sdpa, noise=0.0):
     """The three differences from eager attention that docs/transformers.md lists.
 
     A boolean mask hides keys, where eager attention adds it to the scores. A layer that has no mask applies its own
-    window. A query that sees no key gives 0. `noise` stands in for another order of rounding.
+    window, and its own `is_causal` if SDPA would. A query that sees no key gives 0. `noise` stands in for another order of rounding.
     """
 
     def get_interface(interface, name, eager):
@@ -33,6 +33,10 @@ def as_the_manual_says(noise=0.0):
             if mask is None and window is not None:
                 left, right = window if isinstance(window, tuple) else (window - 1, window - 1)
                 mask = torch.ones(1, 1, query.shape[2], key.shape[2], dtype=torch.bool).triu(-left).tril(right)
+            if attention_mask is None and supports_sdpa and options.get("is_causal", getattr(module, "is_causal", 0)):
+                earlier = torch.ones(1, 1, query.shape[2], key.shape[2], dtype=torch.bool)
+                earlier = earlier.tril(key.shape[2] - query.shape[2])
+                mask = earlier if mask is None else mask & earlier
             if mask is not None and mask.dtype == torch.bool:
                 mask = torch.where(mask, 0, torch.finfo(query.dtype).min)
             out, weights = eager(module, query, key, value, mask, **options)

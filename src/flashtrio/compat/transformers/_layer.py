@@ -12,7 +12,7 @@ from ...api.varlen import attention_varlen
 from ...sequences import Sequences
 from ._keywords import check_keywords
 from ._lazy import LazyMask
-from ._models import USE_EAGER
+from ._models import USE_EAGER, is_eager_only
 from ._packing import keep_apart
 from ._pattern import HIDDEN, Pattern
 from ._sequences import same_sequence
@@ -42,6 +42,8 @@ def attend(
     check_keywords(options)
     if is_causal is None:
         is_causal = bool(getattr(module, "is_causal", False))
+        if is_causal and attention_mask is None and is_eager_only(type(module)):
+            is_causal = False
     q, k, v = (query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2))
     made = attention_mask if isinstance(attention_mask, LazyMask) else None
     pattern = _read_mask(attention_mask, module, is_causal, q, k)

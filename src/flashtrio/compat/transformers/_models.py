@@ -1,7 +1,7 @@
-"""Refusals of models that never call a registered attention function. transformers lets any model take any name.
+"""Models that were written for eager attention alone. transformers lets any model take any registered name.
 
-No result depends on what is found here: a model that goes unnoticed gets eager attention's mask, and keeps its own
-attention.
+Those that never call a registered function are refused. One that goes unnoticed gets eager attention's mask, and keeps
+its own attention.
 """
 
 import functools
@@ -27,6 +27,15 @@ def has_own_attention(config: type) -> bool:
     models = [_contents(file.replace("configuration_", "modeling_")) for file in files if not file.endswith("_utils")]
     names = [name for model in models for name in model]
     return "ALL_ATTENTION_FUNCTIONS" not in names and any(name.endswith("Attention") for name in names)
+
+
+@torch.compiler.assume_constant_result
+def is_eager_only(layer: type) -> bool:
+    """Whether transformers ships this layer for no backend that reads `is_causal`, which may then be wrong."""
+    if not layer.__module__.startswith("transformers.models."):
+        return False
+    classes = [x for x in _contents(layer.__module__).values() if isinstance(x, type)]
+    return not any(x._supports_sdpa or x._supports_flash_attn for x in classes if issubclass(x, PreTrainedModel))
 
 
 def refuse_in_tables(name: str) -> None:
