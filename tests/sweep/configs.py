@@ -10,6 +10,7 @@ VOCABULARY, WINDOW = 128, 5
 # The first pattern that matches the whole of a field's name gives its largest value.
 LIMITS = {
     r".*vocab_size.*": VOCABULARY,
+    r"indexer_kv_heads": 1,
     r"(.*_)?(key_value|kv)_heads": 2,
     r"(.*_)?(n|num)_(.*_)?heads?|.*attention_heads": 4,
     r".*(qk_rope|qk_nope)_head_dim|rotary_dim": 8,
@@ -17,15 +18,19 @@ LIMITS = {
     r".*(intermediate|ffn|ff|inner|mlp|feedforward)(_.*)?(size|dim).*|d_ff|dff|n_inner|d_inner": 64,
     r".*(hidden|embed|embedding|projection|model)_(size|dim)s?|d_model|n_embd|emb_dim|dim|width": 64,
     r".*lora_rank|hidden_size_per_layer_input": 16,
-    r"index_topk": 8,
-    r".*(per_tok|per_token|top_k|topk|moe_k)|n_shared_experts": 2,
+    r"index_topk|indexer_budget": 8,
+    r"index_kpool|indexer_compress_ratio": 2,
+    r".*(per_tok|per_token|top_k|topk|moe_k)|n_shared_experts|top_k_experts": 2,
     r"(.*_)?(n|num)_(.*_)?experts": 4,
-    r"n_group|topk_group|n_groups|mamba_n_groups|first_k_dense_replace": 1,
+    r"n_group|num_expert_group|topk_group|num_codebooks|n_groups|mamba_n_groups|first_k_dense_replace": 1,
     r"(.*_)?(d_state|state_size)|(mamba_)?chunk_size": 16,
     r"prediction_length": 4,
     r"sliding_window(_size)?|attention_chunk_size|local_attention": WINDOW,
 }
-BLANKS = r"head_dim|vocab_size|prediction_length|num_key_value_heads|.*_experts|num_experts_per_tok|.*intermediate_size"
+BLANKS = (
+    r"head_dim|vocab_size|prediction_length|num_key_value_heads|.*_experts|num_experts_per_tok|.*intermediate_size"
+    r"|pad_token_id|sliding_window|index(er)?_(n_heads|kv_heads|head_dim|budget|compress_ratio)"
+)
 DEPTH = r"(.*_)?(n|num)_(.*_)?layers?|(en|de)coder_layers|depth"
 NOT_DEPTH = r".*(shared|dense|predict|mtp|window|hash|conv|extract).*"
 # Where a recipe does not give a model that runs, the next is tried. Each leaves the fields that it names as they are.
@@ -58,7 +63,7 @@ def _shrunk(config, recipe):
             fields[name] = _smaller(name, VOCABULARY)
         elif isinstance(value, list) and re.fullmatch(r".*token_ids?", name):
             fields[name] = [_smaller("token_id", each) for each in value]
-    if recipe != "own depth":
+    if recipe != "own depth" and "depths" not in fields:
         _keep_a_layer_of_each_kind(fields, before)
     _make_consistent(fields, before, recipe)
     return fields
@@ -92,9 +97,10 @@ def _keep_a_layer_of_each_kind(fields, before):
 def _make_consistent(fields, before, recipe):
     """Mends the fields that follow from others."""
     heads = fields.get("num_attention_heads")
-    equal = recipe == "equal heads" or before.get("num_key_value_heads") == before.get("num_attention_heads")
-    if "num_key_value_heads" in fields and equal:
-        fields["num_key_value_heads"] = heads
+    for name in fields:
+        query_heads = name.replace("num_key_value_heads", "num_attention_heads")
+        if query_heads != name and (recipe == "equal heads" or before[name] == before.get(query_heads)):
+            fields[name] = fields.get(query_heads)
     if "qk_rope_head_dim" in fields and "qk_nope_head_dim" in fields:
         fields.pop("qk_head_dim", None)
         if before.get("head_dim") == before["qk_rope_head_dim"]:
@@ -116,6 +122,7 @@ def _make_consistent(fields, before, recipe):
         fields["num_kv_shared_layers"] = 0
     if recipe == "blanks filled":  # some hybrid models have no attention layer by default
         blanks = {"attn_layer_indices": [1], "vocabulary_map": {"<image>": VOCABULARY - 1}}
+        blanks["mlp_layer_types"] = ["dense"] * fields.get("num_hidden_layers", 0)
         fields |= {name: x for name, x in blanks.items() if name in fields and not fields[name]}
         if "layer_types" in fields and len(set(kinds := fields["layer_types"] or [])) < 2:
             fields["layer_types"] = [
@@ -128,8 +135,8 @@ def _make_consistent(fields, before, recipe):
     if type(fields.get("image_size")) is type(fields.get("patch_size")) is int and "depths" not in fields:
         fields["image_size"] = min(fields["image_size"], 16 * fields["patch_size"])
     rope = fields.get("rope_parameters")
-    if isinstance(rope, dict) and recipe == "equal heads" and heads and "rope_theta" in rope:
+    if isinstance(rope, dict) and recipe in ("equal heads", "blanks filled") and heads and "rope_theta" in rope:
         # Multimodal positions share a head's rotated pairs among three axes.
         size = fields.get("head_dim") or fields.get("hidden_size", 0) // heads
         pairs = int(size * rope.get("partial_rotary_factor", 1)) // 2
-        rope["mrope_section"] = [pairs - pairs // 3 * 2, pairs // 3, pairs // 3]
+        rope["mrope_section"] = [pairs // 3, pairs // 3, pairs - pairs // 3 * 2]

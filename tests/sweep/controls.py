@@ -30,7 +30,7 @@ def as_the_manual_says(supports_sdpa, noise=0.0):
     def get_interface(interface, name, eager):
         def attend(module, query, key, value, attention_mask=None, **options):
             mask, window = attention_mask, options.get("sliding_window")
-            if mask is None and window is not None:
+            if mask is None and window is not None and query.shape[2] == key.shape[2]:
                 left, right = window if isinstance(window, tuple) else (window - 1, window - 1)
                 mask = torch.ones(1, 1, query.shape[2], key.shape[2], dtype=torch.bool).triu(-left).tril(right)
             if attention_mask is None and supports_sdpa and options.get("is_causal", getattr(module, "is_causal", 0)):

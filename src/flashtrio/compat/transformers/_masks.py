@@ -38,8 +38,9 @@ def make_mask(
     if has_own_attention(config):
         raise NotImplementedError(f"the model of {config.__name__} computes attention itself: {USE_EAGER}")
     device = options["device"] = torch.device(options.get("device", "cpu"))
+    padding = None if attention_mask is None else attention_mask[:batch_size]  # eager attention ignores further rows
     sizes = batch_size, q_length, kv_length, q_offset, kv_offset
-    pattern = _smallest_pattern(*sizes, mask_function, attention_mask, version, options)
+    pattern = _smallest_pattern(*sizes, mask_function, padding, version, options)
     contents = Contents((batch_size, 1, q_length, kv_length), pattern)
     return LazyMask(contents, q_length, options.get("dtype", torch.float32), device)
 
