@@ -128,6 +128,8 @@ def _packed(more):
 
     def case(ours, eager, calls):
         alone, together = _expected(each_alone, eager), _expected(_outputs, eager, inputs)[:1]
+        if alone[0].shape != together[0].shape:
+            raise NotApplicable("the model adds tokens of its own, so a packed row has no meaning")
         got = _outputs(ours, inputs)[:1]
         if (gap := _gap(got, alone)) < TOLERANCE:
             return RIGHT, ""
