@@ -136,6 +136,29 @@ def test_packing_in_layers_that_get_only_the_last_queries():
     assert_same(ours(**inputs).logits, alone.view(2, LENGTH, -1)[:, -5:])
 
 
+@pytest.mark.parametrize("kept", [1, 11])
+def test_cu_seq_lens_in_layers_that_get_only_the_last_queries(kept):
+    ours, eager = pair("gemma4_text")
+    inputs = packed(by_bounds=True)
+    assert_same([ours(**inputs, logits_to_keep=kept).logits], [one_by_one(eager, inputs)[0][:, -kept:]])
+
+
+def test_cu_seq_lens_beside_a_mask_of_ones_in_one_graph():
+    ours, eager = pair("llama")
+    inputs = packed(by_bounds=True) | {"attention_mask": batch()["attention_mask"]}
+    compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
+    assert_same([compiled(**inputs).logits], one_by_one(eager, inputs)[:1])
+    if not GPU:  # there a failed assertion would end the process
+        with pytest.raises(RuntimeError, match="cannot be combined with a mask of padding"):
+            compiled(**inputs | {"attention_mask": batch("left")["attention_mask"]})
+
+
+def test_cu_seq_lens_without_their_leading_zero_are_refused():
+    bounds = torch.tensor(BOUNDS[1:])
+    with pytest.raises(ValueError, match="cu_seq_lens_q must start with 0"):
+        pair("llama")[0](**packed(by_bounds=False), cu_seq_lens_q=bounds, cu_seq_lens_k=bounds)
+
+
 def test_chunks_are_counted_from_the_start_of_each_document():
     ours, eager = pair("llama4_text")
     inputs = packed(by_bounds=True) | {"use_cache": True}

@@ -14,7 +14,7 @@ HARMLESS = frozenset(
     (
         # For the loss and the outputs
         "labels", "shift_labels", "num_items_in_batch", "ignore_index", "logits_to_keep", "return_dict", "return_loss",
-        "output_hidden_states", "output_router_logits",
+        "output_hidden_states", "output_router_logits", "skip_logits", "return_token_accuracy", "use_token_scaling",
         # For the cache, which the layer has already updated
         "use_cache", "past_key_values", "cache_position", "cache_params", "cache_implementation",
         # For the embeddings, and for layers other than attention
@@ -26,7 +26,8 @@ HARMLESS = frozenset(
         "spatial_shapes", "merge_sizes", "max_seqlen", "vision_feature_layer", "vision_feature_select_strategy",
         "input_features", "input_features_mask",
         # What tokenizers and datasets leave in a batch
-        "special_tokens_mask", "offset_mapping", "length",
+        "special_tokens_mask", "offset_mapping", "length", "overflow_to_sample_mapping", "label", "completion_mask",
+        "assistant_masks",
     )
 )  # fmt: skip
 

@@ -22,6 +22,11 @@ from ._sequences import (
     starts_of_chunks,
 )
 
+BOUNDS_BESIDE_PADDING = (
+    "cu_seq_lens_q packs several sequences into a row, which cannot be combined with a mask of padding, or with keys "
+    "from a cache: pass no attention_mask and no past_key_values"
+)
+
 
 def keep_apart(
     pattern: Pattern, made: LazyMask | None, options: dict[str, Any], q: Tensor, k: Tensor, causal_layer: bool,
@@ -29,10 +34,17 @@ def keep_apart(
 ) -> tuple[Pattern, Sequences | None]:  # fmt: skip
     """The documents as sequences, or else as part of the pattern's mask, which then applies within each sequence."""
     batch, queries = q.shape[:2]
-    if _has_bounds(options, q, k, pattern.mask is not None and pattern.mask.shape[2] == 1, causal_layer):
-        sequences = given_sequences(options, q, k)
+    last_rows = queries < pattern.tokens == k.shape[1]  # the model has dropped the other queries, and has no cache
+    cached = causal_layer and queries != k.shape[1] and not last_rows
+    padding = pattern.mask if pattern.mask is not None and pattern.mask.shape[2] == 1 else None
+    if _has_bounds(options, batch, padding, cached):
+        if padding is not None:  # it is all ones
+            pattern = pattern._replace(mask=None)
+        sequences = given_sequences(options, k if last_rows else q, k)
+        if last_rows:
+            sequences = sequences._replace(cu_seqlens_q=of_last_queries(sequences.cu_seqlens_q, queries, k.shape[1]))
         if pattern.chunk is not None:
-            pattern = _as_mask(pattern, starts_of_bounds(sequences.cu_seqlens_q, batch, queries), queries)
+            pattern = _as_mask(pattern, starts_of_bounds(sequences.cu_seqlens_k, batch, k.shape[1]), queries)
         return pattern, sequences
 
     starts, bounds = pattern.starts, pattern.bounds
@@ -52,19 +64,19 @@ def keep_apart(
     return pattern, Sequences(of_last_queries(bounds, queries, pattern.keys), bounds, queries, pattern.keys)
 
 
-def _has_bounds(options: dict[str, Any], q: Tensor, k: Tensor, padded: bool, causal_layer: bool) -> bool:
+def _has_bounds(options: dict[str, Any], batch: int, padding: Tensor | None, cached: bool) -> bool:
     """Whether cu_seq_lens_q and cu_seq_lens_k are to say where the sequences lie."""
     bounds = options.get("cu_seq_lens_q")
     if bounds is None:
         return options.get("cu_seq_lens_k") is not None
-    if not padded and not (causal_layer and q.shape[1] != k.shape[1]):
+    if padding is None and not cached:
         return True
-    if len(bounds) > len(q) + 1:  # with a sequence to each row, the mask and the cache say all that there is to say
-        raise NotImplementedError(
-            "cu_seq_lens_q packs several sequences into a row, which cannot be combined with a mask of padding, or "
-            "with keys from a cache: pass no attention_mask and no past_key_values"
-        )
-    return False
+    if len(bounds) <= batch + 1:  # with a sequence to each row, the mask and the cache say all that there is to say
+        return False
+    if not cached and padding is not None and padding.dtype == torch.bool and is_tracing(padding):
+        torch._assert_async(padding.all(), BOUNDS_BESIDE_PADDING)  # a graph cannot tell a mask of ones beforehand
+        return True
+    raise NotImplementedError(BOUNDS_BESIDE_PADDING)
 
 
 def _by_positions(

@@ -66,6 +66,8 @@ def given_sequences(options: dict[str, Any], q: Tensor, k: Tensor) -> Sequences:
             raise TypeError(f"cu_seq_lens_{side} must be an int32 or int64 tensor, got {got}")
         if given.ndim != 1:
             raise ValueError(f"cu_seq_lens_{side} must have shape (sequences + 1,), got {tuple(given.shape)}")
+        if given.is_cpu and not is_tracing(given) and given[:1].tolist() != [0]:
+            raise ValueError(f"cu_seq_lens_{side} must start with 0, got {given[:3].tolist()}")
         bounds.append(given.to(x.device, torch.int32))
         # Any upper limit will do, and reading a tensor would wait for the device.
         longest.append(x.shape[0] * x.shape[1] if length is None or isinstance(length, Tensor) else length)
