@@ -10,7 +10,7 @@ endif
 BASE_PYTHON ?= python3
 export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: reproduce reproduce-all figures test sanitize sweep lint lab
+.PHONY: reproduce reproduce-all figures test sanitize sweep fingerprint lint lab
 .NOTPARALLEL:
 
 reproduce: $(call environment,notebooks)  ## measure the kernels as far as this machine can, then draw everything
@@ -32,6 +32,9 @@ sanitize: $(call environment,test)  ## small cases under compute-sanitizer; need
 
 sweep: $(call environment,test)  ## every model type in transformers against eager attention, on the CPU
 	PYTHONPATH="tests:$$PYTHONPATH" $(PYTHON) -m sweep $(TYPES)
+
+fingerprint: $(call environment,test)  ## hash the kernels' machine code, which decides whether a result is stale
+	$(PYTHON) -m experiments.harness.fingerprint $(if $(LIST),--list $(LIST))
 
 lint: $(call environment,test lint)
 	$(PYTHON) -m ruff check .

@@ -10,7 +10,7 @@ from flashtrio.scoring import Scoring
 from flashtrio.v3.table import Tiles, forward_tiles
 
 from .race import FORWARD, race, random_inputs
-from .store import V3_FORWARD_SOURCES, Experiment, Row
+from .store import Experiment, Row
 
 DTYPE = torch.float16
 SHAPE = {"batch": 4, "seqlen": 8448, "heads": 16, "head_dim": 128}
@@ -54,4 +54,4 @@ def _run_once(switches: Switches) -> None:
 
 
 WARM_UPS = [partial(_run_once, switches) for switches in VARIANTS.values()]
-EXPERIMENT = Experiment("ablation", [SHAPE], measure, V3_FORWARD_SOURCES, "hopper", WARM_UPS)
+EXPERIMENT = Experiment("ablation", [SHAPE], measure, ("v3",), "hopper", WARM_UPS)

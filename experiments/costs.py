@@ -15,7 +15,7 @@ import flashtrio
 
 from .contenders import CONTENDERS, UnavailableError, fa3_function
 from .race import BACKWARD, BOTH, FORWARD, checker, outcome_of, prepare, random_inputs
-from .store import V3_SOURCES, Experiment, Row
+from .store import Experiment, Row
 from .timer import Call
 
 COMPARED = ("v3", "cudnn", "fa3")
@@ -118,4 +118,4 @@ def measure(cost: str) -> list[Row]:
     return COSTS[cost]()
 
 
-EXPERIMENT = Experiment("costs", [{"cost": cost} for cost in COSTS], measure, (*V3_SOURCES, "api"), needs="hopper")
+EXPERIMENT = Experiment("costs", [{"cost": cost} for cost in COSTS], measure, ("host", "v3"), needs="hopper")

@@ -14,7 +14,7 @@ from flashtrio.reference import exact_attention
 from . import race
 from .contenders import CONTENDERS
 from .findings import by_impl
-from .store import ON_EVERY_PATH, Experiment, Row
+from .store import Experiment, Row
 from .timer import Call, rested, sustained
 
 HEADS, KV_HEADS, HEAD_DIM, LAYERS = 32, 8, 128, 4
@@ -108,7 +108,5 @@ def _run_once(name: str, batch: int, seqlen: int) -> None:
 
 
 CASES: list[Row] = [{"batch": batch, "seqlen": seqlen} for batch, seqlen in SHAPES]
-KERNELS = ("jit", "v2/cuda", "v2/decoding", "v2/decoding/cuda")
-SOURCES = (*ON_EVERY_PATH, *KERNELS, "api/cache_ops.py", "api/kvcache.py", "caching.py")
 WARM_UPS = [partial(_run_once, name, **case) for name in (OURS, *PAGED) for case in CASES]
-EXPERIMENT = Experiment("decoding", CASES, measure, SOURCES, "ampere", WARM_UPS)
+EXPERIMENT = Experiment("decoding", CASES, measure, ("decode",), "ampere", WARM_UPS)

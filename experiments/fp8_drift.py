@@ -10,7 +10,7 @@ from flashtrio.reference import exact_attention
 
 from .contenders import UnavailableError, as_e4m3, fp8_without_float32_sums, official_fa3
 from .race import outcome_of
-from .store import FP8_SOURCES, Experiment, Row
+from .store import Experiment, Row
 
 DEVICE = "cuda"
 QUERIES = 256
@@ -66,4 +66,4 @@ CASES = [
     for mean in MEANS
     for power in range(10, 18)
 ]
-EXPERIMENT = Experiment("fp8_drift", CASES, measure, FP8_SOURCES, needs="hopper")
+EXPERIMENT = Experiment("fp8_drift", CASES, measure, ("fp8", "v3"), needs="hopper")

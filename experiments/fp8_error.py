@@ -16,7 +16,7 @@ from flashtrio.v3.fp8.layout import signs
 from flashtrio.v3.fp8.table import SCALE_ROWS
 
 from . import fp8_emulation as emulation
-from .store import FP8_SOURCES, Experiment, Row
+from .store import Experiment, Row
 
 DEVICE = "cuda"
 TOKENS = 2**17  # over all heads. A few rows dominate the RMSE, so it takes many to settle
@@ -80,4 +80,4 @@ SWEEP = {
 }
 CASES = [CENTRE, *(CENTRE | {name: value} for name, values in SWEEP.items() for value in values)]
 WARM_UPS = [partial(_run_once, head_dim) for head_dim in (CENTRE["head_dim"], *SWEEP["head_dim"])]
-EXPERIMENT = Experiment("fp8_error", CASES, measure, (*FP8_SOURCES, "v2"), "hopper", WARM_UPS)
+EXPERIMENT = Experiment("fp8_error", CASES, measure, ("fp8", "reference", "v2", "v3"), "hopper", WARM_UPS)

@@ -10,7 +10,7 @@ from flashtrio.reference import exact_attention
 from . import grid
 from .contenders import UnavailableError, as_e4m3, fp8_without_float32_sums, official_fa3
 from .race import CHECKED_ROWS, flops, outcome_of
-from .store import FP8_SOURCES, Experiment, Row
+from .store import Experiment, Row
 from .timer import Call, rested
 
 TOLERANCE = 0.1  # relative; e4m3 gives about 0.055 on normal inputs, and a wrong kernel about 1
@@ -64,4 +64,4 @@ def _run_once(head_dim: int, causal: bool, seqlen: int) -> None:
 
 
 WARM_UPS = [partial(_run_once, **case) for case in grid.CASES if case["seqlen"] in (512, 8192)]
-EXPERIMENT = Experiment("fp8_speed", grid.CASES, measure, FP8_SOURCES, "hopper", WARM_UPS)
+EXPERIMENT = Experiment("fp8_speed", grid.CASES, measure, ("fp8", "v3"), "hopper", WARM_UPS)

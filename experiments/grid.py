@@ -6,7 +6,7 @@ import torch
 
 from .contenders import CONTENDERS, FLEX_IMPORTS
 from .race import BACKWARD, FORWARD, prepare, race, random_inputs
-from .store import V3_SOURCES, Experiment, Row, WarmUp
+from .store import Experiment, Row, WarmUp
 
 TOKENS, HIDDEN = 16384, 2048
 CASES: list[Row] = [
@@ -47,4 +47,6 @@ WARM_UPS: list[WarmUp] = [
     *(partial(_run_once, "v1", **case) for case in CASES if case["seqlen"] == 512 and case["head_dim"] < 256),
     *(partial(_run_once, "v3", **case) for case in CASES if case["seqlen"] == 2048),
 ]
-EXPERIMENT = Experiment("grid", CASES, measure, (*V3_SOURCES, "v1", "v2"), warm_ups=WARM_UPS, imports=FLEX_IMPORTS)
+EXPERIMENT = Experiment(
+    "grid", CASES, measure, ("reference", "v1", "v2", "v3"), warm_ups=WARM_UPS, imports=FLEX_IMPORTS
+)

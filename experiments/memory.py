@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .contenders import CONTENDERS, Attend
 from .race import BOTH, checker, prepare, random_inputs
-from .store import ON_EVERY_PATH, Experiment, Row
+from .store import Experiment, Row
 
 BATCH, HEADS, HEAD_DIM = 16, 8, 64
 
@@ -29,4 +29,4 @@ def measure(seqlen: int, impl: str) -> list[Row]:
 
 
 CASES = [{"seqlen": 2**power, "impl": impl} for power in range(7, 17) for impl in ("standard", "v1")]
-EXPERIMENT = Experiment("memory", CASES, measure, (*ON_EVERY_PATH, "v1"))
+EXPERIMENT = Experiment("memory", CASES, measure, ("reference", "v1"))

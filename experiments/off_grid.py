@@ -6,7 +6,7 @@ import torch
 
 from .contenders import CONTENDERS
 from .race import BACKWARD, FORWARD, prepare, race, random_inputs
-from .store import V3_SOURCES, Experiment, Row
+from .store import Experiment, Row
 
 FA3_HEAD_DIMS = (64, 128, 256)
 CENTRE = {  # a cell of the grid
@@ -70,4 +70,4 @@ def _run_once(name: str, case: str, dtype: str, causal: bool, deterministic: boo
 
 
 WARM_UPS = [partial(_run_once, name, **case) for case in CASES for name in ("v3", "cudnn")]
-EXPERIMENT = Experiment("off_grid", CASES, measure, V3_SOURCES, "hopper", WARM_UPS)
+EXPERIMENT = Experiment("off_grid", CASES, measure, ("v3",), "hopper", WARM_UPS)

@@ -7,7 +7,7 @@ import torch
 from . import grid
 from .contenders import CONTENDERS
 from .race import BACKWARD, FORWARD, prepare, race
-from .store import V3_SOURCES, Experiment, Row
+from .store import Experiment, Row
 from .timer import rested, sustained
 
 GEMM_SIZE, SEQLEN = 8192, 16384
@@ -48,4 +48,4 @@ def measure(head_dim: int) -> list[Row]:
 
 
 CASES = [{"head_dim": head_dim} for head_dim in (64, 128, 256)]
-EXPERIMENT = Experiment("peak", CASES, measure, (*V3_SOURCES, "v2"))
+EXPERIMENT = Experiment("peak", CASES, measure, ("v2", "v3"))

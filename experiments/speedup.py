@@ -5,7 +5,7 @@ import torch
 from .ahead import Variant
 from .contenders import CONTENDERS
 from .race import BOTH, padding_mask, race, random_inputs
-from .store import ON_EVERY_PATH, Experiment, Row
+from .store import Experiment, Row
 
 BATCH, HEADS, HEAD_DIM, DROPOUT = 16, 8, 64, 0.1
 
@@ -26,4 +26,4 @@ WARM_UPS = [
     for mask in (False, True)
     for p in (0, DROPOUT)
 ]
-EXPERIMENT = Experiment("speedup", CASES, measure, (*ON_EVERY_PATH, "v1"), warm_ups=WARM_UPS)
+EXPERIMENT = Experiment("speedup", CASES, measure, ("reference", "v1"), warm_ups=WARM_UPS)

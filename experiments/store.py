@@ -26,14 +26,7 @@ SEED = 0
 HERE = Path(__file__).parent
 RESULTS, SCRATCH = HERE / "results", HERE / "scratch"
 LIBRARY = Path(flashtrio.__file__).parent
-# What any GPU time depends on.
-ON_EVERY_PATH = (
-    *("api/call.py", "api/ops.py", "api/options.py", "api/passes.py", "api/row_gradients.py"),
-    *("layout.py", "low_bits.py", "reference.py", "scoring.py", "sequences.py", "sparse.py", "tiles"),
-)
-V3_FORWARD_SOURCES = (*ON_EVERY_PATH, "jit", "v3", "v3/cuda")
-V3_SOURCES = (*V3_FORWARD_SOURCES, "v3/backward", "v3/backward/cuda")
-FP8_SOURCES = (*V3_FORWARD_SOURCES, "api/fp8_ops.py", "v3/fp8", "v3/fp8/cuda")
+FINGERPRINTS = HERE / "fingerprints.json"
 DEFAULT_GPU = "h100-80gb-hbm3"
 
 Row = dict[str, Any]
@@ -45,7 +38,7 @@ class Experiment:
     name: str
     cases: Sequence[Row]  # the units that a run saves, and resumes after
     measure: Callable[..., list[Row]]  # takes one case as keywords
-    sources: tuple[str, ...]  # the files and folders of flashtrio that it runs; a folder's subfolders do not count
+    parts: tuple[str, ...]  # of the library that it runs, as fingerprint.py names them
     needs: Literal["cpu", "ampere", "hopper"] = "ampere"  # "ampere" is any GPU from Ampere on
     warm_ups: Sequence[WarmUp] = ()  # run in other processes first, to compile what `measure` needs
     imports: Sequence[str] = ()  # slow ones that `measure` will need, made while the warm-ups run
@@ -75,12 +68,32 @@ def folder_name(card: str) -> str:
     return re.sub(r"[^a-z0-9]+", "-", card.lower().removeprefix("nvidia ")).strip("-")
 
 
-def source_hash(sources: Sequence[str]) -> str:
-    paths = {path for source in sources for path in (LIBRARY / source, *(LIBRARY / source).glob("*"))}
-    digest = hashlib.sha256()
-    for path in sorted(path for path in paths if path.suffix in (".py", ".cu", ".cuh")):
-        digest.update(path.relative_to(LIBRARY).as_posix().encode() + path.read_text(encoding="utf-8").encode())
-    return digest.hexdigest()[:16]
+def source_hash() -> str:
+    """A hash of the library's whole text."""
+    paths = sorted(path for path in LIBRARY.rglob("*") if path.suffix in (".py", ".cu", ".cuh"))
+    return _hash("".join(path.read_text(encoding="utf-8") for path in paths))
+
+
+def fingerprints() -> Row:
+    return json.loads(FINGERPRINTS.read_text(encoding="utf-8"))
+
+
+def kernel_hash(experiment: Experiment, known: Row) -> str:
+    """A hash of the parts that the experiment runs, from the fingerprints `known`."""
+    parts = [known["parts"].get(name, {}) for name in sorted(experiment.parts)]
+    return _hash(json.dumps([[part.get("code"), part.get("launches")] for part in parts]))
+
+
+def update_kernel_hashes(experiment: Experiment, old: Row, new: Row, results: Path = RESULTS) -> None:
+    """Give the new hash to the records that are known to be of today's source.
+
+    They were measured on this very text, or they were fresh and only the compilers have changed.
+    """
+    for path in results.glob(f"*/{experiment.name}.json"):
+        record = json.loads(path.read_text(encoding="utf-8"))
+        was_fresh = record.get("kernel_hash") == kernel_hash(experiment, old)
+        if new["source_hash"] in (record["source_hash"], old["source_hash"] if was_fresh else None):
+            write_atomically(path, json.dumps(record | {"kernel_hash": kernel_hash(experiment, new)}, indent=2) + "\n")
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -150,7 +163,8 @@ def load(experiment: Experiment, gpu: str | None = None, results: Path = RESULTS
         raise ValueError(f"{path} has format {record['format_version']}, and this checkout reads {FORMAT_VERSION}")
     if record["table_hash"] != _hash(path.read_text(encoding="utf-8")):
         raise ValueError(f"{path} is not the table that its record describes. Measure again, or restore it from git")
-    return Measured(pd.read_csv(path), record, record["source_hash"] != source_hash(experiment.sources))
+    same_kernels = record.get("kernel_hash") == kernel_hash(experiment, fingerprints())
+    return Measured(pd.read_csv(path), record, stale=not same_kernels and record["source_hash"] != source_hash())
 
 
 def source_of_experiments() -> str:
@@ -171,9 +185,11 @@ def _record(experiment: Experiment) -> Row:
         "date": datetime.now(UTC).date().isoformat(),
         "card": _card(experiment),
         "seed": SEED,
-        "source_hash": source_hash(experiment.sources),
+        "source_hash": source_hash(),
         "versions": {"flashtrio": flashtrio.__version__, "torch": torch.__version__},
     }
+    if (known := fingerprints())["source_hash"] == record["source_hash"]:  # or else `make fingerprint` will add it
+        record["kernel_hash"] = kernel_hash(experiment, known)
     if experiment.needs != "cpu":
         record["sms"] = torch.cuda.get_device_properties(0).multi_processor_count
         record["power_limit"] = _power_limit()

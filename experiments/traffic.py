@@ -15,7 +15,7 @@ from flashtrio.v1.table import backward_tiles, forward_tiles
 from . import counters
 from .contenders import CONTENDERS, Attend
 from .race import BOTH, FORWARD, flops, padding_mask, prepare, race, random_inputs
-from .store import ON_EVERY_PATH, Experiment, Row
+from .store import Experiment, Row
 from .timer import Call
 
 BATCH, SEQLEN, HEADS, HEAD_DIM, DROPOUT = 64, 1024, 16, 64, 0.1
@@ -104,7 +104,7 @@ CASES = [
     for direction, mask, dropout in dict.fromkeys(setup[1:4] for setup in TABLE + SWEEP)
 ]
 WARM_UPS = [partial(_run_once, setup) for setup in TABLE + SWEEP if setup.impl == "v1"]
-EXPERIMENT = Experiment("traffic", CASES, measure, (*ON_EVERY_PATH, "v1"), warm_ups=WARM_UPS)
+EXPERIMENT = Experiment("traffic", CASES, measure, ("reference", "v1"), warm_ups=WARM_UPS)
 
 if __name__ == "__main__":
     counters.profile(map(_prepared, _setups()))

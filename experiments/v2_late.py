@@ -11,9 +11,9 @@ from flashtrio.v2.table import forward_tiles
 from . import grid
 from .contenders import CONTENDERS, Attend
 from .race import FORWARD, race
-from .store import ON_EVERY_PATH, Experiment, Row
+from .store import Experiment, Row
 
-SOURCES = (*ON_EVERY_PATH, "v2", "v2/study")
+PARTS = ("v2", "v2_ablation")
 
 
 def study(q: Tensor, k: Tensor, v: Tensor, **switches: Any) -> Tensor:
@@ -35,4 +35,4 @@ def _run_once(late: bool, head_dim: int, seqlen: int) -> None:
 
 CASES = [{"head_dim": head_dim, "seqlen": 4096} for head_dim in (64, 128)]
 WARM_UPS = [partial(_run_once, late, **case) for case in CASES for late in (True, False)]
-EXPERIMENT = Experiment("v2_late", CASES, measure, SOURCES, warm_ups=WARM_UPS)
+EXPERIMENT = Experiment("v2_late", CASES, measure, PARTS, warm_ups=WARM_UPS)

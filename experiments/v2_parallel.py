@@ -12,7 +12,7 @@ from flashtrio.v2.table import forward_tiles
 from .contenders import CONTENDERS, Attend
 from .race import FORWARD, race, random_inputs
 from .store import Experiment, Row
-from .v2_late import SOURCES, study
+from .v2_late import PARTS, study
 
 HEADS, HEAD_DIM, SEQLEN, DTYPE = 4, 128, 4096, torch.bfloat16
 # v2's tiles count on several programs sharing an SM. A program that has one to itself does better with more warps.
@@ -42,4 +42,4 @@ def measure(batch: int, heads: int, seqlen: int) -> list[Row]:
 
 
 CASES = [{"batch": batch, "heads": HEADS, "seqlen": SEQLEN} for batch in (1, 2, 4, 8, 16, 24, 32, 36, 48, 64, 128)]
-EXPERIMENT = Experiment("v2_parallel", CASES, measure, SOURCES)
+EXPERIMENT = Experiment("v2_parallel", CASES, measure, PARTS)

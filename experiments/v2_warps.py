@@ -99,7 +99,7 @@ def _run_once(head_dim: int, name: str) -> None:
 
 CASES = [{"head_dim": head_dim, "seqlen": SEQLEN} for head_dim in HEAD_DIMS]
 WARM_UPS = [partial(_run_once, head_dim, name) for head_dim in HEAD_DIMS for name in settings(head_dim, True)]
-EXPERIMENT = Experiment("v2_warps", CASES, measure, ("jit", "v2/cuda", "v2/study", "v2/study/cuda"), "ampere", WARM_UPS)
+EXPERIMENT = Experiment("v2_warps", CASES, measure, ("v2_ablation",), "ampere", WARM_UPS)
 
 if __name__ == "__main__":
     counters.profile(_profiled_calls())

@@ -81,15 +81,6 @@ def test_an_experiment_that_cannot_start_keeps_its_results_and_says_why(results,
     assert store.load(SQUARES, results=results).table.square.tolist() == [4, 9]
 
 
-def test_changed_kernels_show_in_the_caption(results):
-    assert store.load(replace(SQUARES, sources=("v2",)), results=results).caption.endswith("have changed since")
-
-
-@pytest.mark.parametrize("name", EXPERIMENTS)
-def test_every_source_exists(name):
-    assert [source for source in EXPERIMENTS[name].sources if not (store.LIBRARY / source).exists()] == []
-
-
 def test_an_edited_table_is_refused(results):
     (results / "cpu/squares.csv").write_text("n,square\n2,5\n")
     with pytest.raises(ValueError, match="not the table that its record describes"):

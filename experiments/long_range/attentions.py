@@ -13,11 +13,10 @@ from flashtrio.scoring import Scoring
 
 from .. import race
 from ..contenders import CONTENDERS, Attend
-from ..store import ON_EVERY_PATH
 from .encoder import DTYPE
 from .tasks import HEAD_DIM, HEADS
 
-SOURCES = (*ON_EVERY_PATH, "v1", "v2")
+PARTS = ("reference", "v1", "v2")
 CHECKED_QUERIES = 512
 
 

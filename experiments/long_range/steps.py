@@ -10,7 +10,7 @@ from .. import race
 from ..contenders import UnavailableError
 from ..store import Experiment, Row
 from ..timer import Call, rested
-from .attentions import SOURCES, attention, check, pattern
+from .attentions import PARTS, attention, check, pattern
 from .encoder import Classifier, adamw, train_step
 from .tasks import DROPOUT, HEADS, TASKS, Task
 
@@ -81,4 +81,4 @@ def measure(task: str, impl: str) -> list[Row]:
 
 CASES = [{"task": task, "impl": impl} for task in TASKS for impl in IMPLS]
 WARM_UPS = [partial(check, impl, TASKS["ListOps"].seqlen, DROPOUT) for impl in IMPLS if impl.startswith("v")]
-EXPERIMENT = Experiment("lra_steps", CASES, measure, SOURCES, warm_ups=WARM_UPS, on_request=True)
+EXPERIMENT = Experiment("lra_steps", CASES, measure, PARTS, warm_ups=WARM_UPS, on_request=True)

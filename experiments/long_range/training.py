@@ -13,7 +13,7 @@ from torch import Tensor
 from .. import race
 from ..contenders import Attend, UnavailableError
 from ..store import SEED, Experiment, Row
-from .attentions import SOURCES, attention, check, pattern
+from .attentions import PARTS, attention, check, pattern
 from .encoder import Classifier, adamw, train_step
 from .listops import Examples, generate, guesses
 from .tasks import ARENA, Task
@@ -70,5 +70,5 @@ def measure(impl: str) -> list[Row]:
 
 WARM_UPS = [functools.partial(check, impl, TASK.seqlen, 0.0) for impl in IMPLS if impl != "standard"]
 EXPERIMENT = Experiment(
-    "lra_listops", [{"impl": impl} for impl in IMPLS], measure, SOURCES, warm_ups=WARM_UPS, on_request=True
+    "lra_listops", [{"impl": impl} for impl in IMPLS], measure, PARTS, warm_ups=WARM_UPS, on_request=True
 )

@@ -5,7 +5,7 @@ from functools import partial
 from ..ahead import Variant
 from ..store import Experiment, Row
 from .attentions import NONE
-from .steps import SOURCES, race
+from .steps import PARTS, race
 from .workloads import IMPORTS, Bert, Size
 
 SIZES = {"large": Size(24, 1024, 16, vocabulary=30528)}
@@ -19,4 +19,4 @@ def measure(model: str, seqlen: int) -> list[Row]:
 
 CASES = [{"model": "large", "seqlen": 512}]
 WARM_UPS = [Variant(impl, 64, padded=True, dropout_p=p) for impl in ("v1", "v2") for p in (DROPOUT, 0.0)]
-EXPERIMENT = Experiment("bert", CASES, measure, SOURCES, warm_ups=WARM_UPS, imports=IMPORTS, on_request=True)
+EXPERIMENT = Experiment("bert", CASES, measure, PARTS, warm_ups=WARM_UPS, imports=IMPORTS, on_request=True)

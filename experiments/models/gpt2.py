@@ -7,7 +7,7 @@ import torch
 from ..ahead import Variant
 from ..store import Experiment, Row
 from .attentions import NONE, OURS
-from .steps import SOURCES, race
+from .steps import PARTS, race
 from .workloads import IMPORTS, Gpt, Size
 
 SIZES = {"small": Size(12, 768, 12), "medium": Size(24, 1024, 16)}
@@ -32,4 +32,4 @@ WARM_UPS = [
     *(Variant(impl, 64, causal=True, dropout_p=p) for impl in ("v1", "v2") for p in (DROPOUT, 0.0)),
     *(Variant("v3", 64, seqlen, causal=True, dropout_p=p) for seqlen in (CONTEXT, 2 * CONTEXT) for p in (DROPOUT, 0.0)),
 ]
-EXPERIMENT = Experiment("gpt2", CASES, measure, SOURCES, warm_ups=WARM_UPS, imports=IMPORTS, on_request=True)
+EXPERIMENT = Experiment("gpt2", CASES, measure, PARTS, warm_ups=WARM_UPS, imports=IMPORTS, on_request=True)

@@ -10,7 +10,7 @@ import torch
 from ..ahead import Variant
 from ..store import Experiment, Row
 from .attentions import OURS
-from .steps import SOURCES, race
+from .steps import PARTS, race
 from .workloads import IMPORTS, Gpt, Size
 
 SIZES = {"1.3B": Size(24, 2048, 16), "2.7B": Size(32, 2560, 32)}
@@ -33,4 +33,4 @@ def measure(model: str, seqlen: int) -> list[Row]:
 
 CASES = [{"model": model, "seqlen": seqlen} for model, seqlen in BATCHES]
 WARM_UPS = [Variant(impl, size.hidden // size.heads, 2048, causal=True) for size in SIZES.values() for impl in OURS]
-EXPERIMENT = Experiment("gpt3", CASES, measure, SOURCES, warm_ups=WARM_UPS, imports=IMPORTS, on_request=True)
+EXPERIMENT = Experiment("gpt3", CASES, measure, PARTS, warm_ups=WARM_UPS, imports=IMPORTS, on_request=True)

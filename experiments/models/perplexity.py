@@ -18,7 +18,6 @@ from .text import bigram_entropy, training_text
 HEAD_DIM = 64
 VERSIONS: dict[str, Any] = {"v1": 1, "v2": 2, "v3": 3, "portable": "portable"}
 RUNS = (("standard", 0), ("v1", 0), ("v2", 0), ("v3", 0), ("standard", 1))  # the attention, and the seed
-SOURCES = ("compat/transformers", "v1", "v2")
 
 
 class Recipe(NamedTuple):
@@ -147,5 +146,5 @@ def findings(gpu: str | None = None) -> dict[str, Finding]:
 WARM_UPS = [Variant(impl, HEAD_DIM, RECIPE.context, causal=True) for impl, _ in RUNS if impl in VERSIONS]
 # One case holds every run, so that resuming cannot put runs on different texts into one table.
 EXPERIMENT = store.Experiment(
-    "perplexity", [{}], measure, (*store.V3_SOURCES, *SOURCES), warm_ups=WARM_UPS, on_request=True
+    "perplexity", [{}], measure, ("fp8", "transformers", "v1", "v2", "v3"), warm_ups=WARM_UPS, on_request=True
 )

@@ -12,7 +12,7 @@ import torch
 from .. import store
 from ..claims import Finding
 from ..contenders import UnavailableError, ours
-from .perplexity import SOURCES, VERSIONS, furthest, implementation, next_token_losses
+from .perplexity import VERSIONS, furthest, implementation, next_token_losses
 from .text import english
 
 MODEL = "openai-community/gpt2"
@@ -104,7 +104,7 @@ EXPERIMENT = store.Experiment(
     "pretrained",
     [{"sample": name} for name in SAMPLES],
     measure,
-    (*store.ON_EVERY_PATH, *SOURCES, "portable"),
+    ("portable", "transformers", "v1", "v2"),
     "cpu",
     on_request=True,
 )

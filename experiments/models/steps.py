@@ -10,11 +10,11 @@ from torch import Tensor
 
 from ..contenders import UnavailableError
 from ..race import outcome_of
-from ..store import V3_SOURCES, Row
+from ..store import Row
 from .attentions import NONE, OURS, RECOMPUTED, REFUSALS, use
 from .workloads import Workload
 
-SOURCES = (*V3_SOURCES, "v1", "v2", "compat/transformers")
+PARTS = ("transformers", "v1", "v2", "v3", "v3_variants")
 CHECKED_LAYERS, CHECKED_TOKENS = 2, 8192
 TOLERANCE = 0.05  # relative; bfloat16 rounding gives about 0.01, and a wrong scale or mask over 0.2
 TIMED_STEPS = 2

@@ -14,7 +14,7 @@ from flashtrio.v1.table import backward_tiles, forward_tiles
 from .. import counters, race
 from ..ahead import Variant
 from ..contenders import CONTENDERS, FLEX_IMPORTS, Attend, ours
-from ..store import V3_SOURCES, Experiment, Row, WarmUp
+from ..store import Experiment, Row, WarmUp
 
 DENSITIES = (1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 1.0)
 DENSE = ("v1", "v2", "v3")
@@ -96,9 +96,7 @@ WARM_UPS += [
     for size in (None, case["block_size"])
     if impl in SPARSE or not size
 ]
-EXPERIMENT = Experiment(
-    "sparse_density", CASES, measure, (*V3_SOURCES, "v1", "v2"), warm_ups=WARM_UPS, imports=FLEX_IMPORTS
-)
+EXPERIMENT = Experiment("sparse_density", CASES, measure, ("v1", "v2", "v3"), warm_ups=WARM_UPS, imports=FLEX_IMPORTS)
 
 if __name__ == "__main__":
     counters.profile(_profiled_calls())

@@ -9,7 +9,7 @@ from flashtrio import BlockMask
 from .. import race
 from ..contenders import CONTENDERS, flex
 from ..memory import BATCH, HEAD_DIM, HEADS, peak_mib
-from ..store import ON_EVERY_PATH, Experiment, Row
+from ..store import Experiment, Row
 from .approximations import linear_attention, linformer
 
 APPROXIMATE = {"linformer": linformer, "linear": linear_attention}
@@ -42,4 +42,4 @@ def _compile_flex(case: Row) -> None:
 
 CASES = [{"seqlen": 2**power} for power in range(7, 17)]
 WARM_UPS = [partial(_compile_flex, case) for case in CASES]
-EXPERIMENT = Experiment("sparse_lengths", CASES, measure, (*ON_EVERY_PATH, "v1", "v2"), warm_ups=WARM_UPS)
+EXPERIMENT = Experiment("sparse_lengths", CASES, measure, ("reference", "v1", "v2"), warm_ups=WARM_UPS)

@@ -11,7 +11,7 @@ import flashtrio
 
 from .. import race
 from ..contenders import CONTENDERS, FLEX_IMPORTS, RIVALS, Attend, UnavailableError, sdpa
-from ..store import V3_SOURCES, Experiment, Row
+from ..store import Experiment, Row
 from ..timer import Call
 from .flex import flex
 from .workloads import FEATURES, Shape, Workload, baseline, checker, workload
@@ -117,6 +117,4 @@ WARM_UPS = [
     ),
     *(partial(_run_once, DENSE, baseline, **case) for case in CASES if case["feature"] in ("packed", "window")),
 ]
-EXPERIMENT = Experiment(
-    "variants", CASES, measure, (*V3_SOURCES, "api/varlen.py", "v2"), "hopper", WARM_UPS, FLEX_IMPORTS
-)
+EXPERIMENT = Experiment("variants", CASES, measure, ("v2", "v3", "v3_variants"), "hopper", WARM_UPS, FLEX_IMPORTS)

@@ -1,0 +1,1 @@
+"""What every experiment uses: timing, the baselines, stored results and the fingerprints of the kernels."""
