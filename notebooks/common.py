@@ -1,5 +1,6 @@
 """What the notebooks share: the path to the checkout, one plot style, and excerpts from the source."""
 
+import re
 import sys
 import textwrap
 from collections.abc import Sequence
@@ -41,14 +42,18 @@ PAPER = {"marker": "D", "markersize": 4.5, "markerfacecolor": "white", "markered
 sns.set_theme(style="whitegrid", rc={"figure.dpi": 100, "figure.constrained_layout.use": True}, font_scale=0.9)
 
 
-def excerpt(path: str, first: str, last: str) -> Markdown:
-    """The lines from the one that holds `first` to the next in which `last` ends. `path` starts at the library."""
-    file = (ROOT / "src/flashtrio" / path).resolve()
-    text = file.read_text(encoding="utf-8")
-    start = text.rindex("\n", 0, text.index(first)) + 1
-    lines = text[start : text.index("\n", text.index(last, start) + len(last.rstrip("\n")))]
-    language = "python" if path.endswith(".py") else "cpp"
-    return Markdown(f"`{file.relative_to(ROOT).as_posix()}`\n```{language}\n{textwrap.dedent(lines)}\n```")
+def excerpt(name: str) -> Markdown:
+    """The source from the comment `[excerpt: name]` to the comment `[end: name]`, or else to the next blank line."""
+    sources = (file for folder in ("src", "experiments") for file in (ROOT / folder).rglob("*"))
+    for file in (file for file in sources if file.suffix in (".py", ".cu", ".cuh")):
+        _, found, rest = file.read_text(encoding="utf-8").partition(f"[excerpt: {name}]\n")
+        if found:
+            end = f"[end: {name}]"
+            marked = rest[: rest.index(end) + len(end)] if end in rest else rest.partition("\n\n")[0]
+            code = textwrap.dedent(re.sub(r".*\[(excerpt|end): .*\]\n?", "", marked)).rstrip()
+            language = "python" if file.suffix == ".py" else "cpp"
+            return Markdown(f"`{file.relative_to(ROOT).as_posix()}`\n```{language}\n{code}\n```")
+    raise LookupError(f"no source file has the comment [excerpt: {name}]")
 
 
 def shown(table: pd.DataFrame) -> Markdown:

@@ -28,6 +28,7 @@ def softmax_forward(
     S: tl.tensor, P: tl.tensor, scale: tl.tensor, count: tl.tensor, seqlen: tl.tensor,
     ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
+    # [excerpt: megatron softmax]
     at, exists, visible, wanted = _rows(count, seqlen, ROWS, WIDTH)
     s = tl.where(visible, tl.load(S + at, wanted, other=0.0).to(tl.float32) * scale, float("-inf"))
     p = tl.exp(s - tl.max(s, 1)[:, None])

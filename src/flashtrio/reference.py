@@ -77,6 +77,7 @@ def standard_attention(
         s.masked_fill_(blind, 0)
 
     lse = s.logsumexp(-1, keepdim=True) if return_lse else None
+    # [excerpt: standard softmax]
     p = s.softmax(-1)
     del s
     p = (p if sinks is None else p[..., :-1]).to(v.dtype)

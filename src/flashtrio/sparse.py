@@ -39,6 +39,7 @@ class BlockMask:
         blocks = blocks[(None,) * (4 - blocks.ndim)]
         self._lists = BlockLists(_listed(blocks), _listed(blocks.mT), block_size)
 
+    # [excerpt: butterfly pattern]
     @classmethod
     def butterfly(cls, seqlen: int, *, block_size: int = 128, device: Device = None) -> Self:
         """Block i attends to itself, and to each block whose index differs from i in one bit."""

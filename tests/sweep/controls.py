@@ -24,7 +24,8 @@ def as_the_manual_says(supports_sdpa, noise=0.0):
     """The three differences from eager attention that docs/transformers.md lists.
 
     A boolean mask hides keys, where eager attention adds it to the scores. A layer that has no mask applies its own
-    window, and its own `is_causal` if SDPA would. A query that sees no key gives 0. `noise` stands in for another order of rounding.
+    window, and its own `is_causal` if SDPA would. A query that sees no key gives 0.
+    `noise` stands in for another order of rounding.
     """
 
     def get_interface(interface, name, eager):

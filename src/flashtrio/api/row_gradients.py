@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 
+# [excerpt: sink gradient]
 def of_sinks(sinks: Tensor, m: Tensor, l: Tensor | float, delta: Tensor) -> Tensor:
     """Each row's share. A sink is a key whose value is zero, so dS = P (dP - delta) leaves -P delta."""
     # The LSE may stand for m, with l = 1. Rounding may leave it below a huge sink, by enough to overflow.

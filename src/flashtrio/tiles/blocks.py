@@ -47,6 +47,7 @@ def _line(lists: Lists, head: Head, own: tl.tensor) -> tl.tensor:
     return head_of(lists, head.batch, head.index) + tl.cast(own // lists.SIZE, tl.int64) * 2 * lists.plane
 
 
+# [excerpt: block list]
 @triton.jit
 def packed(lists: Lists, head: Head, own: tl.tensor, token: tl.tensor) -> tl.tensor:
     """How many tokens before `token` are listed for the block that holds token `own` of the other axis."""
@@ -65,3 +66,6 @@ def unpacked(lists: Lists, head: Head, own: tl.tensor, at: tl.tensor) -> tl.tens
         entry = at // lists.SIZE
         at += (tl.load(_line(lists, head, own) + lists.plane + entry).to(tl.int32) - entry) * lists.SIZE
     return at
+
+
+# [end: block list]

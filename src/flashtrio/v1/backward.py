@@ -115,6 +115,7 @@ def v1_backward(
                 log2_l = tl.load(Stats + (slot * 2 + 1) * seqlen_q + rows, rows < seqlen_q, other=0.0)
                 delta = tl.load(Delta + slot * seqlen_q + rows, rows < seqlen_q, other=0.0)
 
+                # [excerpt: v1 backward loop]
                 # Recompute S and P, and replay dropout.
                 pairs = visible_pairs(pair_mask, batch, head, rows[None, :], cols[:, None], seqlen_q, seqlen_k, CAUSAL)
                 s = tl.where(keys[:, None] & pairs, matmul(k, q.T), float("-inf"))
@@ -128,6 +129,7 @@ def v1_backward(
                 dv = matmul(p_kept, do, dv)
                 dk = matmul(ds, q, dk)
                 dq = matmul(k.T, ds, dq.T).T
+                # [end: v1 backward loop]
 
                 _, end = key_range(row, seqlen_q, seqlen_k, CAUSAL, BLOCK_Q, BLOCK_K)
                 if seen + BLOCK_K < packed(key_lists, q_head, row, end):

@@ -57,12 +57,15 @@ def v1_forward(
     if dropout is not None:
         dropout = with_seed_loaded(dropout)
 
+    # [excerpt: v1 forward loop]
     # Outer loop: a block of keys and values stays on chip.
     for col in range(0, seqlen_k, BLOCK_K):
         k = load_tile(K, kv_head, col, BLOCK_K, WIDTH, HEAD_DIM)
         v = load_tile(V, kv_head, col, BLOCK_K, WIDTH, HEAD_DIM)
         cols = col + tl.arange(0, BLOCK_K)
+        # [excerpt: v1 key mask]
         keys = visible_keys(key_mask, batch, head, cols, seqlen_k)
+        # [end: v1 key mask]
         begin, _ = query_range(col, seqlen_q, seqlen_k, CAUSAL, BLOCK_Q, BLOCK_K)
         begin = tl.where(col == 0, 0, begin)  # the first pass also finishes the queries that see no key
         first, last = packed(query_lists, q_head, col, begin), packed(query_lists, q_head, col, seqlen_q)
@@ -95,13 +98,16 @@ def v1_forward(
                 tl.store(running_o, o)
                 tl.store(new_stats + rows, m)
                 tl.store(new_stats + padded + rows, l)
+            # [end: v1 forward loop]
             else:  # these queries see no later key
+                # [excerpt: v1 epilogue]
                 store_tile(Out, q_head, row, o, HEAD_DIM)
                 if LowBits is not None:
                     store_tile(LowBits, q_head, row, low_bits_of(o, q.dtype), HEAD_DIM)
                 tl.store(Lse + slot * seqlen_q + rows, m * scale + tl.log(nonzero(l)), rows < seqlen_q)
                 tl.store(Stats + slot * 2 * seqlen_q + rows, finite(m), rows < seqlen_q)
                 tl.store(Stats + (slot * 2 + 1) * seqlen_q + rows, tl.log2(nonzero(l)), rows < seqlen_q)
+                # [end: v1 epilogue]
         tl.debug_barrier()  # the next pass reads what other threads have just written
 
 
@@ -120,6 +126,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, tiles: Tiles | No
     if scoring.blocks is not None:  # the kernel never meets the queries that have no block
         out.zero_(), lse.fill_(-torch.inf), stats.zero_()  # the low bits of a zero count for nothing
     low_bits = torch.empty_like(out, dtype=torch.int8) if scoring.saves_low_bits else None
+    # [excerpt: v1 launch]
     v1_forward[(batch * heads,)](
         by_tile(q, tiles.block_q), by_tile(k, tiles.block_k), by_tile(v, tiles.block_k), by_pointer(out),
         None if low_bits is None else by_pointer(low_bits),
@@ -128,4 +135,5 @@ def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, tiles: Tiles | No
         scoring.causal, head_dim, width, tiles.block_q, tiles.block_k, tiles.stages,
         num_warps=tiles.warps, num_stages=1,
     )  # fmt: skip
+    # [end: v1 launch]
     return Result(out, lse, stats, low_bits)

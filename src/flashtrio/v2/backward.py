@@ -89,6 +89,7 @@ def v2_backward(
                 do = load_tile(dOut, scene.q, row, BLOCK_Q, V_WIDTH, V_DIM)
                 terms = terms_of_block(row_terms + TERMS * tl.cast(row, tl.int64), TERMS, BLOCK_Q)
 
+                # [excerpt: v2 backward loop]
                 # Recompute S and P, and replay dropout.
                 s, derivative = scores(matmul(k, q.T), rules, Bias, scene, row, keys, EDGE)
                 p = weights(s, terms, rules, TERMS)
@@ -105,6 +106,7 @@ def v2_backward(
                 dk = matmul(ds, q, dk)
                 if SumdQ is not None:
                     add_tile(SumdQ, scene.q, row, matmul(k.T, ds).T, HEAD_DIM)
+                # [end: v2 backward loop]
 
         if dKeyBias is not None:
             cols = col + tl.arange(0, BLOCK_K)

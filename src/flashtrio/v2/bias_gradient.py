@@ -72,6 +72,7 @@ def v2_bias_gradient(
     if dropout is not None:
         dropout = with_seed_loaded(dropout)
 
+    # [excerpt: bias gradient]
     for sharer in range(own.batch // bias_batch, sharers, parts):
         batch, head = own.batch % bias_batch + sharer // sharing_heads, own.index + sharer % sharing_heads
         scene = scene_of(rules, Bounds, sizes, batch, head)
@@ -89,6 +90,7 @@ def v2_bias_gradient(
             dbias += p * less_delta(dp, terms, TERMS)
 
     store_pairs(dBias, own, row, col, seqlen_k, dbias)
+    # [end: bias gradient]
 
 
 def empty_parts(bias: Tensor, sizes: Sizes, tiles: Tiles, deterministic: bool) -> tuple[Tensor, int]:

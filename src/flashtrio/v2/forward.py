@@ -55,9 +55,11 @@ def v2_forward(
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
+    # [excerpt: v2 grid]
     # The grid is the outer loop: one program for each block of queries, in each head of each sequence.
     sizes = Sizes(count, heads, group, seqlen_q, seqlen_k, left, right)
     row, batch, head = own_block(Bounds, sizes, QUERIES, BLOCK_Q, rules.SHARED_BIAS)
+    # [end: v2 grid]
     if Bounds is not None and row < 0:
         return
     scene, rows = scene_of(rules, Bounds, sizes, batch, head), row + tl.arange(0, BLOCK_Q)
@@ -70,6 +72,7 @@ def v2_forward(
     if dropout is not None:
         dropout = with_seed_loaded(dropout)
 
+    # [excerpt: v2 forward loop]
     # Inner loop, compiled twice: the blocks in plain sight, then those that a diagonal or the end cuts.
     for EDGE in tl.static_range(2):
         span = key_span(rules, key_lists, scene, row, EDGE, BLOCK_Q, BLOCK_K)
@@ -91,6 +94,7 @@ def v2_forward(
         store_tile(LowBits, scene.q, row, low_bits_of(o, q.dtype), V_DIM)
     inside = rows < scene.q.seqlen
     tl.store(Lse + first_row(Bounds, sizes, scene.q, 1) + rows, m * rules.unit + tl.log(nonzero(l)), inside)
+    # [end: v2 forward loop]
     if Stats is not None:
         stats = Stats + first_row(Bounds, sizes, scene.q, 2) + rows
         tl.store(stats, m, inside)
@@ -110,6 +114,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, tiles: Tiles | No
     lse = q.new_empty((batch, heads, seqlen_q), dtype=torch.float32)
     stats = lse.new_empty((batch, heads, 2, seqlen_q)) if saves_stats(q, scoring) else None
     low_bits = torch.empty_like(out, dtype=torch.int8) if scoring.saves_low_bits else None
+    # [excerpt: v2 launch]
     v2_forward[(block_count(q, block_q, scoring),)](
         by_tile(q, block_q, packed), by_tile(k, block_k, packed), by_tile(v, block_k, packed),
         by_tile(out, block_q, packed), None if low_bits is None else by_tile(low_bits, block_q, packed),
@@ -117,4 +122,5 @@ def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, tiles: Tiles | No
         *sizes, head_dim, tile_width(head_dim), v_dim, tile_width(v_dim), block_q, block_k,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
+    # [end: v2 launch]
     return Result(out, lse, lse.new_empty(0) if stats is None else stats, low_bits)

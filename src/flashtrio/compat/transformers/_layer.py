@@ -74,6 +74,7 @@ def attend(
             out = out if padding is None else out.masked_fill(padding, 0)  # as under a mask, where it sees no key
             return out.contiguous(), None
         mask = same_sequence(sequences, q, k) if mask is None else same_sequence(sequences, q, k) & mask
+    # [excerpt: transformers call]
     out = attention(
         q, k, v, causal=causal, scale=scaling, window=window, softcap=softcap, mask=mask, bias=bias, sinks=s_aux,
         dropout_p=dropout, deterministic=bool(deterministic), version=version,

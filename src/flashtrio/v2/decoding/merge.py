@@ -32,10 +32,12 @@ def v2_merge(
     ms, ls = tl.load(Stats + 2 * at, exists, other=float("-inf")), tl.load(Stats + 2 * at + 1, exists, other=0.0)
     inside = exists[:, None] & (channels < V_DIM)[None, :]
     os = tl.load(Parts + at[:, None] * V_DIM + channels[None, :], inside, other=0.0)
+    # [excerpt: decode combine]
     m = tl.max(ms, 0)
     weights = weigh(ms, finite(m), unit)
     l = nonzero(tl.sum(weights * ls, 0))
     o = tl.sum(weights[:, None] * os, 0) * (1 / l)
+    # [end: decode combine]
     tl.store(Out + row * V_DIM + channels, o.to(Out.dtype.element_ty), channels < V_DIM)
     batch, query, head = row // heads // seqlen_q, row // heads % seqlen_q, row % heads
     tl.store(Lse + (batch * heads + head) * seqlen_q + query, m * unit + tl.log(l), tl.program_id(1) == 0)

@@ -50,12 +50,14 @@ def v2_split(
     BLOCK_K: tl.constexpr,
     PREFETCH: tl.constexpr,
 ) -> None:
+    # [excerpt: decode query rows]
     # A row of the tile is one query of one head. Neighbouring programs read neighbouring heads of the same keys.
     blocks, kv_heads = tl.cdiv(seqlen_q * group, BLOCK_Q), heads // group
     row, slot = (blocks - 1 - tl.program_id(0) % blocks) * BLOCK_Q, tl.program_id(0) // blocks
     kv_head, part, batch = slot % kv_heads, slot // kv_heads % parts, slot // kv_heads // parts
     rows = row + tl.arange(0, BLOCK_Q)
     query, head, exists = rows // group, kv_head * group + rows % group, rows < seqlen_q * group
+    # [end: decode query rows]
     length, fits = held(pages, batch, seqlen, added, capacity)
     if PREFETCH:  # HBM would idle until the length and q have come, so guess the first keys
         guess = tl.minimum(part * BLOCK_K + tl.arange(0, GUESSED)[:, None], capacity - 1)

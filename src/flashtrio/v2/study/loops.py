@@ -31,17 +31,20 @@ def v2_loops(
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
+    # [excerpt: parallel grid]
     # A program takes one block of queries, or else all the blocks of a head in turn.
     blocks = seqlen_q // BLOCK_Q
     slot = tl.program_id(0) // blocks if PARALLEL else tl.program_id(0)
     q_head, kv_head = Head(slot // heads, slot % heads, seqlen_q), Head(slot // heads, slot % heads, seqlen_k)
     for turn in range(1 if PARALLEL else blocks):
         row = (tl.program_id(0) % blocks if PARALLEL else turn) * BLOCK_Q
+        # [end: parallel grid]
         q = load_tile(Q, q_head, row, BLOCK_Q, WIDTH, HEAD_DIM)
         o = tl.zeros((BLOCK_Q, WIDTH), tl.float32)
         m = tl.full((BLOCK_Q,), float("-inf"), tl.float32)
         l = tl.zeros((BLOCK_Q,), tl.float32)
 
+        # [excerpt: late normalisation]
         for col in range(0, seqlen_k, BLOCK_K):
             k = load_tile(K, kv_head, col, BLOCK_K, WIDTH, HEAD_DIM)
             v = load_tile(V, kv_head, col, BLOCK_K, WIDTH, HEAD_DIM)

@@ -31,12 +31,14 @@ template <int COLS, bool TRANSPOSED = false> struct TileChanges {
     if (DROPOUT) dropped.template draw<TRANSPOSED>(__ldg(changes.seed), changes.drop_below, batch, head, query, key);
   }
 
+  // [excerpt: v3 score mod]
   INLINE void cap(Tile& s) const {
     if (SOFTCAP) UNROLL for (int i = 0; i < Tile::SIZE; ++i) s.at[i] = tanh_fast(s.at[i] * scale_over_cap);
   }
   INLINE float penalised(float score, int i) const {
     return ALIBI ? fmaf(-slope, fabsf(distance + (8 * Tile::half(i) - Tile::column(i))), score) : score;
   }
+  // [end: v3 score mod]
   INLINE void penalise(Tile& s) const {
     UNROLL for (int i = 0; i < Tile::SIZE; ++i) s.at[i] = penalised(s.at[i], i);
   }

@@ -3,6 +3,7 @@
 #include "schedule.cuh"
 
 // Ping-pong: consumers issue their matmuls in turn, so that one's softmax falls under another's matmuls.
+// [excerpt: v3 ping-pong]
 struct Turns {
   int consumer;
 
@@ -19,6 +20,7 @@ struct Turns {
     if (consumer == 0) take();
   }
 };
+// [end: v3 ping-pong]
 
 template <class Shared> struct Consumer {
   const Schedule& schedule;

@@ -10,6 +10,7 @@ INLINE u64 wide_product(u32 a, u32 b) {
 }
 
 // Philox4x32-7, in place.
+// [excerpt: philox]
 INLINE void philox(u32 (&c)[4], u64 seed) {
   UNROLL for (u32 round = 0; round < 7; ++round) {
     const u64 a = wide_product(c[0], 0xD2511F53u), b = wide_product(c[2], 0xCD9E8D57u);

@@ -55,6 +55,7 @@ template <class Then> INLINE void consume(const Arguments& args, Shared& shared,
   Dropped<BLOCK_K> dropped;
   float normalise[2];
 
+  // [excerpt: v3 matmuls]
   auto start_both = [&](bool add) {
     me.turns.take();
     me.start_scores(s);
@@ -62,6 +63,7 @@ template <class Then> INLINE void consume(const Arguments& args, Shared& shared,
     me.start_values(o, p, add);
     me.turns.pass();
   };
+  // [end: v3 matmuls]
   // Waits for S, and lets P V run on unless S is `alone`.
   auto begin_softmax = [&](const Job& job, int block, bool first, bool alone = false) {
     const TileChanges<BLOCK_K> changes(args.changes, job.sequence, job.batch, job.head, job.row, job.col(block));
@@ -108,6 +110,7 @@ template <class Then> INLINE void consume(const Arguments& args, Shared& shared,
   begin_softmax(job, job.key_blocks - 1, true, true), end_softmax(true);
 
   while (true) {
+    // [excerpt: v3 main loop]
     // The main loop.
     softmax.moved = false;
     ROLLED for (int block = job.key_blocks - 2; block >= 0; --block) {
@@ -125,6 +128,7 @@ template <class Then> INLINE void consume(const Arguments& args, Shared& shared,
     me.await_values(o, p), end_softmax(true);
     store_output(job);
     job = next;
+    // [end: v3 main loop]
   }
 
   // Drain the pipeline.
@@ -138,6 +142,7 @@ template <class Then> INLINE void consume(const Arguments& args, Shared& shared,
 }
 
 // For the ablation: no producer warps. A thread of the consumer that comes last does their work between its steps.
+// [excerpt: v3 no producer]
 INLINE void consume_and_produce(const Arguments& args, Shared& shared, int warp, Producer& producer) {
   static_assert(SPECIALISED || Q_STAGES > 1, "the thread would wait for a Q that it has yet to release");
   auto produce = [&](bool first) {
@@ -161,6 +166,7 @@ extern "C" __global__ __launch_bounds__(128 * (SPECIALISED + CONSUMERS), 1) void
   }
   __syncthreads();
 
+  // [excerpt: v3 warp roles]
   const int warp = uniform(threadIdx.x / 32);
   Producer producer{{args, shared}};
   if (!SPECIALISED) return consume_and_produce(args, shared, warp, producer);
@@ -171,4 +177,5 @@ extern "C" __global__ __launch_bounds__(128 * (SPECIALISED + CONSUMERS), 1) void
     grow_registers_to<CONSUMER_REGISTERS>();
     consume(args, shared, warp - 4, [] {});
   }
+  // [end: v3 warp roles]
 }

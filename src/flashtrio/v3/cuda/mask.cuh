@@ -12,6 +12,7 @@ template <bool BEFORE, int COLS, class Limit> INLINE void hide_columns(Accumulat
 }
 
 // For the 16 queries from `row` on, against the keys from `col` on.
+// [excerpt: v3 mask]
 template <int COLS> INLINE void hide_unseen(Accumulator<COLS>& s, const Sequence& sequence, int row, int col) {
   if (col + COLS > sequence.keys_end(row)) hide_columns<false>(s, [&](int i) { return sequence.keys_end(row + i) - col; });
   if (WINDOW && col < sequence.first_key(row + 15)) hide_columns<true>(s, [&](int i) { return sequence.first_key(row + i) - col; });

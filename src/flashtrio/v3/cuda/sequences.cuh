@@ -56,6 +56,7 @@ struct Sequences {  // v3/launch.py packs this
   static INLINE u32 first_slot(int start, int batch, u32 block) { return PACKED ? u32(start) / block + batch : 0; }
 
   // If PACKED, a launch's ranks are slots. This finds the sequence, and the rank within it, which may be one too many.
+  // [excerpt: varlen lookup]
   INLINE Place locate(Side side, Place place, u32 block) const {
     if (!PACKED) return place;
     int low = 0;

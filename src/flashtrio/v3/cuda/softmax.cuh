@@ -37,6 +37,7 @@ struct Softmax {
   }
 
   // Moves m where these scores need it. Then weigh() turns them into weights, in place.
+  // [excerpt: v3 running max]
   INLINE void follow(const Scores& s, bool first) {
     auto passes = [&](float score, int r) { return (score - m[r]) * scale_log2 > SLACK_LOG2; };
     const Pair top = positive ? largest_above_zero(s) : largest(s);

@@ -21,6 +21,7 @@ struct Exchange {
     }
   }
 
+  // [excerpt: warp exchange]
   // Every warp writes its part of a slab, found in `part` from fragment `start` on, and adds up the parts that it owns.
   template <int WIDTH> INLINE void sum_slab(Fragment (&owned)[STRIPS][SLABS], int slab, const Fragment (&part)[STRIPS][WIDTH], int start) {
     const u32 self = warp();
@@ -34,4 +35,5 @@ struct Exchange {
         UNROLL for (int e = 0; e < 4; ++e) owned[i][slab].at[e] += theirs.at[e];
       }
   }
+  // [end: warp exchange]
 };

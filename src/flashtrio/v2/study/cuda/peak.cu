@@ -18,6 +18,7 @@ extern "C" __global__ void __launch_bounds__(128) v2_mma_peak(const Arguments ar
   UNROLL for (int i = 0; i < 4 * STRIPS; ++i) a[i / 4][i % 4] = args.a[slot][i / 4 * 16 + i % 2 * 8 + row][i / 2 % 2 * 4 + pair];
   UNROLL for (int j = 0; j < 2 * WIDTH; ++j) b[j / 2][j % 2] = args.b[slot][j / 2 * 8 + row][j % 2 * 4 + pair];
 
+  // [excerpt: mma peak]
   Fragment c[STRIPS][WIDTH] = {};
   _Pragma("unroll 4") for (u32 left = args.rounds; left > 0; --left)
     UNROLL for (int i = 0; i < STRIPS; ++i)

@@ -69,6 +69,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) v2_warps(cons
     k_at += BLOCK_K * STRIDE;
     if (left > 1) start_tile<KEYS, TEAM>(k_tile, args.k + k_at);
 
+    // [excerpt: warp softmax step]
     // One step of softmax, and P V.
     Operand<KEYS> p;
     row_maxima(top, s, m);
@@ -86,6 +87,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) v2_warps(cons
       add_values(o, p, v_tile, 0);
     }
     await_team();
+    // [end: warp softmax step]
   }
 
   if (SPLIT == SPLIT_K_ONCE) {

@@ -28,6 +28,7 @@ template <class Shared> struct PieceSender {
 };
 
 // The writer's end. If DETERMINISTIC, blocks of keys add in the order of their jobs.
+// [excerpt: v3 dQ writer]
 template <class Shared> INLINE void write_pieces(const Arguments& args, Shared& shared, int consumer) {
   Cursor<JOB_STAGES> job_at;
   Cursor<1> at;

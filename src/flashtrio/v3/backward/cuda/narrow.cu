@@ -64,6 +64,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
       return terms.plain(step.plain_terms(args, job)).of[term][Scores::first_column() + Scores::column(i)];
     };
 
+    // [excerpt: v3 backward S and dP]
     // S and dP, each less its term.
     if (!add) shared.k_ring.await(k_at);
     shared.q_ring.await(q_at);
@@ -73,6 +74,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     shared.do_ring.await(q_at);
     start_product_less(dp, Rows(shared.v, consumer * CONSUMER_ROWS), Rows(dout), terms, delta);
 
+    // [excerpt: v3 backward P and dS]
     // P and dS. Once all of the dS before is there, the dQ before that is done, which frees a buffer for this dS.
     const TileChanges<BLOCK_Q, true> changes(args.changes, job.sequence, job.batch, step.head(args, job), step.row(), job.col + 16 * warp);
     await_matmuls<1>(), s.pin();

@@ -38,6 +38,7 @@ INLINE u32 run_of(int i) { return i / 8 * ROW_LANES + threadIdx.x % ROW_LANES; }
 
 // Random signs, then the fast Walsh-Hadamard transform, without its factor 1 / sqrt(HEAD_DIM). There is one round of
 // sums and differences for each bit of a channel's number: five within the thread, the rest between lanes.
+// [excerpt: fp8 rotation]
 INLINE void rotate(float (&x)[HELD], const unsigned char* signs) {
   UNROLL for (int i = 0; i < HELD; ++i)
     x[i] = __int_as_float(__float_as_int(x[i]) ^ (u32(signs[run_of(i)]) << (31 - i % 8) & 0x80000000));

@@ -21,6 +21,7 @@ struct Vault {
   float (&pending)[2];  // what this thread's rows still have to be multiplied by. It too is in shared memory
 
   // Call this after each P V but a job's last: for the block of keys `done`, of the job's `blocks`.
+  // [excerpt: fp8 two-level sum]
   INLINE void carry_on(O& o, u32 done, int blocks) {
     if (done % SPAN_BLOCKS) return;
     if (done + SPAN_BLOCKS < blocks) add_to(o);
@@ -34,6 +35,7 @@ struct Vault {
   INLINE void rescale(O& o, const float (&factor)[2]) {
     o.scale_rows(factor);
     UNROLL for (int r = 0; r < 2; ++r) pending[r] *= factor[r];
+  // [end: fp8 two-level sum]
   }
 
   // Call this after a job's last P V.
