@@ -11,11 +11,11 @@ from torch import Tensor
 import flashtrio
 from flashtrio.reference import exact_attention
 
-from . import race
-from .contenders import CONTENDERS
-from .findings import by_impl
-from .store import Experiment, Row
-from .timer import Call, rested, sustained
+from .harness import benchmark
+from .harness.baselines import CONTENDERS
+from .harness.store import Experiment, Row
+from .harness.timer import Call, rested, sustained
+from .report.findings import by_impl
 
 HEADS, KV_HEADS, HEAD_DIM, LAYERS = 32, 8, 128, 4
 RACES = 8
@@ -33,7 +33,7 @@ class Layer(NamedTuple):
 
 def layer(batch: int, seqlen: int) -> Layer:
     shapes = (batch, 1, HEADS, HEAD_DIM), *[(batch, seqlen, KV_HEADS, HEAD_DIM)] * 2
-    return Layer(*(torch.randn(shape, dtype=torch.bfloat16, device=race.DEVICE) for shape in shapes))
+    return Layer(*(torch.randn(shape, dtype=torch.bfloat16, device=benchmark.DEVICE) for shape in shapes))
 
 
 def prepare(name: str, q: Tensor, k: Tensor, v: Tensor) -> Call:
@@ -48,10 +48,10 @@ def prepare(name: str, q: Tensor, k: Tensor, v: Tensor) -> Call:
     return partial(flashtrio.attention_with_kvcache, q, k, v, lengths, page_table=table)
 
 
-def checker(q: Tensor, k: Tensor, v: Tensor) -> race.Check:
+def checker(q: Tensor, k: Tensor, v: Tensor) -> benchmark.Check:
     exact = exact_attention(q[-1:], k[-1:], v[-1:])
     assert isinstance(exact, Tensor)
-    return lambda name, out: race.judge(name, (out[-1:] - exact).norm() / exact.norm())
+    return lambda name, out: benchmark.judge(name, (out[-1:] - exact).norm() / exact.norm())
 
 
 def in_a_graph(calls: list[Call]) -> Callable[[], None]:
@@ -67,8 +67,8 @@ def measure(batch: int, seqlen: int) -> list[Row]:
     """`ms` is one call after L2 was filled with writes. `layer_ms` is a call among others, each with its own cache."""
     layers = [layer(batch, seqlen) for _ in range(LAYERS)]
     check, flops = checker(*layers[0]), 4.0 * batch * HEADS * seqlen * HEAD_DIM
-    entries = {name: race.Entry(partial(prepare, name, *layers[0]), check, flops) for name in COMPARED}
-    calls, rows = race.admitted(entries)
+    entries = {name: benchmark.Entry(partial(prepare, name, *layers[0]), check, flops) for name in COMPARED}
+    calls, rows = benchmark.admitted(entries)
     # These differ by a few parts in a thousand, which one race cannot tell from noise.
     races = pd.DataFrame([rested(calls) for _ in range(RACES)])
     for name, first in calls.items():

@@ -9,10 +9,11 @@ import pandas as pd
 
 from flashtrio.ring.layouts import Part, schedule
 
-from . import grid, store
-from .findings import grid_rates
-from .race import BACKWARD, FORWARD, WORK
-from .scoreboard import markdown, short
+from .harness import store
+from .harness.benchmark import BACKWARD, FORWARD, WORK
+from .report.findings import grid_rates
+from .report.scoreboard import markdown, short
+from .v3 import grid
 
 # Assumptions, none of them measured. The links have their nominal rates, in bytes a second each way for one card.
 LINKS = {"NVLink": 450e9, "InfiniBand": 50e9}

@@ -14,11 +14,11 @@ import torch
 from backends import DEVICE, GPU, needs_hopper, needs_model
 
 from experiments import __main__ as command
-from experiments import ablation, costs, counters, fp8_emulation, off_grid, peak, race, store
-from experiments.claims import Claim, Finding, load_claims
-from experiments.contenders import CONTENDERS, UnavailableError
-from experiments.findings import wins_from
-from experiments.scoreboard import (
+from experiments.harness import benchmark, counters, store
+from experiments.harness.baselines import CONTENDERS, UnavailableError
+from experiments.report.claims import Claim, Finding, load_claims
+from experiments.report.findings import wins_from
+from experiments.report.scoreboard import (
     every_finding,
     fp8_pays_from,
     fp8_standings,
@@ -27,6 +27,8 @@ from experiments.scoreboard import (
     sparse_standings,
     standings,
 )
+from experiments.v2 import peak
+from experiments.v3 import ablation, costs, fp8_emulation, off_grid
 from flashtrio.api import platform
 from flashtrio.reference import standard_attention
 
@@ -143,18 +145,18 @@ def test_peak_rates_tell_what_could_not_run_from_what_was_not_asked_to(monkeypat
 
 @pytest.fixture
 def untimed(monkeypatch):
-    monkeypatch.setattr(race, "rested", lambda calls: dict.fromkeys(calls, 1.0))
-    monkeypatch.setattr(race, "CHECKED_ROWS", 48)
+    monkeypatch.setattr(benchmark, "rested", lambda calls: dict.fromkeys(calls, 1.0))
+    monkeypatch.setattr(benchmark, "CHECKED_ROWS", 48)
     return list(torch.randn(4, 2, 128, 2, 64))
 
 
-@pytest.mark.parametrize("direction", race.WORK)
+@pytest.mark.parametrize("direction", benchmark.WORK)
 @pytest.mark.parametrize("options", [{"causal": True}, {"dropout_p": 0.1}], ids=str)
 def test_a_contender_that_skips_work_is_never_timed(untimed, direction, options):
-    (row,) = race.race({"honest": standard_attention}, direction, untimed, **options)
+    (row,) = benchmark.race({"honest": standard_attention}, direction, untimed, **options)
     assert row["outcome"] == "ok"
     with pytest.raises(ArithmeticError, match=r"lazy .* is wrong"):
-        race.race({"lazy": lambda q, k, v, **_: standard_attention(q, k, v)}, direction, untimed, **options)
+        benchmark.race({"lazy": lambda q, k, v, **_: standard_attention(q, k, v)}, direction, untimed, **options)
 
 
 @pytest.mark.parametrize(
@@ -164,7 +166,9 @@ def test_what_cannot_run_is_recorded(untimed, error, outcome):
     def failing(*_):
         raise error
 
-    assert race.race({"x": failing}, race.FORWARD, untimed) == [{"pass": "forward", "impl": "x", "outcome": outcome}]
+    assert benchmark.race({"x": failing}, benchmark.FORWARD, untimed) == [
+        {"pass": "forward", "impl": "x", "outcome": outcome}
+    ]
 
 
 @pytest.mark.parametrize("kv_heads", [1, 2])
@@ -175,9 +179,9 @@ def test_grouped_heads_are_checked_over_the_whole_group(untimed, kv_heads):
         return standard_attention(q, k.where(learns, k.detach()), v.where(learns, v.detach()))
 
     tensors = [torch.randn(2, 100, heads, 64) for heads in (4, kv_heads, kv_heads, 4)]
-    assert race.race({"fa2": CONTENDERS["fa2"]}, race.BACKWARD, tensors, causal=True)[0]["outcome"] == "ok"
+    assert benchmark.race({"fa2": CONTENDERS["fa2"]}, benchmark.BACKWARD, tensors, causal=True)[0]["outcome"] == "ok"
     with pytest.raises(ArithmeticError, match=r"lazy .* is wrong"):
-        race.race({"lazy": first_of_each_group_learns_nothing}, race.BACKWARD, tensors)
+        benchmark.race({"lazy": first_of_each_group_learns_nothing}, benchmark.BACKWARD, tensors)
 
 
 @pytest.fixture
@@ -189,7 +193,7 @@ def stand_ins(monkeypatch, untimed):
         calls.append((name, deterministic))
         return standard_attention(q.float(), k.float(), v.float(), causal=causal)
 
-    monkeypatch.setattr(race, "DEVICE", "cpu")
+    monkeypatch.setattr(benchmark, "DEVICE", "cpu")
     for name in CONTENDERS:
         monkeypatch.setitem(CONTENDERS, name, partial(attend, name))
     return calls
@@ -208,17 +212,17 @@ def test_off_the_grid_only_equal_work_is_compared(stand_ins, case):
 def test_a_sustained_backward_counts_the_backwards_flops(monkeypatch, stand_ins, untimed):
     monkeypatch.setattr(peak, "GEMM_SIZE", 64)
     monkeypatch.setattr(peak.grid, "inputs", lambda *_: untimed)
-    monkeypatch.setattr(peak, "rested", race.rested)
+    monkeypatch.setattr(peak, "rested", benchmark.rested)
     monkeypatch.setattr(peak, "sustained", lambda _: 2.0)
     rates = {(row["pass"], row["impl"]): row["sustained_tflops"] for row in peak.measure(peak.BACKWARD_HEAD_DIM)}
-    assert rates["backward", "v3"] == pytest.approx(2.5 * race.flops(untimed[0]) / 2e9)
-    assert rates["forward", "v3"] == pytest.approx(race.flops(untimed[0]) / 2e9)
+    assert rates["backward", "v3"] == pytest.approx(2.5 * benchmark.flops(untimed[0]) / 2e9)
+    assert rates["forward", "v3"] == pytest.approx(benchmark.flops(untimed[0]) / 2e9)
 
 
 @(needs_hopper if GPU else needs_model)
 @pytest.mark.usefixtures("hopper")
 def test_every_kernel_of_the_ablation_is_right_and_has_its_own_switches(monkeypatch, untimed):
-    monkeypatch.setattr(race, "DEVICE", DEVICE)
+    monkeypatch.setattr(benchmark, "DEVICE", DEVICE)
     rows = ablation.measure(batch=1, seqlen=300, heads=1, head_dim=128)
     assert [row["outcome"] for row in rows] == 6 * ["ok"]
     assert len({ablation.tiles_with(switches, 128, 300) for switches in ablation.VARIANTS.values()}) == 6

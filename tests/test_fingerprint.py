@@ -7,9 +7,8 @@ from pathlib import Path
 import pytest
 from backends import GPU, needs_nvrtc, needs_triton
 
-from experiments import store
 from experiments.__main__ import EXPERIMENTS
-from experiments.harness import fingerprint
+from experiments.harness import fingerprint, store
 from experiments.harness.samples import SAMPLES
 from experiments.harness.syntax import syntax_hash
 

@@ -8,7 +8,7 @@ from backends import DEVICE, GPU, needs_gpu
 from fp8 import both_kinds, normal, on_hopper, placed, prepared, relative_error, rotation
 
 import flashtrio
-from experiments import fp8_emulation as emulation
+from experiments.v3 import fp8_emulation as emulation
 from flashtrio.reference import exact_attention
 from flashtrio.scoring import Scoring
 from flashtrio.v3.fp8.table import forward_tiles

@@ -5,7 +5,7 @@ import torch
 from backends import DEVICE, runs_triton
 from fp8 import on_hopper
 
-from experiments import fp8_drift, fp8_error, fp8_speed
+from experiments.v3 import fp8_drift, fp8_error, fp8_speed
 
 pytestmark = on_hopper
 

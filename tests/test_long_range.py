@@ -10,10 +10,10 @@ import torch
 from backends import DEVICE, GPU, needs_gpu, runs_triton
 
 import flashtrio
-from experiments import race, store
-from experiments.contenders import CONTENDERS
-from experiments.long_range import attentions, encoder, findings, listops, steps, training
-from experiments.long_range.tasks import ARENA, TASKS, Task
+from experiments.harness import benchmark, store
+from experiments.harness.baselines import CONTENDERS
+from experiments.models.long_range import attentions, encoder, findings, listops, steps, training
+from experiments.models.long_range.tasks import ARENA, TASKS, Task
 from flashtrio.reference import standard_attention
 
 OPERATORS = {"[MIN": min, "[MAX": max, "[MED": lambda x: int(statistics.median(x)), "[SM": lambda x: sum(x) % 10}
@@ -22,7 +22,7 @@ portable = partial(flashtrio.attention, version="portable")
 
 @pytest.fixture(autouse=True)
 def on_this_machine(monkeypatch):
-    monkeypatch.setattr(race, "DEVICE", DEVICE)
+    monkeypatch.setattr(benchmark, "DEVICE", DEVICE)
     monkeypatch.setattr(attentions, "CHECKED_QUERIES", 32)
 
 

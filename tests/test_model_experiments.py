@@ -10,7 +10,7 @@ import torch
 from backends import DEVICE, GPU, needs_package, runs_triton
 from torch.nn.attention import SDPBackend
 
-from experiments import race, store
+from experiments.harness import benchmark, store
 from experiments.models import attentions, bert, gpt2, gpt3, steps
 from experiments.models.findings import findings
 from experiments.models.workloads import Bert, Gpt, Size
@@ -25,7 +25,7 @@ TOY_BERT = partial(Bert, TOY._replace(layers=3, heads=2), 4, 32, 0.1)
 
 @pytest.fixture(autouse=True)
 def on_this_device(monkeypatch):
-    monkeypatch.setattr(race, "DEVICE", DEVICE)
+    monkeypatch.setattr(benchmark, "DEVICE", DEVICE)
     monkeypatch.setattr(gc, "collect", lambda: 0)  # it is slow, and memory must come back without it
     if not GPU:
         memory = {"num_alloc_retries": 0, "allocated_bytes.all.peak": 2**29}
@@ -40,7 +40,7 @@ def on_this_device(monkeypatch):
 def test_the_megatron_style_baseline_matches_float64(seqlen):
     from experiments.models import megatron
 
-    *inputs, dout = race.random_inputs(2, seqlen, 3, 16, torch.float32)
+    *inputs, dout = benchmark.random_inputs(2, seqlen, 3, 16, torch.float32)
     results = []
     for attend in (megatron.attention, exact_attention):
         leaves = [x.clone().requires_grad_() for x in inputs]

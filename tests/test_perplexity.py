@@ -8,8 +8,8 @@ import torch
 from backends import DEVICE, needs_package
 
 import flashtrio
-from experiments import store
-from experiments.contenders import UnavailableError
+from experiments.harness import store
+from experiments.harness.baselines import UnavailableError
 from experiments.models import perplexity, pretrained, text
 from flashtrio.api.platform import installed
 

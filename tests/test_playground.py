@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 from backends import needs_package
 
-from experiments.tile_model import CARDS, KB, V2_CACHED, Setting, costs, paper_blocks, walk
+from experiments.v2.tile_model import CARDS, KB, V2_CACHED, Setting, costs, paper_blocks, walk
 from flashtrio.api.platform import installed
 from flashtrio.v1 import io_model
 
 NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
 sys.path.append(str(NOTEBOOKS))
 
-from playground_lessons import LESSONS  # noqa: E402
+from plots.playground_lessons import LESSONS  # noqa: E402
 
 needs_widgets = needs_package(installed("ipywidgets"), "needs ipywidgets")
 TILES = pytest.mark.parametrize("tile", [(16, 16), (32, 128), (128, 32), (64, 256)], ids=str)
@@ -24,7 +24,7 @@ TILES = pytest.mark.parametrize("tile", [(16, 16), (32, 128), (128, 32), (64, 25
 @pytest.fixture
 def page():
     """Imported late, since every test worker would otherwise load the plotting libraries."""
-    import playground_widgets
+    from plots import playground_widgets
 
     return playground_widgets
 
@@ -112,7 +112,7 @@ def test_the_lessons_that_compare():
 
 
 def test_v1_goes_down_columns_and_v2_along_rows(page):
-    from playground_plots import visiting_order
+    from plots.playground_plots import visiting_order
 
     visited = np.tri(3, dtype=bool)
     assert visiting_order(visited, "v1").tolist() == [[1, 0, 0], [2, 4, 0], [3, 5, 6]]

@@ -5,8 +5,9 @@ import math
 
 import pytest
 
-from experiments import ring_model, store
-from experiments.race import BACKWARD, FORWARD
+from experiments import ring_model
+from experiments.harness import store
+from experiments.harness.benchmark import BACKWARD, FORWARD
 from experiments.ring_model import HEAD_DIM, HEADS, KV_HEADS, ring_seconds
 
 RATE, RANKS, TOKENS = 5e14, 4, 4096

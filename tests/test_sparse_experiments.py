@@ -6,19 +6,19 @@ import pytest
 import torch
 
 import flashtrio
-from experiments import contenders, race
-from experiments.sparse import density, lengths
-from experiments.sparse.approximations import linear_attention, linformer
+from experiments.harness import baselines, benchmark
+from experiments.v1.sparse import density, lengths
+from experiments.v1.sparse.approximations import linear_attention, linformer
 from flashtrio import BlockMask
 
 
 @pytest.fixture
 def on_the_cpu(monkeypatch):
-    monkeypatch.setattr(race, "DEVICE", "cpu")
-    monkeypatch.setattr(race, "CHECKED_ROWS", 48)
-    monkeypatch.setattr(race, "rested", lambda calls: dict.fromkeys(calls, 1.0))
+    monkeypatch.setattr(benchmark, "DEVICE", "cpu")
+    monkeypatch.setattr(benchmark, "CHECKED_ROWS", 48)
+    monkeypatch.setattr(benchmark, "rested", lambda calls: dict.fromkeys(calls, 1.0))
     for name in ("v1", "v2", "v3", "flex"):
-        monkeypatch.setitem(contenders.CONTENDERS, name, flashtrio.attention)
+        monkeypatch.setitem(baselines.CONTENDERS, name, flashtrio.attention)
     monkeypatch.setattr(density, "SPARSE", {"v1": flashtrio.attention})
 
 
@@ -30,7 +30,7 @@ def test_scattered_blocks_have_the_density_in_every_line_and_the_diagonal():
 
 def test_flex_is_given_the_same_blocks_and_all_of_them_full():
     block_mask = density.scattered(1024, 128, 1 / 4)
-    theirs = contenders._whole_blocks(block_mask)
+    theirs = baselines._whole_blocks(block_mask)
     assert torch.equal(theirs.to_dense()[0, 0].bool(), block_mask.blocks)
     assert (theirs.seq_lengths, theirs.kv_num_blocks.sum()) == ((1024, 1024), 0)
 

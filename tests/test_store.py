@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from experiments import store
 from experiments.__main__ import EXPERIMENTS, measure
-from experiments.contenders import UnavailableError
+from experiments.harness import store
+from experiments.harness.baselines import UnavailableError
 
 SQUARES = store.Experiment("squares", [{"n": 2}, {"n": 3}], lambda n: [{"square": n * n}], ("v1",), needs="cpu")
 

@@ -10,7 +10,8 @@ from backends import CAPABILITY, DEVICE, GPU, needs_model, needs_nvrtc, runs_tri
 from checks import assert_lse_is_close, assert_within_rule, compile_log, fresh_memory_is_nan, inputs
 
 import flashtrio
-from experiments import counters, race, store, v2_ideas, v2_late, v2_parallel, v2_warps
+from experiments.harness import benchmark, counters, store
+from experiments.v2 import findings, late_normalisation, parallelism, warp_split
 from flashtrio.reference import exact_attention, standard_attention
 from flashtrio.v2.study.table import GENERAL, HEAD_DIMS, HOPPER, Split, WarpTiles
 
@@ -156,38 +157,40 @@ def test_the_warps_compile_and_fit(arch, table, room, head_dim, split):
 
 @pytest.fixture
 def untimed(monkeypatch):
-    monkeypatch.setattr(race, "DEVICE", DEVICE)
-    for module in (race, v2_warps):
+    monkeypatch.setattr(benchmark, "DEVICE", DEVICE)
+    for module in (benchmark, warp_split):
         monkeypatch.setattr(module, "rested", lambda calls: dict.fromkeys(calls, 1e-9))
 
 
 @runs_mma
 def test_the_race_of_warps_reports_traffic_and_the_peak(warps, untimed, monkeypatch):
-    monkeypatch.setattr(v2_warps.grid, "inputs", lambda *_: race.random_inputs(1, 256, 2, 64, torch.bfloat16))
-    monkeypatch.setattr(v2_warps, "_read_counters", v2_warps._read_counters.__wrapped__)
+    monkeypatch.setattr(warp_split.grid, "inputs", lambda *_: benchmark.random_inputs(1, 256, 2, 64, torch.bfloat16))
+    monkeypatch.setattr(warp_split, "_read_counters", warp_split._read_counters.__wrapped__)
     monkeypatch.setattr(counters, "read", lambda _, metrics: [dict.fromkeys(metrics, call) for call in range(8)])
-    monkeypatch.setattr(v2_warps, "PEAK_ROUNDS", 3)
-    table = pd.DataFrame(v2_warps.measure(64, 256)).set_index("impl")
+    monkeypatch.setattr(warp_split, "PEAK_ROUNDS", 3)
+    table = pd.DataFrame(warp_split.measure(64, 256)).set_index("impl")
     assert table.outcome.tolist() == 6 * ["ok"]
     assert table.load_wavefronts[:4].tolist() == [0, 1, 2, 3]
     assert table.copied_gb["split K"] == table.copied_gb["split Q, K's tile"]
     sms = torch.cuda.get_device_properties(0).multi_processor_count
-    assert table.tflops[v2_warps.PEAK] == pytest.approx(sms * 8 * 4 * 3 * 16 * (2 * 16 * 8 * 16))
+    assert table.tflops[warp_split.PEAK] == pytest.approx(sms * 8 * 4 * 3 * 16 * (2 * 16 * 8 * 16))
 
 
 @runs_triton
 def test_the_races_of_the_loops(untimed, monkeypatch):
-    monkeypatch.setattr(v2_late.grid, "inputs", lambda *_: race.random_inputs(1, 128, 1, 64, torch.float16))
-    monkeypatch.setattr(v2_parallel, "DTYPE", torch.float16)
-    monkeypatch.setattr(v2_parallel.platform, "is_hopper", lambda _: ON_HOPPER)
-    assert [row["outcome"] for row in v2_late.measure(64, 128)] == 3 * ["ok"]
-    rows = v2_parallel.measure(batch=1, heads=2, seqlen=128)
+    monkeypatch.setattr(
+        late_normalisation.grid, "inputs", lambda *_: benchmark.random_inputs(1, 128, 1, 64, torch.float16)
+    )
+    monkeypatch.setattr(parallelism, "DTYPE", torch.float16)
+    monkeypatch.setattr(parallelism.platform, "is_hopper", lambda _: ON_HOPPER)
+    assert [row["outcome"] for row in late_normalisation.measure(64, 128)] == 3 * ["ok"]
+    rows = parallelism.measure(batch=1, heads=2, seqlen=128)
     assert [row["outcome"] for row in rows] == 4 * ["ok"]
     assert [row["programs"] for row in rows] == ([4, 4, 2, 2] if ON_HOPPER else [2, 2, 2, 2])
 
 
 def test_one_program_too_many_halves_the_busy_share():
-    assert [v2_parallel.busy_share(programs, 100) for programs in (25, 100, 101, 300)] == [0.25, 1, 0.505, 1]
+    assert [parallelism.busy_share(programs, 100) for programs in (25, 100, 101, 300)] == [0.25, 1, 0.505, 1]
 
 
 def test_counters_are_kept_apart_by_metric():
@@ -205,7 +208,7 @@ def test_the_smallest_gain_over_the_better_rival_is_judged(monkeypatch):
         return pd.DataFrame(rows).assign(heads=2)
 
     by_heads = {"by block": [90, 90, 90], "by head": [10, 30, 95], "by head, wide": [20, 25, 95]}
-    split = {"split Q": [300, 360], "split K": [200, 120], v2_warps.PEAK: [600, 590]}
+    split = {"split Q": [300, 360], "split K": [200, 120], warp_split.PEAK: [600, 590]}
     tables = {
         "v2_late": table("head_dim", HEAD_DIMS, {"late": [110, 98], "every step": [100, 100]}),
         "v2_parallel": table("batch", (10, 25, 26), by_heads),
@@ -213,5 +216,5 @@ def test_the_smallest_gain_over_the_better_rival_is_judged(monkeypatch):
     }
     record = {"card": "H100", "sms": 100}
     monkeypatch.setattr(store, "load", lambda experiment, _: store.Measured(tables[experiment.name], record, False))
-    found = {name: finding.value for name, finding in v2_ideas.findings().items()}
+    found = {name: finding.value for name, finding in findings.findings().items()}
     assert found == {"v2-late": 0.98, "v2-parallel": 3, "v2-warps": 1.5, "v2-mma-utilisation": 60}

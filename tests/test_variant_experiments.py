@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import AuxOutput, create_block_mask
 
-from experiments import race
-from experiments.contenders import CONTENDERS
+from experiments.harness import benchmark
+from experiments.harness.baselines import CONTENDERS
 from experiments.variants import findings, flex, speed, workloads
 from flashtrio.reference import standard_attention
 
@@ -26,8 +26,8 @@ def flex_by_definition(q, k, v, score_mod=None, block_mask=None, return_aux=None
 
 @pytest.fixture(autouse=True)
 def toy(monkeypatch):
-    monkeypatch.setattr(race, "DEVICE", "cpu")
-    monkeypatch.setattr(race, "rested", lambda calls: dict.fromkeys(calls, 1.0))
+    monkeypatch.setattr(benchmark, "DEVICE", "cpu")
+    monkeypatch.setattr(benchmark, "rested", lambda calls: dict.fromkeys(calls, 1.0))
     monkeypatch.setattr(speed, "SHAPE", SHAPE)
     monkeypatch.setattr(workloads, "SEQUENCES", 3)
     monkeypatch.setattr(flex, "compiled", lambda function: function)
@@ -44,7 +44,7 @@ def test_ours_and_flex_compute_the_feature_and_plain_attention_is_caught(case):
     if case["feature"] != "192 with 128":
         work = workloads.workload(**case, shape=SHAPE)
         tensors = [*list(work.inputs.values())[:3], work.dout]
-        gradients = race.prepare(standard_attention, race.BOTH, tensors, causal=case["causal"])()
+        gradients = benchmark.prepare(standard_attention, benchmark.BOTH, tensors, causal=case["causal"])()
         with pytest.raises(ArithmeticError, match=r"plain \(dq\) is wrong"):
             workloads.checker(work)("plain", gradients)
 

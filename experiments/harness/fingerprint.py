@@ -14,9 +14,9 @@ from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from .. import store
-from ..store import Row
+from . import store
 from .samples import SAMPLES
+from .store import Row
 from .syntax import syntax_hash
 
 # The parts that are made of Python, as patterns under src/flashtrio.

@@ -12,7 +12,8 @@ from torch import Tensor
 
 import flashtrio
 
-from .. import ablation, v2_parallel
+from ..v2 import parallelism
+from ..v3 import ablation
 
 HEADS = 4
 GRID_LENGTHS = (512, 1024, 2048, 4096, 16384)
@@ -76,7 +77,7 @@ def v2_ablation() -> None:
 
     for head_dim, late in itertools.product((64, 128), (True, False)):
         loops.forward(*_inputs(head_dim), late=late)
-    for tiles in (None, v2_parallel.HOPPER_WIDE):
+    for tiles in (None, parallelism.HOPPER_WIDE):
         loops.forward(*_inputs(128), parallel=False, tiles=tiles)
     for (_, head_dim), warp_tiles in table.HOPPER.items():
         q, k, v = _inputs(head_dim)

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from flashtrio.compat.transformers import register
 from flashtrio.reference import standard_attention
 
-from ..contenders import Attend
+from ..harness.baselines import Attend
 
 OURS: dict[str, Any] = {"v1": 1, "v2": 2, "v3": 3}
 NONE = "none"  # the rest of the model, whose time no attention can save

@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from ..ahead import Variant
-from ..store import Experiment, Row
+from ..harness.store import Experiment, Row
+from ..harness.warm_up import Variant
 from .attentions import NONE
 from .steps import PARTS, race
 from .workloads import IMPORTS, Bert, Size

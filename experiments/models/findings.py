@@ -2,9 +2,9 @@
 
 import pandas as pd
 
-from .. import findings as shared
-from .. import store
-from ..claims import Finding
+from ..harness import store
+from ..report import findings as shared
+from ..report.claims import Finding
 from . import bert, gpt2, gpt3
 
 

@@ -7,8 +7,8 @@ from functools import partial
 
 import torch
 
-from ..ahead import Variant
-from ..store import Experiment, Row
+from ..harness.store import Experiment, Row
+from ..harness.warm_up import Variant
 from .attentions import OURS
 from .steps import PARTS, race
 from .workloads import IMPORTS, Gpt, Size

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from flashtrio.compat.transformers import register
 
-from .. import store
-from ..ahead import Variant
-from ..claims import Finding
-from ..contenders import UnavailableError, ours
+from ..harness import store
+from ..harness.baselines import UnavailableError, ours
+from ..harness.warm_up import Variant
+from ..report.claims import Finding
 from .text import bigram_entropy, training_text
 
 HEAD_DIM = 64

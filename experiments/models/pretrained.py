@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import store
-from ..claims import Finding
-from ..contenders import UnavailableError, ours
+from ..harness import store
+from ..harness.baselines import UnavailableError, ours
+from ..report.claims import Finding
 from .perplexity import VERSIONS, furthest, implementation, next_token_losses
 from .text import english
 

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ..contenders import UnavailableError
-from ..race import outcome_of
-from ..store import Row
+from ..harness.baselines import UnavailableError
+from ..harness.benchmark import outcome_of
+from ..harness.store import Row
 from .attentions import NONE, OURS, RECOMPUTED, REFUSALS, use
 from .workloads import Workload
 

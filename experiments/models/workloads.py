@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from .. import race
+from ..harness import benchmark
 
 IMPORTS = ("transformers.models.gpt2.modeling_gpt2", "transformers.models.bert.modeling_bert")
 
@@ -38,7 +38,7 @@ class Workload(ABC):
 
     def backward(self, batch: int) -> Tensor:
         """The loss, whose gradients are added to the model's."""
-        with torch.autocast(race.DEVICE, torch.bfloat16, enabled=self.model.dtype == torch.float32):
+        with torch.autocast(benchmark.DEVICE, torch.bfloat16, enabled=self.model.dtype == torch.float32):
             logits, targets = self.predict(batch)
         # The models' own loss first copies the logits to float32, which more than doubles the bytes that it moves.
         loss = cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none").float().mean()
@@ -67,7 +67,7 @@ class Gpt(Workload):
             attn_pdrop=attention_dropout, resid_pdrop=other_dropout, embd_pdrop=other_dropout,
             activation_function="gelu_pytorch_tanh", use_cache=False, bos_token_id=0, eos_token_id=0,
         )  # fmt: skip
-        with torch.device(race.DEVICE):
+        with torch.device(benchmark.DEVICE):
             self.model = AutoModelForCausalLM.from_config(config, dtype=weights)
             text = torch.randint(size.vocabulary, (batch, seqlen + 1))
         self.tokens, self.targets = text[:, :-1].contiguous(), text[:, 1:].contiguous()
@@ -94,7 +94,7 @@ class Bert(Workload):
             intermediate_size=4 * size.hidden, vocab_size=size.vocabulary, max_position_embeddings=seqlen,
             attention_probs_dropout_prob=dropout, hidden_dropout_prob=dropout,
         )  # fmt: skip
-        with torch.device(race.DEVICE):
+        with torch.device(benchmark.DEVICE):
             self.model = AutoModelForMaskedLM.from_config(config, dtype=torch.bfloat16)
             self.tokens = torch.randint(1, size.vocabulary, (batch, seqlen))
             self.real = torch.arange(seqlen) < torch.linspace(seqlen // 2, seqlen, batch)[:, None]

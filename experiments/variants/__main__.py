@@ -1,6 +1,6 @@
 """`python -m experiments.variants` prints the stored rates, each goal's ratio, and why any rival has no result."""
 
-from .. import store
+from ..harness import store
 from .findings import goals, rates
 from .speed import EXPERIMENT
 

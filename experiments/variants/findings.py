@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from ..findings import by_impl
+from ..report.findings import by_impl
 from .speed import DENSE, OURS
 
 

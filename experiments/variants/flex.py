@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from ..contenders import Attend, compiled, listed
+from ..harness.baselines import Attend, compiled, listed
 from .workloads import FLEX_BLOCK, Workload
 
 Rule = Callable[..., Tensor]

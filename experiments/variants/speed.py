@@ -9,10 +9,10 @@ from torch.nn.attention import SDPBackend
 
 import flashtrio
 
-from .. import race
-from ..contenders import CONTENDERS, FLEX_IMPORTS, RIVALS, Attend, UnavailableError, sdpa
-from ..store import Experiment, Row
-from ..timer import Call
+from ..harness import benchmark
+from ..harness.baselines import CONTENDERS, FLEX_IMPORTS, RIVALS, Attend, UnavailableError, sdpa
+from ..harness.store import Experiment, Row
+from ..harness.timer import Call
 from .flex import flex
 from .workloads import FEATURES, Shape, Workload, baseline, checker, workload
 
@@ -65,10 +65,10 @@ def prepare(name: str, work: Workload) -> Call:
     def by_position(q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> Tensor:
         return attend(q, k, v, **dict(zip(trained, others, strict=True)), **work.options)
 
-    return race.prepare(by_position, race.BOTH, [*work.inputs.values(), work.dout])
+    return benchmark.prepare(by_position, benchmark.BOTH, [*work.inputs.values(), work.dout])
 
 
-def _recording_rivals(check: race.Check) -> race.Check:
+def _recording_rivals(check: benchmark.Check) -> benchmark.Check:
     """A rival that is wrong on one of these rarer paths gets no time, and the run goes on."""
 
     def lenient(name: str, gradients: Any) -> None:
@@ -80,9 +80,9 @@ def _recording_rivals(check: race.Check) -> race.Check:
     return lenient
 
 
-def _entries(names: tuple[str, ...], work: Workload) -> dict[str, race.Entry]:
+def _entries(names: tuple[str, ...], work: Workload) -> dict[str, benchmark.Entry]:
     check = _recording_rivals(checker(work))
-    return {name: race.Entry(partial(prepare, name, work), check, work.flops) for name in names}
+    return {name: benchmark.Entry(partial(prepare, name, work), check, work.flops) for name in names}
 
 
 def kernel(work: Workload) -> str:
@@ -94,7 +94,7 @@ def kernel(work: Workload) -> str:
 def measure(feature: str, causal: bool) -> list[Row]:
     work, plain = workload(feature, causal, SHAPE), baseline(feature, causal, SHAPE)
     kernels = {OURS: kernel(work), DENSE: kernel(plain)}
-    rows = race.race_entries(_entries((OURS, *RIVALS_FOR[feature]), work) | _entries((DENSE,), plain))
+    rows = benchmark.race_entries(_entries((OURS, *RIVALS_FOR[feature]), work) | _entries((DENSE,), plain))
     return [{"impl": row["impl"], "kernel": kernels.get(row["impl"])} | row for row in rows]
 
 

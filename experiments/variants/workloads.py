@@ -10,8 +10,8 @@ from torch import Tensor
 
 from flashtrio.reference import exact_attention
 
-from .. import race
-from ..store import SEED
+from ..harness import benchmark
+from ..harness.store import SEED
 
 DTYPE, HEAD_DIM, WIDE_HEAD_DIM = torch.bfloat16, 128, 192
 SEQUENCES, FLEX_BLOCK, DROPOUT = 16, 128, 0.1
@@ -82,7 +82,7 @@ def workload(feature: str, causal: bool, shape: Shape) -> Workload:
         case "softcap":
             work.options["softcap"] = SOFTCAP
         case "alibi":
-            work.options["alibi_slopes"] = 2 ** (-8 / heads * torch.arange(1, heads + 1, device=race.DEVICE))
+            work.options["alibi_slopes"] = 2 ** (-8 / heads * torch.arange(1, heads + 1, device=benchmark.DEVICE))
         case "sinks":  # large enough to take a good share of each row
             work.inputs["sinks"] = _normal(heads).float() + math.log(seqlen)
         case "dropout":
@@ -95,14 +95,14 @@ def workload(feature: str, causal: bool, shape: Shape) -> Workload:
 
 
 def _normal(*shape: int) -> Tensor:
-    return torch.randn(shape, dtype=DTYPE, device=race.DEVICE)
+    return torch.randn(shape, dtype=DTYPE, device=benchmark.DEVICE)
 
 
 def _last_head(name: str, x: Any) -> Any:
     return x.narrow(HEAD_AXES.get(name, 2), -1, 1) if isinstance(x, Tensor) else x
 
 
-def checker(work: Workload) -> race.Check:
+def checker(work: Workload) -> benchmark.Check:
     """A check of every gradient of the last head, in every sequence."""
     leaves = {name: _last_head(name, x).double().requires_grad_() for name, x in work.inputs.items()}
     options = {name: _last_head(name, x) for name, x in work.options.items()} | leaves
@@ -116,6 +116,6 @@ def checker(work: Workload) -> race.Check:
         for (name, leaf), got in zip(leaves.items(), gradients, strict=True):
             # One head's sink is one sum, which may happen to cancel. All heads together give its usual size.
             size = got.square().mean().sqrt() if name == "sinks" else leaf.grad.norm()
-            race.judge(f"{impl} (d{name})", (_last_head(name, got) - leaf.grad).norm() / size, dropout_p)
+            benchmark.judge(f"{impl} (d{name})", (_last_head(name, got) - leaf.grad).norm() / size, dropout_p)
 
     return check

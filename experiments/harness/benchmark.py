@@ -1,0 +1,159 @@
+"""Checking contenders against float64, then timing them side by side."""
+
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from flashtrio import BlockMask
+from flashtrio.reference import exact_attention
+
+from .baselines import RIVALS, Attend, UnavailableError
+from .store import Row
+from .timer import Call, rested
+
+DEVICE = "cuda"
+CHECKED_ROWS = 2048
+TOLERANCE = 0.02  # relative; bfloat16 rounding gives under 0.01, and a wrong kernel about 1
+FORWARD, BACKWARD, BOTH = "forward", "backward", "both"
+WORK = {FORWARD: 1.0, BACKWARD: 2.5, BOTH: 3.5}  # the papers' convention, in units of the forward's FLOPs
+Check = Callable[[str, Any], None]
+
+
+class Entry(NamedTuple):
+    prepare: Callable[[], Call]
+    check: Check
+    flops: float
+
+
+def random_inputs(
+    batch: int, seqlen: int, heads: int, head_dim: int, dtype: torch.dtype, kv_heads: int | None = None
+) -> list[Tensor]:
+    """q, k, v and the incoming gradient."""
+    counts = heads, kv_heads or heads, kv_heads or heads, heads
+    return [torch.randn(batch, seqlen, count, head_dim, dtype=dtype, device=DEVICE) for count in counts]
+
+
+def padding_mask(batch: int, seqlen: int) -> Tensor:
+    """As in the first paper: each sequence loses up to 20 keys at its end."""
+    lengths = torch.randint(seqlen - 20, seqlen + 1, (batch, 1, 1, 1), device=DEVICE)
+    return torch.arange(seqlen, device=DEVICE) < lengths
+
+
+def spelled_out(block_mask: BlockMask, seqlen: int, rows: slice, cols: slice = slice(None)) -> Tensor:
+    """That part of a square pattern, as a mask over single scores."""
+    blocks = block_mask.blocks
+    block_of = torch.arange(seqlen, device=blocks.device) // block_mask.block_size
+    return blocks[block_of[rows, None], block_of[cols]]
+
+
+def flops(q: Tensor, causal: bool = False) -> float:
+    return 4 * q.numel() * q.shape[1] / (2 if causal else 1)
+
+
+def prepare(attend: Attend, direction: str, tensors: list[Tensor], **options: Any) -> Call:
+    """The call to time. It returns the output, or the three gradients."""
+    *inputs, dout = tensors
+    if direction == FORWARD:
+        return lambda: (attend(*inputs, **options),)
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    if direction == BOTH:
+        return lambda: torch.autograd.grad(attend(*leaves, **options), leaves, dout)
+    return partial(torch.autograd.grad, attend(*leaves, **options), leaves, dout, retain_graph=True)
+
+
+def checker(direction: str, tensors: list[Tensor], exact: Attend = exact_attention, **options: Any) -> Check:
+    """A check of the last sequence's last head of K and V, and of the query heads that read it, against float64.
+
+    The reference is computed a band of queries at a time. A contender that approximates attention brings its own.
+    """
+    kv_heads = tensors[1].shape[2]
+
+    def last_group(x: Tensor) -> Tensor:
+        return x[-1:, :, -(x.shape[2] // kv_heads) :]
+
+    q, k, v, dout = (last_group(x).double() for x in tensors)
+    leaves = [x.requires_grad_(direction != FORWARD) for x in (q, k, v)]
+    mask, causal, outs = options.get("mask"), options.get("causal", False), []
+    for row in range(0, q.shape[1], CHECKED_ROWS):
+        rows, cols = slice(row, row + CHECKED_ROWS), slice(row + CHECKED_ROWS if causal else None)
+        band_mask = None if mask is None else mask[-1:, ..., cols]
+        if block_mask := options.get("block_mask"):
+            listed = spelled_out(block_mask, q.shape[1], rows, cols)
+            band_mask = listed if band_mask is None else listed & band_mask
+        out: Any = exact(q[:, rows], k[:, cols], v[:, cols], causal=causal, mask=band_mask)
+        if direction != FORWARD:
+            out.backward(dout[:, rows])
+        outs.append(out.detach())
+    expected: list[Any] = [torch.cat(outs, 1)] if direction == FORWARD else [x.grad for x in leaves]
+
+    def check(name: str, results: Any) -> None:
+        for got, want in zip(results, expected, strict=True):
+            judge(f"{name} ({direction})", (last_group(got) - want).norm() / want.norm(), options.get("dropout_p", 0))
+
+    return check
+
+
+def judge(name: str, relative_error: Tensor, dropout_p: float = 0.0) -> None:
+    """Dropout leaves the mean alone and adds noise of a known relative size, whatever it draws."""
+    error, noise = relative_error.item(), (dropout_p / (1 - dropout_p)) ** 0.5
+    if not abs(error - noise) < TOLERANCE + 0.3 * noise:
+        raise ArithmeticError(f"{name} is wrong: relative error {error:.3g}, expected {noise:.3g}")
+
+
+def race(
+    contenders: Mapping[str, Attend],
+    direction: str,
+    tensors: list[Tensor],
+    checks: Mapping[str, Check] | None = None,
+    /,
+    **options: Any,
+) -> list[Row]:
+    """One row for each contender: its time, or why it has none. A wrong result stops the run.
+
+    `checks` is for the contenders that compute something else than attention with these options.
+    """
+    check, work = (
+        checker(direction, tensors, **options),
+        WORK[direction] * flops(tensors[0], options.get("causal", False)),
+    )
+    entries = {
+        name: Entry(partial(prepare, attend, direction, tensors, **options), (checks or {}).get(name, check), work)
+        for name, attend in contenders.items()
+    }
+    return [{"pass": direction} | row for row in race_entries(entries)]
+
+
+def race_entries(entries: Mapping[str, Entry]) -> list[Row]:
+    """The same for contenders that need not share their inputs."""
+    calls, rows = admitted(entries)
+    for name, ms in rested(calls).items():
+        rows[name] = {"outcome": "ok", "ms": ms, "tflops": entries[name].flops / ms / 1e9}
+    return [{"impl": name} | rows[name] for name in entries]
+
+
+def admitted(entries: Mapping[str, Entry]) -> tuple[dict[str, Call], dict[str, Row]]:
+    """The calls that ran and were right, and a row for each other entry."""
+    calls: dict[str, Call] = {}
+    rows: dict[str, Row] = {}
+    for name, entry in entries.items():
+        try:
+            calls[name] = entry.prepare()
+            entry.check(name, calls[name]())
+            calls[name]()  # again, now that the allocator holds what the check left behind
+        except (RuntimeError, UnavailableError) as error:
+            rows[name] = {"outcome": outcome_of(name, error)}
+            calls.pop(name, None)
+    return calls, rows
+
+
+def outcome_of(name: str, error: Exception) -> str:
+    if isinstance(error, torch.OutOfMemoryError):
+        return "out of memory"
+    if isinstance(error, UnavailableError) or name.split()[0] in RIVALS:
+        reason = str(error).strip().partition("\n")[0]
+        return "skipped: " + re.sub(r"(?<!\S)/\S*/", "", reason)  # a rival's errors name the folder it was built in
+    raise error

@@ -1,0 +1,208 @@
+"""Running experiments, and keeping their results: results/<gpu>/<name>.csv, with a record in <name>.json."""
+
+import functools
+import hashlib
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Literal
+
+import pandas as pd
+import torch
+
+import flashtrio
+
+FORMAT_VERSION = 1
+SEED = 0
+HERE = Path(__file__).parents[1]
+RESULTS, SCRATCH = HERE / "results", HERE / "scratch"
+LIBRARY = Path(flashtrio.__file__).parent
+FINGERPRINTS = HERE / "fingerprints.json"
+DEFAULT_GPU = "h100-80gb-hbm3"
+
+Row = dict[str, Any]
+WarmUp = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Experiment:
+    name: str
+    cases: Sequence[Row]  # the units that a run saves, and resumes after
+    measure: Callable[..., list[Row]]  # takes one case as keywords
+    parts: tuple[str, ...]  # of the library that it runs, as fingerprint.py names them
+    needs: Literal["cpu", "ampere", "hopper"] = "ampere"  # "ampere" is any GPU from Ampere on
+    warm_ups: Sequence[WarmUp] = ()  # run in other processes first, to compile what `measure` needs
+    imports: Sequence[str] = ()  # slow ones that `measure` will need, made while the warm-ups run
+    on_request: bool = False  # too slow for `make reproduce`
+
+
+@dataclass(frozen=True)
+class Measured:
+    table: pd.DataFrame
+    record: Row
+    stale: bool  # the kernels have changed since
+
+    @property
+    def card(self) -> str:
+        return str(self.record["card"])
+
+    @property
+    def caption(self) -> str:
+        return f"{self.card}, {self.record['date']}" + (". The kernels have changed since" if self.stale else "")
+
+
+def this_card() -> str:
+    return torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+
+
+def folder_name(card: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", card.lower().removeprefix("nvidia ")).strip("-")
+
+
+def source_hash() -> str:
+    """A hash of the library's whole text."""
+    paths = sorted(path for path in LIBRARY.rglob("*") if path.suffix in (".py", ".cu", ".cuh"))
+    return _hash("".join(path.read_text(encoding="utf-8") for path in paths))
+
+
+def fingerprints() -> Row:
+    return json.loads(FINGERPRINTS.read_text(encoding="utf-8"))
+
+
+def kernel_hash(experiment: Experiment, known: Row) -> str:
+    """A hash of the parts that the experiment runs, from the fingerprints `known`."""
+    parts = [known["parts"].get(name, {}) for name in sorted(experiment.parts)]
+    return _hash(json.dumps([[part.get("code"), part.get("launches")] for part in parts]))
+
+
+def update_kernel_hashes(experiment: Experiment, old: Row, new: Row, results: Path = RESULTS) -> None:
+    """Give the new hash to the records that are known to be of today's source.
+
+    They were measured on this very text, or they were fresh and only the compilers have changed.
+    """
+    for path in results.glob(f"*/{experiment.name}.json"):
+        record = json.loads(path.read_text(encoding="utf-8"))
+        was_fresh = record.get("kernel_hash") == kernel_hash(experiment, old)
+        if new["source_hash"] in (record["source_hash"], old["source_hash"] if was_fresh else None):
+            write_atomically(path, json.dumps(record | {"kernel_hash": kernel_hash(experiment, new)}, indent=2) + "\n")
+
+
+def write_atomically(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)
+
+
+def run(experiment: Experiment, results: Path = RESULTS, scratch: Path = SCRATCH) -> None:
+    """Measure every case on this machine. Cases that an interrupted run of the same code finished are reused."""
+    record = _record(experiment)
+    progress = scratch_file(experiment, scratch)
+    finished: dict[str, list[Row]] = json.loads(progress.read_text()) if progress.exists() else {}
+    for number, case in enumerate(experiment.cases, 1):
+        label, start = ", ".join(f"{name} {value}" for name, value in case.items()), time.monotonic()
+        if label not in finished:
+            torch.cuda.empty_cache()
+            torch.manual_seed(SEED)
+            finished[label] = [case | row for row in experiment.measure(**case)]
+            write_atomically(progress, json.dumps(finished))
+        took = time.monotonic() - start
+        print(
+            f"{experiment.name} {number}/{len(experiment.cases)}: {label} ({took:.1f} s)", file=sys.stderr, flush=True
+        )
+
+    table = pd.DataFrame([row for rows in finished.values() for row in rows])
+    text = table.to_csv(index=False, float_format="%.6g", lineterminator="\n")
+    path = record_file(experiment, results)
+    write_atomically(path.with_suffix(".csv"), text)
+    write_atomically(path, json.dumps(record | {"table_hash": _hash(text)}, indent=2) + "\n")
+    progress.unlink()
+
+
+def record_file(experiment: Experiment, results: Path = RESULTS) -> Path:
+    """Where this machine writes the record."""
+    return results / folder_name(_card(experiment)) / f"{experiment.name}.json"
+
+
+def scratch_file(experiment: Experiment, scratch: Path = SCRATCH) -> Path:
+    """Named for the card, the code, the cases and the settings, so that nothing else resumes from it."""
+    settings = sorted(item for item in os.environ.items() if item[0].startswith("FLASHTRIO_"))
+    identity = [_record(experiment) | {"date": None}, list(experiment.cases), settings, source_of_experiments()]
+    return scratch / f"{experiment.name}-{_hash(json.dumps(identity))}.json"
+
+
+def load(experiment: Experiment, gpu: str | None = None, results: Path = RESULTS) -> Measured:
+    """The results in the folder `gpu`. By default: this machine's if there are any, else the H100's.
+
+    Only Hopper can measure what needs Hopper, and whole models are measured on request, so for those the H100's also
+    stand in for a folder that has none.
+    """
+    if experiment.needs == "cpu":
+        folders = ["cpu"]
+    elif not gpu:
+        folders = [folder_name(this_card()), DEFAULT_GPU]
+    else:
+        optional = experiment.needs == "hopper" or experiment.on_request
+        folders = [gpu, DEFAULT_GPU] if optional and (results / gpu).is_dir() else [gpu]
+    paths = [results / folder / f"{experiment.name}.csv" for folder in folders]
+    path = next((path for path in paths if path.exists()), None)
+    if path is None:
+        known = sorted(found.parent.name for found in results.glob(f"*/{experiment.name}.csv"))
+        raise FileNotFoundError(f"{paths[0]} does not exist. Folders that hold {experiment.name}: {known}")
+    record = json.loads(path.with_suffix(".json").read_text(encoding="utf-8"))
+    if record["format_version"] != FORMAT_VERSION:
+        raise ValueError(f"{path} has format {record['format_version']}, and this checkout reads {FORMAT_VERSION}")
+    if record["table_hash"] != _hash(path.read_text(encoding="utf-8")):
+        raise ValueError(f"{path} is not the table that its record describes. Measure again, or restore it from git")
+    same_kernels = record.get("kernel_hash") == kernel_hash(experiment, fingerprints())
+    return Measured(pd.read_csv(path), record, stale=not same_kernels and record["source_hash"] != source_hash())
+
+
+def source_of_experiments() -> str:
+    return _hash("".join(path.read_text(encoding="utf-8") for path in sorted(HERE.rglob("*.py"))))
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _card(experiment: Experiment) -> str:
+    return "CPU" if experiment.needs == "cpu" else this_card()
+
+
+def _record(experiment: Experiment) -> Row:
+    record: Row = {
+        "format_version": FORMAT_VERSION,
+        "date": datetime.now(UTC).date().isoformat(),
+        "card": _card(experiment),
+        "seed": SEED,
+        "source_hash": source_hash(),
+        "versions": {"flashtrio": flashtrio.__version__, "torch": torch.__version__},
+    }
+    if (known := fingerprints())["source_hash"] == record["source_hash"]:  # or else `make fingerprint` will add it
+        record["kernel_hash"] = kernel_hash(experiment, known)
+    if experiment.needs != "cpu":
+        record["sms"] = torch.cuda.get_device_properties(0).multi_processor_count
+        record["power_limit"] = _power_limit()
+        record["versions"] |= {"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version()}
+        record["versions"]["triton"] = next((d.version for d in metadata.distributions(name="triton")), None)
+    return record
+
+
+@functools.cache
+def _power_limit() -> str | None:
+    card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    try:
+        query = ["nvidia-smi", f"--id={card}", "--query-gpu=power.limit", "--format=csv,noheader"]
+        return subprocess.check_output(query, text=True).strip()
+    except (OSError, subprocess.CalledProcessError):
+        return None

@@ -1,0 +1,1 @@
+"""From stored results to a verdict on each of the papers' claims."""

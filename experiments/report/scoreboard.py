@@ -1,0 +1,182 @@
+"""The tables that the README and the docs show: every claim with its verdict, and the library against its rivals."""
+
+import itertools
+import re
+from pathlib import Path
+
+import pandas as pd
+
+from .. import decoding
+from ..harness import store
+from ..harness.benchmark import BACKWARD, FORWARD
+from ..models import perplexity, pretrained
+from ..models.findings import findings as training_findings
+from ..models.long_range.findings import findings as long_range_findings
+from ..v1.sparse import density
+from ..v1.sparse.findings import findings as sparse_findings
+from ..v1.sparse.findings import gains_at_an_eighth
+from ..v2 import findings as v2_ideas
+from ..v2 import peak
+from ..v3 import fp8_speed, grid
+from ..variants import speed
+from ..variants.findings import rates as feature_rates
+from .claims import Claim, Finding, load_claims
+from .findings import findings, fp8_rates, grid_rates, typical, wins_from
+
+NAMES = {
+    "standard": "standard",
+    "v1": "our v1",
+    "v2": "our v2",
+    "v3": "our v3",
+    "fa2": "FA2 (PyTorch flash)",
+    "flex": "FlexAttention",
+    "cudnn": "cuDNN",
+    "efficient": "memory-efficient SDPA",
+    "fa3": "official FA3",
+    "linformer": "Linformer",
+    "linear": "linear attention",
+    "gemm": "cuBLAS GEMM",
+    "v3 fp8": "our FP8",
+    "v3 fp8 plain": "our FP8, plain e4m3",
+    "v3 fp8 with quantiser": "our FP8 with its quantiser",
+    "fa3 fp8": "official FA3's FP8",
+}
+MASKS = {False: "no mask", True: "causal"}
+FEATURES = {name: name for name in speed.RIVALS_FOR} | {
+    "packed": "packed sequences",
+    "window": "window of 1,024",
+    "alibi": "ALiBi",
+    "192 with 128": "head dims 192, 128",
+}
+
+
+def every_finding(gpu: str | None = None) -> dict[str, Finding]:
+    kernels = findings, sparse_findings, v2_ideas.findings
+    models = training_findings, long_range_findings, perplexity.findings, pretrained.findings
+    return {claim: finding for area in (*kernels, *models) for claim, finding in area(gpu).items()}
+
+
+def scoreboard(gpu: str | None = None) -> pd.DataFrame:
+    found = every_finding(gpu)
+    return pd.DataFrame([_row(claim, found.get(claim.id)) for claim in load_claims()])
+
+
+def _row(claim: Claim, finding: Finding | None) -> dict[str, str]:
+    verdict, note = claim.verdict(finding)
+    ran = finding if verdict != "not run" else None
+    return {
+        "id": claim.id,
+        "claim": f"{claim.id[:2]}: {claim.text}",
+        "paper": "-".join(f"{bound:g}" for bound in claim.bounds) + f"{claim.unit} ({claim.hardware})",
+        "ours": _shown(ran, claim.unit) if ran else "",
+        "card": ran.card.removeprefix("NVIDIA ") if ran else "",
+        "verdict": verdict,
+        "note": note,
+    }
+
+
+def _shown(finding: Finding, unit: str) -> str:
+    if pd.isna(finding.value):
+        return "not run"
+    digits = 4 if abs(finding.value - 1) < 0.01 and not finding.spread else 2
+    digits = digits if finding.value < 10 else 1 if finding.value < 100 else 0
+    spread = f" ({finding.spread[0]:.{digits}f}-{finding.spread[1]:.{digits}f})" if finding.spread else ""
+    return f"{finding.value:.{digits}f}{unit}{spread}"
+
+
+def standings(gpu: str | None = None) -> pd.DataFrame:
+    """Our speed over each rival's on the grid: the geometric mean, and the worst and best cell.
+
+    The last column takes the faster of cuDNN and FA3 in each cell, and so needs both.
+    """
+    measured, rows = store.load(grid.EXPERIMENT, gpu), []
+    for ours, direction in itertools.product(("v3", "v2"), (FORWARD, BACKWARD)):
+        rates = grid_rates(measured.table, direction)
+        rivals = {NAMES[rival]: rates[rival] for rival in ("fa2", "cudnn", "fa3")}
+        rivals["the better of cuDNN and FA3"] = rates[["cudnn", "fa3"]].max(axis="columns", skipna=False)
+        gains = {name: typical(rates[ours] / rival, measured.card) for name, rival in rivals.items()}
+        cells = {f"over {name}": _shown(gain, "x") for name, gain in gains.items()}
+        rows.append({"kernel": f"{ours} {direction}"} | cells)
+    return pd.DataFrame(rows)
+
+
+def peak_rates(gpu: str | None = None) -> pd.DataFrame:
+    """TFLOP/s at N 16k without a mask, as "rested / sustained". A dash was not asked to run."""
+    table = store.load(peak.EXPERIMENT, gpu).table
+    text = table.tflops.map("{:.0f} / ".format) + table.sustained_tflops.map("{:.0f}".format)
+    table = table.assign(text=text.where(table.outcome == "ok", "not run"))
+    cells = table.pivot(index=["pass", "head_dim"], columns="impl", values="text").sort_index(ascending=[False, True])
+    cells = cells[["v3", "fa3", "cudnn", "v2", "gemm"]].fillna("-").rename(columns=NAMES)
+    return cells.rename_axis(index=["pass", "head dim"], columns=None).reset_index()
+
+
+def fp8_standings(gpu: str | None = None) -> pd.DataFrame:
+    """FP8's headline figures. A ratio is the geometric mean on the grid, with the worst and best cell."""
+    measured = store.load(fp8_speed.EXPERIMENT, gpu)
+    rates = fp8_rates(measured.table)
+    long = rates.query("head_dim >= 128 and seqlen >= 8192")
+    gains = {
+        "`attention_fp8` over the official FA3's FP8": rates["v3 fp8"] / rates["fa3 fp8"],
+        "The same on plain e4m3 tensors, as FA3 takes them": rates["v3 fp8 plain"] / rates["fa3 fp8"],
+        "With the quantiser, over our bfloat16, for d >= 128 and N >= 8k": long["v3 fp8 with quantiser"] / long.v3,
+    }
+    rows = {name: _shown(typical(gain, measured.card), "x") for name, gain in gains.items()}
+    head_dim, causal, seqlen = rates["v3 fp8"].idxmax()
+    where = f"d {head_dim}, N {short(seqlen)}, {MASKS[causal]}"
+    rows["Best rate of `attention_fp8`"] = f"{rates['v3 fp8'].max():.0f} TFLOP/s ({where})"
+    return pd.DataFrame(rows.items(), columns=["figure", "ours"])
+
+
+def fp8_pays_from(gpu: str | None = None) -> pd.DataFrame:
+    """The length from which FP8, its quantiser included, beats our bfloat16 forward."""
+    rates = fp8_rates(store.load(fp8_speed.EXPERIMENT, gpu).table)
+    gain = (rates["v3 fp8 with quantiser"] / rates.v3).unstack(["head_dim", "causal"])
+    never = f"not by {short(gain.index.max())}"
+    lengths = pd.Series({cell: short(length) if (length := wins_from(gain[cell])) else never for cell in gain})
+    return lengths.unstack().rename(columns=MASKS).rename_axis("head dim").reset_index()
+
+
+def sparse_standings(gpu: str | None = None) -> pd.DataFrame:
+    measured = store.load(density.EXPERIMENT, gpu)
+    gains = gains_at_an_eighth(measured.table).map(lambda gain: _shown(Finding(gain, measured.card), "x")).reset_index()
+    gains = gains.assign(seqlen=gains.seqlen.map(short))
+    return gains.rename(columns={"seqlen": "length", "head_dim": "head dim", "block_size": "block"})
+
+
+def feature_standings(gpu: str | None = None) -> pd.DataFrame:
+    """Forward + backward with each feature, causal, beside ours without it and the fastest rival that has it."""
+    rows = []
+    for feature, rate in feature_rates(store.load(speed.EXPERIMENT, gpu).table).xs(True, level="causal").iterrows():
+        ours, rivals = rate[speed.OURS], rate[list(speed.RIVALS_FOR[feature])].dropna().astype(float)
+        gain = f"{ours / rivals.max():.2f}x {NAMES[rivals.idxmax()]}" if len(rivals) else "not run"
+        rows.append((FEATURES[feature], rate.kernel, f"{ours:.0f}", f"{ours / rate[speed.DENSE]:.0%}", gain))
+    return pd.DataFrame(rows, columns=["feature", "kernel", "TFLOP/s", "of our plain rate", "over the fastest rival"])
+
+
+def decoding_standings(gpu: str | None = None) -> pd.DataFrame:
+    """Microseconds, then our rate, our speed over cuDNN, and what the dearer page size adds to our time."""
+    table = decoding.standings(store.load(decoding.EXPERIMENT, gpu).table)
+    formats = dict.fromkeys(decoding.COMPARED, "{:.1f}")
+    formats |= {"TB/s": "{:.2f}", "over cudnn": "{:.3f}x", "paging": "{:+.1%}"}
+    cells = pd.DataFrame({name: table[name].map(form.format, "ignore") for name, form in formats.items()})
+    cells = cells.fillna("not run").rename(columns=NAMES | {"over cudnn": "over cuDNN"}).reset_index()
+    return cells.assign(seqlen=cells.seqlen.map(short)).rename(columns={"seqlen": "keys"})
+
+
+def short(length: int) -> str:
+    return f"{length // 1024}k" if length >= 1024 else str(length)
+
+
+def markdown(table: pd.DataFrame) -> str:
+    lines = [table.columns, ["---"] * len(table.columns), *table.to_numpy()]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
+def fill_in(page: Path, section: str, text: str) -> None:
+    """Replace what stands between <!-- section --> and <!-- /section -->."""
+    start, end = f"<!-- {section} -->", f"<!-- /{section} -->"
+    pattern = re.compile(f"{start}.*?{end}", re.DOTALL)
+    filled, count = pattern.subn(lambda _: f"{start}\n{text}\n{end}", page.read_text(encoding="utf-8"))
+    if count != 1:
+        raise ValueError(f"{page} must hold {start} ... {end} once, and holds it {count} times")
+    store.write_atomically(page, filled)

@@ -1,0 +1,1 @@
+"""The first paper's tables and figures."""

@@ -1,0 +1,32 @@
+"""Peak memory of forward + backward by length, inputs included (first paper, Figure 3 right and Table 21)."""
+
+import torch
+from torch import Tensor
+
+from ..harness.baselines import CONTENDERS, Attend
+from ..harness.benchmark import BOTH, checker, prepare, random_inputs
+from ..harness.store import Experiment, Row
+
+BATCH, HEADS, HEAD_DIM = 16, 8, 64
+
+
+def peak_mib(attend: Attend, tensors: list[Tensor]) -> tuple[float, object]:
+    """The peak of one forward + backward, and its gradients."""
+    others = torch.cuda.memory_allocated() - sum(x.nbytes for x in tensors)
+    torch.cuda.reset_peak_memory_stats()
+    gradients = prepare(attend, BOTH, tensors)()
+    return (torch.cuda.max_memory_allocated() - others) / 2**20, gradients
+
+
+def measure(seqlen: int, impl: str) -> list[Row]:
+    try:
+        tensors = random_inputs(BATCH, seqlen, HEADS, HEAD_DIM, torch.float16)
+        mib, gradients = peak_mib(CONTENDERS[impl], tensors)
+    except torch.OutOfMemoryError:
+        return [{"outcome": "out of memory"}]
+    checker(BOTH, tensors)(impl, gradients)
+    return [{"outcome": "ok", "mib": mib}]
+
+
+CASES = [{"seqlen": 2**power, "impl": impl} for power in range(7, 17) for impl in ("standard", "v1")]
+EXPERIMENT = Experiment("memory", CASES, measure, ("reference", "v1"))

@@ -1,0 +1,104 @@
+"""Time and HBM bytes of forward + backward by the share of blocks listed (first paper, Figure 2 right)."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from flashtrio import BlockMask
+from flashtrio.api import platform
+from flashtrio.v1 import io_model
+from flashtrio.v1.table import backward_tiles, forward_tiles
+
+from ...harness import benchmark, counters
+from ...harness.baselines import CONTENDERS, FLEX_IMPORTS, Attend, ours
+from ...harness.store import Experiment, Row, WarmUp
+from ...harness.warm_up import Variant
+
+DENSITIES = (1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 1.0)
+DENSE = ("v1", "v2", "v3")
+SPARSE: dict[str, Attend] = {name: CONTENDERS[name] for name in ("v1", "v2", "flex")} | {"default": partial(ours, None)}
+# The shape of the paper's Figure 2 at the 4k of its right panel, where HBM bytes are read too. Then its appendix's.
+PAPERS = {"batch": 64, "heads": 16, "seqlen": 4096, "head_dim": 64, "block_size": 128}
+LONG = [
+    {"batch": 16, "heads": 8, "seqlen": 16384, "head_dim": head_dim, "block_size": block_size}
+    for head_dim, block_size in ((64, 128), (64, 256), (128, 128))
+]
+
+
+def scattered(seqlen: int, block_size: int, density: float) -> BlockMask:
+    """Each block of queries lists itself and equally many others, drawn at random. That is hard on caches."""
+    count = seqlen // block_size
+    luck = torch.rand(count, count, generator=torch.Generator().manual_seed(0)) - torch.eye(count)
+    return BlockMask(luck.argsort().argsort() < round(density * count), block_size)
+
+
+def counted_bytes(seqlen: int, head_dim: int, block_size: int | None, density: float | None, hopper: bool) -> int:
+    """Of v1, for one head."""
+    forward, backward = forward_tiles(head_dim, hopper, True, block_size), backward_tiles(head_dim, hopper, block_size)
+    total = io_model.forward_bytes(seqlen, head_dim, forward.block_k, density)
+    return total + io_model.backward_bytes(seqlen, head_dim, backward.block_k, density)
+
+
+def _inputs(case: Row) -> list[torch.Tensor]:
+    return benchmark.random_inputs(case["batch"], case["seqlen"], case["heads"], case["head_dim"], torch.float16)
+
+
+def _profiled_calls() -> Iterator[Any]:
+    tensors = _inputs(PAPERS)
+    for density in (None, *DENSITIES):
+        block_mask = (
+            scattered(PAPERS["seqlen"], PAPERS["block_size"], density).to(benchmark.DEVICE) if density else None
+        )
+        yield benchmark.prepare(CONTENDERS["v1"], benchmark.BOTH, tensors, block_mask=block_mask)
+
+
+def _traffic() -> dict[float | None, Row]:
+    read = counters.hbm_rows(__name__, 1 + len(DENSITIES))
+    hopper, rows = platform.is_hopper(torch.device("cuda")), {}
+    for density, row in zip((None, *DENSITIES), read, strict=True):
+        block_size = PAPERS["block_size"] if density else None
+        count = counted_bytes(PAPERS["seqlen"], PAPERS["head_dim"], block_size, density, hopper)
+        rows[density] = {"counted_gb": PAPERS["batch"] * PAPERS["heads"] * count / 1e9} | row
+    return rows
+
+
+def measure(**case: int) -> list[Row]:
+    """A row with no density is the dense kernel."""
+    traffic = _traffic() if case == PAPERS else {}
+    tensors, checks = _inputs(case), {}
+    contenders = {name: CONTENDERS[name] for name in DENSE}
+    labels: list[tuple[str, float | None]] = [(name, None) for name in DENSE]
+    for density in DENSITIES if case["head_dim"] == 64 else (1 / 8,):
+        block_mask = scattered(case["seqlen"], case["block_size"], density).to(benchmark.DEVICE)
+        check = benchmark.checker(benchmark.BOTH, tensors, block_mask=block_mask)
+        for name, attend in SPARSE.items():
+            contenders[f"{name} {density}"], checks[f"{name} {density}"] = partial(attend, block_mask=block_mask), check
+            labels.append((name, density))
+    rows = benchmark.race(contenders, benchmark.BOTH, tensors, checks)
+    return [
+        {"impl": name, "density": density, "outcome": row["outcome"], "ms": row.get("ms")}
+        | (traffic.get(density, {}) if name == "v1" else {})
+        for (name, density), row in zip(labels, rows, strict=True)
+    ]
+
+
+def _compile_flex(case: Row) -> None:
+    block_mask = scattered(case["seqlen"], case["block_size"], 1 / 8).to(benchmark.DEVICE)
+    benchmark.prepare(SPARSE["flex"], benchmark.BOTH, _inputs(case), block_mask=block_mask)()
+
+
+CASES = [PAPERS, *LONG]
+WARM_UPS: list[WarmUp] = [partial(_compile_flex, case) for case in CASES]
+WARM_UPS += [
+    Variant(impl, case["head_dim"], 2048, torch.float16, block_size=size)
+    for case in LONG
+    for impl in DENSE
+    for size in (None, case["block_size"])
+    if impl in SPARSE or not size
+]
+EXPERIMENT = Experiment("sparse_density", CASES, measure, ("v1", "v2", "v3"), warm_ups=WARM_UPS, imports=FLEX_IMPORTS)
+
+if __name__ == "__main__":
+    counters.profile(_profiled_calls())

@@ -1,0 +1,1 @@
+"""The second paper's ideas, each measured alone."""

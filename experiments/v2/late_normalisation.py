@@ -1,0 +1,38 @@
+"""The second paper's section 3.1: O normalised once at the end, against O normalised at every step."""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from flashtrio.api import platform
+from flashtrio.v2.table import forward_tiles
+
+from ..harness.baselines import CONTENDERS, Attend
+from ..harness.benchmark import FORWARD, race
+from ..harness.store import Experiment, Row
+from ..v3 import grid
+
+PARTS = ("v2", "v2_ablation")
+
+
+def study(q: Tensor, k: Tensor, v: Tensor, **switches: Any) -> Tensor:
+    from flashtrio.v2.study.loops import forward
+
+    return forward(q, k, v, **switches)[0]
+
+
+def measure(head_dim: int, seqlen: int) -> list[Row]:
+    contenders: dict[str, Attend] = {"v2": CONTENDERS["v2"], "late": study, "every step": partial(study, late=False)}
+    tensors = grid.inputs(head_dim, seqlen)
+    tiles = forward_tiles(head_dim, tensors[0].dtype, platform.is_hopper(tensors[0].device), False)
+    return [row | {"block_k": tiles.block_k} for row in race(contenders, FORWARD, tensors)]
+
+
+def _run_once(late: bool, head_dim: int, seqlen: int) -> None:
+    study(*grid.inputs(head_dim, seqlen)[:3], late=late)
+
+
+CASES = [{"head_dim": head_dim, "seqlen": 4096} for head_dim in (64, 128)]
+WARM_UPS = [partial(_run_once, late, **case) for case in CASES for late in (True, False)]
+EXPERIMENT = Experiment("v2_late", CASES, measure, PARTS, warm_ups=WARM_UPS)

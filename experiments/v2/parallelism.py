@@ -1,0 +1,45 @@
+"""The second paper's section 3.2: a program for each block of queries, against a program for each head."""
+
+import math
+from functools import partial
+
+import torch
+
+from flashtrio.api import platform
+from flashtrio.tiles.table import Tiles
+from flashtrio.v2.table import forward_tiles
+
+from ..harness.baselines import CONTENDERS, Attend
+from ..harness.benchmark import FORWARD, race, random_inputs
+from ..harness.store import Experiment, Row
+from .late_normalisation import PARTS, study
+
+HEADS, HEAD_DIM, SEQLEN, DTYPE = 4, 128, 4096, torch.bfloat16
+# v2's tiles count on several programs sharing an SM. A program that has one to itself does better with more warps.
+HOPPER_WIDE = Tiles(block_q=128, block_k=64, warps=8, stages=3)
+GENERAL_WIDE = Tiles(block_q=128, block_k=32, warps=8, stages=3)
+
+
+def busy_share(programs: int, sms: int) -> float:
+    """Equal programs are dealt out to the SMs, and all wait for the SM that got the most."""
+    return programs / (sms * math.ceil(programs / sms))
+
+
+def measure(batch: int, heads: int, seqlen: int) -> list[Row]:
+    tensors = random_inputs(batch, seqlen, heads, HEAD_DIM, DTYPE)
+    hopper = platform.is_hopper(tensors[0].device)
+    contenders: dict[str, Attend] = {
+        "v2": CONTENDERS["v2"],
+        "by block": study,
+        "by head": partial(study, parallel=False),
+        "by head, wide": partial(study, parallel=False, tiles=HOPPER_WIDE if hopper else GENERAL_WIDE),
+    }
+    blocks = seqlen // forward_tiles(HEAD_DIM, DTYPE, hopper, False).block_q
+    return [
+        row | {"programs": batch * heads * (1 if row["impl"].startswith("by head") else blocks)}
+        for row in race(contenders, FORWARD, tensors)
+    ]
+
+
+CASES = [{"batch": batch, "heads": HEADS, "seqlen": SEQLEN} for batch in (1, 2, 4, 8, 16, 24, 32, 36, 48, 64, 128)]
+EXPERIMENT = Experiment("v2_parallel", CASES, measure, PARTS)

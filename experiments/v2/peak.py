@@ -1,0 +1,51 @@
+"""The ceiling and the headline: a large GEMM, and attention at 16k, both rested and sustained."""
+
+from collections.abc import Mapping
+
+import torch
+
+from ..harness.baselines import CONTENDERS
+from ..harness.benchmark import BACKWARD, FORWARD, prepare, race
+from ..harness.store import Experiment, Row
+from ..harness.timer import rested, sustained
+from ..v3 import grid
+
+GEMM_SIZE, SEQLEN = 8192, 16384
+BACKWARD_HEAD_DIM = 128
+# Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first pattern found in the card's name applies.
+DATA_SHEET: Mapping[str, float] = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "A100": 312,
+}
+
+
+def data_sheet_tflops(card: str) -> float:
+    return next((rate for pattern, rate in DATA_SHEET.items() if pattern in card), float("nan"))
+
+
+def measure(head_dim: int) -> list[Row]:
+    tensors = grid.inputs(head_dim, SEQLEN)
+    a, b = torch.randn(2, GEMM_SIZE, GEMM_SIZE, dtype=torch.bfloat16, device=tensors[0].device)
+    torch.testing.assert_close((a @ b)[-1].double(), a[-1].double() @ b.double(), rtol=0.01, atol=0.5)
+    work = 2 * GEMM_SIZE**3 / 1e9
+    rates = {
+        "tflops": work / rested({"gemm": lambda: a @ b})["gemm"],
+        "sustained_tflops": work / sustained(lambda: a @ b),
+    }
+
+    rows = race({name: CONTENDERS[name] for name in ("v2", "v3", "cudnn", "fa3")}, FORWARD, tensors)
+    if head_dim == BACKWARD_HEAD_DIM:
+        rows += race({name: CONTENDERS[name] for name in ("v3", "cudnn", "fa3")}, BACKWARD, tensors)
+    for row in rows:
+        if row["outcome"] == "ok":
+            ms = sustained(prepare(CONTENDERS[row["impl"]], row["pass"], tensors))
+            row["sustained_tflops"] = row["tflops"] * row["ms"] / ms
+    return [*rows, {"pass": FORWARD, "impl": "gemm", "outcome": "ok"} | rates]
+
+
+CASES = [{"head_dim": head_dim} for head_dim in (64, 128, 256)]
+EXPERIMENT = Experiment("peak", CASES, measure, ("v2", "v3"))

@@ -1,0 +1,67 @@
+"""FP8 throughput on the third paper's grid, with and without the time to quantise, each beside its error."""
+
+from functools import partial
+
+from torch import Tensor
+
+import flashtrio
+from flashtrio.reference import exact_attention
+
+from ..harness.baselines import UnavailableError, as_e4m3, fp8_without_float32_sums, official_fa3
+from ..harness.benchmark import CHECKED_ROWS, flops, outcome_of
+from ..harness.store import Experiment, Row
+from ..harness.timer import Call, rested
+from . import grid
+
+TOLERANCE = 0.1  # relative; e4m3 gives about 0.055 on normal inputs, and a wrong kernel about 1
+# The float32 sums are priced where they cost most. Short sequences never reach them, and causal rows half as often.
+SUMS_PRICED_FROM = 2048
+
+
+def contenders(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> dict[str, Call]:
+    quantized = flashtrio.quantize_fp8(q, k, v)
+    plain = as_e4m3(q, k, v)
+    calls: dict[str, Call] = {
+        "v3": partial(flashtrio.attention, q, k, v, causal=causal, version=3),
+        "v3 fp8": partial(flashtrio.attention_fp8, quantized, causal=causal),
+        "v3 fp8 with quantiser": partial(flashtrio.attention, q, k, v, causal=causal, fp8=True),
+        "v3 fp8 plain": partial(flashtrio.attention_fp8, plain, causal=causal),
+        "fa3 fp8": partial(official_fa3, *plain, causal),
+    }
+    if not causal and k.shape[1] >= SUMS_PRICED_FROM:
+        calls["v3 fp8 without float32 sums"] = partial(fp8_without_float32_sums, quantized)
+    return calls
+
+
+def measure(head_dim: int, causal: bool, seqlen: int) -> list[Row]:
+    q, k, v, _ = grid.inputs(head_dim, seqlen)
+    checked = (slice(-1, None), slice(-CHECKED_ROWS, None), slice(-1, None))  # the last queries of the last head
+    expected = exact_attention(q[checked], k[-1:, :, -1:], v[-1:, :, -1:], causal=causal)
+    assert isinstance(expected, Tensor)
+    calls, rows = contenders(q, k, v, causal), dict[str, Row]()
+    for name, call in list(calls.items()):
+        try:
+            out = call()
+        except (RuntimeError, UnavailableError) as refusal:
+            rows[name] = {"outcome": outcome_of(name, refusal)}
+            del calls[name]
+            continue
+        assert isinstance(out, Tensor)
+        error = ((out[checked] - expected).norm() / expected.norm()).item()
+        if not error < TOLERANCE:
+            raise ArithmeticError(f"{name} is wrong: relative error {error:.3g}")
+        rows[name] = {"outcome": "ok", "error": error}
+    for name, ms in rested(calls).items():
+        rows[name] |= {"ms": ms, "tflops": flops(q, causal) / ms / 1e9}
+    return [{"impl": name} | row for name, row in rows.items()]
+
+
+def _run_once(head_dim: int, causal: bool, seqlen: int) -> None:
+    q, k, v, _ = grid.inputs(head_dim, seqlen)
+    for name, call in contenders(q, k, v, causal).items():
+        if name.startswith("v3 fp8"):
+            call()
+
+
+WARM_UPS = [partial(_run_once, **case) for case in grid.CASES if case["seqlen"] in (512, 8192)]
+EXPERIMENT = Experiment("fp8_speed", grid.CASES, measure, ("fp8", "v3"), "hopper", WARM_UPS)

@@ -1,0 +1,130 @@
+"""What the notebooks share: one plot style, and excerpts from the source."""
+
+import re
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import pandas as pd
+import seaborn as sns
+from IPython.display import Markdown
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+
+from experiments.report.scoreboard import NAMES, markdown, scoreboard, short
+
+from . import ROOT
+
+COLOURS = {
+    "standard": "#999999",
+    "v1": "#e69f00",
+    "v2": "#009e73",
+    "v3": "#0059b3",
+    "fa2": "#cc79a7",
+    "flex": "#c9bd2e",
+    "cudnn": "#56b4e9",
+    "efficient": "#8c6d31",
+    "fa3": "#d55e00",
+    "linformer": "#7b3f00",
+    "linear": "#2b2b2b",
+    "v3 fp8": "#5e2ca5",
+    "v3 fp8 plain": "#b79ce0",
+    "v3 fp8 with quantiser": "#2b2b2b",
+    "fa3 fp8": "#d55e00",
+}
+PAPER = {"marker": "D", "markersize": 4.5, "markerfacecolor": "white", "markeredgecolor": "black", "linestyle": "none"}
+
+sns.set_theme(style="whitegrid", rc={"figure.dpi": 100, "figure.constrained_layout.use": True}, font_scale=0.9)
+
+
+def excerpt(name: str) -> Markdown:
+    """The source from the comment `[excerpt: name]` to the comment `[end: name]`, or else to the next blank line."""
+    sources = (file for folder in ("src", "experiments") for file in (ROOT / folder).rglob("*"))
+    for file in (file for file in sources if file.suffix in (".py", ".cu", ".cuh")):
+        _, found, rest = file.read_text(encoding="utf-8").partition(f"[excerpt: {name}]\n")
+        if found:
+            end = f"[end: {name}]"
+            marked = rest[: rest.index(end) + len(end)] if end in rest else rest.partition("\n\n")[0]
+            code = textwrap.dedent(re.sub(r".*\[(excerpt|end): .*\]\n?", "", marked)).rstrip()
+            language = "python" if file.suffix == ".py" else "cpp"
+            return Markdown(f"`{file.relative_to(ROOT).as_posix()}`\n```{language}\n{code}\n```")
+    raise LookupError(f"no source file has the comment [excerpt: {name}]")
+
+
+def shown(table: pd.DataFrame) -> Markdown:
+    """A table, with three significant digits."""
+    return Markdown(markdown(table.map(_cell)))
+
+
+def _cell(value: object) -> str:
+    if pd.isna(value):
+        return "-"
+    if isinstance(value, float):
+        return f"{value:.3g}" if value < 100 else f"{value:.0f}"
+    return str(value)
+
+
+def verdicts(gpu: str | None, *ids: str) -> Markdown:
+    return shown(scoreboard(gpu).set_index("id").loc[list(ids)].replace("", None))
+
+
+def refusals(table: pd.DataFrame) -> list[Markdown]:
+    """Why each contender that has no result in some row has none."""
+    reasons = table.query("outcome != 'ok'")[["impl", "outcome"]].drop_duplicates()
+    return [Markdown(f"{NAMES.get(impl, impl)}: {why}") for impl, why in reasons.to_numpy()]
+
+
+def legend_below(figure: Figure, axes: Axes) -> None:
+    handles, labels = axes.get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", ncols=len(labels), frameon=False)
+
+
+def length_axis(axes: Axes, lengths: list[int], label: str = "sequence length (tokens)") -> None:
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(lengths, [short(length) for length in lengths])
+    axes.set_xlabel(label)
+
+
+def side_by_side(impls: Sequence[str]) -> tuple[float, dict[str, float]]:
+    """The width of a bar, and how far each implementation's stands from the middle of its group."""
+    width = 0.84 / len(impls)
+    return width, {impl: (place + 0.5) * width - 0.42 for place, impl in enumerate(impls)}
+
+
+def grid_bars(
+    rates: pd.DataFrame, impls: list[str], marks: dict | None = None, marks_label: str = "", names: dict = NAMES
+) -> Figure:
+    """One panel for each head dim and mask, one bar for each implementation, and the paper's values as markers."""
+    impls = [impl for impl in impls if rates[impl].notna().any()]
+    head_dims = rates.index.unique("head_dim")
+    figure, panels = plt.subplots(2, len(head_dims), figsize=(13, 6.4), sharey=True, sharex=True, squeeze=False)
+    width, offsets = side_by_side(impls)
+    for (head_dim, causal), cells in rates.groupby(["head_dim", "causal"]):
+        axes = panels[int(causal), head_dims.get_loc(head_dim)]
+        marked = (marks or {}).get("causal" if causal else "full", {}).get(str(head_dim), {})
+        for impl, offset in offsets.items():
+            x = [group + offset for group in range(len(cells))]
+            axes.bar(x, cells[impl], width, color=COLOURS[impl], linewidth=0)
+            axes.plot(x[: len(marked.get(impl, []))], marked.get(impl, []), **PAPER)
+            for at in (at for at, rate in zip(x, cells[impl], strict=True) if pd.isna(rate)):
+                axes.text(at, 5, "no result", rotation=90, ha="center", va="bottom", fontsize=6)
+        axes.set_xticks(range(len(cells)), [short(n) for n in cells.index.get_level_values("seqlen")])
+        axes.set_title(f"head dim {head_dim}, {'causal' if causal else 'no mask'}")
+        axes.grid(axis="x", visible=False)
+    plt.setp(panels[:, 0], ylabel="TFLOP/s")
+    plt.setp(panels[-1], xlabel="sequence length (tokens)")
+    handles: list = [Patch(color=COLOURS[impl], label=names[impl]) for impl in impls]
+    handles += [Line2D([], [], label=marks_label, **PAPER)] if marks else []
+    figure.legend(handles=handles, loc="outside lower center", ncols=len(handles), frameon=False)
+    return figure
+
+
+def save(figure: Figure, path: Path, title: str, caption: str) -> None:
+    """Title a figure, with the card and date or other origin of its numbers, then write and show it."""
+    figure.suptitle(f"{title}\n{caption}", fontsize=11)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=120, metadata={"Software": None})
+    plt.show()

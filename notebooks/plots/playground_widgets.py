@@ -1,0 +1,142 @@
+"""The playground's controls, and the still view that stands in for them."""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+import pandas as pd
+from IPython import get_ipython
+from IPython.display import Image, Markdown, display
+
+from experiments.report.scoreboard import short
+from experiments.v2.tile_model import CARDS, MASKS, V2_CACHED, Setting, costs
+
+from .common import shown
+from .playground_lessons import LESSONS, Lesson
+from .playground_plots import ALARM, LENGTHS, png, size
+
+try:
+    import ipywidgets as widgets
+except ImportError:
+    widgets = None
+
+BLOCKS = {str(2**power): 2**power for power in range(4, 11)}
+SLIDERS = {  # each field's label, and its values by name
+    "seqlen": ("length N", {short(length): length for length in LENGTHS}),
+    "head_dim": ("head dim d", {str(dim): dim for dim in (32, 64, 128, 256)}),
+    "sram_kb": ("SRAM M", {f"{kb} KB": kb for kb in (16, 32, 64, 96, 128, 192, 256, 384, 512)}),
+    "block_q": ("tile: queries Br", BLOCKS),
+    "block_k": ("tile: keys Bc", BLOCKS),
+}
+
+
+def _number(value: float) -> str:
+    return f"{value:.3g}" if value < 100 else f"{value:,.0f}"
+
+
+def summary(setting: Setting) -> pd.DataFrame:
+    card = CARDS[setting.card]
+    rows = [
+        {
+            "one head": name,
+            "HBM traffic": size(cost.moved),
+            "GFLOPs": _number(cost.flops / 1e9),
+            "FLOPs a byte": _number(cost.intensity),
+            "limit": "HBM" if cost.intensity < card.ridge else "tensor cores",
+            "µs at best": _number(cost.microseconds(card)),
+        }
+        for name, cost in costs(setting).items()
+    ]
+    return pd.DataFrame(rows)
+
+
+def before_and_after(lesson: Lesson) -> pd.DataFrame:
+    before, after = (summary(setting).set_index("one head") for setting in (lesson.start, lesson.end))
+    return before.where(before == after, before + " → " + after).reset_index()
+
+
+def described(setting: Setting) -> str:
+    tiles = "tiles of {} queries x {} keys".format(*setting.tile) + " by the paper's rule" * setting.by_rule
+    shape = f"N {short(setting.seqlen)}, d {setting.head_dim}, mask {setting.mask}"
+    return f"{shape}, {setting.sram_kb} KB of SRAM, {tiles}, {setting.card}"
+
+
+def headline(setting: Setting) -> str:
+    """In HTML: what the tiles save, or that they do not fit."""
+    if not setting.fits:
+        cure = "smaller tiles" if replace(setting, by_rule=True).fits else "more SRAM, or a smaller head dim"
+        fault = f"A tile needs {size(sum(setting.on_chip.values()))}, and does not fit in {setting.sram_kb} KB"
+        return f'<b style="color: {ALARM}">{fault}: neither v1 nor v2 could run. Take {cure}.</b>'
+    found = costs(setting)
+    v1, v2, cached = (_number(100 * found[name].moved / found["standard"].moved) for name in ("v1", "v2", V2_CACHED))
+    return f"The tiles fit. <b>v1 moves {v1}%</b> of standard attention's bytes, <b>v2 {v2}%</b> ({cached}% with L2)."
+
+
+class Playground:
+    """A control for each field of a Setting, and the views that follow them."""
+
+    def __init__(self, start: Setting) -> None:
+        look = {"style": {"description_width": "100px"}, "layout": {"width": "auto"}}
+        self.controls = {
+            name: widgets.SelectionSlider(description=label, options=options, continuous_update=False, **look)
+            for name, (label, options) in SLIDERS.items()
+        }
+        self.controls["by_rule"] = widgets.Checkbox(description="tile by the paper's rule", **look)
+        self.controls["mask"] = widgets.Dropdown(description="mask", options=list(MASKS), **look)
+        self.controls["card"] = widgets.Dropdown(description="card", options=list(CARDS), **look)
+        self.lesson = widgets.Dropdown(description="things to try", options=["(free play)", *LESSONS], **look)
+        self.advice, self.headline, self.table = widgets.HTML(), widgets.HTML(), widgets.HTML()
+        self.picture = widgets.Image(layout={"width": "100%", "max_width": "1150px"})
+        columns = {"grid_template_columns": "repeat(auto-fit, minmax(300px, 1fr))", "max_width": "1150px"}
+        grid = widgets.GridBox([*self.controls.values(), self.lesson], layout=columns)
+        self.box = widgets.VBox([grid, self.advice, self.headline, self.picture, self.table])
+
+        self._showing = False
+        self.show(start)
+        for control in self.controls.values():
+            control.observe(self._moved, "value")
+        self.lesson.observe(self._chosen, "value")
+
+    def show(self, setting: Setting) -> None:
+        """Put every control at this setting, and draw once."""
+        values = asdict(setting)
+        if setting.by_rule:
+            values["block_q"], values["block_k"] = setting.tile
+        for name, (_, options) in SLIDERS.items():
+            if values[name] not in options.values():
+                raise ValueError(f"the slider for {name} takes {list(options.values())}, got {values[name]}")
+        self._showing = True
+        try:
+            for name, value in values.items():
+                self.controls[name].value = value
+        finally:
+            self._showing = False
+        self.controls["block_q"].disabled = self.controls["block_k"].disabled = setting.by_rule
+        self.headline.value, self.picture.value = headline(setting), png(setting)
+        table = summary(setting).to_html(index=False, border=0)
+        self.table.value = f'<div class="jp-RenderedHTMLCommon">{table}</div>'
+
+    def _moved(self, _: Any) -> None:
+        if not self._showing:
+            self.show(Setting(**{name: control.value for name, control in self.controls.items()}))
+
+    def _chosen(self, _: Any) -> None:
+        lesson = LESSONS.get(self.lesson.value)
+        self.advice.value = f'<p style="line-height: 1.5"><b>{lesson.action}</b> {lesson.point}</p>' if lesson else ""
+        if lesson:
+            self.show(lesson.start)
+
+
+def attended() -> bool:
+    """Whether a person runs this cell. Papermill and nbconvert tell the kernel that nobody can answer it."""
+    kernel = getattr(get_ipython(), "kernel", None)
+    return kernel is not None and kernel.get_parent()["content"].get("allow_stdin", False)
+
+
+def play(start: Setting) -> None:
+    """Widgets are dead on a stored page, and their ids are random, so a batch run gets the still view."""
+    if widgets and attended():
+        display(Playground(start).box)
+        return
+    how = "run this notebook in JupyterLab (`make lab`), with ipywidgets installed (`pip install ipywidgets`)"
+    note = f"A still view of {described(start)}. For the controls, {how}."
+    display(Markdown(note), Markdown(headline(start)), Image(png(start)), shown(summary(start)))
