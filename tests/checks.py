@@ -8,9 +8,9 @@ import torch
 from backends import DEVICE
 
 import flashtrio
+from flashtrio.params import Scoring
 from flashtrio.portable.dropout import kept
 from flashtrio.reference import exact_attention, standard_attention
-from flashtrio.scoring import Scoring
 
 
 def inputs(

@@ -9,13 +9,13 @@ from offline import compiling_for
 
 from flashtrio import BlockMask
 from flashtrio.caching import Cache
-from flashtrio.scoring import Scoring
+from flashtrio.decode import forward as decoding
+from flashtrio.params import Scoring
 from flashtrio.sequences import Sequences
 from flashtrio.v1 import backward as v1_backward
 from flashtrio.v1 import forward as v1_forward
 from flashtrio.v2 import backward as v2_backward
 from flashtrio.v2 import forward as v2_forward
-from flashtrio.v2.decoding import forward as decoding
 
 PAIRS, BOUNDS = torch.ones(1, 2, 256, 256), torch.tensor([0, 9, 256], dtype=torch.int32)
 DROPPED = Scoring(0.1, True, None, 0.1, torch.ones(1, dtype=torch.int64))

@@ -72,7 +72,7 @@ def hopper_for_v3(request):
 def version(request, monkeypatch):
     """For a KV cache. v2 runs only its Triton kernel, or its CUDA kernel wherever that applies."""
     if request.param == "v2-triton":
-        monkeypatch.setattr("flashtrio.v2.decoding.forward.stream_for", lambda work, processors: None)
+        monkeypatch.setattr("flashtrio.decode.forward.stream_for", lambda work, processors: None)
     elif request.param == "v2-cuda":
         request.getfixturevalue("hopper")
     return "portable" if request.param == "portable" else 2
@@ -81,5 +81,5 @@ def version(request, monkeypatch):
 @pytest.fixture
 def two_sms(hopper, monkeypatch):
     """v3 launches two thread blocks, so that even on small inputs each takes job after job."""
-    for module in ("launch", "backward.launch"):
+    for module in ("arguments", "backward.launch"):
         monkeypatch.setattr(f"flashtrio.v3.{module}.processors", lambda device: 2)

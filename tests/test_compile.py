@@ -14,10 +14,10 @@ from backends import GPU, causal_or_not, needs_nvrtc, needs_triton
 from checks import compile_log
 from v3_tiles import LENGTHS, ablations, forward_choices
 
-from flashtrio.v3.backward.table import backward_tiles
-from flashtrio.v3.features import Features
-from flashtrio.v3.fp8.table import WIDTHS
-from flashtrio.v3.table import HEAD_DIMS, forward_tiles
+from flashtrio.v3.backward.config import backward_tiles
+from flashtrio.v3.config import Features
+from flashtrio.v3.forward.config import HEAD_DIMS, forward_tiles
+from flashtrio.v3.fp8.config import WIDTHS
 
 SHARED_LIMIT = {80: 99 * 1024, 90: 227 * 1024}  # sm_80's tiles also serve the cards with the least shared memory
 
@@ -62,7 +62,7 @@ def test_triton_kernels_fit_the_chip(arch):
 @causal_or_not
 @each_dtype_and(HEAD_DIMS)
 def test_v3s_forward_neither_spills_nor_serialises_its_matmuls(dtype, causal, head_dim):
-    from flashtrio.v3.source import Variant, forward_program
+    from flashtrio.v3.codegen import Variant, forward_program
 
     choices = forward_choices(head_dim, causal)
     assert len(choices) <= 3
@@ -76,7 +76,7 @@ def test_v3s_forward_neither_spills_nor_serialises_its_matmuls(dtype, causal, he
 @needs_nvrtc
 @pytest.mark.parametrize("off", ablations())
 def test_an_ablation_neither_spills_nor_serialises_its_matmuls(off):
-    from flashtrio.v3.source import Variant, forward_program
+    from flashtrio.v3.codegen import Variant, forward_program
 
     assert_compiles_cleanly(forward_program(Variant(torch.float16, 128, False, ablations()[off])))
 
@@ -105,25 +105,25 @@ def test_v3s_backward_neither_spills_nor_serialises_its_matmuls(dtype, head_dim)
 )
 def test_v3s_features_spill_little_and_never_serialise_the_matmuls(head_dim, value_dim, names):
     """Packed sequences cost the backward's producer a few words more than its 24 registers, which it has time for."""
-    from flashtrio.v3 import source
+    from flashtrio.v3 import codegen
     from flashtrio.v3.backward.source import Variant, backward_program
 
     features, problem = Features(**dict.fromkeys(names, True)), (torch.bfloat16, head_dim, True)
     forward, backward = forward_tiles(head_dim, True, 8192, features, value_dim), backward_tiles(head_dim, features)
     assert max(tiles.shared_bytes(head_dim, value_dim) for tiles in (forward, backward)) <= SHARED_LIMIT[90]
     allowed = 64 if len(names) > 1 else 16 * features.packed
-    assert_compiles_cleanly(source.forward_program(source.Variant(*problem, forward, features, value_dim)), allowed)
+    assert_compiles_cleanly(codegen.forward_program(codegen.Variant(*problem, forward, features, value_dim)), allowed)
     # Beside dropout's counters, the addresses of O's low bits put eight more words on the stack.
-    training = source.Variant(*problem, forward, features, value_dim, saves_low_bits=True)
-    assert_compiles_cleanly(source.forward_program(training), max(allowed, 32 * features.dropout))
+    training = codegen.Variant(*problem, forward, features, value_dim, saves_low_bits=True)
+    assert_compiles_cleanly(codegen.forward_program(training), max(allowed, 32 * features.dropout))
     assert_compiles_cleanly(backward_program(Variant(*problem, False, backward, features, value_dim)), allowed)
 
 
 @needs_nvrtc
 @each_dtype_and(WIDTHS)
 def test_fp8_neither_spills_nor_serialises_its_matmuls(dtype, head_dim):
+    from flashtrio.v3.fp8.config import forward_tiles
     from flashtrio.v3.fp8.source import Variant, forward_program, quantize_program
-    from flashtrio.v3.fp8.table import forward_tiles
 
     assert_compiles_cleanly(quantize_program(dtype, head_dim))
     for causal, block_scales in itertools.product((False, True), (False, True) if dtype == torch.bfloat16 else (True,)):
@@ -142,13 +142,13 @@ def test_the_decoding_kernel_neither_spills_nor_loses_its_eviction_policy(dtype,
     """A copy whose address in shared memory has a uniform part gets an odd, and so invalid, descriptor from ptxas."""
     import triton
 
+    from flashtrio.decode import split_kv_cuda
+    from flashtrio.decode.config import Work, stream_for
     from flashtrio.jit.cache import cached_cubin
-    from flashtrio.v2.decoding import stream
-    from flashtrio.v2.decoding.table import Work, stream_for
 
     for heads, rows in itertools.product((8, 512), (4, 16)):
         sizes, _ = stream_for(Work(head_dim, dtype, heads, rows, 4096, None), 132)
-        program = stream.program(stream.Variant(dtype, head_dim, sizes, *[features] * 4))
+        program = split_kv_cuda.program(split_kv_cuda.Variant(dtype, head_dim, sizes, *[features] * 4))
         assert_compiles_cleanly(program)
         (cubin := tmp_path / "stream.cubin").write_bytes(cached_cubin(program))
         code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, cubin], text=True)

@@ -30,7 +30,7 @@ from packed import bounds, packed_inputs, varlen
 import flashtrio
 from flashtrio.api import passes
 from flashtrio.portable import chunks
-from flashtrio.v3.table import HEAD_DIMS
+from flashtrio.v3.forward.config import HEAD_DIMS
 
 REPEATS = 1000
 

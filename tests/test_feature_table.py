@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import flashtrio
-from flashtrio.api import choice, platform
-from flashtrio.api.problem import Problem
+from flashtrio.api import dispatch, platform
+from flashtrio.api.checks import Problem
 from flashtrio.api.request import Request
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
@@ -52,17 +52,17 @@ def head_dims(text, tried):
     return list(tried if text == "any" else range(numbers[0], numbers[1] + 1, *numbers[2:]))
 
 
-@pytest.mark.parametrize("version", choice.OBSTACLES)
+@pytest.mark.parametrize("version", dispatch.OBSTACLES)
 def test_each_cell(version, monkeypatch):
     def runs(card=(9, 0), missing=None, **changes):
         monkeypatch.setattr(platform, "capability", lambda device: card)
         monkeypatch.setattr(platform, "is_hopper", lambda device: card == (9, 0))
         monkeypatch.setattr(platform, "installed", lambda module: missing != "Triton")
         monkeypatch.setattr(platform, "nvrtc_fault", lambda: "no NVRTC" if missing == "NVRTC" else None)
-        return not list(choice.OBSTACLES[version](PLAIN._replace(**changes)))
+        return not list(dispatch.OBSTACLES[version](PLAIN._replace(**changes)))
 
     monkeypatch.setattr(platform, "interpreting", lambda: False)
-    says, tried = column(choice.name_of(version)), range(1, 600)
+    says, tried = column(dispatch.name_of(version)), range(1, 600)
     assert [card for card in CARDS["any"] if runs(card)] == CARDS[says.pop("Device")]
     assert [name for name in ("Triton", "NVRTC") if not runs(missing=name)] == re.findall(
         "Triton|NVRTC", says.pop("Needs")

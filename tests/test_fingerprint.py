@@ -36,9 +36,9 @@ class TestWithCompilers:
     @pytest.mark.parametrize(
         ("file", "before", "after", "stale"),
         [
-            ("v2/decoding/cuda/stream.cu", "\n", "\n// A new comment.\n", False),
-            ("v2/decoding/cuda/rows.cuh", "1.4426950409f", "1.44f", True),
-            ("v2/decoding/table.py", "PASSING_BYTES = 200", "PASSING_BYTES = 100", True),
+            ("decode/cuda/split_kv.cu", "\n", "\n// A new comment.\n", False),
+            ("decode/cuda/rows.cuh", "1.4426950409f", "1.44f", True),
+            ("decode/config.py", "PASSING_BYTES = 200", "PASSING_BYTES = 100", True),
         ],
         ids=["a comment", "a constant in a kernel", "a constant in a launch"],
     )

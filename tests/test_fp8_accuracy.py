@@ -9,9 +9,9 @@ from fp8 import both_kinds, normal, on_hopper, placed, prepared, relative_error,
 
 import flashtrio
 from experiments.v3 import fp8_emulation as emulation
+from flashtrio.params import Scoring
 from flashtrio.reference import exact_attention
-from flashtrio.scoring import Scoring
-from flashtrio.v3.fp8.table import forward_tiles
+from flashtrio.v3.fp8.config import forward_tiles
 
 pytestmark = on_hopper
 long_sums = pytest.mark.parametrize("seqlen_k", [1024, 16384, pytest.param(131072, marks=needs_gpu)])
@@ -38,7 +38,7 @@ def test_a_v_with_a_mean_does_not_drift(kind, seqlen_k, head_dim):
 
 def test_left_to_the_tensor_cores_it_would():
     """The official FA3 gives 1.0 and 18% here on an H100. This also holds the model's accumulator to the card's."""
-    from flashtrio.v3.fp8.forward import forward_plain
+    from flashtrio.v3.fp8.launch import forward_plain
 
     def unaided(*tensors):
         argument, rounded = prepared("plain", *tensors)

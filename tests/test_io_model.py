@@ -6,8 +6,8 @@ import torch
 from backends import GPU, runs_triton
 
 from flashtrio import BlockMask
-from flashtrio.scoring import Scoring
-from flashtrio.tiles.table import Tiles
+from flashtrio.params import Scoring
+from flashtrio.triton_common.config import Tiles
 from flashtrio.v1 import io_model
 
 

@@ -168,13 +168,13 @@ def test_a_graph_replays_as_the_lengths_change(version, page_size):
 @needs_gpu
 @runs_triton
 def test_a_growing_length_compiles_only_a_few_kernels():
-    from flashtrio.v2.decoding import stream
-    from flashtrio.v2.decoding.merge import v2_merge
-    from flashtrio.v2.decoding.split import v2_split
+    from flashtrio.decode import split_kv_cuda
+    from flashtrio.decode.combine import v2_merge
+    from flashtrio.decode.split_kv import v2_split
 
     def compiled():
         caches = (cache for kernel in (v2_split, v2_merge) for cache in kernel.device_caches.values())
-        return sum(len(cache[0]) for cache in caches) + stream._kernel.cache_info().currsize
+        return sum(len(cache[0]) for cache in caches) + split_kv_cuda._kernel.cache_info().currsize
 
     q, (k, v), before = normal(1, 1, 2, 64), held([5000], 5000), compiled()
     for length in (*range(1, 301), *range(301, 5000, 97)):
@@ -186,9 +186,9 @@ def test_a_growing_length_compiles_only_a_few_kernels():
 @pytest.fixture
 def decoded(monkeypatch):
     """The calls that reach the decoding kernel. Without a GPU, v2 is made the fastest version."""
+    from flashtrio._torch import launcher
     from flashtrio.api import call
-    from flashtrio.api.eager import launcher
-    from flashtrio.v2.decoding import forward
+    from flashtrio.decode import forward
 
     if not GPU:
         monkeypatch.setattr(call, "remembered_choice", lambda problem, version: "v2")

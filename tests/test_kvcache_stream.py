@@ -16,15 +16,15 @@ pytestmark = [runs_triton, runs_v3, pytest.mark.usefixtures("hopper")]
 
 @pytest.fixture
 def streamed(monkeypatch):
-    from flashtrio.v2.decoding import stream
+    from flashtrio.decode import split_kv_cuda
 
-    monkeypatch.setattr(stream, "launch", mock.Mock(wraps=stream.launch))
-    return stream.launch
+    monkeypatch.setattr(split_kv_cuda, "launch", mock.Mock(wraps=split_kv_cuda.launch))
+    return split_kv_cuda.launch
 
 
 @pytest.fixture
 def sms(monkeypatch):
-    return lambda count: monkeypatch.setattr("flashtrio.v2.decoding.forward.processors", lambda x: count)
+    return lambda count: monkeypatch.setattr("flashtrio.decode.forward.processors", lambda x: count)
 
 
 @pytest.mark.parametrize("reason", [None, "rows", "page size", "value dim", "address", "stride", "deterministic"])
@@ -87,7 +87,7 @@ def test_random_cases(streamed, sms, seed):
 
 @pytest.mark.parametrize("value", [1, 2, 3, 7, 48, 641, 2**16 + 1, 2**30 - 1, 2**30])
 def test_a_divisor_is_exact_up_to_31_bits(value):
-    from flashtrio.v2.decoding.stream import divisor
+    from flashtrio.decode.split_kv_cuda import divisor
 
     _, multiplier, shift = divisor(value)
     last = (2**31 - 1) // value * value

@@ -12,7 +12,7 @@ from tied_keys import assert_dq_has_no_bias, tied_keys
 
 import flashtrio
 from flashtrio.api import passes
-from flashtrio.api.choice import name_of
+from flashtrio.api.dispatch import name_of
 from flashtrio.api.options import Options
 from flashtrio.low_bits import low_bits_of, with_low_bits
 

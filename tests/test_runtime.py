@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 import flashtrio
 from flashtrio.api import ops
-from flashtrio.api.choice import name_of
+from flashtrio.api.dispatch import name_of
 from flashtrio.api.options import Options
 
 both_roads = pytest.mark.parametrize(

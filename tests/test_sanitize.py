@@ -11,7 +11,7 @@ from packed import varlen
 from v3_tiles import forward_choices, forward_with
 
 import flashtrio
-from flashtrio.v3.table import HEAD_DIMS
+from flashtrio.v3.forward.config import HEAD_DIMS
 
 pytestmark = needs_gpu
 
@@ -111,8 +111,8 @@ def test_a_cache_with_wrong_lengths_and_pages(version, page_size, pages, head_di
 
 @needs_hopper
 def test_v2s_study():
-    from flashtrio.v2.study import loops, warps
-    from flashtrio.v2.study.table import HOPPER
+    from flashtrio.v2.ablation import loops, warps
+    from flashtrio.v2.ablation.config import HOPPER
 
     def on_gpu(*shape):
         return torch.randn(shape).bfloat16().to(DEVICE)

@@ -13,7 +13,7 @@ import flashtrio
 from experiments.harness import benchmark, counters, store
 from experiments.v2 import findings, late_normalisation, parallelism, warp_split
 from flashtrio.reference import exact_attention, standard_attention
-from flashtrio.v2.study.table import GENERAL, HEAD_DIMS, HOPPER, Split, WarpTiles
+from flashtrio.v2.ablation.config import GENERAL, HEAD_DIMS, HOPPER, Split, WarpTiles
 
 runs_mma = pytest.mark.skipif(CAPABILITY < (8, 0), reason="needs a GPU from Ampere on") if GPU else needs_model
 ON_HOPPER = CAPABILITY == (9, 0) or not GPU
@@ -28,10 +28,10 @@ def assert_accurate(out, q, k, v):
 
 @pytest.fixture
 def warps(hopper, monkeypatch):
-    from flashtrio.v2.study import source, warps
+    from flashtrio.v2.ablation import codegen, warps
 
     if not GPU:
-        monkeypatch.setattr(source, "architecture", lambda device: "sm_90")
+        monkeypatch.setattr(codegen, "architecture", lambda device: "sm_90")
     return warps
 
 
@@ -39,7 +39,7 @@ def warps(hopper, monkeypatch):
 @pytest.mark.parametrize("late", [True, False], ids=["late", "every step"])
 @pytest.mark.parametrize("parallel", [True, False], ids=["by block", "by head"])
 def test_each_switch_of_the_loops_is_accurate(late, parallel):
-    from flashtrio.v2.study.loops import forward
+    from flashtrio.v2.ablation.loops import forward
 
     q, k, v = inputs(256 if GPU else 128, 192, spread=2.0)
     with fresh_memory_is_nan():
@@ -63,7 +63,7 @@ def test_each_switch_of_the_loops_is_accurate(late, parallel):
     ],
 )
 def test_the_loops_refuse_what_they_cannot_take(change, message):
-    from flashtrio.v2.study.loops import forward
+    from flashtrio.v2.ablation.loops import forward
 
     with pytest.raises(ValueError, match=message):
         forward(*change(*inputs(128, 128)))
@@ -128,7 +128,7 @@ def test_the_warps_refuse_what_they_cannot_take(warps, tensors, tiles, message):
 
 @needs_nvrtc
 def test_the_warps_refuse_cpu_tensors():
-    from flashtrio.v2.study.warps import forward
+    from flashtrio.v2.ablation.warps import forward
 
     with pytest.raises(ValueError, match="need a GPU"):
         forward(*(x.cpu() for x in halves(64, 64, heads=3)), WarpTiles(Split.Q, 64, 64))
@@ -147,7 +147,7 @@ def test_the_peaks_kernel_adds_up_every_round(warps):
 @pytest.mark.parametrize("split", Split, ids=lambda split: split.name)
 def test_the_warps_compile_and_fit(arch, table, room, head_dim, split):
     """128 floats of O and 64 of S leave the widest tiles a few registers short."""
-    from flashtrio.v2.study.source import warps_program
+    from flashtrio.v2.ablation.codegen import warps_program
 
     log = compile_log(warps_program(table[split, head_dim], 16, head_dim, arch))
     assert "warning" not in log

@@ -8,7 +8,7 @@ from backends import DEVICE, runs_triton
 from checks import check, check_forward, inputs
 
 from flashtrio.api.platform import installed
-from flashtrio.scoring import Scoring
+from flashtrio.params import Scoring
 
 pytestmark = runs_triton
 
@@ -16,10 +16,10 @@ if installed("triton"):
     import triton
     import triton.language as tl
 
-    from flashtrio.tiles.grid import Sizes
-    from flashtrio.tiles.scores import rules_of, scene_of
-    from flashtrio.tiles.spans import key_span, query_span, token_at
-    from flashtrio.tiles.tanh import exact_tanh
+    from flashtrio.triton_common.block_info import key_span, query_span, token_at
+    from flashtrio.triton_common.grid import Sizes
+    from flashtrio.triton_common.scores import rules_of, scene_of
+    from flashtrio.triton_common.tanh import exact_tanh
 
     @triton.jit
     def count_visits(Visits, Cases, rules, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr):

@@ -7,7 +7,7 @@ from checks import check, inputs
 from features import random
 from packed import check_varlen, packed_inputs
 
-from flashtrio.scoring import Scoring
+from flashtrio.params import Scoring
 from flashtrio.sequences import Sequences
 
 pytestmark = [runs_v3, pytest.mark.usefixtures("two_sms")]
@@ -35,10 +35,10 @@ def test_rising_slopes_do_not_overflow_in_the_rows_past_the_end(head_dim):
 
 @pytest.mark.parametrize("count", [1, 2, 251, 252, 253, 1000])
 def test_the_kernel_that_writes_the_bounds_follows_their_definition(count):
-    from flashtrio.v3 import launch
+    from flashtrio.v3 import arguments
 
     rising = torch.arange(count, device=DEVICE)
     cu_q, cu_k = ((rising + torch.randint_like(rising, -9, 9)).int() for _ in "qk")
     given, q, k = Sequences(cu_q, cu_k, 0, 0), random(1, count // 2, 1, 8), random(1, 2 * count, 1, 8)
-    written = launch.Sequences(q, k, Scoring(1.0, sequences=given))._bounds
+    written = arguments.Sequences(q, k, Scoring(1.0, sequences=given))._bounds
     assert torch.equal(written, given.bounds(count // 2, 2 * count))

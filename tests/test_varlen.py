@@ -12,9 +12,9 @@ from packed import bounds, check_varlen, one_by_one, packed_inputs, varlen
 
 import flashtrio
 from flashtrio.api import passes
+from flashtrio.params import Scoring
 from flashtrio.portable import attention as portable
 from flashtrio.portable import chunks, scores
-from flashtrio.scoring import Scoring
 from flashtrio.sequences import Sequences
 
 # Lengths on both sides of tile edges, empty ones, and tokens before the first sequence.

@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 
-from flashtrio.v3.table import forward_tiles
+from flashtrio.v3.forward.config import forward_tiles
 
 LENGTHS = torch.logspace(0, 20, 200, 2).int().tolist()
 SWITCHES = ("specialised", "overlap", "pingpong")
@@ -22,4 +22,4 @@ def ablations():
 
 
 def forward_with(tiles):
-    return mock.patch("flashtrio.v3.forward.forward_tiles", return_value=tiles)
+    return mock.patch("flashtrio.v3.forward.launch.forward_tiles", return_value=tiles)

@@ -13,10 +13,10 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import flashtrio
 from flashtrio.api.fp8 import QuantizedFP8
+from flashtrio.params import Scoring
 from flashtrio.reference import standard_attention
-from flashtrio.scoring import Scoring
+from flashtrio.v3.fp8.config import forward_tiles
 from flashtrio.v3.fp8.layout import Blocks
-from flashtrio.v3.fp8.table import forward_tiles
 
 Attend = Callable[..., Any]
 FLEX_IMPORTS = ("torch._inductor.compile_fx", "torch._inductor.lowering")
@@ -101,7 +101,7 @@ def as_e4m3(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def fp8_without_float32_sums(quantized: QuantizedFP8) -> Tensor:
     """attention_fp8 with all of P V left to the tensor cores' accumulator, as the official FA3 has it."""
-    from flashtrio.v3.fp8.forward import forward_blocks
+    from flashtrio.v3.fp8.launch import forward_blocks
 
     head_dim, seqlens = quantized._head_dim, (quantized._seqlen_q, quantized._seqlen_k)
     tiles = forward_tiles(head_dim, False, seqlens[1], block_scales=True)._replace(span=0)

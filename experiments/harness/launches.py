@@ -71,7 +71,7 @@ def _pretend_to_be_an_h100() -> None:
     replacements: dict[str, Any] = {
         "flashtrio.api.platform.is_hopper": lambda device: True,
         "flashtrio.api.platform.capability": lambda device: (9, 0),
-        "flashtrio.v2.study.source.architecture": lambda device: "sm_90",
+        "flashtrio.v2.ablation.codegen.architecture": lambda device: "sm_90",
         "flashtrio.jit.driver.tensor_map": lambda *layout: hashlib.shake_128(repr(layout).encode()).digest(128),
         "flashtrio.jit.driver.stream_counter": lambda device, stream: ADDRESS,
         "torch.Tensor.data_ptr": lambda tensor: ADDRESS,

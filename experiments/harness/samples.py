@@ -73,13 +73,13 @@ def v2() -> None:
 
 
 def v2_ablation() -> None:
-    from flashtrio.v2.study import loops, table, warps
+    from flashtrio.v2.ablation import config, loops, warps
 
     for head_dim, late in itertools.product((64, 128), (True, False)):
         loops.forward(*_inputs(head_dim), late=late)
     for tiles in (None, parallelism.HOPPER_WIDE):
         loops.forward(*_inputs(128), parallel=False, tiles=tiles)
-    for (_, head_dim), warp_tiles in table.HOPPER.items():
+    for (_, head_dim), warp_tiles in config.HOPPER.items():
         q, k, v = _inputs(head_dim)
         warps.forward(q, k, v, warp_tiles)
     a, b = (torch.empty(warps.PEAK_WARPS, *shape, dtype=torch.bfloat16) for shape in (warps.PEAK_A, warps.PEAK_B))
@@ -122,13 +122,13 @@ def decode() -> None:
         pages = 1 if page_size is None else seqlen // page_size
         q = torch.empty(batch, 1, 32, 128, dtype=torch.bfloat16)
         k, v = (q.new_empty(batch * pages, seqlen // pages, 8, 128) for _ in range(2))
-        table = None if page_size is None else torch.arange(batch * pages, dtype=torch.int32).view(batch, pages)
+        config = None if page_size is None else torch.arange(batch * pages, dtype=torch.int32).view(batch, pages)
         lengths = torch.full((batch,), seqlen - 1, dtype=torch.int32)
-        flashtrio.attention_with_kvcache(q, k, v, lengths, page_table=table, version=2)
+        flashtrio.attention_with_kvcache(q, k, v, lengths, page_table=config, version=2)
 
     # An append with RoPE, and a deterministic call, which runs in Triton.
     new, angles = q.new_empty(batch, 1, 8, 128), torch.ones(seqlen, 64)
-    options: dict[str, Any] = {"k": new, "v": new, "rotary_cos": angles, "rotary_sin": angles, "page_table": table}
+    options: dict[str, Any] = {"k": new, "v": new, "rotary_cos": angles, "rotary_sin": angles, "page_table": config}
     options |= {name: value for variant in _variants(32) for name, value in variant.items()}
     for deterministic in (False, True):
         flashtrio.attention_with_kvcache(q, k, v, lengths, deterministic=deterministic, version=2, **options)

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from flashtrio.api import platform
-from flashtrio.scoring import Scoring
+from flashtrio.params import Scoring
 from flashtrio.v1 import io_model
-from flashtrio.v1.table import backward_tiles, forward_tiles
+from flashtrio.v1.config import backward_tiles, forward_tiles
 
 from ..harness import counters
 from ..harness.baselines import CONTENDERS, Attend

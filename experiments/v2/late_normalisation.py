@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from flashtrio.api import platform
-from flashtrio.v2.table import forward_tiles
+from flashtrio.v2.config import forward_tiles
 
 from ..harness.baselines import CONTENDERS, Attend
 from ..harness.benchmark import FORWARD, race
@@ -17,7 +17,7 @@ PARTS = ("v2", "v2_ablation")
 
 
 def study(q: Tensor, k: Tensor, v: Tensor, **switches: Any) -> Tensor:
-    from flashtrio.v2.study.loops import forward
+    from flashtrio.v2.ablation.loops import forward
 
     return forward(q, k, v, **switches)[0]
 

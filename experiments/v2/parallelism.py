@@ -6,8 +6,8 @@ from functools import partial
 import torch
 
 from flashtrio.api import platform
-from flashtrio.tiles.table import Tiles
-from flashtrio.v2.table import forward_tiles
+from flashtrio.triton_common.config import Tiles
+from flashtrio.v2.config import forward_tiles
 
 from ..harness.baselines import CONTENDERS, Attend
 from ..harness.benchmark import FORWARD, race, random_inputs

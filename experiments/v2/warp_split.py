@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from flashtrio.api import platform
-from flashtrio.v2.study.table import GENERAL, HEAD_DIMS, HOPPER, Split, WarpTiles
+from flashtrio.v2.ablation.config import GENERAL, HEAD_DIMS, HOPPER, Split, WarpTiles
 
 from ..harness import counters
 from ..harness.baselines import CONTENDERS, UnavailableError
@@ -43,7 +43,7 @@ def _settings_here(head_dim: int) -> dict[str, WarpTiles]:
 def attend(tiles: WarpTiles, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     if fault := platform.nvrtc_fault():
         raise UnavailableError(fault)
-    from flashtrio.v2.study.warps import forward
+    from flashtrio.v2.ablation.warps import forward
 
     return forward(q, k, v, tiles)
 
@@ -52,7 +52,7 @@ def peak(device: torch.device) -> Row:
     """The best rate over several numbers of warps for each SM."""
     if fault := platform.nvrtc_fault():
         return {"outcome": f"skipped: {fault}"}
-    from flashtrio.v2.study.warps import PEAK_A, PEAK_B, PEAK_WARPS, repeated_product
+    from flashtrio.v2.ablation.warps import PEAK_A, PEAK_B, PEAK_WARPS, repeated_product
 
     calls: dict[str, Call] = {}
     work = {}

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from flashtrio.scoring import Scoring
-from flashtrio.v3.table import Tiles, forward_tiles
+from flashtrio.params import Scoring
+from flashtrio.v3.forward.config import Tiles, forward_tiles
 
 from ..harness.benchmark import FORWARD, race, random_inputs
 from ..harness.store import Experiment, Row
@@ -37,7 +37,7 @@ def tiles_with(switches: Switches, head_dim: int, seqlen: int) -> Tiles:
 
 
 def attend(switches: Switches, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    from flashtrio.v3.forward import forward
+    from flashtrio.v3.forward.launch import forward
 
     head_dim = q.shape[3]
     return forward(q, k, v, Scoring(head_dim**-0.5), tiles_with(switches, head_dim, k.shape[1])).out

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 import flashtrio
+from flashtrio.params import Scoring
 from flashtrio.reference import standard_attention
-from flashtrio.scoring import Scoring
+from flashtrio.v3.fp8.config import SCALE_ROWS
 from flashtrio.v3.fp8.layout import signs
-from flashtrio.v3.fp8.table import SCALE_ROWS
 
 from ..harness.store import Experiment, Row
 from . import fp8_emulation as emulation
@@ -26,7 +26,7 @@ Outputs = dict[str, Tensor]
 
 
 def from_kernels(q: Tensor, k: Tensor, v: Tensor, block: int) -> Outputs:
-    from flashtrio.v3.fp8.forward import forward_blocks
+    from flashtrio.v3.fp8.launch import forward_blocks
     from flashtrio.v3.fp8.quantize import quantize
 
     q, k, v = (x[:, :, None] for x in (q, k, v))

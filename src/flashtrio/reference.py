@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .api.autocast import autocast
-from .api.problem import DTYPES, check_dtype, check_inputs, check_tensor
+from .api.checks import DTYPES, check_dtype, check_inputs, check_tensor
 from .api.request import Request, check_mask, describe
 
 __all__ = ["exact_attention", "standard_attention"]

@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from .scoring import BlockLists
+from .params import BlockLists
 
 Device = torch.device | str | int | None
 SMALLEST_BLOCK, LARGEST_BLOCK = 16, 2**16  # a matrix instruction takes 16 rows

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from flashtrio import BlockMask
+from flashtrio.params import Scoring
 from flashtrio.portable.dropout import kept
 from flashtrio.reference import exact_attention
-from flashtrio.scoring import Scoring
 
 from ...harness import benchmark
 from ...harness.baselines import CONTENDERS, Attend

@@ -9,7 +9,7 @@ import torch
 from flashtrio import BlockMask
 from flashtrio.api import platform
 from flashtrio.v1 import io_model
-from flashtrio.v1.table import backward_tiles, forward_tiles
+from flashtrio.v1.config import backward_tiles, forward_tiles
 
 from ...harness import benchmark, counters
 from ...harness.baselines import CONTENDERS, FLEX_IMPORTS, Attend, ours

@@ -5,14 +5,14 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
+from ..decode.config import FEW_QUERIES
 from ..sparse import BlockMask
-from ..v2.decoding.table import FEW_QUERIES
 from . import fp8_checks
 from .autocast import autocast, autocast_inputs
 from .call import attend, may_decode
-from .choice import choose, name_of
+from .checks import Problem, check_flag, check_inputs
+from .dispatch import choose, name_of
 from .fp8 import quantize_and_attend
-from .problem import Problem, check_flag, check_inputs
 from .request import Request, Version, Window, describe
 
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..caching import Cache, Spans
+from .checks import MAX_SEQLEN, check_device, check_inputs, check_tensor
 from .overlap import overlap, overlaps_itself
-from .problem import MAX_SEQLEN, check_device, check_inputs, check_tensor
 from .request import check_floats
 
 SHARED_MEMORY = "k_cache and v_cache share memory, so the new values would overwrite the new keys"

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._torch import launcher, on_device_of
 from ..caching import Cache, Rotary
 from ..portable import cache as portable
 from . import passes
 from .cache_checks import check_memory, check_values
-from .eager import launcher, on_device_of
 from .options import SCHEMA, Options
 
 CACHE = "Tensor? seqlens, Tensor? starts, Tensor? page_table, SymInt seqlen, SymInt added"
@@ -39,7 +39,7 @@ def append(q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, ke
     if len(q) == 0 or cache.capacity(k_cache) == 0:
         return _turned_like(q, k, v, k_cache, v_cache, kernel, *rest).zero_()
     by_kernel = kernel == "v2" and not passes.needs_float32(kernel, q)
-    run = launcher("v2.decoding.append", "append") if by_kernel else portable.append
+    run = launcher("decode.append", "append") if by_kernel else portable.append
     turned = on_device_of(q, run, q, k, v, k_cache, v_cache, cache, rotary)
     torch.autograd.graph.increment_version((k_cache, v_cache))  # so that a graph that saved them refuses its backward
     return q.new_empty(0) if rotary is None else turned

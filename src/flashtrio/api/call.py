@@ -5,13 +5,13 @@ import operator
 import torch
 from torch import Tensor
 
+from .._torch import is_plain
 from ..sequences import Sequences
 from . import ops, transforms
-from .choice import HALVES, choose, name_of, remembered_choice
-from .eager import is_plain
+from .checks import MAX_SEQLEN, Problem, lse_dtype
+from .dispatch import HALVES, choose, name_of, remembered_choice
 from .options import Options
 from .platform import triton_can_build
-from .problem import MAX_SEQLEN, Problem, lse_dtype
 from .request import Request, Version
 from .seed import draw_seed
 

@@ -6,10 +6,10 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
+from .._torch import is_plain
 from . import fp8_ops
-from .eager import is_plain
+from .checks import check_flag, check_scale
 from .fp8_checks import check_e4m3, check_quantizable, expanded_descale
-from .problem import check_flag, check_scale
 
 SIGN_BIT = 0x80
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ..v3.fp8.table import WIDTHS
-from .choice import HALVES, hopper_obstacle
-from .problem import Problem, broadcasts, check_device, check_dtype, check_inputs, check_tensor
+from ..v3.fp8.config import WIDTHS
+from .checks import Problem, broadcasts, check_device, check_dtype, check_inputs, check_tensor
+from .dispatch import HALVES, hopper_obstacle
 from .request import Version
 
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..scoring import Scoring
+from .._torch import launcher, on_device_of
+from ..params import Scoring
+from ..v3.fp8.config import SCALE_ROWS
 from ..v3.fp8.layout import Blocks, empty_blocks
-from ..v3.fp8.table import SCALE_ROWS
-from .eager import launcher, on_device_of
 
 
 def quantize(q: Tensor, k: Tensor, v: Tensor, block_scales: bool, rotate: bool, seed: int) -> list[Tensor]:
@@ -24,7 +24,7 @@ def forward_blocks(
 ) -> tuple[Tensor, Tensor]:
     if blocks[0].numel() == 0 or seqlen_k == 0:
         return _nothing_seen(*_result_of_blocks(blocks, seqlen_q, seqlen_k, head_dim, dtype))
-    run = launcher("v3.fp8.forward", "forward_blocks")
+    run = launcher("v3.fp8.launch", "forward_blocks")
     out, lse = on_device_of(blocks[0], run, Blocks(*blocks), seqlen_q, seqlen_k, dtype, Scoring(scale, causal))
     return _without_padding(out, head_dim), lse
 
@@ -41,7 +41,7 @@ def forward_plain(
 ) -> tuple[Tensor, Tensor]:
     if q.numel() == 0 or k.numel() == 0:
         return _nothing_seen(*_result_of_plain(q))
-    run = launcher("v3.fp8.forward", "forward_plain")
+    run = launcher("v3.fp8.launch", "forward_plain")
     out, lse = on_device_of(q, run, q, k, v, (q_descale, k_descale, v_descale), Scoring(scale, causal))
     return _without_padding(out, q.shape[3]), lse
 

@@ -4,14 +4,14 @@ from typing import Literal, overload
 
 from torch import Tensor
 
+from .._torch import is_plain
 from ..caching import Cache
-from ..v2.decoding.table import FEW_QUERIES
+from ..decode.config import FEW_QUERIES
 from . import cache_ops
 from .autocast import autocast_like
 from .cache_checks import check_added, check_caches, check_places, check_rotary, check_rows_differ, refuse_gradients
 from .call import as_length, attend, kernel_for, options_of
-from .eager import is_plain
-from .problem import check_flag
+from .checks import check_flag
 from .request import Request, Version, Window, describe
 
 

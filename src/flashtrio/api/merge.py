@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .problem import DTYPES, check_dtype, check_tensor, lse_dtype
+from .checks import DTYPES, check_dtype, check_tensor, lse_dtype
 
 
 def merge_attention(outs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Tensor) -> tuple[Tensor, Tensor]:

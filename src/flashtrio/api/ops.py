@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._torch import is_plain
 from ..low_bits import SHIFT
-from ..scoring import Result
+from ..params import Result
 from . import passes
-from .eager import is_plain
+from .checks import refuse_tangent
 from .options import SCHEMA, TENSORS, Options
-from .problem import refuse_tangent
 
 QKV = "Tensor q, Tensor k, Tensor v"
 RESULT = "Tensor out, Tensor lse, Tensor stats, Tensor low_bits"

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..scoring import BlockLists, Scoring
+from ..params import BlockLists, Scoring
 from ..sequences import Sequences
 
 

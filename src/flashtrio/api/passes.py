@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._torch import launcher, on_device_of
 from ..caching import Cache
+from ..decode.config import FEW_QUERIES
 from ..low_bits import with_low_bits
-from ..scoring import BlockLists, Gradients, Result, Scoring
-from ..v2.decoding.table import FEW_QUERIES
+from ..params import BlockLists, Gradients, Result, Scoring
 from ..v3 import low_bits as v3_low_bits
 from . import platform, row_gradients
-from .eager import launcher, on_device_of
 from .options import Options
-from .sequence_checks import check_values
+from .varlen_checks import check_values
 
 
 class Passes(NamedTuple):
@@ -25,7 +25,7 @@ class Passes(NamedTuple):
 
 
 PASSES = {
-    "v3": Passes("v3.forward", "v3.backward.launch"),
+    "v3": Passes("v3.forward.launch", "v3.backward.launch"),
     "v2": Passes("v2.forward", "v2.backward", triton=True),
     "v1": Passes("v1.forward", "v1.backward", saves_stats=True, triton=True),
     "portable": Passes("portable.attention", "portable.attention", saves_stats=True),
@@ -54,7 +54,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Result:
 
 def decode(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, cache: Cache | None = None) -> tuple[Tensor, Tensor]:
     cuda = platform.is_hopper(q.device) and platform.nvrtc_fault() is None
-    return on_device_of(q, launcher("v2.decoding.forward", "forward"), q, k, v, scoring, cache, cuda)
+    return on_device_of(q, launcher("decode.forward", "forward"), q, k, v, scoring, cache, cuda)
 
 
 def backward(

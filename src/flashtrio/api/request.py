@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..sparse import BlockMask
-from .problem import (
+from .checks import (
     DTYPES,
     SCALE_RANGE,
     Problem,

@@ -7,9 +7,9 @@ from torch import Tensor
 from ..sequences import Sequences
 from .autocast import autocast_inputs
 from .call import attend
-from .problem import check_inputs
+from .checks import check_inputs
 from .request import Request, Version, Window, describe
-from .sequence_checks import check_packed, check_sequences
+from .varlen_checks import check_packed, check_sequences
 
 
 @overload

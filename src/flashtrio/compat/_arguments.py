@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..api.choice import HALVES
-from ..api.problem import MAX_SEQLEN, check_device, check_flag, check_tensor
+from ..api.checks import MAX_SEQLEN, check_device, check_flag, check_tensor
+from ..api.dispatch import HALVES
 from ..api.request import Window
 
 

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._torch import is_plain
 from ..api import ops, passes
 from ..api.call import kernel_for, options_of
-from ..api.eager import is_plain
+from ..api.checks import check_device, check_dtype, check_inputs, lse_dtype
 from ..api.options import SCHEMA, Options
-from ..api.problem import check_device, check_dtype, check_inputs, lse_dtype
 from ..api.request import Request, describe
-from ..api.sequence_checks import check_packed, check_sequences
+from ..api.varlen_checks import check_packed, check_sequences
 from ..sequences import Sequences
 from ._arguments import check_axes
 

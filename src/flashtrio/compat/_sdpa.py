@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..api.attention import attention
-from ..api.problem import DTYPES, broadcasts, check_device, check_dtype, check_flag, check_number, check_tensor
+from ..api.checks import DTYPES, broadcasts, check_device, check_dtype, check_flag, check_number, check_tensor
 
 
 def scaled_dot_product_attention(

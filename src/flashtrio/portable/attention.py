@@ -3,12 +3,12 @@
 from torch import Tensor
 
 from ..low_bits import with_low_bits
-from ..scoring import Gradients, Result, Scoring
-from . import batched, packed
+from ..params import Gradients, Result, Scoring
+from . import batched, varlen
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Result:
-    run = batched.forward if scoring.sequences is None else packed.forward
+    run = batched.forward if scoring.sequences is None else varlen.forward
     return run(q, k, v, scoring).rounded_to(q.dtype, scoring.saves_low_bits)
 
 
@@ -19,4 +19,4 @@ def backward(
         result = result._replace(out=with_low_bits(result.out, result.low_bits))
     if scoring.sequences is None:
         return batched.backward(dout, dlse, q, k, v, result.out, result.stats, scoring)
-    return packed.backward(dout, dlse, q, k, v, result, scoring)
+    return varlen.backward(dout, dlse, q, k, v, result, scoring)

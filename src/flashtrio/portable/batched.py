@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..scoring import Gradients, Result, Scoring
+from ..params import Gradients, Result, Scoring
 from .dropout import Places
 from .scores import Tile, part_of, score_tiles, tile_size
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..scoring import Scoring
+from ..params import Scoring
 from ..sequences import LEADING
 from . import scores
 from .dropout import Places

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..scoring import Scoring
+from ..params import Scoring
 
 WORD = 0xFFFFFFFF
 

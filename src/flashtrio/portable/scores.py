@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..scoring import BlockLists, Scoring
+from ..params import BlockLists, Scoring
 from .dropout import Places, kept
 
 TILE_ELEMENTS = 2**22  # of one tile of scores over all batches and heads

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ..api.eager import PLAIN_TYPES, SPECIAL_TENSOR
+from .._torch import PLAIN_TYPES, SPECIAL_TENSOR
 from .link import Link
 
 NOTE_BYTES, REFUSAL_LENGTH = 1024, 400

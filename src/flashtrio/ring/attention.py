@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ..api.autocast import autocast_inputs
 from ..api.call import attend, needs_gradient, options_of
-from ..api.choice import HALVES, remembered_choice
-from ..api.problem import Problem, check_inputs
+from ..api.checks import Problem, check_inputs
+from ..api.dispatch import HALVES, remembered_choice
 from ..api.request import Request, Version, describe
 from .agreement import agreed, check_ordinary
 from .autograd import Call, RingAttention

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..api.eager import on_device_of
+from .._torch import on_device_of
+from ..api.checks import refuse_tangent
 from ..api.ops import savable
 from ..api.options import Options
-from ..api.problem import refuse_tangent
 from ..low_bits import low_bits_of, with_low_bits
 from . import rounds
 from .agreement import agreed, check_ordinary

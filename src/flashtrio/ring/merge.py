@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..api.problem import lse_dtype
+from ..api.checks import lse_dtype
 
 
 class Merged(NamedTuple):

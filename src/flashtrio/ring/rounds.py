@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ..api import passes
+from ..api.checks import lse_dtype
 from ..api.options import Options
-from ..api.problem import lse_dtype
-from ..scoring import Result
+from ..params import Result
 from .layouts import Part
 from .link import Link
 from .merge import Merged, RunningMerge

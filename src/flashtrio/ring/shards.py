@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..api.problem import check_tensor, refuse_tangent
+from ..api.checks import check_tensor, refuse_tangent
 from .agreement import agreed, check_ordinary
 from .layouts import Layout, check_layout, halves, pieces
 from .link import Link

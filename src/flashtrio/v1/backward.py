@@ -10,17 +10,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..scoring import Gradients, Result, Scoring
-from ..tiles.blocks import Lists, lists_of, packed, unpacked
-from ..tiles.broadcast import Broadcast, by_key_or_pair
-from ..tiles.dropout import Dropout, dropout_factor, dropout_of, with_seed_loaded
-from ..tiles.low_bits import with_low_bits
-from ..tiles.memory import Head, Strided, by_pointer, by_tile, load_tile, store_tile
-from ..tiles.softmax import LOG2_E, matmul
-from ..tiles.table import Tiles, tile_width
-from ..tiles.target import is_hopper
-from ..tiles.visibility import key_range, query_range, visible_keys, visible_pairs
-from .table import backward_tiles
+from ..params import Gradients, Result, Scoring
+from ..triton_common.blocks import Lists, lists_of, packed, unpacked
+from ..triton_common.broadcast import Broadcast, by_key_or_pair
+from ..triton_common.config import Tiles, tile_width
+from ..triton_common.dropout import Dropout, dropout_factor, dropout_of, with_seed_loaded
+from ..triton_common.low_bits import with_low_bits
+from ..triton_common.memory import Head, Strided, by_pointer, by_tile, load_tile, store_tile
+from ..triton_common.softmax import LOG2_E, matmul
+from ..triton_common.target import is_hopper
+from ..triton_common.visibility import key_range, query_range, visible_keys, visible_pairs
+from .config import backward_tiles
 
 
 @triton.jit(do_not_specialize=["heads", "seqlen_q"])

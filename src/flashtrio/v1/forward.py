@@ -9,17 +9,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..scoring import Result, Scoring
-from ..tiles.blocks import Lists, lists_of, packed, unpacked
-from ..tiles.broadcast import Broadcast, by_key_or_pair
-from ..tiles.dropout import Dropout, dropout_factor, dropout_of, with_seed_loaded
-from ..tiles.low_bits import low_bits_of
-from ..tiles.memory import Head, Strided, by_pointer, by_tile, load_tile, store_tile
-from ..tiles.softmax import finite, matmul, nonzero, online_softmax
-from ..tiles.table import Tiles, tile_width
-from ..tiles.target import is_hopper
-from ..tiles.visibility import key_range, query_range, visible_keys, visible_pairs
-from .table import forward_tiles
+from ..params import Result, Scoring
+from ..triton_common.blocks import Lists, lists_of, packed, unpacked
+from ..triton_common.broadcast import Broadcast, by_key_or_pair
+from ..triton_common.config import Tiles, tile_width
+from ..triton_common.dropout import Dropout, dropout_factor, dropout_of, with_seed_loaded
+from ..triton_common.low_bits import low_bits_of
+from ..triton_common.memory import Head, Strided, by_pointer, by_tile, load_tile, store_tile
+from ..triton_common.softmax import finite, matmul, nonzero, online_softmax
+from ..triton_common.target import is_hopper
+from ..triton_common.visibility import key_range, query_range, visible_keys, visible_pairs
+from .config import forward_tiles
 
 
 @triton.jit(do_not_specialize=["heads", "group", "seqlen_q", "seqlen_k"])

@@ -11,23 +11,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..scoring import Gradients, Result, Scoring
-from ..tiles.blocks import Lists, lists_of
-from ..tiles.broadcast import Broadcast, by_key_or_pair, by_pair_tile
-from ..tiles.dropout import Dropout, dropout_factor, dropout_of, with_seed_loaded
-from ..tiles.grid import KEYS, Sizes, block_count, first_block, head_at, own_block, sizes_of
-from ..tiles.memory import Strided, add_tile, by_pointer, by_tile, load_tile, store_tile
-from ..tiles.scores import Rules, keys_at, rules_of, scene_of, scores
-from ..tiles.spans import query_span, token_at
-from ..tiles.table import Tiles, tile_width
-from ..tiles.target import interpreted, is_hopper
+from ..params import Gradients, Result, Scoring
+from ..triton_common.block_info import query_span, token_at
+from ..triton_common.blocks import Lists, lists_of
+from ..triton_common.broadcast import Broadcast, by_key_or_pair, by_pair_tile
+from ..triton_common.config import Tiles, tile_width
+from ..triton_common.dropout import Dropout, dropout_factor, dropout_of, with_seed_loaded
+from ..triton_common.grid import KEYS, Sizes, block_count, first_block, head_at, own_block, sizes_of
+from ..triton_common.memory import Strided, add_tile, by_pointer, by_tile, load_tile, store_tile
+from ..triton_common.scores import Rules, keys_at, rules_of, scene_of, scores
+from ..triton_common.target import interpreted, is_hopper
 from .bias_gradient import empty_parts, v2_bias_gradient
+from .config import backward_tiles, bias_gradient_tiles, extra_bytes, needs_halves, ordered_dq_tiles
 from .forward import saves_stats
 from .ordered_dq import v2_ordered_dq
+from .preprocess import less_delta, terms_of_block, v2_prepare, weights
 from .products import matmul
 from .residue import v2_residue
-from .row_terms import less_delta, terms_of_block, v2_prepare, weights
-from .table import backward_tiles, bias_gradient_tiles, extra_bytes, needs_halves, ordered_dq_tiles
 
 
 @triton.jit(do_not_specialize=[name for name in Sizes._fields if name != "group"])  # a group of 1 needs no loop

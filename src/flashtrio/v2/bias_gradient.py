@@ -10,16 +10,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..tiles.blocks import Lists, packed
-from ..tiles.broadcast import Broadcast, store_pairs
-from ..tiles.dropout import Dropout, dropout_factor, with_seed_loaded
-from ..tiles.grid import Sizes, first_block
-from ..tiles.memory import Head, Strided, load_tile
-from ..tiles.scores import Rules, keys_at, scene_of, scores
-from ..tiles.table import Tiles
-from ..tiles.target import interpreted
+from ..triton_common.blocks import Lists, packed
+from ..triton_common.broadcast import Broadcast, store_pairs
+from ..triton_common.config import Tiles
+from ..triton_common.dropout import Dropout, dropout_factor, with_seed_loaded
+from ..triton_common.grid import Sizes, first_block
+from ..triton_common.memory import Head, Strided, load_tile
+from ..triton_common.scores import Rules, keys_at, scene_of, scores
+from ..triton_common.target import interpreted
+from .preprocess import less_delta, terms_of_rows, weights
 from .products import dp_of, matmul
-from .row_terms import less_delta, terms_of_rows, weights
 
 ENOUGH_PROGRAMS = 512  # also bounds the parts' memory, to this many tiles
 

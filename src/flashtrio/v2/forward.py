@@ -10,20 +10,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..scoring import Result, Scoring
-from ..tiles.blocks import Lists, lists_of
-from ..tiles.broadcast import Broadcast, by_pair_tile
-from ..tiles.dropout import Dropout, dropout_factor, dropout_of, with_seed_loaded
-from ..tiles.grid import QUERIES, Sizes, block_count, first_row, own_block, sizes_of
-from ..tiles.low_bits import low_bits_of
-from ..tiles.memory import Strided, by_tile, load_tile, store_tile
-from ..tiles.scores import Rules, keys_at, rules_of, scene_of, scores
-from ..tiles.softmax import nonzero, online_softmax
-from ..tiles.spans import key_span, token_at
-from ..tiles.table import Tiles, tile_width
-from ..tiles.target import is_hopper
+from ..params import Result, Scoring
+from ..triton_common.block_info import key_span, token_at
+from ..triton_common.blocks import Lists, lists_of
+from ..triton_common.broadcast import Broadcast, by_pair_tile
+from ..triton_common.config import Tiles, tile_width
+from ..triton_common.dropout import Dropout, dropout_factor, dropout_of, with_seed_loaded
+from ..triton_common.grid import QUERIES, Sizes, block_count, first_row, own_block, sizes_of
+from ..triton_common.low_bits import low_bits_of
+from ..triton_common.memory import Strided, by_tile, load_tile, store_tile
+from ..triton_common.scores import Rules, keys_at, rules_of, scene_of, scores
+from ..triton_common.softmax import nonzero, online_softmax
+from ..triton_common.target import is_hopper
+from .config import extra_bytes, forward_tiles
 from .products import matmul
-from .table import extra_bytes, forward_tiles
 
 
 @triton.jit(do_not_specialize=Sizes._fields)

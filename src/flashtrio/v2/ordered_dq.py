@@ -7,15 +7,15 @@ price is computing S and dP a second time: seven products for each pair of block
 import triton
 import triton.language as tl
 
-from ..tiles.blocks import Lists
-from ..tiles.broadcast import Broadcast
-from ..tiles.dropout import Dropout, dropout_factor, with_seed_loaded
-from ..tiles.grid import QUERIES, Sizes, first_block, own_block
-from ..tiles.memory import Strided, load_tile, store_tile
-from ..tiles.scores import Rules, keys_at, scene_of, scores
-from ..tiles.spans import key_span, token_at
+from ..triton_common.block_info import key_span, token_at
+from ..triton_common.blocks import Lists
+from ..triton_common.broadcast import Broadcast
+from ..triton_common.dropout import Dropout, dropout_factor, with_seed_loaded
+from ..triton_common.grid import QUERIES, Sizes, first_block, own_block
+from ..triton_common.memory import Strided, load_tile, store_tile
+from ..triton_common.scores import Rules, keys_at, scene_of, scores
+from .preprocess import less_delta, terms_of_rows, weights
 from .products import dp_of, matmul
-from .row_terms import less_delta, terms_of_rows, weights
 
 
 @triton.jit(do_not_specialize=Sizes._fields)

@@ -7,8 +7,8 @@ sums, most of all for a single query, and so standard attention would be several
 import triton
 import triton.language as tl
 
-from ..tiles.softmax import matmul as chained
-from ..tiles.target import interpreted
+from ..triton_common.softmax import matmul as chained
+from ..triton_common.target import interpreted
 
 # Triton takes none shorter than 16. The interpreter hands its products to a BLAS, and is slow to split them.
 LONGEST_CHAIN = tl.constexpr(128 if interpreted() else 16)

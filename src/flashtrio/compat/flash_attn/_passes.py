@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ...api.problem import check_device, check_dtype
+from ...api.checks import check_device, check_dtype
 from ...api.request import Request
 from ...sequences import Sequences
 from .. import _passes

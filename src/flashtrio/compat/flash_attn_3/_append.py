@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..._torch import is_plain
 from ...api.cache_checks import check_memory, check_rows_differ, check_writable
-from ...api.eager import is_plain
-from ...api.problem import check_device, check_dtype
+from ...api.checks import check_device, check_dtype
 from .._arguments import check_axes, check_between, check_indices
 from .._cache import Cache
 from .._rotation import check_tables, rotated

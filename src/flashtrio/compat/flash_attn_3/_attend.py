@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ...api.attention import attention
+from ...api.checks import MAX_SEQLEN, check_device, check_dtype
 from ...api.fp8 import attention_fp8
-from ...api.problem import MAX_SEQLEN, check_device, check_dtype
 from ...api.request import Request, Window
 from ...api.varlen import attention_varlen
 from .._arguments import cap, check_axes, flag, integer, number, window

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from ...api.cache_checks import check_collisions
+from ...api.checks import DTYPES, check_inputs
 from ...api.kvcache import attention_with_kvcache
-from ...api.problem import DTYPES, check_inputs
 from ...api.request import describe
 from ...caching import Spans
 from .._arguments import check_between, readable

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from ...api.choice import hopper_obstacle
-from ...api.problem import check_device, check_dtype
-from ...v3.fp8.table import WIDTHS
+from ...api.checks import check_device, check_dtype
+from ...api.dispatch import hopper_obstacle
+from ...v3.fp8.config import WIDTHS
 from .._arguments import check_axes
 from .._tokens import places_of
 from ._sequences import Side

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ...api.problem import DTYPES, check_device, check_dtype
+from ...api.checks import DTYPES, check_device, check_dtype
 from ...sequences import Sequences
 from .. import _passes
 from .._arguments import check_axes, check_indices, flag, own_dtype

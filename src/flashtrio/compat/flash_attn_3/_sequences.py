@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...api.problem import MAX_SEQLEN
+from ...api.checks import MAX_SEQLEN
 from .._arguments import check_axes, check_between, check_indices, integer
 from .._copies import spoiled
 from .._tokens import bounds_of, check_bounds, even_bounds, longest_of, places_of

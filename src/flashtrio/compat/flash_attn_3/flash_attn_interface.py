@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...api.checks import DTYPES, check_device, check_dtype
 from ...api.merge import merge_attention
-from ...api.problem import DTYPES, check_device, check_dtype
 from .._arguments import check_axes, check_indices, flag, integer, own_dtype, split_heads, window
 from .._cache import located
 from ._append import Additions

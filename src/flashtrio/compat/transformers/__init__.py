@@ -3,7 +3,7 @@
 import functools
 import re
 
-from ...api import choice, platform
+from ...api import dispatch, platform
 from ...api.request import Version
 
 __all__ = ["register"]
@@ -26,7 +26,7 @@ def register(name: str = "trio", *, version: Version | None = None) -> None:
         raise ValueError(f"name must consist of letters, digits, '_' and '-', got {name!r}")
     if word := re.search("flash|sdpa|eager|flex_attention|paged", name):
         raise ValueError(f"name cannot contain {word[0]!r}: transformers would take {name!r} for one of its own")
-    choice.check_version(version)
+    dispatch.check_version(version)
     if not platform.installed("transformers"):
         raise ImportError("register needs the transformers package: pip install 'transformers>=5.17'")
 

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from ...jit import driver
-from ...scoring import Gradients, Result, Scoring
-from ..features import Features, address, features_of, packed_changes, unit_of
-from ..launch import Order, Sequences, current_stream, processors
+from ...params import Gradients, Result, Scoring
+from ..arguments import Order, Sequences, current_stream, processors
+from ..config import Features, address, features_of, packed_changes, unit_of
+from ..forward.config import widths
 from ..maps import addressable, mapped
-from ..table import widths
+from .config import NARROW_LIMIT, Tiles, backward_tiles
 from .source import Variant, backward_program, side_program
-from .table import NARROW_LIMIT, Tiles, backward_tiles
 
 # The structs of cuda/workspace.cuh and the three called Arguments, padded to a tensor map's alignment of 64 bytes.
 WORKSPACE = struct.Struct("<QQQQII")

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 
 from ...jit.compiler import Program
-from ..features import PLAIN, Features
-from ..source import constants_of, matmuls, program
-from .table import NARROW_LIMIT, Tiles
+from ..codegen import constants_of, matmuls, program
+from ..config import PLAIN, Features
+from .config import NARROW_LIMIT, Tiles
 
 
 class Variant(NamedTuple):
@@ -43,7 +43,7 @@ def side_program(
 
 def _program(main: str, dtype: torch.dtype, constants: dict[str, int], features: Features) -> Program:
     """The terms are bfloat16 whatever the dtype."""
-    base = program(main, __package__, dtype, dtype, constants, features)
+    base = program(main, "v3/backward/cuda", dtype, dtype, constants, features)
     header = f"namespace bfloat16 {{{matmuls(constants['block_q'], torch.bfloat16)}}}\n"
     return base._replace(files={**base.files, "wgmma_bfloat16.cuh": header})
 

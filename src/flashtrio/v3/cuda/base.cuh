@@ -1,6 +1,6 @@
 // Types and the warp-level instructions. NVRTC compiles these sources without any CUDA header.
 #pragma once
-#include "variant.cuh"  // written by v3/source.py: HEAD_DIM, BLOCK_K, CONSUMERS and the other choices
+#include "variant.cuh"  // written by v3/codegen.py: HEAD_DIM, BLOCK_K, CONSUMERS and the other choices
 
 using u32 = unsigned;
 using u64 = unsigned long long;

@@ -3,7 +3,7 @@
 
 constexpr int THREADS = 256;
 
-struct Arguments {  // v3/launch.py packs this
+struct Arguments {  // v3/arguments.py packs this
   const int* cu_seqlens[2];
   int* bounds;
   int tokens[2], rows;

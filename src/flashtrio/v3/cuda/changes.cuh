@@ -5,7 +5,7 @@
 #include "dropout.cuh"
 #include "sequences.cuh"
 
-struct Changes {  // v3/features.py packs this
+struct Changes {  // v3/config.py packs this
   const float *slopes, *sinks;
   const u64* seed;
   u32 slope_stride, last_batch;

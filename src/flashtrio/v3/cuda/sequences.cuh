@@ -35,7 +35,7 @@ struct Sequence {
   }
 };
 
-struct Sequences {  // v3/launch.py packs this
+struct Sequences {  // v3/arguments.py packs this
   int seqlen_q, seqlen_k;  // if PACKED, of all sequences together
   int left, right;
   const int* bounds;       // bounds.cu wrote them

@@ -1,7 +1,7 @@
 // Asynchronous matmuls of one warpgroup (128 threads) on the tensor cores.
 #pragma once
 #include "tma.cuh"
-#include "wgmma_shapes.cuh"  // written by v3/source.py: mma_shared and mma_registers
+#include "wgmma_shapes.cuh"  // written by v3/codegen.py: mma_shared and mma_registers
 
 // A 64 x COLS float32 matrix spread over a warpgroup. Each warp has 16 rows. A thread has two of them, 8 apart,
 // and in each it has 2 adjacent columns out of every 8.

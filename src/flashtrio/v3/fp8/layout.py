@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .table import SCALE_ROWS, padded_head_dim
+from .config import SCALE_ROWS, padded_head_dim
 
 
 class Blocks(NamedTuple):

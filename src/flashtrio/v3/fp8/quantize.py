@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from ...jit import driver
-from ..launch import current_stream
+from ..arguments import current_stream
 from ..maps import addressable
+from .config import SCALE_ROWS, padded_head_dim
 from .layout import Blocks, empty_blocks, signs, with_channels
 from .source import quantize_program, quantize_shared_bytes
-from .table import SCALE_ROWS, padded_head_dim
 
 SOURCE = struct.Struct("<Q QQQ QQ IIII")
 ARGUMENTS = struct.Struct("<192s 32s iii4x")

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 
 from ...jit.compiler import Program
-from ..source import constants_of, program
-from .table import RAW_STAGES, SCALE_ROWS, Tiles, vault_bytes
+from ..codegen import constants_of, program
+from .config import RAW_STAGES, SCALE_ROWS, Tiles, vault_bytes
 
 
 class Variant(NamedTuple):
@@ -32,12 +32,12 @@ def forward_program(variant: Variant) -> Program:
         "vault_bytes": vault_bytes(variant.head_dim),
         "shared_bytes": variant.shared_bytes,
     }
-    return program("forward_fp8.cu", __package__, torch.float8_e4m3fn, variant.dtype, constants)
+    return program("forward_fp8.cu", "v3/fp8/cuda", torch.float8_e4m3fn, variant.dtype, constants)
 
 
 def quantize_program(dtype: torch.dtype, head_dim: int) -> Program:
     constants = {"head_dim": head_dim, "block_k": SCALE_ROWS, "shared_bytes": quantize_shared_bytes(head_dim)}
-    return program("quantize.cu", __package__, torch.float8_e4m3fn, dtype, constants)
+    return program("quantize.cu", "v3/fp8/cuda", torch.float8_e4m3fn, dtype, constants)
 
 
 def quantize_shared_bytes(head_dim: int) -> int:

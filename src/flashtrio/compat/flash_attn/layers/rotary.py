@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....api.problem import check_device, check_dtype
+from ....api.checks import check_device, check_dtype
 from ..._arguments import check_axes, flag, integer, split_heads
 from ..._rotation import check_tables, paired, rotated, turned, unpaired
 from ..._tokens import places_of

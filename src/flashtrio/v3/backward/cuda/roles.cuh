@@ -41,7 +41,7 @@ template <class Shared> INLINE void produce(const Arguments& args, Shared& share
 struct Arrivals { int q_read, v_read, exchange_read, exchange_written; };
 
 template <class Shared, class Consume> INLINE void take_role(const Arguments& args, Shared& shared, Arrivals arrivals, Consume consume) {
-  static_assert(sizeof(Shared) <= SHARED_BYTES, "v3/backward/table.py counts shared memory differently");
+  static_assert(sizeof(Shared) <= SHARED_BYTES, "v3/backward/config.py counts shared memory differently");
   if (threadIdx.x == 0) {
     shared.job_ring.init(32 * (CONSUMER_WARPS + WRITERS));
     shared.k_ring.init(CONSUMER_WARPS), shared.v_ring.init(arrivals.v_read);

@@ -13,7 +13,7 @@ constexpr int PRODUCER_REGISTERS = CONSUMERS > 2 ? 32 : BLOCK_SCALES ? 24 : 40;
 constexpr int CONSUMER_REGISTERS = CONSUMERS > 2 ? 160 : BLOCK_SCALES ? 240 : 232;
 constexpr int TRANSPOSERS = 3;
 
-struct Arguments {  // v3/fp8/forward.py packs this
+struct Arguments {  // v3/fp8/launch.py packs this
   TensorMap q, k, v;
   Output output;
   Schedule schedule;
@@ -35,7 +35,7 @@ struct Shared {
 
   INLINE SharedTile<BLOCK_K>& raw(Cursor<RAW_STAGES> at) { return k[KV_STAGES + at.slot()]; }
 };
-static_assert(sizeof(Shared) == SHARED_BYTES, "v3/fp8/table.py counts shared memory differently");
+static_assert(sizeof(Shared) == SHARED_BYTES, "v3/fp8/config.py counts shared memory differently");
 
 INLINE void produce(const Arguments& args, Shared& shared) {
   Cursor<KV_STAGES> v_at;

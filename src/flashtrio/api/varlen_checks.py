@@ -1,0 +1,49 @@
+"""What `attention_varlen` asks of its arguments, beyond what `attention` does."""
+
+from numbers import Integral
+
+import torch
+from torch import Tensor
+
+from ..sequences import Sequences
+from .checks import check_device, check_size, check_tensor
+
+
+def check_packed(name: str, x: Tensor) -> None:
+    check_tensor(name, x)
+    if x.ndim != 3:
+        raise ValueError(f"{name} must have shape (tokens, heads, head_dim), got {tuple(x.shape)}")
+
+
+def check_sequences(sequences: Sequences, q: Tensor, k: Tensor) -> None:
+    """All that can be seen without waiting for the device. q and k have a batch of 1."""
+    for side, bounds, longest, x in zip("qk", sequences[:2], sequences[2:], (q, k), strict=True):
+        name = f"cu_seqlens_{side}"
+        check_tensor(name, bounds)
+        if bounds.dtype != torch.int32:
+            raise TypeError(f"{name} must be torch.int32, got {bounds.dtype}")
+        check_device(name, bounds, q)
+        if bounds.ndim != 1 or bounds.shape[0] == 0:
+            raise ValueError(f"{name} must have shape (batch + 1,), got {tuple(bounds.shape)}")
+        if isinstance(longest, bool) or not isinstance(longest, (int, Integral, torch.SymInt)):
+            raise TypeError(f"max_seqlen_{side} must be a Python int, got {type(longest).__name__}")
+        if longest < 0:
+            raise ValueError(f"max_seqlen_{side} must be at least 0, got {longest}")
+        check_size("heads * (tokens // 16 + batch + 4)", q.shape[2] * sequences.slots(x.shape[1], 16))
+    if (count_q := sequences.cu_seqlens_q.shape[0]) != (count_k := sequences.cu_seqlens_k.shape[0]):
+        raise ValueError(f"cu_seqlens_k must have cu_seqlens_q's {count_q} entries, got {count_k}")
+
+
+def check_values(sequences: Sequences, tokens_q: int, tokens_k: int) -> None:
+    """For the CPU, where reading them costs no wait."""
+    for side, bounds, longest, tokens in zip("qk", sequences[:2], sequences[2:], (tokens_q, tokens_k), strict=True):
+        lengths = bounds.long().diff()
+        if (lengths < 0).any():
+            at = int((lengths < 0).nonzero()[0])
+            raise ValueError(f"cu_seqlens_{side} must never fall, got {bounds[at]} and then {bounds[at + 1]}")
+        if bounds[0] < 0 or bounds[-1] > tokens:
+            raise ValueError(
+                f"cu_seqlens_{side} must lie between 0 and {side}'s {tokens} tokens, got {bounds[0]} to {bounds[-1]}"
+            )
+        if (lengths > min(longest, tokens)).any():
+            raise ValueError(f"max_seqlen_{side} must be at least the longest length, {lengths.max()}, got {longest}")

@@ -1,0 +1,71 @@
+"""Loops that visit only the blocks that a block mask lists.
+
+Think of the listed blocks of one line as pushed together. A loop runs over those packed positions, and looks up the
+token at each. Packing keeps the order, so a range of tokens, such as the causal rule gives, stays one range. Without
+a block mask both directions are the identity, and cost nothing.
+
+The lists have 16 bits because Triton cannot copy so narrow a number asynchronously. It would give a wider one a
+pipeline stage of its own, at the tiles' expense: v2 then takes up to a quarter longer.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..params import Scoring
+from .broadcast import broadcast_strides, head_of
+from .memory import Head
+
+
+class Lists(NamedTuple):
+    """One half of `scoring.BlockLists`, and its strides, which are 0 along a broadcast axis."""
+
+    base: Any
+    batch: Any
+    head: Any
+    plane: Any
+    SIZE: Any
+
+
+def lists_of(scoring: Scoring) -> tuple[Lists | None, Lists | None]:
+    """(key_lists, query_lists): the keys of each block of queries, and the queries of each block of keys."""
+    if scoring.blocks is None:
+        return None, None
+    keys, queries, size = scoring.blocks
+    return _strided(keys, size), _strided(queries, size)
+
+
+def _strided(lists: Tensor, size: int) -> Lists:
+    batch, head, *_ = broadcast_strides(lists)
+    return Lists(lists, batch, head, lists.shape[4], tl.constexpr(size))
+
+
+@triton.jit
+def _line(lists: Lists, head: Head, own: tl.tensor) -> tl.tensor:
+    return head_of(lists, head.batch, head.index) + tl.cast(own // lists.SIZE, tl.int64) * 2 * lists.plane
+
+
+# [excerpt: block list]
+@triton.jit
+def packed(lists: Lists, head: Head, own: tl.tensor, token: tl.tensor) -> tl.tensor:
+    """How many tokens before `token` are listed for the block that holds token `own` of the other axis."""
+    if lists is not None:
+        counts, token = _line(lists, head, own), tl.maximum(token, 0)
+        before = tl.load(counts + token // lists.SIZE).to(tl.int32)
+        listed = tl.load(counts + (token + lists.SIZE - 1) // lists.SIZE).to(tl.int32) - before
+        token = before * lists.SIZE + listed * (token % lists.SIZE)
+    return token
+
+
+@triton.jit
+def unpacked(lists: Lists, head: Head, own: tl.tensor, at: tl.tensor) -> tl.tensor:
+    """The token at a packed position."""
+    if lists is not None:
+        entry = at // lists.SIZE
+        at += (tl.load(_line(lists, head, own) + lists.plane + entry).to(tl.int32) - entry) * lists.SIZE
+    return at
+
+
+# [end: block list]

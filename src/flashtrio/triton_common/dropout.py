@@ -1,0 +1,45 @@
+"""Dropout's choice for one tile, drawn on chip. `portable/dropout.py` defines which bits go to which weight."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..params import Scoring
+
+
+class Dropout(NamedTuple):
+    seed: Any
+    limit: Any  # 2 * drop_below + 1 as an int32. Triton would compile anew for a multiple of 16, even when told not to
+
+
+def dropout_of(scoring: Scoring) -> Dropout | None:
+    if scoring.seed is None:
+        return None
+    limit = 2 * scoring.drop_below + 1
+    return Dropout(scoring.seed, limit if limit < 2**31 else limit - 2**32)
+
+
+@triton.jit
+def with_seed_loaded(dropout: Dropout) -> Dropout:
+    return Dropout(tl.load(dropout.seed), dropout.limit)
+
+
+@triton.jit
+def dropout_factor(
+    dropout: Dropout,
+    batch: tl.tensor,
+    head: tl.tensor,
+    row: tl.tensor,
+    col: tl.tensor,
+    BLOCK_Q: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> tl.tensor:
+    """For each weight of the tile whose corner is (row, col): 0 if it is dropped, else 1."""
+    row_pairs = row // 2 + tl.arange(0, BLOCK_Q // 2)[:, None]
+    col_pairs = col // 2 + tl.arange(0, BLOCK_K // 2)[None, :]
+    row_pairs, col_pairs = tl.broadcast(row_pairs, col_pairs)
+    w0, w1, w2, w3 = tl.philox(dropout.seed, col_pairs, row_pairs, head, batch, 7)
+    words = tl.join(tl.join(w0, w2), tl.join(w1, w3)).reshape(BLOCK_Q // 16, 8, BLOCK_K // 16, 8, 2, 2)
+    words = words.permute(0, 4, 1, 2, 5, 3).reshape(BLOCK_Q, BLOCK_K)
+    return tl.where(words >= tl.cast(dropout.limit - 1, tl.uint32), 1.0, 0.0)

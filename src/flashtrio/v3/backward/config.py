@@ -1,0 +1,51 @@
+"""The backward's tiles, by head dim. Importing it needs no CUDA."""
+
+from typing import NamedTuple
+
+from ..config import PLAIN, Features
+from ..forward.config import row_bytes
+
+NARROW_LIMIT = 128  # up to this head dim a consumer has the registers for both dK and dV of 64 keys
+
+
+class Tiles(NamedTuple):
+    block_q: int
+    block_k: int
+    k_stages: int
+    q_stages: int
+    do_stages: int
+    dv_first: bool = False  # start dV before dS is computed. That holds P in both precisions at once
+
+    def piece_rows(self, head_dim: int) -> int:
+        """dQ leaves in pieces of one slab of channels by this many queries. Each consumer needs one."""
+        return self.block_q // 2 if head_dim <= 64 else self.block_q
+
+    def pieces(self, head_dim: int) -> int:
+        return max(row_bytes(head_dim) // 128, 2)
+
+    @property
+    def terms_bytes(self) -> int:
+        return 16 * self.block_q + 128
+
+    def shared_bytes(self, head_dim: int, value_dim: int | None = None) -> int:
+        tiles = (self.k_stages * self.block_k + self.q_stages * self.block_q) * row_bytes(head_dim)
+        tiles += (self.block_k + self.do_stages * self.block_q) * row_bytes(value_dim or head_dim)
+        scores, piece = 2 * self.block_q * self.block_k, 256 * self.piece_rows(head_dim)
+        exchange = 2 * piece + (2 if head_dim <= NARROW_LIMIT else 1) * scores
+        small = -(-(self.q_stages * self.terms_bytes + 512) // 1024) * 1024
+        return tiles + exchange + small
+
+
+NARROW_64 = Tiles(block_q=128, block_k=128, k_stages=2, q_stages=2, do_stages=2)
+NARROW_128 = Tiles(block_q=64, block_k=128, k_stages=2, q_stages=2, do_stages=2, dv_first=True)
+WIDE_192 = Tiles(block_q=64, block_k=96, k_stages=1, q_stages=2, do_stages=2)
+WIDE_256 = Tiles(block_q=64, block_k=80, k_stages=1, q_stages=2, do_stages=1)
+
+
+def backward_tiles(head_dim: int, features: Features = PLAIN) -> Tiles:
+    if head_dim <= NARROW_LIMIT:
+        crowded = features.softcap and features.dropout  # together they spill from the larger tile
+        return NARROW_64 if head_dim == 64 and not crowded else NARROW_128
+    if head_dim == 192:
+        return WIDE_192
+    return WIDE_256

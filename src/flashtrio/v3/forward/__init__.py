@@ -1,0 +1,1 @@
+"""v3's forward pass in 16 bits."""

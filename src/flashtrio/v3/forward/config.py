@@ -1,0 +1,78 @@
+"""v3's tiles, by head dim, mask and length. Importing it needs no CUDA."""
+
+import functools
+from typing import NamedTuple
+
+from ..config import PLAIN, Features
+
+HEAD_DIMS = (64, 80, 96, 128, 192, 256)
+ACCEPTED = tuple(range(40, 257, 8))  # these run on the next of the above, and TMA pads them
+
+
+@functools.cache
+def widths(head_dim: int, value_dim: int) -> tuple[int, int | None]:
+    """The head dim of the kernel that runs these, and its V's if that is another."""
+    width = next(width for width in HEAD_DIMS if width >= max(head_dim, value_dim))
+    return width, 128 if width == 192 and value_dim <= 128 else None
+
+
+def row_bytes(head_dim: int) -> int:
+    """In shared memory, where a row is whole slabs of 64 channels."""
+    return -(-head_dim // 64) * 128
+
+
+class Tiles(NamedTuple):
+    consumers: int  # warpgroups of 64 queries each
+    block_k: int
+    q_stages: int
+    kv_stages: int
+    out_stages: int  # 2 KB buffers for each warp's output; with none it is stored from registers
+    pingpong: bool = True  # consumers take turns at the tensor cores
+    overlap: bool = True  # a consumer computes the softmax while its own P V runs
+    early: int = 12  # of a thread's weights, how many it computes then. The rest hide the rounding of P
+    trust: bool = False  # look for a row's largest score only after its weights have overflowed
+    specialised: bool = True  # the loads have a warpgroup of their own
+
+    @property
+    def block_q(self) -> int:
+        return 64 * self.consumers
+
+    @property
+    def threads(self) -> int:
+        return 128 * (self.specialised + self.consumers)
+
+    def shared_bytes(self, head_dim: int, value_dim: int | None = None) -> int:
+        queries, keys = self.block_q * self.q_stages, self.block_k * self.kv_stages
+        tiles = (queries + keys) * row_bytes(head_dim) + keys * row_bytes(value_dim or head_dim)
+        return tiles + 4 * self.consumers * self.out_stages * 2048 + 1024
+
+
+# Head dim 64 is bound by exponentials, and a third consumer keeps that unit busy.
+WIDE_64 = Tiles(consumers=3, block_k=128, q_stages=2, kv_stages=3, out_stages=1, trust=True)
+CHANGED_64 = WIDE_64._replace(trust=False)
+# Short causal sequences waste less on the diagonal with smaller tiles.
+NARROW_64 = Tiles(consumers=2, block_k=128, q_stages=2, kv_stages=4, out_stages=1, pingpong=False)
+WIDE_96 = Tiles(consumers=3, block_k=96, q_stages=1, kv_stages=2, out_stages=1)
+SQUARE_128 = Tiles(consumers=2, block_k=128, q_stages=2, kv_stages=2, out_stages=2, pingpong=False)
+WIDE_192 = Tiles(consumers=2, block_k=96, q_stages=1, kv_stages=2, out_stages=2)
+SQUARE_192 = Tiles(consumers=2, block_k=128, q_stages=1, kv_stages=2, out_stages=1)  # for a V of 128
+WIDE_256 = Tiles(consumers=2, block_k=80, q_stages=1, kv_stages=2, out_stages=0, pingpong=False)
+NARROW_256 = Tiles(consumers=2, block_k=64, q_stages=1, kv_stages=2, out_stages=2)
+
+
+def forward_tiles(
+    head_dim: int, causal: bool, seqlen_k: int, features: Features = PLAIN, value_dim: int | None = None
+) -> Tiles:
+    """`value_dim` is V's true one. A packed sequence's tiles, and so its bits, never follow its neighbours."""
+    short_causal = causal and seqlen_k <= 1536 and not features.packed
+    narrow = short_causal or features.window or features.dropout  # dropout's bits need the registers
+    if head_dim == 64 and not narrow:
+        return CHANGED_64 if features.softcap or features.alibi else WIDE_64
+    if head_dim <= 96 and not (narrow or features.softcap or features.alibi):
+        return WIDE_96
+    if head_dim <= 128:
+        return NARROW_64._replace(pingpong=features.dropout) if head_dim == 64 else SQUARE_128
+    if head_dim == 192:
+        return SQUARE_192 if value_dim and value_dim <= 128 else WIDE_192
+    padded = value_dim not in (None, head_dim)  # only TMA can leave channels out
+    return NARROW_256 if padded or (short_causal and seqlen_k <= 768) else WIDE_256
