@@ -113,7 +113,7 @@ def changed(**changes):
         (TOY_GPT, without_key_gradient),
         (TOY_GPT, attentions.BASELINES[attentions.NONE]),
         (TOY_BERT, changed(mask=None)),
-        (TOY_BERT, changed(scale=float("nan"))),
+        (TOY_BERT, lambda *qkv, **options: standard_attention(*qkv, **options) * torch.nan),
     ],
     ids=["not causal", "scale", "no dK", "no attention", "no padding", "NaN"],
 )

@@ -75,7 +75,10 @@ def score_tiles(q: Tensor, k: Tensor, scoring: Scoring, places: Places | None) -
             if listed is not None and q.is_cpu and not listed.any():  # any other device would make the host wait
                 continue
             i, j = ((slice(None),) * 3 + (slice(span.start, span.stop),) for span in (rows, cols))
-            scores, tanh = _capped(q[i] @ k[j].mT, scoring)
+            # Each score is rounded as in standard attention: q is scaled first, and K is repeated for GQA before it is
+            # transposed. matmul would repeat it afterwards, and the BLAS would then sum less accurately.
+            keys = k[j] if group == 1 else k[j].repeat(1, 1, group, 1, 1)
+            scores, tanh = _capped((q[i] * scoring.scale) @ keys.mT, scoring)
             s, diagonal = scores.view(batch, heads, len(rows), len(cols)), row + offset - col
             if scoring.slopes is not None:
                 s.sub_(scoring.slopes[..., None, None] * _ahead(s, diagonal).abs_())
@@ -99,10 +102,10 @@ def score_tiles(q: Tensor, k: Tensor, scoring: Scoring, places: Places | None) -
             yield Tile(i, j, scores, tanh, keep, unlisted, blocks.size if blocks else size)
 
 
-def _capped(products: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor | None]:
+def _capped(scores: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor | None]:
     if scoring.softcap is None:
-        return products.mul_(scoring.scale), None
-    tanh = products.mul_(scoring.scale / scoring.softcap).tanh_()
+        return scores, None
+    tanh = scores.div_(scoring.softcap).tanh_()
     return tanh * scoring.softcap, tanh
 
 

@@ -29,8 +29,6 @@ class LazyMask:
     and hooks for saved tensors cannot keep one.
     """
 
-    ndim = 4
-
     def __init__(self, contents: Contents, queries: int, dtype: torch.dtype, device: torch.device) -> None:
         self.contents, self.queries, self.dtype, self.device = contents, queries, dtype, device
 
@@ -51,8 +49,13 @@ class LazyMask:
 
     @property
     def shape(self) -> torch.Size:
-        batch, heads, _, keys = self.contents.shape
-        return torch.Size((batch, heads, self.queries, keys))
+        batch, heads, _, *keys = self.contents.shape
+        return torch.Size((batch, heads, self.queries, *keys))
+
+    @property
+    def ndim(self) -> int:
+        """4, except on a model's way from one mask to another, as when it repeats one for each query head."""
+        return len(self.contents.shape)
 
     def size(self, dim: int | None = None) -> torch.Size | int:
         return self.shape if dim is None else self.shape[dim]
@@ -122,7 +125,7 @@ def _computed(x: Any) -> Any:
 
 
 def _kept(result: Any, mask: LazyMask) -> Any:
-    if isinstance(result, Tensor) and result.ndim == 4 and result.shape[3] == mask.shape[3]:
+    if isinstance(result, Tensor) and result.ndim >= 4 and result.shape[-1] == mask.shape[-1]:
         return LazyMask(Contents(result.shape, values=result), result.shape[2], result.dtype, result.device)
     return result
 
