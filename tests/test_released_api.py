@@ -61,4 +61,4 @@ def test_the_released_experiments_keep_their_names():
 
 @pytest.mark.parametrize("module", ["experiments.variants", "experiments.ring_model"])
 def test_a_released_command_prints_its_table(module):
-    assert "|" in subprocess.check_output([sys.executable, "-m", module], cwd=ROOT, text=True)
+    assert re.search(r"\d", subprocess.check_output([sys.executable, "-m", module], cwd=ROOT, text=True))
