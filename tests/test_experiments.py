@@ -11,7 +11,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from backends import DEVICE, GPU, needs_hopper, needs_model
+from backends import DEVICE, GPU, needs_hopper, needs_model, needs_package
 
 from experiments import __main__ as command
 from experiments.harness import benchmark, counters, store
@@ -30,6 +30,7 @@ from experiments.report.scoreboard import (
 from experiments.v2 import peak
 from experiments.v3 import ablation, costs, fp8_emulation, off_grid
 from flashtrio.api import platform
+from flashtrio.api.platform import installed
 from flashtrio.reference import standard_attention
 
 ROOT = Path(__file__).parents[1]
@@ -272,6 +273,7 @@ def test_block_scales_save_small_rows_beside_large_ones():
     assert ((fp8_emulation.quantised(x, 2) - x).norm(dim=-1) < 0.05 * x.norm(dim=-1)).all()
 
 
+@needs_package(installed("papermill"), "needs papermill")
 def test_the_notebooks_draw_every_figure_and_fill_the_pages(tmp_path):
     subprocess.run(
         [sys.executable, ROOT / "notebooks/run.py", "--gpu", store.DEFAULT_GPU, "--into", tmp_path], check=True

@@ -101,7 +101,8 @@ def test_a_million_tokens(version):
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     got = everything(partial(flashtrio.attention, causal=True, version=version), q, k, v, dout)
-    assert torch.cuda.max_memory_allocated() - before < 6.5 * q.nbytes  # O, three gradients, and dQ in float32
+    needed = 6 * q.nbytes + q.numel()  # O, three gradients, dQ in float32, and a byte of low bits for each element of O
+    assert torch.cuda.max_memory_allocated() - before < needed + 0.5 * q.nbytes
 
     def assert_close(name, token, exact):
         assert (got[name][0, token, 0] - exact).norm() < 0.01 * exact.norm(), (name, token)

@@ -1,6 +1,7 @@
 """The playground: its counts against the IO model and the masks, its lessons against the counts, and its controls."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -24,6 +25,8 @@ TILES = pytest.mark.parametrize("tile", [(16, 16), (32, 128), (128, 32), (64, 25
 @pytest.fixture
 def page():
     """Imported late, since every test worker would otherwise load the plotting libraries."""
+    if not installed("IPython") and not os.environ.get("CI"):
+        pytest.skip("needs IPython")
     from plots import playground_widgets
 
     return playground_widgets

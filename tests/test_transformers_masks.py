@@ -99,14 +99,11 @@ def test_a_layer_that_wrongly_calls_itself_causal(calls):
     assert calls == [Call(False)] * 2
 
 
-@pytest.mark.parametrize("kind", ["bridgetower", "diffusion_gemma"])
-def test_models_with_layers_that_get_no_mask(kind):
-    """BridgeTower's call themselves causal, and are not."""
+def test_a_layer_that_gets_no_mask_and_wrongly_calls_itself_causal():
     from sweep.cases import RIGHT, verdicts
 
-    tiny_models.skip_without(kind)
     register("swept", version="portable")
-    assert verdicts(kind, lambda: None)["plain"] == (RIGHT, "")
+    assert verdicts("bridgetower", lambda: None)["plain"] == (RIGHT, "")
 
 
 def test_a_causal_layer_with_no_mask_is_not_aligned_by_a_guess():

@@ -1,6 +1,6 @@
 """Sequences packed into the rows of a batch give what each gives alone with eager attention."""
 
-import sys
+from importlib import import_module
 from itertools import accumulate
 
 import pytest
@@ -50,19 +50,15 @@ def collated(inputs, **options):
 @pytest.mark.parametrize("form", ["default", "flash_attn_kwargs", "mask of ones"])
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2", "gpt_oss", "stablelm", "falcon"])
 def test_the_flattening_collator(kind, form, calls):
-    ours, eager = pair(kind)
-    if not calls_the_interface(ours):
+    if not hasattr(import_module(f"transformers.models.{kind}.modeling_{kind}"), "ALL_ATTENTION_FUNCTIONS"):
         pytest.skip(f"{kind} computes attention itself in this version of transformers")
+    ours, eager = pair(kind)
     inputs = packed(by_bounds=False)
     flat = collated(inputs, return_flash_attn_kwargs=form == "flash_attn_kwargs")
     if form == "mask of ones":
         flat["attention_mask"] = torch.ones_like(flat["input_ids"])
     assert_same(with_gradient(ours, ours(**flat).logits.view(2, LENGTH, -1)), one_by_one(eager, inputs))
     assert [(call.mask, call.bounds) for call in calls] == [(None, BOUNDS)] * 2
-
-
-def calls_the_interface(model):
-    return hasattr(sys.modules[type(model).__module__], "ALL_ATTENTION_FUNCTIONS")
 
 
 @pytest.mark.parametrize("kind", ["doge", "bert", "llama"])
@@ -221,11 +217,11 @@ def test_by_cu_seq_lens(kind, use_cache, calls):
 
 
 @pytest.mark.parametrize("kind", ["bert", "modernbert"])
-def test_an_encoder_reads_position_ids_as_eager_attention_does(kind, calls):
-    """They part its sequences in transformers 5.27, and not in 5.17. Neither needs a mask."""
+def test_an_encoder_is_parted_if_it_hands_on_its_position_ids(kind, calls):
+    """BERT does, and ModernBERT does not. Neither needs a mask."""
     ours, eager = pair(kind)
     inputs = packed(by_bounds=False)
-    assert_same(results(ours, inputs), results(eager, inputs))
+    assert_same(results(ours, inputs), one_by_one(eager, inputs) if kind == "bert" else results(eager, inputs))
     assert [call.mask for call in calls] == [None] * 2
 
 
