@@ -8,7 +8,7 @@ import torch
 from backends import DEVICE
 
 import flashtrio
-from flashtrio.params import Scoring
+from flashtrio.params import AttentionParams
 from flashtrio.portable.dropout import kept
 from flashtrio.reference import exact_attention, standard_attention
 
@@ -93,8 +93,8 @@ def next_dropout_choice(q, k, dropout_p):
 
 def next_choice_for(batch, heads, seqlen_q, seqlen_k, dropout_p, device):
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-        scoring = Scoring(1.0, dropout_p=dropout_p, seed=torch.randint(2**63 - 1, (1,), device=device))
-    return kept(scoring, batch, heads, range(seqlen_q), range(seqlen_k))
+        params = AttentionParams(1.0, dropout_p=dropout_p, seed=torch.randint(2**63 - 1, (1,), device=device))
+    return kept(params, batch, heads, range(seqlen_q), range(seqlen_k))
 
 
 def assert_lse_is_close(got, exact):

@@ -8,30 +8,28 @@ import triton
 from offline import compiling_for
 
 from flashtrio import BlockMask
-from flashtrio.caching import Cache
 from flashtrio.decode import forward as decoding
-from flashtrio.params import Scoring
-from flashtrio.sequences import Sequences
+from flashtrio.params import AttentionParams, Cache, Varlen
 from flashtrio.v1 import backward as v1_backward
 from flashtrio.v1 import forward as v1_forward
 from flashtrio.v2 import backward as v2_backward
 from flashtrio.v2 import forward as v2_forward
 
 PAIRS, BOUNDS = torch.ones(1, 2, 256, 256), torch.tensor([0, 9, 256], dtype=torch.int32)
-DROPPED = Scoring(0.1, True, None, 0.1, torch.ones(1, dtype=torch.int64))
+DROPPED = AttentionParams(0.1, causal=True, dropout_p=0.1, seed=torch.ones(1, dtype=torch.int64))
 LOADED = DROPPED._replace(mask=PAIRS.bool())
-CHANGED = DROPPED._replace(window=(9, 9), softcap=3.0, slopes=torch.ones(1, 2), sinks=torch.ones(2))
+CHANGED = DROPPED._replace(window=(9, 9), softcap=3.0, alibi_slopes=torch.ones(1, 2), sinks=torch.ones(2))
 TRAINED = CHANGED._replace(mask=PAIRS.bool(), bias_gradient=True)
 OPTIONS = {
-    "plain": Scoring(0.1),
+    "plain": AttentionParams(0.1),
     "padded": DROPPED._replace(causal=False, mask=PAIRS[:, :, :1].bool()),
     "loaded": LOADED,
-    "sparse": LOADED._replace(blocks=BlockMask.local(256)._lists),
-    "packed": CHANGED._replace(sequences=Sequences(BOUNDS, BOUNDS, 256, 256)),
+    "sparse": LOADED._replace(block_mask=BlockMask.local(256)._lists),
+    "packed": CHANGED._replace(varlen=Varlen(BOUNDS, BOUNDS, 256, 256)),
     # The most that each of v2's tables must leave room for.
     "key bias": TRAINED._replace(bias=PAIRS[:, :, :1]),
     "half bias": TRAINED._replace(bias=PAIRS.half(), mask=PAIRS[:, :, :1].bool()),
-    "everything": TRAINED._replace(bias=PAIRS, blocks=BlockMask.local(256)._lists),
+    "everything": TRAINED._replace(bias=PAIRS, block_mask=BlockMask.local(256)._lists),
 }
 V1, FORWARD = ("v1_forward", "v1_backward"), ("v2_forward",)
 V2 = (*FORWARD, "v2_backward")
@@ -53,24 +51,24 @@ CASES = [  # kernels, options, head dims, dtype
 
 def needs(arch, kernels, options, head_dim, dtype):
     x = torch.zeros(1, 256, 2, head_dim, dtype=dtype)
-    scoring = OPTIONS[options]._replace(saves_low_bits=dtype != torch.float32)
+    params = OPTIONS[options]._replace(saves_low_bits=dtype != torch.float32)
     forward, backward = (v1_forward, v1_backward) if kernels[0].startswith("v1") else (v2_forward, v2_backward)
     fully = (arch, options, forward) == (90, "plain", v2_forward)  # registers and spills are checked for these alone
     with compiling_for(arch, set(kernels) - {"v2_ordered_dq"}, fully) as found:
-        result = forward.forward(x, x, x, scoring)
-        backward.backward(x, None, x, x, x, result, scoring)
+        result = forward.forward(x, x, x, params)
+        backward.backward(x, None, x, x, x, result, params)
     with compiling_for(arch, set(kernels) & {"v2_ordered_dq"}) as ordered:
-        backward.backward(x, None, x, x, x, result, scoring._replace(deterministic=True))
+        backward.backward(x, None, x, x, x, result, params._replace(deterministic=True))
     assert len(found + ordered) == len(kernels)
     return [kernel | {"head_dim": head_dim, "dtype": str(dtype), "options": options} for kernel in found + ordered]
 
 
 def decoding_needs(arch, head_dim, dtype, queries, page_size=16, paged=True):
     x, table = torch.zeros(1, page_size, 1, head_dim, dtype=dtype), torch.zeros(1, 1024 // page_size, dtype=torch.int32)
-    scoring = CHANGED._replace(slopes=None, sinks=None, window=None)
+    params = CHANGED._replace(alibi_slopes=None, sinks=None, window=None)
     cache = Cache(table[:, 0], None, table if paged else None)
     with compiling_for(arch, ["v2_split", "v2_merge"]) as found:
-        decoding.forward(x.new_zeros(1, queries, 1, head_dim), x, x, scoring, cache)
+        decoding.forward(x.new_zeros(1, queries, 1, head_dim), x, x, params, cache)
     assert len(found) == 2
     return [kernel | {"head_dim": head_dim, "dtype": str(dtype), "options": "cache"} for kernel in found]
 

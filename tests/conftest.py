@@ -81,5 +81,4 @@ def version(request, monkeypatch):
 @pytest.fixture
 def two_sms(hopper, monkeypatch):
     """v3 launches two thread blocks, so that even on small inputs each takes job after job."""
-    for module in ("arguments", "backward.launch"):
-        monkeypatch.setattr(f"flashtrio.v3.{module}.processors", lambda device: 2)
+    monkeypatch.setattr("flashtrio.v3.arguments.processors", lambda device: 2)

@@ -100,7 +100,7 @@ def unchecked():
     with contextlib.ExitStack() as stack:
         if not GPU:
             stack.enter_context(mock.patch("torch.compiler.is_compiling", return_value=True))
-            stack.enter_context(mock.patch("flashtrio.api.cache_ops.check_values"))
+            stack.enter_context(mock.patch("flashtrio.api.kvcache.check_values"))
         yield
 
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 from flashtrio import ring_attention, ring_shard, ring_unshard
-from flashtrio.api import passes
+from flashtrio.api import dispatch
 from flashtrio.ring import link
 
 
@@ -152,17 +152,17 @@ def traced(tokens, causal):
 
     x = small(tokens)
     with mock.patch.object(dist, "batch_isend_irecv", posted), as_nccl("cpu"):  # there, those are the only waits
-        with mock.patch.object(passes, "forward", partial(kernel, passes.forward, 0)):
+        with mock.patch.object(dispatch, "forward", partial(kernel, dispatch.forward, 0)):
             out = ring_attention(x, x, x, causal=causal, layout="zigzag")
         forward, events = events, []
-        with mock.patch.object(passes, "backward", partial(kernel, passes.backward, 2)):
+        with mock.patch.object(dispatch, "backward", partial(kernel, dispatch.backward, 2)):
             out.sum().backward()
     return forward, events
 
 
 def arrives_during_the_kernel(store):
     """Rank 0 stays in its first kernel until rank 1 has received its keys. So gloo sends them meanwhile."""
-    x, flags, run, transfers = small(grad=False), dist.FileStore(store), passes.forward, []
+    x, flags, run, transfers = small(grad=False), dist.FileStore(store), dispatch.forward, []
     post = dist.batch_isend_irecv
 
     def kernel(*arguments):
@@ -180,13 +180,13 @@ def arrives_during_the_kernel(store):
         transfers.append(post(messages))
         return []
 
-    with mock.patch.object(passes, "forward", kernel), mock.patch.object(dist, "batch_isend_irecv", posted):
+    with mock.patch.object(dispatch, "forward", kernel), mock.patch.object(dist, "batch_isend_irecv", posted):
         return ring_attention(x, x, x).shape
 
 
 def failing(victim, direction, after, how):
     """The victim fails as its kernel number `after` begins, with its transfer posted."""
-    run, calls = getattr(passes, direction), itertools.count()
+    run, calls = getattr(dispatch, direction), itertools.count()
 
     def kernel(*arguments):
         if dist.get_rank() == victim and next(calls) == after:
@@ -194,7 +194,7 @@ def failing(victim, direction, after, how):
         return run(*arguments)
 
     x = small()
-    with mock.patch.object(passes, direction, kernel):
+    with mock.patch.object(dispatch, direction, kernel):
         out = ring_attention(x, x, x)
         if direction == "backward":
             out.sum().backward()
@@ -224,8 +224,8 @@ def dying_halfway(victim):
             die() if incoming.item() else time.sleep(1e-4)
         return works
 
-    kernel = partial(_on_few_keys, passes.forward)
-    with mock.patch.object(dist, "batch_isend_irecv", posted), mock.patch.object(passes, "forward", kernel):
+    kernel = partial(_on_few_keys, dispatch.forward)
+    with mock.patch.object(dist, "batch_isend_irecv", posted), mock.patch.object(dispatch, "forward", kernel):
         return ring_attention(q, kv, kv).shape
 
 

@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 from packed import varlen
 
 import flashtrio
-from flashtrio.v3.forward.config import HEAD_DIMS
+from flashtrio.v3.config import HEAD_DIMS
 
 
 @every_version

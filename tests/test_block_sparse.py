@@ -6,11 +6,11 @@ import pytest
 import torch
 from backends import DEVICE, GPU, V1, V2, causal_or_not, general_versions, needs_gpu
 from checks import check, everything, inputs, leaves, ramp
+from flashtrio.api.options import Options
 
 import flashtrio
 from flashtrio import BlockMask
 from flashtrio.api import ops
-from flashtrio.api.options import Options
 
 
 def random_blocks(seqlen_q, seqlen_k, size, leading=(), density=0.5):

@@ -15,8 +15,8 @@ from checks import compile_log
 from v3_tiles import LENGTHS, ablations, forward_choices
 
 from flashtrio.v3.backward.config import backward_tiles
-from flashtrio.v3.config import Features
-from flashtrio.v3.forward.config import HEAD_DIMS, forward_tiles
+from flashtrio.v3.config import HEAD_DIMS, Features
+from flashtrio.v3.forward.config import forward_tiles
 from flashtrio.v3.fp8.config import WIDTHS
 
 SHARED_LIMIT = {80: 99 * 1024, 90: 227 * 1024}  # sm_80's tiles also serve the cards with the least shared memory
@@ -62,7 +62,7 @@ def test_triton_kernels_fit_the_chip(arch):
 @causal_or_not
 @each_dtype_and(HEAD_DIMS)
 def test_v3s_forward_neither_spills_nor_serialises_its_matmuls(dtype, causal, head_dim):
-    from flashtrio.v3.codegen import Variant, forward_program
+    from flashtrio.v3.forward.launch import Variant, forward_program
 
     choices = forward_choices(head_dim, causal)
     assert len(choices) <= 3
@@ -76,7 +76,7 @@ def test_v3s_forward_neither_spills_nor_serialises_its_matmuls(dtype, causal, he
 @needs_nvrtc
 @pytest.mark.parametrize("off", ablations())
 def test_an_ablation_neither_spills_nor_serialises_its_matmuls(off):
-    from flashtrio.v3.codegen import Variant, forward_program
+    from flashtrio.v3.forward.launch import Variant, forward_program
 
     assert_compiles_cleanly(forward_program(Variant(torch.float16, 128, False, ablations()[off])))
 
@@ -84,7 +84,7 @@ def test_an_ablation_neither_spills_nor_serialises_its_matmuls(off):
 @needs_nvrtc
 @each_dtype_and(HEAD_DIMS)
 def test_v3s_backward_neither_spills_nor_serialises_its_matmuls(dtype, head_dim):
-    from flashtrio.v3.backward.source import Variant, backward_program, side_program
+    from flashtrio.v3.backward.launch import Variant, backward_program, side_program
 
     tiles = backward_tiles(head_dim)
     assert tiles.shared_bytes(head_dim) <= SHARED_LIMIT[90]
@@ -106,7 +106,7 @@ def test_v3s_backward_neither_spills_nor_serialises_its_matmuls(dtype, head_dim)
 def test_v3s_features_spill_little_and_never_serialise_the_matmuls(head_dim, value_dim, names):
     """Packed sequences cost the backward's producer a few words more than its 24 registers, which it has time for."""
     from flashtrio.v3 import codegen
-    from flashtrio.v3.backward.source import Variant, backward_program
+    from flashtrio.v3.backward.launch import Variant, backward_program
 
     features, problem = Features(**dict.fromkeys(names, True)), (torch.bfloat16, head_dim, True)
     forward, backward = forward_tiles(head_dim, True, 8192, features, value_dim), backward_tiles(head_dim, features)
@@ -123,7 +123,8 @@ def test_v3s_features_spill_little_and_never_serialise_the_matmuls(head_dim, val
 @each_dtype_and(WIDTHS)
 def test_fp8_neither_spills_nor_serialises_its_matmuls(dtype, head_dim):
     from flashtrio.v3.fp8.config import forward_tiles
-    from flashtrio.v3.fp8.source import Variant, forward_program, quantize_program
+    from flashtrio.v3.fp8.launch import Variant, forward_program
+    from flashtrio.v3.fp8.quantize import quantize_program
 
     assert_compiles_cleanly(quantize_program(dtype, head_dim))
     for causal, block_scales in itertools.product((False, True), (False, True) if dtype == torch.bfloat16 else (True,)):

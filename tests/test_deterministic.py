@@ -28,9 +28,9 @@ from features import batch_or_packed, random, score_changes, with_everything
 from packed import bounds, packed_inputs, varlen
 
 import flashtrio
-from flashtrio.api import passes
+from flashtrio.api import dispatch
 from flashtrio.portable import chunks
-from flashtrio.v3.forward.config import HEAD_DIMS
+from flashtrio.v3.config import HEAD_DIMS
 
 REPEATS = 1000
 
@@ -46,8 +46,8 @@ def torchs_switch(on=True, warn_only=False):
 
 @pytest.fixture
 def told(monkeypatch):
-    """The value of Scoring.deterministic that each pass got."""
-    values, launcher = {}, passes.launcher
+    """The value of AttentionParams.deterministic that each pass got."""
+    values, launcher = {}, dispatch.launcher
 
     def spy(module, name):
         def run(*arguments):
@@ -56,7 +56,7 @@ def told(monkeypatch):
 
         return run
 
-    monkeypatch.setattr(passes, "launcher", spy)
+    monkeypatch.setattr(dispatch, "launcher", spy)
     return values
 
 

@@ -10,8 +10,8 @@ import torch
 
 import flashtrio
 from flashtrio.api import dispatch, platform
-from flashtrio.api.checks import Problem
-from flashtrio.api.request import Request
+from flashtrio.api.checks import Request
+from flashtrio.api.dispatch import Problem
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
 CARDS = {

@@ -9,7 +9,7 @@ from fp8 import both_kinds, normal, on_hopper, placed, prepared, relative_error,
 
 import flashtrio
 from experiments.v3 import fp8_emulation as emulation
-from flashtrio.params import Scoring
+from flashtrio.params import AttentionParams
 from flashtrio.reference import exact_attention
 from flashtrio.v3.fp8.config import forward_tiles
 
@@ -43,7 +43,7 @@ def test_left_to_the_tensor_cores_it_would():
     def unaided(*tensors):
         argument, rounded = prepared("plain", *tensors)
         tiles = forward_tiles(128, False, 16384, False)._replace(span=0)
-        out, _ = forward_plain(*(x.view(torch.uint8) for x in argument), [None] * 3, Scoring(128**-0.5), tiles)
+        out, _ = forward_plain(*(x.view(torch.uint8) for x in argument), [None] * 3, AttentionParams(128**-0.5), tiles)
         return out, exact_attention(*rounded)
 
     q, k, v = normal(128, 16384, heads=1)

@@ -6,7 +6,7 @@ import torch
 from backends import GPU, runs_triton
 
 from flashtrio import BlockMask
-from flashtrio.params import Scoring
+from flashtrio.params import AttentionParams
 from flashtrio.triton_common.config import Tiles
 from flashtrio.v1 import io_model
 
@@ -43,14 +43,14 @@ def test_v1s_count_is_what_its_kernels_load_and_store(block_k, density, monkeypa
     spy_on("create_masked_load", 1)
     spy_on("create_masked_store", 2)
     x, tiles = torch.randn(1, 128, 1, 16).half(), Tiles(64, block_k, 4, 1)
-    scoring = Scoring(0.25, blocks=BlockMask.global_blocks(128, block_size=64)._lists if density else None)
+    params = AttentionParams(0.25, block_mask=BlockMask.global_blocks(128, block_size=64)._lists if density else None)
     clear = torch.Tensor.fill_
     monkeypatch.setattr(torch.Tensor, "fill_", lambda x, value: moved.append(x.nbytes) or clear(x, value))
     monkeypatch.setattr(torch.Tensor, "zero_", lambda x: x.fill_(0))
-    forward(x, x, x, scoring, tiles)
+    forward(x, x, x, params, tiles)
     forward_bytes = io_model.forward_bytes(128, 16, block_k, density)
     assert sum(moved) == forward_bytes
     moved.clear()
-    result = forward(x, x, x, scoring._replace(saves_low_bits=True), tiles)
-    backward(x, None, x, x, x, result, scoring, tiles)
+    result = forward(x, x, x, params._replace(saves_low_bits=True), tiles)
+    backward(x, None, x, x, x, result, params, tiles)
     assert sum(moved) == forward_bytes + io_model.backward_bytes(128, 16, block_k, density)

@@ -8,11 +8,11 @@ import torch
 from backends import DEVICE, GPU, every_decoder, needs_gpu, runs_triton
 from caches import angles, check_cache, held, ints, normal, paged
 from checks import check_forward, inputs
+from flashtrio.api.options import Options
 
 import flashtrio
 from flashtrio import attention_with_kvcache
-from flashtrio.api import cache_ops
-from flashtrio.api.options import Options
+from flashtrio.api import kvcache
 
 
 def arguments():
@@ -75,7 +75,7 @@ def test_wrong_values_raise_on_the_cpu_and_elsewhere_spoil_only_their_sequence(v
     if not GPU:
         with pytest.raises(ValueError, match=message):
             call(q, *memory[:, 1:5], ints(lengths), page_table=table)
-    with mock.patch.object(cache_ops, "check_values"):
+    with mock.patch.object(kvcache, "check_values"):
         out, lse = call(q, *memory[:, 1:5], ints(lengths), page_table=table)
     alone, _ = call(q[:1], *want[:, 1:5], ints([5]), page_table=table[:1], k=new[:1], v=new[:1])
     torch.testing.assert_close(out[:1], alone)
@@ -117,8 +117,8 @@ def test_an_int_length_can_be_a_symbol():
 def test_the_ops_keep_their_contracts():
     q, new, caches, cache = normal(2, 1, 2, 64), normal(2, 1, 2, 64), held([8, 8], 8), (ints([3, 4]), None, None, 0, 1)
     rotary = *angles(8, 4).values(), False, False, None
-    torch.library.opcheck(cache_ops.append_op, (q, new, new, *caches, "portable", *cache, *rotary))
-    torch.library.opcheck(cache_ops.read_op, (q, *caches, *cache, *Options()))
+    torch.library.opcheck(kvcache.append_op, (q, new, new, *caches, "portable", *cache, *rotary))
+    torch.library.opcheck(kvcache.read_op, (q, *caches, *cache, *Options()))
 
 
 @every_decoder
@@ -141,7 +141,7 @@ def test_under_autocast_the_inputs_take_the_caches_dtype():
 def test_a_prompt_with_one_length_runs_the_kernels_for_training():
     q, k, v = inputs(40, 40)
     caches = held([7, 7], 64)
-    with mock.patch.object(cache_ops, "read", None):
+    with mock.patch.object(kvcache, "read", None):
         out = attention_with_kvcache(q, *caches, 7, k=k, v=v, causal=True)
     assert torch.equal(caches[0][:, 7:47], k)
     assert torch.equal(out, check_forward(None, q, *(x[:, :47] for x in caches), causal=True)[0])
@@ -186,8 +186,8 @@ def test_a_growing_length_compiles_only_a_few_kernels():
 @pytest.fixture
 def decoded(monkeypatch):
     """The calls that reach the decoding kernel. Without a GPU, v2 is made the fastest version."""
-    from flashtrio._torch import launcher
     from flashtrio.api import call
+    from flashtrio.api.dispatch import launcher
     from flashtrio.decode import forward
 
     if not GPU:

@@ -9,7 +9,7 @@ from backends import GPU, HALVES, runs_triton, runs_v3
 from caches import check_cache, held, ints, normal, paged
 
 from flashtrio import attention_with_kvcache
-from flashtrio.api import cache_ops
+from flashtrio.api import kvcache
 
 pytestmark = [runs_triton, runs_v3, pytest.mark.usefixtures("hopper")]
 
@@ -54,7 +54,7 @@ def test_more_pages_than_a_warp_looks_up_at_once(streamed, sms, head_dim, batch)
 def test_only_a_wrong_page_that_holds_a_token_spoils_the_sequence(streamed, entry, spoils):
     *caches, table = paged(*held([1190], 1280, 1), 16)
     table[0, entry] = -7
-    with mock.patch.object(cache_ops, "check_values"):
+    with mock.patch.object(kvcache, "check_values"):
         out = attention_with_kvcache(
             normal(1, 1, 2, 64), *caches, 1190, page_table=table, cache_starts=ints([47]), version=2
         )

@@ -7,13 +7,13 @@ import pytest
 import torch
 from backends import V2, both_halves, every_version, featured_versions
 from checks import everything, fresh_memory_is_nan, inputs, leaves
+from flashtrio.api.options import Options
 from packed import varlen
 from tied_keys import assert_dq_has_no_bias, tied_keys
 
 import flashtrio
-from flashtrio.api import passes
+from flashtrio.api import dispatch
 from flashtrio.api.dispatch import name_of
-from flashtrio.api.options import Options
 from flashtrio.low_bits import low_bits_of, with_low_bits
 
 
@@ -45,11 +45,13 @@ def test_each_element_gets_its_own_low_bits(version, dtype, head_dim):
     v = (v.sign() + v / 4).clone()
     options = Options(kernel=name_of(version), saves_low_bits=True)
     with fresh_memory_is_nan():
-        result = passes.forward(torch.zeros_like(q), k, v, options)
+        result = dispatch.forward(torch.zeros_like(q), k, v, options)
     exact = v.float().mean(1, keepdim=True).expand_as(q)
     eps, tiny = torch.finfo(dtype).eps, torch.finfo(dtype).tiny
     assert not torch.equal(result.out.float(), exact)
-    torch.testing.assert_close(passes.unrounded_output(result, options.kernel), exact, rtol=eps / 256, atol=tiny * eps)
+    torch.testing.assert_close(
+        dispatch.unrounded_output(result, options.kernel), exact, rtol=eps / 256, atol=tiny * eps
+    )
 
 
 @every_version
@@ -99,8 +101,8 @@ def test_tied_keys_where_the_forward_cannot_see_that_a_backward_follows(way):
 @every_version
 def test_only_a_call_that_needs_a_gradient_saves_them(version):
     q, k, v = inputs(70, 70)
-    results, forward = [], passes.forward
-    with mock.patch.object(passes, "forward", lambda *given: results.append(forward(*given)) or results[-1]):
+    results, forward = [], dispatch.forward
+    with mock.patch.object(dispatch, "forward", lambda *given: results.append(forward(*given)) or results[-1]):
         plain = flashtrio.attention(q, k, v, version=version)
         with torch.no_grad():
             flashtrio.attention(*leaves(q, k, v), version=version)

@@ -11,6 +11,7 @@ import torch
 from backends import DEVICE, GPU, V1, V2, V3, every_version, featured_versions, kernels_need_gpu, needs_gpu, runs_v3
 from checks import everything, inputs, leaves
 from features import batch_or_packed, captured, random, score_changes, with_everything
+from flashtrio.api.options import Options
 from packed import bounds, packed_inputs, varlen
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
@@ -22,7 +23,6 @@ from torch.utils.checkpoint import checkpoint
 import flashtrio
 from flashtrio.api import ops
 from flashtrio.api.dispatch import name_of
-from flashtrio.api.options import Options
 
 both_roads = pytest.mark.parametrize(
     "road", [contextlib.nullcontext, partial(torch.device, DEVICE)], ids=["direct", "op"]

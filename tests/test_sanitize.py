@@ -11,7 +11,7 @@ from packed import varlen
 from v3_tiles import forward_choices, forward_with
 
 import flashtrio
-from flashtrio.v3.forward.config import HEAD_DIMS
+from flashtrio.v3.config import HEAD_DIMS
 
 pytestmark = needs_gpu
 

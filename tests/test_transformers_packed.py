@@ -1,4 +1,4 @@
-"""Sequences packed into the rows of a batch give what each gives alone with eager attention."""
+"""Documents packed into the rows of a batch give what each gives alone with eager attention."""
 
 from importlib import import_module
 from itertools import accumulate

@@ -11,7 +11,7 @@ from features import batch_or_packed, random, with_everything
 from torch.func import grad, jacrev, vmap
 
 import flashtrio
-from flashtrio.api import passes
+from flashtrio.api import dispatch
 from flashtrio.reference import exact_attention
 
 
@@ -107,7 +107,7 @@ def test_vmap_is_one_launch_that_autograd_can_follow(mask_batch, mask_axis):
         return flashtrio.attention(q, k, v, mask=mask, block_mask=blocks)
 
     expected = torch.stack([attend(x, masks[0 if mask_axis is None else i]) for i, x in enumerate(many)])
-    with mock.patch.object(passes, "launcher", wraps=passes.launcher) as launcher:
+    with mock.patch.object(dispatch, "launcher", wraps=dispatch.launcher) as launcher:
         got = vmap(attend, (0, mask_axis))(many, masks[0] if mask_axis is None else masks)
     assert launcher.call_count == 1
     torch.testing.assert_close(got, expected)

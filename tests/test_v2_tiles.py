@@ -8,7 +8,7 @@ from backends import DEVICE, runs_triton
 from checks import check, check_forward, inputs
 
 from flashtrio.api.platform import installed
-from flashtrio.params import Scoring
+from flashtrio.params import AttentionParams
 
 pytestmark = runs_triton
 
@@ -50,7 +50,7 @@ def test_a_window_visits_each_seen_block_once_and_no_other(block_q, block_k):
     lengths, windows = [(12, 12), (15, 6), (3, 15)], [(0, 0), (1, 4), (9, 0), (7, 6), (15, 2), (2, 15)]
     cases = [(sq, sk, min(left, sk), min(right, sq)) for (sq, sk), (left, right) in itertools.product(lengths, windows)]
     visits = torch.zeros(len(cases), 2, 2, 8, 8, dtype=torch.int32, device=DEVICE)
-    rules, _ = rules_of(Scoring(1.0, causal=True, window=(0, 0)), torch.float16)
+    rules, _ = rules_of(AttentionParams(1.0, causal=True, window=(0, 0)), torch.float16)
     count_visits[(len(cases),)](visits, torch.tensor(cases, dtype=torch.int32, device=DEVICE), rules, block_q, block_k)
 
     rows, cols = torch.arange(8 * block_q)[:, None], torch.arange(8 * block_k)

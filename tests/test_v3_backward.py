@@ -10,7 +10,7 @@ from checks import check, everything, inputs
 
 import flashtrio
 from flashtrio.reference import exact_attention
-from flashtrio.v3.forward.config import HEAD_DIMS
+from flashtrio.v3.config import HEAD_DIMS
 
 pytestmark = [runs_v3, pytest.mark.usefixtures("two_sms")]
 narrow_and_wide = pytest.mark.parametrize("head_dim", [64, 128, 256])

@@ -7,8 +7,7 @@ from checks import check, inputs
 from features import random
 from packed import check_varlen, packed_inputs
 
-from flashtrio.params import Scoring
-from flashtrio.sequences import Sequences
+from flashtrio.params import AttentionParams, Varlen
 
 pytestmark = [runs_v3, pytest.mark.usefixtures("two_sms")]
 DIMS = [(40, 56), (128, 128), (192, 128), (200, 208), *([(80, 80), (96, 96), (192, 192), (256, 256)] if GPU else [])]
@@ -39,6 +38,6 @@ def test_the_kernel_that_writes_the_bounds_follows_their_definition(count):
 
     rising = torch.arange(count, device=DEVICE)
     cu_q, cu_k = ((rising + torch.randint_like(rising, -9, 9)).int() for _ in "qk")
-    given, q, k = Sequences(cu_q, cu_k, 0, 0), random(1, count // 2, 1, 8), random(1, 2 * count, 1, 8)
-    written = arguments.Sequences(q, k, Scoring(1.0, sequences=given))._bounds
+    given, q, k = Varlen(cu_q, cu_k, 0, 0), random(1, count // 2, 1, 8), random(1, 2 * count, 1, 8)
+    written = arguments.Varlen(q, k, AttentionParams(1.0, varlen=given))._bounds
     assert torch.equal(written, given.bounds(count // 2, 2 * count))

@@ -7,7 +7,7 @@ from checks import check_forward, inputs
 from v3_tiles import ablations, forward_choices, forward_with
 
 import flashtrio
-from flashtrio.v3.forward.config import HEAD_DIMS
+from flashtrio.v3.config import HEAD_DIMS
 
 pytestmark = [runs_v3, pytest.mark.usefixtures("two_sms")]
 

@@ -11,11 +11,10 @@ from features import random, score_changes
 from packed import bounds, check_varlen, one_by_one, packed_inputs, varlen
 
 import flashtrio
-from flashtrio.api import passes
-from flashtrio.params import Scoring
+from flashtrio.api import dispatch
+from flashtrio.params import AttentionParams, Varlen
 from flashtrio.portable import attention as portable
 from flashtrio.portable import chunks, scores
-from flashtrio.sequences import Sequences
 
 # Lengths on both sides of tile edges, empty ones, and tokens before the first sequence.
 CU_Q, CU_K = bounds([1, 129, 0, 64, 33, 5], first=3), bounds([130, 63, 9, 128, 0, 1], first=5)
@@ -32,7 +31,7 @@ WRONG = {
 @pytest.fixture
 def unchecked(monkeypatch):
     """As on a GPU, the values in cu_seqlens are neither checked nor read by the host."""
-    monkeypatch.setattr(passes, "check_values", lambda *arguments: None)
+    monkeypatch.setattr(dispatch, "check_values", lambda *arguments: None)
     monkeypatch.setattr(chunks, "may_read", lambda x: False)
 
 
@@ -174,7 +173,7 @@ def test_portable_does_not_pad_many_short_sequences_to_one_long_one(read, monkey
     monkeypatch.setattr(chunks, "may_read", lambda x: read)
     cu_seqlens = torch.tensor(bounds([1] * 5000 + [5000]), dtype=torch.int32, device=DEVICE)
     x = torch.empty(1, 10_000, 1, 1, device=DEVICE)
-    plan = chunks.Plan(x, x, Scoring(1.0, sequences=Sequences(cu_seqlens, cu_seqlens, 5000, 5000)))
+    plan = chunks.Plan(x, x, AttentionParams(1.0, varlen=Varlen(cu_seqlens, cu_seqlens, 5000, 5000)))
     padded = sum(chunk.queries.tokens.numel() * chunk.keys.tokens.shape[1] for chunk in plan)
     assert 5000**2 < padded < (1.01 if read else 9) * 5000**2
 
@@ -185,9 +184,9 @@ def test_portable_reads_no_value_on_another_device(deterministic):
     with torch.device("meta"):
         x, cu_seqlens, seed = torch.empty(1, 40, 2, 8), torch.empty(3, dtype=torch.int32), torch.tensor([1])
         options = {"slopes": torch.empty(2, 2), "sinks": torch.empty(2), "deterministic": deterministic}
-    scoring = Scoring(1.0, dropout_p=0.5, seed=seed, sequences=Sequences(cu_seqlens, cu_seqlens, 30, 30), **options)
-    result = portable.forward(x, x, x, scoring)
-    assert portable.backward(x, result.lse, x, x, x, result, scoring).dq.shape == x.shape
+    params = AttentionParams(1.0, dropout_p=0.5, seed=seed, varlen=Varlen(cu_seqlens, cu_seqlens, 30, 30), **options)
+    result = portable.forward(x, x, x, params)
+    assert portable.backward(x, result.lse, x, x, x, result, params).dq.shape == x.shape
 
 
 @needs_gpu

@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import flashtrio
 from flashtrio.api.fp8 import QuantizedFP8
-from flashtrio.params import Scoring
+from flashtrio.params import AttentionParams
 from flashtrio.reference import standard_attention
 from flashtrio.v3.fp8.config import forward_tiles
 from flashtrio.v3.fp8.layout import Blocks
@@ -105,7 +105,9 @@ def fp8_without_float32_sums(quantized: QuantizedFP8) -> Tensor:
 
     head_dim, seqlens = quantized._head_dim, (quantized._seqlen_q, quantized._seqlen_k)
     tiles = forward_tiles(head_dim, False, seqlens[1], block_scales=True)._replace(span=0)
-    return forward_blocks(Blocks(*quantized._blocks), *seqlens, quantized._dtype, Scoring(head_dim**-0.5), tiles)[0]
+    return forward_blocks(
+        Blocks(*quantized._blocks), *seqlens, quantized._dtype, AttentionParams(head_dim**-0.5), tiles
+    )[0]
 
 
 CONTENDERS: dict[str, Attend] = {

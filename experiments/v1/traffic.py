@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from flashtrio.api import platform
-from flashtrio.params import Scoring
+from flashtrio.params import AttentionParams
 from flashtrio.v1 import io_model
 from flashtrio.v1.config import backward_tiles, forward_tiles
 
@@ -45,7 +45,7 @@ def _with_block_size(block_k: int, q: Tensor, k: Tensor, v: Tensor, **_: Any) ->
     tiles = forward_tiles(HEAD_DIM, _hopper(), light=True)._replace(block_k=block_k, stages=2)
     if block_k > (256 if _hopper() else 128):
         tiles = tiles._replace(block_q=16, warps=8, stages=1)
-    return forward(q, k, v, Scoring(HEAD_DIM**-0.5), tiles).out
+    return forward(q, k, v, AttentionParams(HEAD_DIM**-0.5), tiles).out
 
 
 def _call_of(setup: Setup) -> tuple[Attend, dict[str, Any]]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from flashtrio.params import Scoring
+from flashtrio.params import AttentionParams
 from flashtrio.v3.forward.config import Tiles, forward_tiles
 
 from ..harness.benchmark import FORWARD, race, random_inputs
@@ -40,7 +40,7 @@ def attend(switches: Switches, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     from flashtrio.v3.forward.launch import forward
 
     head_dim = q.shape[3]
-    return forward(q, k, v, Scoring(head_dim**-0.5), tiles_with(switches, head_dim, k.shape[1])).out
+    return forward(q, k, v, AttentionParams(head_dim**-0.5), tiles_with(switches, head_dim, k.shape[1])).out
 
 
 def measure(batch: int, seqlen: int, heads: int, head_dim: int) -> list[Row]:

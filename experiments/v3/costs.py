@@ -91,7 +91,7 @@ def compile_time() -> list[Row]:
     """Of all the kernels of a pass, past both our cache and NVRTC's own."""
     from flashtrio.jit import compiler
     from flashtrio.v3 import codegen
-    from flashtrio.v3.backward import source as backward_source
+    from flashtrio.v3.backward import launch as backward_source
     from flashtrio.v3.backward.config import backward_tiles
     from flashtrio.v3.forward import config
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import flashtrio
-from flashtrio.params import Scoring
+from flashtrio.params import AttentionParams
 from flashtrio.reference import standard_attention
 from flashtrio.v3.fp8.config import SCALE_ROWS
 from flashtrio.v3.fp8.layout import signs
@@ -39,7 +39,9 @@ def from_kernels(q: Tensor, k: Tensor, v: Tensor, block: int) -> Outputs:
     for name, (blocks, rotate) in FP8_VARIANTS.items():
         if not blocks or block % SCALE_ROWS == 0:
             quantized = quantize(q, k, v, block if blocks else None, rotate, seed=0)
-            outputs[name] = forward_blocks(quantized, q.shape[1], k.shape[1], q.dtype, Scoring(q.shape[3] ** -0.5))[0]
+            outputs[name] = forward_blocks(
+                quantized, q.shape[1], k.shape[1], q.dtype, AttentionParams(q.shape[3] ** -0.5)
+            )[0]
     return {name: out[:, :, 0] for name, out in outputs.items()}
 
 

@@ -1,10 +1,8 @@
 """FlashAttention v1, v2 and v3, rebuilt from the papers."""
 
-from .api.attention import attention, explain
+from .api.attention import attention, attention_varlen, attention_with_kvcache, explain
 from .api.fp8 import attention_fp8, quantize_fp8
-from .api.kvcache import attention_with_kvcache
 from .api.merge import merge_attention
-from .api.varlen import attention_varlen
 from .ring.attention import ring_attention
 from .ring.shards import ring_shard, ring_unshard
 from .sparse import BlockMask

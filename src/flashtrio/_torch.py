@@ -1,14 +1,20 @@
-"""What a call needs in order to go straight to a kernel, past torch's dispatcher, which costs more than the launch."""
+"""How torch's modes bear on a call: tracing, autocast, devices and streams. Every private torch API is used here."""
 
 import functools
-import importlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 Returned = TypeVar("Returned")
+Function = TypeVar("Function", bound=Callable[..., Any])
+Given = TypeVar("Given", Tensor, Tensor | None)
+
+any_autocast_enabled = torch._C._is_any_autocast_enabled
+any_requires_grad = torch._C._any_requires_grad
+assert_async = torch._assert_async
 
 
 def _all_keys_but(*names: str) -> int:
@@ -23,22 +29,89 @@ SPECIAL_TENSOR = _all_keys_but(
     "CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView"
 )
 SPECIAL_THREAD = _all_keys_but("BackendSelect", "ADInplaceOrView")
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
+AUTOCAST_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 PER_THREAD_STREAM = 2  # cudaStreamPerThread
 
 
-def is_plain(*tensors: Tensor | None) -> bool:
-    """Whether these are ordinary tensors in memory, and nothing is tracing, transforming or watching the call."""
+def is_eager(*tensors: Tensor | None) -> bool:
+    """Whether nothing traces, transforms or watches the call, so that it may bypass torch's dispatcher.
+
+    The dispatcher costs the host more time than the launch does.
+    """
     if (
-        torch.compiler.is_compiling()  # first, so that Dynamo reads no further
+        torch.compiler.is_compiling()  # This comes first, so that Dynamo reads no further.
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._dispatch_tls_local_include_set().raw_repr() & SPECIAL_THREAD
     ):
         return False
+    return are_ordinary(*tensors)
+
+
+def are_ordinary(*tensors: Tensor | None) -> bool:
+    """Whether these are tensors in the memory of a CPU or a CUDA GPU, with no subclass or wrapper."""
     for x in tensors:
-        if x is not None and (type(x) not in PLAIN_TYPES or torch._C._dispatch_keys(x).raw_repr() & SPECIAL_TENSOR):
+        if x is not None and (type(x) not in ORDINARY_TYPES or torch._C._dispatch_keys(x).raw_repr() & SPECIAL_TENSOR):
             return False
     return True
+
+
+def in_functorch_grad() -> bool:
+    """Whether the call is inside torch.func.grad or its kin, outside torch.compile."""
+    if torch.compiler.is_compiling():
+        return False
+    levels = torch._C._functorch.get_interpreter_stack() or ()
+    return any(level.key() == torch._C._functorch.TransformType.Grad for level in levels)
+
+
+def has_tangent(x: Tensor | None) -> bool:
+    return forward_ad._current_level >= 0 and x is not None and forward_ad.unpack_dual(x).tangent is not None
+
+
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def constant_while_tracing(function: Function) -> Function:
+    """Has torch.compile call the function and keep the answer, instead of tracing into it.
+
+    The attribute is what torch.compiler.assume_constant_result sets. Calling that would import Dynamo and Triton.
+    """
+    function.__dict__["_dynamo_marked_constant"] = True
+    return function
+
+
+@constant_while_tracing
+def compiler_may_recompute() -> bool:
+    """Whether the graph that is being traced has an activation memory budget, for the process or for a region."""
+    from torch._functorch import config
+
+    in_region = any("memory_budget" in key for key in torch.fx.traceback.get_current_meta().get("custom", ()))
+    return in_region or config.activation_memory_budget < 1 or config.aggressive_recomputation
+
+
+def dynamo_comptime() -> Any:
+    """Dynamo's hook for looking at a graph while it is traced. Importing it loads Dynamo."""
+    from torch._dynamo.comptime import comptime
+
+    return comptime
+
+
+def is_view(x: Tensor) -> bool:
+    return x._base is not None
+
+
+def savable(x: Tensor | None) -> Tensor | None:
+    """Autograd cannot save a tensor that was made under torch.inference_mode(), so it gets a copy."""
+    if x is None or not x.is_inference():
+        return x
+    unexpanded = x[tuple(slice(1) if stride == 0 else slice(None) for stride in x.stride())]
+    return unexpanded.clone().expand(x.shape)
+
+
+def current_stream(device: int) -> int:
+    """The stream's handle, as torch's compiled code finds it. torch.cuda.current_stream takes many times as long."""
+    return torch._C._cuda_getCurrentRawStream(device)
 
 
 def on_device_of(x: Tensor, function: Callable[..., Returned], *arguments: Any) -> Returned:
@@ -63,7 +136,38 @@ def on_device_of(x: Tensor, function: Callable[..., Returned], *arguments: Any) 
     return function(*arguments)
 
 
-@functools.cache
-def launcher(module: str, name: str) -> Callable[..., Any]:
-    """A function of one of flashtrio's modules, imported on first use: a CPU needs neither Triton nor CUDA."""
-    return getattr(importlib.import_module(f".{module}", __package__), name)
+def autocast_inputs(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Under autocast, attention takes its inputs as a matmul does."""
+    if any_autocast_enabled() or torch.is_autocast_enabled("mps"):  # "any" leaves that one out
+        return autocast(q), autocast(k), autocast(v)
+    return q, k, v
+
+
+def autocast_like(cache: Tensor, x: Given) -> Given:
+    """A cache is not cast, so under autocast what meets it takes its dtype."""
+    if isinstance(x, Tensor) and isinstance(cache, Tensor) and x.dtype != cache.dtype:
+        kind = x.device.type
+        if (
+            x.dtype in AUTOCAST_DTYPES
+            and cache.dtype in AUTOCAST_DTYPES
+            and kind != "meta"
+            and torch.is_autocast_enabled(kind)
+        ):
+            return x.to(cache.dtype)
+    return x
+
+
+def autocast(x: Tensor, shape_only: bool = False) -> Tensor:
+    """`x` in autocast's dtype, if that is on for its device. With `shape_only`, a stand-in that costs no copy.
+
+    What is no valid input passes through, for the checks to name.
+    """
+    if not isinstance(x, Tensor) or x.dtype not in AUTOCAST_DTYPES or x.is_nested or x.layout != torch.strided:
+        return x
+    kind = x.device.type
+    if kind == "meta" or not torch.is_autocast_enabled(kind):
+        return x
+    dtype = torch.get_autocast_dtype(kind)
+    if shape_only:
+        return x.new_empty((), dtype=dtype).requires_grad_(x.requires_grad).expand(x.shape)
+    return x.to(dtype)

@@ -1,12 +1,15 @@
-"""What every kernel is told, beside Q, K and V, and what it hands back."""
+"""The records that describe a call to a kernel, beside Q, K and V, and those that a kernel returns."""
 
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .low_bits import low_bits_of
-from .sequences import Sequences
+
+Version = Literal[1, 2, 3, "portable"]
+Window = tuple[int | None, int | None]
+LEADING = 2  # A table of bounds has this many sequences before the caller's first, and as many after the last.
 
 
 class BlockLists(NamedTuple):
@@ -21,34 +24,120 @@ class BlockLists(NamedTuple):
     size: int  # tokens in a block
 
 
-class Scoring(NamedTuple):
-    """How the products of queries and keys become attention weights. Query i stands at p = i + seqlen_k - seqlen_q."""
+class Varlen(NamedTuple):
+    """Sequences of variable length, laid end to end in tensors with a batch of 1.
 
-    scale: float  # above zero, so that kernels may mask and take the row maximum before scaling
-    causal: bool = False
-    mask: Tensor | None = None  # bool, four axes, broadcasts to (batch, heads, seqlen_q, seqlen_k)
-    dropout_p: float = 0.0  # kernels only drop weights: the gain 1 / (1 - p) is applied to their output
-    seed: Tensor | None = None  # one int64 on the device; None without dropout
-    deterministic: bool = False  # whether every sum must be taken in an order that is the same from run to run
-    blocks: BlockLists | None = None
-    # (left, right), at most (seqlen_k, seqlen_q). It holds the whole rule, and `causal` is then True whatever `right`.
-    window: tuple[int, int] | None = None
+    Kernels never read the caller's cu_seqlens, which may be wrong, but a table of bounds made from them. In that table
+    every token belongs to one sequence. The tokens before the first bound and after the last form four more sequences,
+    each of only queries or only keys, so they get their zeros as any empty sequence does.
+
+    A launch cannot know how many blocks the sequences need. It gives sequence s the slots from bounds[s] // block + s
+    on, which leaves at most one of them without tokens. A kernel finds a slot's sequence by binary search.
+    """
+
+    cu_seqlens_q: Tensor  # contiguous int32 (batch + 1,)
+    cu_seqlens_k: Tensor
+    max_seqlen_q: int  # the caller's word, which may be too large. Only `portable` has a use for it
+    max_seqlen_k: int
+
+    @property
+    def rows(self) -> int:
+        """How many sequences the table has."""
+        return self.cu_seqlens_q.shape[0] - 1 + 2 * LEADING
+
+    def slots(self, tokens: int, block: int) -> int:
+        return tokens // block + self.rows
+
+    def bounds(self, tokens_q: int, tokens_k: int) -> Tensor:
+        """int32 (2, rows + 1), for queries and keys. Each line rises from 0 to its number of tokens and never falls."""
+        table = self.cu_seqlens_q.new_zeros(2, self.rows + 1)
+        torch.clamp(self.cu_seqlens_q, 0, tokens_q, out=table[0, LEADING:-LEADING])
+        torch.clamp(self.cu_seqlens_k, 0, tokens_k, out=table[1, LEADING:-LEADING])
+        table[0, 1:2].copy_(table[0, 2:3]), table[0, -2:].fill_(tokens_q), table[1, -1:].fill_(tokens_k)
+        return table.cummax(1).values
+
+
+class AttentionParams(NamedTuple):
+    """The options of one call. Query i stands at position p = i + seqlen_k - seqlen_q among the keys.
+
+    api/checks.py builds it, api/dispatch.py adds the last group of fields, and every kernel reads it. The schema of the
+    torch.library ops is derived from these fields.
+    """
+
+    scale: float  # Kernels get it above zero, so they may mask and take the row maximum before they scale.
+    causal: bool = False  # Kernels get True with any window, which then holds the whole rule.
+    deterministic: bool = False  # Every sum must be taken in the same order from run to run.
+
+    # The features. Each is None unless it is in use, and a kernel is refused unless it lists it in api/dispatch.py.
+    bias: Tensor | None = None  # A float tensor with four axes, which broadcasts to (batch, heads, seqlen_q, seqlen_k).
+    sinks: Tensor | None = None  # (heads,), in the LSE's dtype. The LSE and the row statistics include them.
+    mask: Tensor | None = None  # A boolean tensor with the axes of a bias.
+    block_mask: BlockLists | None = None
+    window: tuple[Any, Any] | None = None  # (left, right). Kernels get two ints, of at most (seqlen_k, seqlen_q).
     softcap: float | None = None
-    slopes: Tensor | None = None  # ALiBi's: contiguous (batch or 1, heads), in the LSE's dtype
-    bias: Tensor | None = None  # a float dtype, with the axes of a mask
-    bias_gradient: bool = False  # whether the backward computes it. Never for a bias whose last axis has size 1
-    sinks: Tensor | None = None  # contiguous (heads,), in the LSE's dtype. The LSE and the stats include them
-    sequences: Sequences | None = None  # tensors then have a batch of 1, and there is no mask, bias or block mask
-    saves_low_bits: bool = False  # whether the forward keeps them for a backward. Only for 16-bit inputs
+    alibi_slopes: Tensor | None = None  # (batch or 1, heads), in the LSE's dtype.
+    dropout_p: float | None = None  # Kernels only drop weights. Their caller applies the gain 1 / (1 - p).
+    varlen: Varlen | None = None
+
+    seed: Tensor | None = None  # Dropout's seed, one int64 on the device.
+    bias_gradient: bool = False  # The backward computes it. It is never set for a bias whose last axis has size 1.
+    kernel: str = "portable"  # A key of dispatch.KERNELS.
+    may_decode: bool = False  # A call with few queries goes to the decoding kernel instead.
+    saves_low_bits: bool = False  # The forward keeps O's low bits for a backward. It is set only for 16-bit inputs.
 
     @property
     def block_size(self) -> int | None:
-        return None if self.blocks is None else self.blocks.size
+        return None if self.block_mask is None else self.block_mask.size
 
     @property
     def drop_below(self) -> int:
         """A weight is dropped when its 31 random bits are below this number."""
-        return min(round(self.dropout_p * 2**31), 2**31 - 1)
+        return min(round((self.dropout_p or 0) * 2**31), 2**31 - 1)
+
+
+class Cache(NamedTuple):
+    """Where the sequences lie in a KV cache, whose two tensors are (rows, page_size, kv_heads, head_dim).
+
+    Without a page table, sequence b has row b as its one page. With one, its token t is at index t % page_size of row
+    page_table[b, t // page_size]. Values on the device cannot be checked, so kernels make wrong ones harmless. A
+    sequence gives NaN if it does not fit, starts outside its tokens, or reads a page outside the tensors, and nothing
+    outside is touched. Tokens behind the window of every query are not read, so their pages may be anything.
+    """
+
+    seqlens: Tensor | None = None  # contiguous int32 (batch,): the tokens held before this call
+    starts: Tensor | None = None  # contiguous int32 (batch,): the tokens before these are padding, which seqlens counts
+    page_table: Tensor | None = None  # contiguous int32 (batch, pages)
+    seqlen: int = 0  # of every sequence, if there is no `seqlens`
+    added: int = 0  # by this call, to each
+
+    def capacity(self, k_cache: Tensor) -> int:
+        return k_cache.shape[1] * (1 if self.page_table is None else self.page_table.shape[1])
+
+
+class Spans(NamedTuple):
+    """A run of tokens in each sequence. Both fields are (batch,)."""
+
+    begins: Tensor
+    ends: Tensor
+
+    def slots(self, table: Tensor, page_size: int) -> tuple[Tensor, Tensor]:
+        """For each entry of the table, where the run begins and ends within that page."""
+        first = torch.arange(table.shape[1], device=table.device) * page_size
+        return (self.begins[:, None] - first).clamp(0, page_size), (self.ends[:, None] - first).clamp(0, page_size)
+
+    def uses(self, table: Tensor, page_size: int) -> Tensor:
+        """Which entries of the table hold some of these tokens."""
+        begins, ends = self.slots(table, page_size)
+        return begins < ends
+
+
+class Rotary(NamedTuple):
+    """New key t is turned by the angles of place seqlens + t. So is query t, or with `same_place` as the first is."""
+
+    cos: Tensor  # contiguous (at least the capacity, pairs), of any float dtype. Later channels stay as they are
+    sin: Tensor
+    interleaved: bool  # a pair is the channels 2c and 2c + 1, and else c and c + pairs
+    same_place: bool
 
 
 class Result(NamedTuple):

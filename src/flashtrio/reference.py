@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .api.autocast import autocast
-from .api.checks import DTYPES, check_dtype, check_inputs, check_tensor
-from .api.request import Request, check_mask, describe
+from ._torch import autocast
+from .api.checks import DTYPES, check_dtype, check_flag, check_inputs, check_tensor, checked_mask, checked_params
 
 __all__ = ["exact_attention", "standard_attention"]
 
@@ -37,10 +36,11 @@ def standard_attention(
     ALiBi, and a bias or sinks of a wider dtype, widen the softmax.
     `keep` is a boolean (batch, heads, seqlen_q, seqlen_k) that takes the place of dropout's random draw.
     """
-    request = Request(
-        causal, scale, window, softcap, alibi_slopes, sinks, dropout_p, False, return_lse, None, mask, bias
-    )
-    _check(q, k, v, request, keep)
+    check_flag("return_lse", return_lse)
+    _check(
+        q, k, v, keep, causal=causal, scale=scale, window=window, softcap=softcap, alibi_slopes=alibi_slopes, mask=mask,
+        bias=bias, sinks=sinks, dropout_p=dropout_p,
+    )  # fmt: skip
     seqlen_q, heads, head_dim = q.shape[1:]
     seqlen_k, kv_heads = k.shape[1:3]
     if kv_heads != heads:
@@ -121,13 +121,13 @@ def exact_attention(
     )  # fmt: skip
 
 
-def _check(q: Tensor, k: Tensor, v: Tensor, request: Request, keep: Tensor | None) -> None:
+def _check(q: Tensor, k: Tensor, v: Tensor, keep: Tensor | None, **options: Any) -> None:
     """The checks of `flashtrio.attention`. They get detached tensors, because here every derivative exists."""
     q, k, v = (autocast(_detached(x), shape_only=True) for x in (q, k, v))
     check_inputs(q, k, v)
-    describe(q, k, v, Request._make(map(_detached, request)), q.shape[0])
+    checked_params(q, k, **{name: _detached(value) for name, value in options.items()})
     if keep is not None:
-        check_mask("keep", keep, q, k)
+        checked_mask("keep", keep, q, k)
 
 
 def _detached(x: Any) -> Any:

@@ -14,6 +14,8 @@ from unittest import mock
 
 import torch
 
+from flashtrio.api.dispatch import cached_choice
+
 from .build import library_of
 
 PROCESSORS = 2  # few, so that each block takes several jobs
@@ -61,7 +63,9 @@ def as_hopper():
         "torch.cuda.is_current_stream_capturing": lambda: False,
     }
     _counter().zero_()
+    cached_choice.cache_clear()
     with contextlib.ExitStack() as stack:
+        stack.callback(cached_choice.cache_clear)
         for target, replacement in replacements.items():
             stack.enter_context(mock.patch(target, replacement, create=target.startswith("torch._C")))
         yield

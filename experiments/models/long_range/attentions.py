@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from flashtrio import BlockMask
-from flashtrio.params import Scoring
+from flashtrio.params import AttentionParams
 from flashtrio.portable.dropout import kept
 from flashtrio.reference import exact_attention
 
@@ -59,7 +59,7 @@ def _next_draw(dropout_p: float, rows: int, cols: int) -> Tensor:
     """The weights that flashtrio's next call will keep."""
     with torch.random.fork_rng([0] if benchmark.DEVICE == "cuda" else []):
         seed = torch.randint(2**63 - 1, (1,), device=benchmark.DEVICE)
-    return kept(Scoring(1.0, dropout_p=dropout_p, seed=seed), 2, HEADS, range(rows), range(cols))
+    return kept(AttentionParams(1.0, dropout_p=dropout_p, seed=seed), 2, HEADS, range(rows), range(cols))
 
 
 def _results(attend: Attend, tensors: list[Tensor], **options: Any) -> list[Tensor]:

@@ -1,1 +1,1 @@
-"""Argument checks -> a description of the problem -> the choice of kernel -> its passes, directly or as ops."""
+"""The public functions, their checks, and the dispatch to a kernel."""

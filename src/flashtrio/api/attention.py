@@ -1,19 +1,19 @@
-"""The public functions."""
+"""The public functions of 16-bit and wider attention. Each checks its arguments and builds one AttentionParams."""
 
 from typing import Literal, overload
 
-import torch
 from torch import Tensor
 
+from .._torch import autocast, autocast_inputs, autocast_like
 from ..decode.config import FEW_QUERIES
+from ..params import Varlen, Version, Window
 from ..sparse import BlockMask
-from . import fp8_checks
-from .autocast import autocast, autocast_inputs
-from .call import attend, may_decode
-from .checks import Problem, check_flag, check_inputs
-from .dispatch import choose, name_of
+from . import dispatch, fp8_checks, kvcache, vmap  # noqa: F401  # Importing vmap registers its rule.
+from .cache_checks import check_rotary, checked_cache
+from .checks import check_flag, check_inputs, checked_params
 from .fp8 import quantize_and_attend
-from .request import Request, Version, Window, describe
+from .ops import attend
+from .varlen_checks import checked_varlen
 
 
 @overload
@@ -84,12 +84,156 @@ def attention(
         TypeError, ValueError: for bad arguments, or a version that cannot run them, before anything is launched.
     """
     q, k, v = autocast_inputs(q, k, v)
-    request = Request(
-        causal, scale, window, softcap, alibi_slopes, sinks, dropout_p, deterministic, return_lse, version,
-        mask, bias, block_mask,
+    check_flag("fp8", fp8)
+    check_flag("return_lse", return_lse)
+    check_inputs(q, k, v)
+    params = checked_params(
+        q, k, causal=causal, scale=scale, window=window, softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks,
+        deterministic=deterministic, dropout_p=dropout_p, mask=mask, bias=bias, block_mask=block_mask,
     )  # fmt: skip
-    problem = _checked(q, k, v, request, fp8)
-    out, lse = quantize_and_attend(q, k, v, causal, scale) if fp8 else attend(q, k, v, request, problem)
+    if fp8:
+        fp8_checks.check_call(q, k, v, params, version)
+        out, lse = quantize_and_attend(q, k, v, causal, scale)
+    else:
+        out, lse = attend(q, k, v, params, version)
+    return (out, lse) if return_lse else out
+
+
+@overload
+def attention_varlen(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int,
+    *, causal: bool = ..., scale: float | None = ..., window: Window | None = ..., softcap: float | None = ...,
+    alibi_slopes: Tensor | None = ..., sinks: Tensor | None = ..., dropout_p: float = ..., deterministic: bool = ...,
+    return_lse: Literal[False] = ..., version: Version | None = ...,
+) -> Tensor: ...  # fmt: skip
+@overload
+def attention_varlen(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int,
+    *, causal: bool = ..., scale: float | None = ..., window: Window | None = ..., softcap: float | None = ...,
+    alibi_slopes: Tensor | None = ..., sinks: Tensor | None = ..., dropout_p: float = ..., deterministic: bool = ...,
+    return_lse: Literal[True], version: Version | None = ...,
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+def attention_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: Window | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    version: Version | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`attention` within each of many sequences, without padding. The options apply by each sequence's own lengths.
+
+    Args:
+        q: (tokens_q, heads, head_dim), with any strides.
+        k, v: (tokens_k, kv_heads, head_dim). v may have a head dim of its own.
+        cu_seqlens_q, cu_seqlens_k: int32 (batch + 1,), on q's device. Sequence b has the tokens from entry b up to
+            entry b + 1, and may be empty. A query in no sequence sees no key, and a key in none is not seen.
+        max_seqlen_q, max_seqlen_k: at least the longest length.
+
+    Returns:
+        The output, (tokens_q, heads, v's head dim), and with `return_lse` the log-sum-exp, (heads, tokens_q).
+
+    Raises:
+        TypeError, ValueError: for bad arguments. Only on the CPU are the values in cu_seqlens checked. Elsewhere that
+            would make the host wait, so each is clamped between the one before it and the number of tokens.
+    """
+    check_flag("return_lse", return_lse)
+    varlen = Varlen(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    q, k, v, varlen = checked_varlen(*autocast_inputs(q, k, v), varlen)
+    params = checked_params(
+        q, k, causal=causal, scale=scale, window=window, softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks,
+        deterministic=deterministic, dropout_p=dropout_p, varlen=varlen,
+    )  # fmt: skip
+    out, lse = attend(q, k, v, params, version)
+    return (out.squeeze(0), lse.squeeze(0)) if return_lse else out.squeeze(0)
+
+
+@overload
+def attention_with_kvcache(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, cache_seqlens: Tensor | int, *, k: Tensor | None = ...,
+    v: Tensor | None = ..., page_table: Tensor | None = ..., cache_starts: Tensor | None = ...,
+    rotary_cos: Tensor | None = ..., rotary_sin: Tensor | None = ..., rotary_interleaved: bool = ...,
+    causal: bool = ..., scale: float | None = ..., window: Window | None = ..., softcap: float | None = ...,
+    alibi_slopes: Tensor | None = ..., sinks: Tensor | None = ..., deterministic: bool = ...,
+    return_lse: Literal[False] = ..., version: Version | None = ...,
+) -> Tensor: ...  # fmt: skip
+@overload
+def attention_with_kvcache(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, cache_seqlens: Tensor | int, *, k: Tensor | None = ...,
+    v: Tensor | None = ..., page_table: Tensor | None = ..., cache_starts: Tensor | None = ...,
+    rotary_cos: Tensor | None = ..., rotary_sin: Tensor | None = ..., rotary_interleaved: bool = ...,
+    causal: bool = ..., scale: float | None = ..., window: Window | None = ..., softcap: float | None = ...,
+    alibi_slopes: Tensor | None = ..., sinks: Tensor | None = ..., deterministic: bool = ...,
+    return_lse: Literal[True], version: Version | None = ...,
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+def attention_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    cache_seqlens: Tensor | int,
+    *,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    page_table: Tensor | None = None,
+    cache_starts: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    rotary_interleaved: bool = False,
+    causal: bool = False,
+    scale: float | None = None,
+    window: Window | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    version: Version | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`attention` over each sequence's cached tokens and any new ones, which it writes into the cache. No gradient.
+
+    The options apply by each sequence's own length. Slots outside a sequence or behind its window are never read.
+
+    Args:
+        q: (batch, seqlen_q, heads, head_dim). Under autocast q, k and v take the caches' dtype.
+        k_cache, v_cache: (batch, capacity, kv_heads, head_dim), or with a table (pages, page_size, kv_heads, head_dim).
+        cache_seqlens: the tokens held before this call: an int, or int32 (batch,). The call does not advance it.
+        k, v: (batch, new, kv_heads, head_dim), written from `cache_seqlens` on.
+        page_table: int32 (batch, pages). Token t of sequence b is in page page_table[b, t // page_size].
+        cache_starts: int32 (batch,). The tokens before it are padding, which `cache_seqlens` counts.
+        rotary_cos, rotary_sin: (at least the capacity, pairs). New key t is turned by row cache_seqlens + t. So is
+            query t if `causal` or a window is given, and else every query by row cache_seqlens.
+        rotary_interleaved: whether a pair is the channels 2c and 2c + 1, rather than c and c + pairs.
+        deterministic: do not split the keys, so that a sequence gets the bits that it would get alone.
+        version: 2, "portable" or None.
+
+    Raises:
+        TypeError, ValueError: for bad arguments. Values in tensors are checked only on the CPU. Elsewhere a sequence
+            that does not fit, starts outside its tokens or uses a page outside the cache gets NaN, and nothing outside
+            is written. New tokens must not overwrite each other, or tokens that the call reads.
+    """
+    q, k, v = autocast_like(k_cache, q), autocast_like(k_cache, k), autocast_like(k_cache, v)
+    check_flag("return_lse", return_lse)
+    check_flag("rotary_interleaved", rotary_interleaved)
+    cache = checked_cache(q, k, v, k_cache, v_cache, cache_seqlens, cache_starts, page_table)
+    check_rotary(rotary_cos, rotary_sin, q, k, cache.capacity(k_cache))
+    params = checked_params(
+        q, k_cache, causal=causal, scale=scale, window=window, softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks,
+        deterministic=deterministic,
+    )  # fmt: skip
+    rotary = rotary_cos, rotary_sin, rotary_interleaved
+    out, lse = kvcache.append_and_attend(q, k, v, k_cache, v_cache, cache, rotary, params, version)
     return (out, lse) if return_lse else out
 
 
@@ -118,27 +262,23 @@ def explain(
     The text is for people, and its wording may change.
     """
     q, k, v = (autocast(x, shape_only=True) for x in (q, k, v))
-    request = Request(
-        causal, scale, window, softcap, alibi_slopes, sinks, dropout_p, deterministic, return_lse, version,
-        mask, bias, block_mask,
+    check_flag("fp8", fp8)
+    check_flag("return_lse", return_lse)
+    check_inputs(q, k, v)
+    params = checked_params(
+        q, k, causal=causal, scale=scale, window=window, softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks,
+        deterministic=deterministic, dropout_p=dropout_p, mask=mask, bias=bias, block_mask=block_mask,
     )  # fmt: skip
-    problem = _checked(q, k, v, request, fp8)
     if fp8:
+        fp8_checks.check_call(q, k, v, params, version)
         return "forward: v3 in FP8, after its quantiser\nbackward: none"
 
-    chosen, passed_over = choose(problem, version)
-    order = ", deterministic" if deterministic or torch.are_deterministic_algorithms_enabled() else ""
-    lines = [f"forward: {name_of(chosen)}", f"backward: {name_of(chosen)}{order}"]
-    if q.shape[1] <= FEW_QUERIES and may_decode(q, k, v, request, problem, name_of(chosen)):
+    params = dispatch.select(q, k, v, params, version, False)
+    if params.may_decode and q.shape[1] <= FEW_QUERIES:
         return "forward: v2's decoding kernel, as there are few queries and no gradient is needed\nbackward: none"
-    lines += [f"not {name_of(other)}: {'; '.join(obstacles)}" for other, obstacles in passed_over.items()]
-    return "\n".join(lines)
-
-
-def _checked(q: Tensor, k: Tensor, v: Tensor, request: Request, fp8: bool) -> Problem:
-    check_flag("fp8", fp8)
-    check_inputs(q, k, v)
-    problem = describe(q, k, v, request, q.shape[0])
-    if fp8:
-        fp8_checks.check_call(q, k, v, problem, request.version)
-    return problem
+    lines = [
+        f"forward: {params.kernel}",
+        f"backward: {params.kernel}{', deterministic' if params.deterministic else ''}",
+    ]
+    passed_over = dispatch.choose(dispatch.problem_of(q, v, params), version).passed_over
+    return "\n".join(lines + [f"not {name}: {'; '.join(reasons)}" for name, reasons in passed_over.items()])

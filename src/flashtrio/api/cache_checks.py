@@ -5,12 +5,23 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
-from ..caching import Cache, Spans
-from .checks import MAX_SEQLEN, check_device, check_inputs, check_tensor
+from ..params import Cache, Spans
+from .checks import MAX_SEQLEN, as_length, check_device, check_floats, check_inputs, check_tensor
 from .overlap import overlap, overlaps_itself
-from .request import check_floats
 
 SHARED_MEMORY = "k_cache and v_cache share memory, so the new values would overwrite the new keys"
+
+
+def checked_cache(
+    q: Tensor, k: Tensor | None, v: Tensor | None, k_cache: Tensor, v_cache: Tensor, cache_seqlens: Tensor | int,
+    cache_starts: Tensor | None, page_table: Tensor | None,
+) -> Cache:  # fmt: skip
+    check_caches(q, k_cache, v_cache, page_table)
+    check_added(q, k, v, k_cache, v_cache)
+    seqlens, seqlen = (cache_seqlens, 0) if isinstance(cache_seqlens, Tensor) else (None, cache_seqlens)
+    cache = Cache(seqlens, cache_starts, page_table, seqlen, added=0 if k is None else k.shape[1])
+    check_places(cache, q, k_cache)
+    return cache._replace(seqlen=as_length(seqlen))
 
 
 def check_caches(q: Tensor, k_cache: Tensor, v_cache: Tensor, page_table: Tensor | None) -> None:

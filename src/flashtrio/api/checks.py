@@ -1,13 +1,17 @@
-"""Checks of q, k, v and single values, and the frozen description of a call that has passed."""
+"""The checks of a call's arguments. They raise before anything is launched, and none waits for the device."""
 
 import math
-from numbers import Real
-from typing import NamedTuple
+import operator
+from numbers import Integral, Real
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from .._torch import has_tangent
+from ..params import AttentionParams, BlockLists, Varlen, Window
+from ..sparse import BlockMask
+
+HALVES = (torch.float16, torch.bfloat16)
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 SCALE_RANGE = (1e-30, 1e30)  # kernels hold the scale in float32
 MAX_SEQLEN = 2**30  # kernels count tokens in 32 bits
@@ -15,14 +19,143 @@ MAX_SEQLEN = 2**30  # kernels count tokens in 32 bits
 MAX_BLOCKS = 2**28
 
 
-class Problem(NamedTuple):
-    """All that the choice of kernel depends on."""
+def checked_params(
+    q: Tensor,
+    k: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: Window | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    block_mask: BlockMask | None = None,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    deterministic: bool = False,
+    varlen: Varlen | None = None,
+) -> AttentionParams:
+    """Checks each option, and brings it into the form that AttentionParams describes. q and k have been checked."""
+    check_flag("causal", causal)
+    check_flag("deterministic", deterministic)
+    check_scale(scale)
+    check_number("dropout_p", dropout_p)
+    if not 0 <= dropout_p < 1:
+        raise ValueError(f"dropout_p must be at least 0 and below 1, got {dropout_p}")
+    scale = operator.index(q.shape[3]) ** -0.5 if scale is None else float(scale)
+    return AttentionParams(
+        scale=scale,
+        causal=causal,
+        deterministic=deterministic or torch.are_deterministic_algorithms_enabled(),
+        window=None if window is None else _checked_window(window),
+        softcap=None if softcap is None else _checked_softcap(softcap, scale),
+        alibi_slopes=None if alibi_slopes is None else _checked_slopes(alibi_slopes, q, varlen),
+        sinks=None if sinks is None else _checked_sinks(sinks, q),
+        mask=None if mask is None else checked_mask("mask", mask, q, k),
+        bias=None if bias is None else _checked_bias(bias, q, k),
+        block_mask=None if block_mask is None else _checked_block_mask(block_mask, q, k),
+        dropout_p=float(dropout_p) if dropout_p else None,
+        varlen=varlen,
+    )
 
-    device: torch.device
-    dtype: torch.dtype
-    head_dim: int
-    value_dim: int
-    features: tuple[str, ...] = ()  # those in use, by the names that errors give them
+
+def _checked_window(window: Window) -> Window | None:
+    """Returns None if neither side sets a limit."""
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
+        raise TypeError(f"window must be a pair (left, right), such as (w - 1, 0) for the last w keys, got {window!r}")
+    for side in window:
+        if side is None:
+            continue
+        if isinstance(side, bool) or not isinstance(side, (int, Integral, torch.SymInt)):
+            raise TypeError(f"window must hold Python ints or None, got {type(side).__name__}")
+        if side < 0:
+            raise ValueError(f"window's sides must be at least 0, or None for no limit, got {window}")
+    left, right = (None if side is None else as_length(side) for side in window)
+    return None if left is None and right is None else (left, right)
+
+
+def _checked_softcap(softcap: float, scale: float) -> float:
+    check_number("softcap", softcap)
+    low, high = SCALE_RANGE
+    if not low <= softcap <= high:
+        raise ValueError(f"softcap must be between {low} and {high}, or None for no cap, got {softcap}")
+    if scale != 0 and not low <= abs(scale) / softcap <= high:
+        raise ValueError(f"scale / softcap must be between {low} and {high} in size, got {scale} / {softcap}")
+    return float(softcap)
+
+
+def check_floats(name: str, x: Tensor, q: Tensor, dtypes: tuple[torch.dtype, ...] = DTYPES) -> None:
+    check_tensor(name, x)
+    check_dtype(name, x.dtype, dtypes)
+    check_device(name, x, q)
+    refuse_tangent(name, x)
+
+
+def _checked_slopes(slopes: Tensor, q: Tensor, varlen: Varlen | None) -> Tensor:
+    check_floats("alibi_slopes", slopes, q)
+    batch = q.shape[0] if varlen is None else varlen.cu_seqlens_q.shape[0] - 1
+    heads = q.shape[2]
+    if slopes.ndim not in (1, 2) or slopes.shape[-1] != heads or not broadcasts((1, *slopes.shape)[-2], batch):
+        raise ValueError(
+            f"alibi_slopes must have shape (heads,) or (batch, heads) = {batch, heads}, got {tuple(slopes.shape)}"
+        )
+    if slopes.requires_grad and torch.is_grad_enabled():
+        raise ValueError("alibi_slopes requires a gradient, and gets none. Detach it, or pass the penalties as a bias")
+    return (slopes if slopes.ndim == 2 else slopes[None]).to(lse_dtype(q.dtype))
+
+
+def _checked_sinks(sinks: Tensor, q: Tensor) -> Tensor:
+    check_floats("sinks", sinks, q)
+    if sinks.shape != (q.shape[2],):
+        raise ValueError(f"sinks must have shape (heads,) = ({q.shape[2]},), got {tuple(sinks.shape)}")
+    return sinks.to(lse_dtype(q.dtype))
+
+
+def checked_mask(name: str, mask: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    check_tensor(name, mask)
+    if mask.dtype != torch.bool:
+        advice = ". Numbers to add to the scores are passed as bias" if mask.is_floating_point() else ""
+        raise TypeError(f"{name} must be torch.bool, True where a query attends, got {mask.dtype}{advice}")
+    check_device(name, mask, q)
+    return _with_four_axes(name, mask, q, k)
+
+
+def _checked_bias(bias: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    check_floats("bias", bias, q, DTYPES if q.dtype == torch.float64 else DTYPES[:-1])
+    return _with_four_axes("bias", bias, q, k)
+
+
+def _with_four_axes(name: str, x: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    full = (q.shape[0], q.shape[2], q.shape[1], k.shape[1])
+    if x.ndim > 4 or any(not broadcasts(size, want) for size, want in zip(x.shape[::-1], full[::-1], strict=False)):
+        raise ValueError(
+            f"{name} must broadcast to (batch, heads, seqlen_q, seqlen_k) = {full}, got {tuple(x.shape)}. "
+            f"A padding {name} of shape (batch, seqlen_k) is passed as {name}[:, None, None, :]"
+        )
+    return x[(None,) * (4 - x.ndim)]
+
+
+def _checked_block_mask(block_mask: BlockMask, q: Tensor, k: Tensor) -> BlockLists:
+    if not isinstance(block_mask, BlockMask):
+        got = f"{type(block_mask).__module__}.{type(block_mask).__name__}"
+        raise TypeError(f"block_mask must be a flashtrio.BlockMask, which a boolean tensor can build, got {got}")
+    keys, queries, size = block_mask._lists
+    if keys.device != q.device:
+        raise ValueError(f"block_mask must be on q's device, {q.device}, got {keys.device}. Move it once, with .to()")
+    shape = (keys.shape[0], keys.shape[1], keys.shape[2], queries.shape[2])
+    full = (q.shape[0], q.shape[2], (q.shape[1] + size - 1) // size, (k.shape[1] + size - 1) // size)
+    if shape[2:] != full[2:] or not broadcasts(shape[0], full[0]) or not broadcasts(shape[1], full[1]):
+        raise ValueError(
+            f"block_mask must have (batch or 1, heads or 1, query blocks, key blocks) = {full} for {q.shape[1]} "
+            f"queries and {k.shape[1]} keys in blocks of {size}, got {shape}"
+        )
+    return block_mask._lists
+
+
+def as_length(tokens: int) -> int:
+    """A number of tokens as an op takes it. int() would fix a symbolic size."""
+    return min(tokens if isinstance(tokens, (int, torch.SymInt)) else int(tokens), MAX_SEQLEN)
 
 
 def lse_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -72,15 +205,15 @@ def check_device(name: str, x: Tensor, q: Tensor) -> None:
 
 
 def refuse_tangent(name: str, x: Tensor | None) -> None:
-    if forward_ad._current_level >= 0 and x is not None and forward_ad.unpack_dual(x).tangent is not None:
+    if has_tangent(x):
         raise ValueError(f"{name} carries a forward-mode tangent, and attention has only a reverse-mode derivative")
 
 
 def check_inputs(
-    q: Tensor, k: Tensor, v: Tensor, dtypes: tuple[torch.dtype, ...] = DTYPES, packed: bool = False,
+    q: Tensor, k: Tensor, v: Tensor, dtypes: tuple[torch.dtype, ...] = DTYPES, varlen: bool = False,
     paged: bool = False, names: tuple[str, str] = ("k", "v"),
 ) -> None:  # fmt: skip
-    """`packed` tensors have been given a batch of 1, which errors leave out. A `paged` k's first axis is no batch."""
+    """`varlen` tensors have been given a batch of 1, which errors leave out. A `paged` k's first axis is no batch."""
     k_name, v_name = names
     batch, seqlen_q, heads, head_dim = _checked_shape("q", q, q, dtypes)
     k_batch, seqlen_k, kv_heads, k_dim = _checked_shape(k_name, k, q, dtypes)
@@ -90,14 +223,14 @@ def check_inputs(
     if k_dim != head_dim:
         raise ValueError(f"{k_name} must have q's head dim, {head_dim}, got {k_dim}")
     if v_batch != k_batch or seqlen_v != seqlen_k or v_heads != kv_heads:
-        axes, want, got = "tokens" if packed else "batch, seqlen", k.shape[packed:3], v.shape[packed:3]
+        axes, want, got = "tokens" if varlen else "batch, seqlen", k.shape[varlen:3], v.shape[varlen:3]
         raise ValueError(f"{v_name} must have {k_name}'s ({axes}, heads), {tuple(want)}, got {tuple(got)}")
     if kv_heads == 0:
-        raise ValueError(f"{k_name} must have at least one head, got shape {tuple(k.shape[packed:])}")
+        raise ValueError(f"{k_name} must have at least one head, got shape {tuple(k.shape[varlen:])}")
     if heads % kv_heads:
         raise ValueError(
             f"{k_name}'s number of heads must divide q's {heads}, got {kv_heads}. "
-            f"The layout is ({'tokens' if packed else 'batch, seqlen'}, heads, head_dim)"
+            f"The layout is ({'tokens' if varlen else 'batch, seqlen'}, heads, head_dim)"
         )
     for seqlen in (seqlen_q, seqlen_k):
         check_size("batch * heads * ceil(seqlen / 16)", batch * heads * ((seqlen + 15) // 16))

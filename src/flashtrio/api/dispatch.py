@@ -1,128 +1,287 @@
-"""Which version runs a problem, and why the faster ones do not."""
+"""Dispatch: which kernel supports a call, and running its forward or backward on real tensors."""
 
 import functools
+import importlib
 import operator
-from collections.abc import Callable, Iterator
-from typing import cast
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from ..v3.forward import config as v3_table
-from . import platform
-from .checks import Problem
-from .request import Version
+from .._torch import on_device_of
+from ..decode.config import FEW_QUERIES
+from ..low_bits import with_low_bits
+from ..params import AttentionParams, BlockLists, Cache, Gradients, Result, Varlen, Version
+from ..v3 import config as v3_config
+from . import platform, row_gradients
+from .checks import DTYPES, HALVES, MAX_SEQLEN, lse_dtype
+from .varlen_checks import check_values
 
-HALVES = (torch.float16, torch.bfloat16)
-V1_HEAD_DIM, V2_HEAD_DIM = 256, 512
-V1_FEATURES = ("mask", "block_mask", "dropout")
-V3_LACKS = ("mask", "bias", "block_mask", "KV cache")
+# Every other field of AttentionParams is a feature, so a new field is refused by each kernel until that lists it.
+NOT_FEATURES = ("scale", "causal", "deterministic", "seed", "bias_gradient", "kernel", "may_decode", "saves_low_bits")
+FEATURES = tuple(name for name in AttentionParams._fields if name not in NOT_FEATURES)
+KV_CACHE = "KV cache"  # This feature has a record of its own, params.Cache.
 
 
-def _triton_obstacles(problem: Problem, largest: int) -> Iterator[str]:
-    if not platform.installed("triton"):
-        yield "it needs the triton package"
-    elif platform.interpreting() and problem.device.type in ("cpu", "cuda"):
-        if fault := platform.interpreter_fault():
-            yield fault
-    elif (platform.capability(problem.device) or (0, 0)) < (8, 0):
-        place = _place(problem.device)
-        yield f"it needs an NVIDIA GPU from Ampere on (or TRITON_INTERPRET=1), and the tensors are on {place}"
+class Kernel(NamedTuple):
+    version: Version
+    forward: str  # The modules that hold the two passes.
+    backward: str
+    supports: set[str]
+    dtypes: tuple[torch.dtype, ...]
+    head_dims: range
+    any_value_dim: bool = True  # V's head dim may differ from K's.
+    saves_stats: bool = False  # The backward always reads each row's maximum and sum, and not its LSE.
+
+
+# The fastest comes first.
+KERNELS = {
+    "v3": Kernel(
+        3, "v3.forward.launch", "v3.backward.launch",
+        supports={"window", "softcap", "alibi_slopes", "sinks", "dropout_p", "varlen"},
+        dtypes=HALVES, head_dims=v3_config.ACCEPTED,
+    ),
+    "v2": Kernel(
+        2, "v2.forward", "v2.backward",
+        supports={"window", "softcap", "alibi_slopes", "sinks", "dropout_p", "varlen", "mask", "bias", "block_mask",
+                  KV_CACHE},
+        dtypes=(*HALVES, torch.float32), head_dims=range(1, 513),
+    ),
+    "v1": Kernel(
+        1, "v1.forward", "v1.backward",
+        supports={"dropout_p", "mask", "block_mask"},
+        dtypes=HALVES, head_dims=range(1, 257), any_value_dim=False, saves_stats=True,
+    ),
+    "portable": Kernel(
+        "portable", "portable.attention", "portable.attention",
+        supports={"window", "softcap", "alibi_slopes", "sinks", "dropout_p", "varlen", "mask", "bias", "block_mask",
+                  KV_CACHE},
+        dtypes=DTYPES, head_dims=range(1, MAX_SEQLEN), saves_stats=True,
+    ),
+}  # fmt: skip
+IN_TRITON = ("v1", "v2")
+DECODE_SUPPORTS = {"window", "softcap", "alibi_slopes", "sinks", "mask"}
+
+
+class Problem(NamedTuple):
+    """All that the choice of kernel depends on."""
+
+    device: torch.device
+    dtype: torch.dtype
+    head_dim: int
+    value_dim: int
+    features: tuple[str, ...] = ()
+
+
+def problem_of(q: Tensor, v: Tensor, params: AttentionParams, *more_features: str) -> Problem:
+    features = (*[name for name in FEATURES if getattr(params, name) is not None], *more_features)
+    # torch.compile(dynamic=True) makes every size a symbol. The kernel depends on these, so operator.index fixes them.
+    return Problem(q.device, q.dtype, operator.index(q.shape[3]), operator.index(v.shape[3]), features)
+
+
+def unsupported_reasons(name: str, problem: Problem) -> list[str]:
+    kernel = KERNELS[name]
+    fault = platform.triton_fault(problem.device) if name in IN_TRITON else None
+    fault = platform.hopper_fault(problem.device) if name == "v3" else fault
+    reasons = [fault] if fault else []
+    if problem.dtype not in kernel.dtypes:
+        *others, last = (str(dtype).removeprefix("torch.") for dtype in kernel.dtypes)
+        reasons.append(f"it takes {', '.join(others)} and {last}, not {problem.dtype}")
+    first, last_dim, step = kernel.head_dims.start, kernel.head_dims.stop - 1, kernel.head_dims.step
     for size in dict.fromkeys((problem.head_dim, problem.value_dim)):
-        if size > largest:
-            yield f"it takes head dims up to {largest}, not {size}"
-
-
-def _v1_obstacles(problem: Problem) -> Iterator[str]:
-    yield from _triton_obstacles(problem, V1_HEAD_DIM)
-    if problem.value_dim != problem.head_dim:
-        yield f"it needs v's head dim to be k's, {problem.head_dim}, not {problem.value_dim}"
-    if problem.dtype not in HALVES:
-        yield f"it takes float16 and bfloat16, not {problem.dtype}"
-    yield from (f"it takes no {feature}" for feature in problem.features if feature not in V1_FEATURES)
-
-
-def _v2_obstacles(problem: Problem) -> Iterator[str]:
-    yield from _triton_obstacles(problem, V2_HEAD_DIM)
-    if problem.dtype not in (*HALVES, torch.float32):
-        yield f"it takes float16, bfloat16 and float32, not {problem.dtype}"
-
-
-def hopper_obstacle(device: torch.device) -> str | None:
-    if not platform.is_hopper(device):
-        return f"it needs a Hopper GPU (compute capability 9.0), and the tensors are on {_place(device)}"
-    return platform.nvrtc_fault()
-
-
-def _v3_obstacles(problem: Problem) -> Iterator[str]:
-    if obstacle := hopper_obstacle(problem.device):
-        yield obstacle
-    if problem.dtype not in HALVES:
-        yield f"it takes float16 and bfloat16, not {problem.dtype}"
-    first, *_, last = v3_table.ACCEPTED
-    for size in dict.fromkeys((problem.head_dim, problem.value_dim)):
-        if size not in v3_table.ACCEPTED:
-            yield f"it takes head dims from {first} to {last} that are multiples of 8, not {size}"
-    yield from (f"it takes no {feature}" for feature in problem.features if feature in V3_LACKS)
-
-
-def _place(device: torch.device) -> str:
-    found = platform.capability(device)
-    return f"{device}, of compute capability {found[0]}.{found[1]}" if found else str(device)
-
-
-# Fastest first.
-OBSTACLES: dict[Version, Callable[[Problem], Iterator[str]]] = {
-    3: _v3_obstacles,
-    2: _v2_obstacles,
-    1: _v1_obstacles,
-    "portable": lambda problem: iter(()),
-}
-
-
-def name_of(version: Version) -> str:
-    return "portable" if version == "portable" else f"v{version}"
+        if not first <= size <= last_dim or size % step:
+            taken = f"up to {last_dim}" if step == 1 else f"from {first} to {last_dim} that are multiples of {step}"
+            reasons.append(f"it takes head dims {taken}, not {size}")
+    if problem.value_dim != problem.head_dim and not kernel.any_value_dim:
+        reasons.append(f"it needs v's head dim to be k's, {problem.head_dim}, not {problem.value_dim}")
+    return reasons + [f"it takes no {feature}" for feature in problem.features if feature not in kernel.supports]
 
 
 def check_version(version: object) -> None:
-    if version is not None and (type(version) not in (int, str) or version not in OBSTACLES):
+    if version is not None and (type(version) not in (int, str) or version not in (1, 2, 3, "portable")):
         raise ValueError(f"version must be None, 1, 2, 3 or 'portable', got {version!r}")
 
 
-def choose(problem: Problem, version: Version | None) -> tuple[Version, dict[Version, list[str]]]:
-    """The version to run, and what stands in the way of each faster one."""
-    # torch.compile(dynamic=True) makes every int a symbol. The kernel depends on these, and operator.index fixes them.
-    problem = problem._replace(head_dim=operator.index(problem.head_dim), value_dim=operator.index(problem.value_dim))
+class Choice(NamedTuple):
+    kernel: str
+    may_decode: bool  # The decoding kernel supports the problem too.
+    passed_over: dict[str, list[str]]  # Why each faster kernel was not chosen.
+
+
+def choose(problem: Problem, version: Version | None) -> Choice:
+    passed_over = {}
+    for name, kernel in KERNELS.items():
+        if version is not None and version != kernel.version:
+            continue
+        reasons = unsupported_reasons(name, problem)
+        if not reasons and version is None and name in IN_TRITON and platform.interpreting():
+            reasons = ["Triton's interpreter is on, and is slower than plain PyTorch"]
+        if not reasons:
+            decodes = version is None and name in ("v2", "v3") and problem.dtype in HALVES
+            decodes = decodes and all(feature in DECODE_SUPPORTS for feature in problem.features)
+            return Choice(name, decodes and platform.triton_can_build(), passed_over)
+        passed_over[name] = reasons
+
+    able = [f"version={each.version!r}" for name, each in KERNELS.items() if not unsupported_reasons(name, problem)]
+    advice = f". Use {' or '.join(able)}" if able else ""
+    raise ValueError(f"version={version!r} cannot run this call: {'; '.join(reasons)}{advice}")
+
+
+cached_choice = functools.cache(choose)  # Dynamo cannot trace it, so it serves only eager calls.
+
+
+def select(
+    q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, version: Version | None, eager: bool, *more_features: str
+) -> AttentionParams:
+    """Chooses the kernel, and fills in the fields that follow from the choice."""
     if type(version) is int:
-        version = cast(Version, operator.index(version))
-    if version is None:
-        return _fastest(problem)
+        version = operator.index(version)  # type: ignore[assignment]  # This fixes a symbol of torch.compile.
     check_version(version)
-    if obstacles := list(OBSTACLES[version](problem)):
-        able = [f"version={other!r}" for other, find in OBSTACLES.items() if not list(find(problem))]
-        raise ValueError(f"version={version!r} cannot run this call: {'; '.join(obstacles)}. Use {' or '.join(able)}")
-    return version, {}
+    kernel, may_decode, _ = (cached_choice if eager else choose)(problem_of(q, v, params, *more_features), version)
+    if needs_gradient(q, k, v, params):  # Each backward rounds its scores as its own forward does, so it never decodes.
+        return params._replace(kernel=kernel, saves_low_bits=q.dtype in HALVES)
+    by_key = params.mask is None or (params.mask.shape[1] == 1 and params.mask.shape[2] == 1)
+    # `forward` counts the queries, so that no graph fixes their number.
+    return params._replace(kernel=kernel, may_decode=may_decode and by_key and not params.deterministic)
 
 
-def remembered_choice(problem: Problem, version: Version | None) -> str:
-    """The name of what `choose` picks. Not for traced calls, whose sizes may be symbols."""
-    if version is not None and type(version) not in (int, str):  # as keys, True and 1.0 would pass for 1
-        return name_of(choose(problem, version)[0])
-    return _remembered(problem, version, platform.is_hopper(problem.device))
+def needs_gradient(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> bool:
+    if not torch.is_grad_enabled():
+        return False
+    return any(x is not None and x.requires_grad for x in (q, k, v, params.bias, params.sinks))
+
+
+def with_positive_scale(q: Tensor, params: AttentionParams) -> tuple[Tensor, AttentionParams]:
+    """Kernels take a positive scale, so its sign moves into q, which is exact."""
+    if params.scale > 0:
+        return q, params
+    return (-q, params._replace(scale=-params.scale)) if params.scale else (q * 0, params._replace(scale=1.0))
+
+
+def fitted(params: AttentionParams, seqlen_q: int, seqlen_k: int) -> AttentionParams:
+    """The params as kernels read them: small tensors are contiguous, and the window is cut to the lengths.
+
+    This runs inside the ops, because a compiler may change strides, and must not specialise on the lengths.
+    """
+    changes: dict[str, Any] = {}
+    if params.window is not None:
+        left, right = params.window[0], 0 if params.causal else params.window[1]
+        if params.varlen is None:  # With varlen, whether a side hides anything would depend on the other sequences.
+            left = None if left is None or left >= seqlen_k - 1 else left
+            right = None if right and right >= seqlen_q - 1 else right
+        changes = {"causal": right == 0, "window": None}
+        if left is not None or right:
+            sides = (
+                seqlen_k if left is None else min(left, seqlen_k),
+                seqlen_q if right is None else min(right, seqlen_q),
+            )
+            changes = {"causal": True, "window": sides}
+    if (lists := params.block_mask) is not None:
+        changes["block_mask"] = BlockLists(lists.keys.contiguous(), lists.queries.contiguous(), lists.size)
+    if (varlen := params.varlen) is not None:
+        changes["varlen"] = Varlen(varlen.cu_seqlens_q.contiguous(), varlen.cu_seqlens_k.contiguous(), *varlen[2:])
+    if (slopes := params.alibi_slopes) is not None:  # With no sequences, the tokens outside them would still read one.
+        changes["alibi_slopes"] = slopes.contiguous() if len(slopes) else None
+    if params.sinks is not None:
+        changes["sinks"] = params.sinks.contiguous()
+    return params._replace(**changes) if changes else params
 
 
 @functools.cache
-def _remembered(problem: Problem, version: Version | None, hopper: bool) -> str:
-    """`hopper` is part of the key because a model of the card can stand in for it, for a while, on the CPU."""
-    return name_of(choose(problem, version)[0])
+def launcher(module: str, name: str) -> Callable[..., Any]:
+    """A function of one of flashtrio's modules, imported on first use, since a CPU needs neither Triton nor CUDA."""
+    return getattr(importlib.import_module(f"..{module}", __package__), name)
 
 
-def _fastest(problem: Problem) -> tuple[Version, dict[Version, list[str]]]:
-    passed_over: dict[Version, list[str]] = {}
-    for version, find in OBSTACLES.items():
-        obstacles = list(find(problem))
-        if not obstacles and version in (1, 2) and platform.interpreting():
-            obstacles = ["Triton's interpreter is on, and is slower than plain PyTorch"]
-        if not obstacles:
-            break
-        passed_over[version] = obstacles
-    return version, passed_over
+def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> Result:
+    params = fitted(params, q.shape[1], k.shape[1])
+    if params.varlen is not None and q.is_cpu:
+        check_values(params.varlen, q.shape[1], k.shape[1])
+    if q.numel() == 0 or k.numel() == 0:
+        out, lse, stats, low_bits = empty_result(q, k, v, params)
+        lse = lse.fill_(-torch.inf) if params.sinks is None else lse.copy_(params.sinks[:, None])
+        return Result(out.zero_(), lse, stats.zero_(), None if low_bits is None else low_bits.zero_())
+    if params.may_decode and q.shape[1] <= FEW_QUERIES:
+        out, lse = decode(q, k, v, params)
+        return Result(out, lse, lse.new_empty(0))
+    run = launcher(KERNELS[params.kernel].forward, "forward")
+    if needs_float32(params.kernel, q):
+        result = on_device_of(q, run, q.float(), k.float(), v.float(), params._replace(saves_low_bits=False))
+        return result.rounded_to(q.dtype, params.saves_low_bits)
+    return on_device_of(q, run, q, k, v, params)
+
+
+def decode(
+    q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cache: Cache | None = None
+) -> tuple[Tensor, Tensor]:
+    in_cuda = platform.is_hopper(q.device) and platform.nvrtc_fault() is None
+    return on_device_of(q, launcher("decode.forward", "forward"), q, k, v, params, cache, in_cuda)
+
+
+def backward(
+    dout: Tensor, dlse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, result: Result, of_bias: bool,
+    params: AttentionParams,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:  # fmt: skip
+    """The gradients of q, k and v, of the bias if `of_bias`, and of the sinks if there are any."""
+    params = fitted(params, q.shape[1], k.shape[1])
+    bias, (out, lse, stats, low_bits) = params.bias, result
+    if torch.are_deterministic_algorithms_enabled():
+        params = params._replace(deterministic=True)
+    if of_bias and bias is not None and bias.shape[3] != 1:
+        params = params._replace(bias_gradient=True)
+    if dlse is not None:  # arithmetic on an LSE of -inf sends back NaN, which must not reach the keys
+        dlse = dlse.masked_fill(lse == -torch.inf, 0).contiguous()
+    result = Result(out, lse.contiguous(), stats.contiguous(), None if low_bits is None else low_bits.contiguous())
+    dq, dk, dv, dbias, delta = _gradients(dout, dlse, q, k, v, result, params)
+
+    dsinks = None
+    if params.sinks is not None and delta is not None:  # m and l hold digits that the LSE has lost
+        m, l = (stats[:, :, 0], stats[:, :, 1].clamp(min=1)) if stats.numel() and k.numel() else (lse, 1.0)
+        dsinks = row_gradients.of_sinks(params.sinks, m, l, delta)
+    if of_bias and bias is not None and dbias is None:
+        dbias = row_gradients.of_bias(bias, lse, dlse, dsinks)
+    return dq, dk, dv, dbias, None if dsinks is None else row_gradients.total(dsinks)
+
+
+def _gradients(
+    dout: Tensor, dlse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, result: Result, params: AttentionParams
+) -> Gradients:
+    if q.numel() == 0 or k.numel() == 0:
+        dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))
+        dbias = params.bias.new_zeros(params.bias.shape) if params.bias is not None and params.bias_gradient else None
+        return Gradients(dq, dk, dv, dbias, torch.zeros_like(result.lse) if dlse is None else -dlse)
+    if needs_float32(params.kernel, q):  # O stays in 16 bits, which tells v2 that float32's last digits are not wanted.
+        dq, dk, dv, dbias, delta = _gradients(dout.float(), dlse, q.float(), k.float(), v.float(), result, params)
+        return Gradients(dq.to(q.dtype), dk.to(q.dtype), dv.to(q.dtype), dbias, delta)
+    return on_device_of(q, launcher(KERNELS[params.kernel].backward, "backward"), dout, dlse, q, k, v, result, params)
+
+
+def empty_result(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> Result:
+    (batch, seqlen_q, heads, _), kernel = q.shape, params.kernel
+    lse = q.new_empty((batch, heads, seqlen_q), dtype=lse_dtype(q.dtype))
+    stats = lse.new_empty((batch, heads, 2, seqlen_q) if saves_stats(q, params) else (0,))
+    out = q.new_empty((batch, seqlen_q, heads, v.shape[3]))
+    if not params.saves_low_bits:
+        return Result(out, lse, stats)
+    shape = v3_config.low_bits_shape(out.shape) if kernel == "v3" else out.shape
+    return Result(out, lse, stats, q.new_empty(shape, dtype=torch.int8))
+
+
+def unrounded_output(result: Result, kernel: str) -> Tensor:
+    """The output in float32, if its low bits were saved."""
+    if result.low_bits is None:
+        return result.out
+    low_bits = v3_config.low_bits_in_order(result.low_bits, result.out) if kernel == "v3" else result.low_bits
+    return with_low_bits(result.out, low_bits)
+
+
+def saves_stats(q: Tensor, params: AttentionParams) -> bool:
+    """Whether the backward reads each row's maximum and sum, rather than its LSE."""
+    in_float32 = q.dtype == torch.float32 or needs_float32(params.kernel, q)
+    return KERNELS[params.kernel].saves_stats or in_float32 or params.bias is not None
+
+
+def needs_float32(kernel: str, q: Tensor) -> bool:
+    """Triton's interpreter multiplies bfloat16 wrongly."""
+    return kernel in IN_TRITON and q.dtype == torch.bfloat16 and platform.interpreting()

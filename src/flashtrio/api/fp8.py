@@ -6,7 +6,7 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
-from .._torch import is_plain
+from .._torch import is_eager
 from . import fp8_ops
 from .checks import check_flag, check_scale
 from .fp8_checks import check_e4m3, check_quantizable, expanded_descale
@@ -100,7 +100,7 @@ def attention_fp8(
         q, scale = _with_sign_in_q(q, scale, q.shape[3])
         q_descale, k_descale, v_descale = (expanded_descale(descale, q.shape[0]) for descale in descales.values())
         tensors = q, k, v, q_descale, k_descale, v_descale
-        run = fp8_ops.forward_plain if is_plain(*tensors) else fp8_ops.forward_plain_op
+        run = fp8_ops.forward_plain if is_eager(*tensors) else fp8_ops.forward_plain_op
         out, lse = run(*tensors, scale, causal)
     return (out, lse) if return_lse else out
 
@@ -111,7 +111,7 @@ def quantize_and_attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: fl
 
 
 def _quantize(q: Tensor, k: Tensor, v: Tensor, block_scales: bool, rotate: bool, seed: int) -> QuantizedFP8:
-    run = fp8_ops.quantize if is_plain(q, k, v) else fp8_ops.quantize_op
+    run = fp8_ops.quantize if is_eager(q, k, v) else fp8_ops.quantize_op
     return QuantizedFP8(run(q, k, v, block_scales, rotate, seed), q.shape[1], k.shape[1], q.shape[3], q.dtype)
 
 
@@ -119,7 +119,7 @@ def _attend(quantized: QuantizedFP8, causal: bool, scale: float | None) -> tuple
     q, *others = quantized._blocks
     q, scale = _with_sign_in_q(q, scale, quantized._head_dim)
     sizes = quantized._seqlen_q, quantized._seqlen_k, quantized._head_dim
-    run = fp8_ops.forward_blocks if is_plain(q) else fp8_ops.forward_blocks_op  # one op made them all
+    run = fp8_ops.forward_blocks if is_eager(q) else fp8_ops.forward_blocks_op  # one op made them all
     return run([q, *others], *sizes, quantized._dtype, scale, causal)
 
 

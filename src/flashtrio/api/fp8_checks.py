@@ -5,19 +5,20 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from ..params import AttentionParams, Version
 from ..v3.fp8.config import WIDTHS
-from .checks import Problem, broadcasts, check_device, check_dtype, check_inputs, check_tensor
-from .dispatch import HALVES, hopper_obstacle
-from .request import Version
+from .checks import HALVES, broadcasts, check_device, check_dtype, check_inputs, check_tensor
+from .dispatch import problem_of
+from .platform import hopper_fault
 
 
-def check_call(q: Tensor, k: Tensor, v: Tensor, problem: Problem, version: Version | None) -> None:
-    """For attention(fp8=True), whose arguments `problem` describes."""
-    if problem.features:
-        raise ValueError(f"fp8=True takes no {problem.features[0]}. Leave out one or the other")
+def check_call(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, version: Version | None) -> None:
+    """For attention(fp8=True), which supports no feature."""
+    if features := problem_of(q, v, params).features:
+        raise ValueError(f"fp8=True takes no {features[0]}. Leave out one or the other")
     if version is not None and (type(version) is not int or version != 3):
         raise ValueError(f"fp8=True needs version=3 or None, got {version!r}")
-    check_dtype("q", problem.dtype, HALVES)
+    check_dtype("q", q.dtype, HALVES)
     _check_for_kernel(q, k, v)
 
 
@@ -67,8 +68,8 @@ def _check_for_kernel(q: Tensor, k: Tensor, v: Tensor) -> None:
         raise ValueError(f"FP8 takes head dims up to {WIDTHS[-1]}, not {q.shape[3]}")
     if v.shape[3] != k.shape[3]:
         raise ValueError(f"FP8 needs v's head dim to be k's, {k.shape[3]}, not {v.shape[3]}")
-    if obstacle := hopper_obstacle(q.device):
-        raise ValueError(f"FP8 attention cannot run: {obstacle}")
+    if fault := hopper_fault(q.device):
+        raise ValueError(f"FP8 attention cannot run: {fault}")
 
 
 def _refuse_gradient(name: str, x: Tensor) -> None:

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch import launcher, on_device_of
-from ..params import Scoring
+from .._torch import on_device_of
+from ..params import AttentionParams
 from ..v3.fp8.config import SCALE_ROWS
 from ..v3.fp8.layout import Blocks, empty_blocks
+from .dispatch import launcher
 
 
 def quantize(q: Tensor, k: Tensor, v: Tensor, block_scales: bool, rotate: bool, seed: int) -> list[Tensor]:
@@ -25,7 +26,7 @@ def forward_blocks(
     if blocks[0].numel() == 0 or seqlen_k == 0:
         return _nothing_seen(*_result_of_blocks(blocks, seqlen_q, seqlen_k, head_dim, dtype))
     run = launcher("v3.fp8.launch", "forward_blocks")
-    out, lse = on_device_of(blocks[0], run, Blocks(*blocks), seqlen_q, seqlen_k, dtype, Scoring(scale, causal))
+    out, lse = on_device_of(blocks[0], run, Blocks(*blocks), seqlen_q, seqlen_k, dtype, AttentionParams(scale, causal))
     return _without_padding(out, head_dim), lse
 
 
@@ -42,7 +43,7 @@ def forward_plain(
     if q.numel() == 0 or k.numel() == 0:
         return _nothing_seen(*_result_of_plain(q))
     run = launcher("v3.fp8.launch", "forward_plain")
-    out, lse = on_device_of(q, run, q, k, v, (q_descale, k_descale, v_descale), Scoring(scale, causal))
+    out, lse = on_device_of(q, run, q, k, v, (q_descale, k_descale, v_descale), AttentionParams(scale, causal))
     return _without_padding(out, q.shape[3]), lse
 
 

@@ -1,28 +1,103 @@
-"""The two roads from autograd to the passes: registered ops, which all of torch understands, and a short one.
+"""How a checked call reaches dispatch.py, with autograd.
 
-Both take q, k, v and then the fields of `Options`.
+An eager call goes there directly. Any other goes through a torch.library op, which torch.compile, torch.export and
+torch.func understand. An op takes no records, so it gets the fields of AttentionParams one by one.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
-from .._torch import is_plain
-from ..low_bits import SHIFT
-from ..params import Result
-from . import passes
-from .checks import refuse_tangent
-from .options import SCHEMA, TENSORS, Options
+from .._torch import any_requires_grad, in_functorch_grad, is_eager, savable
+from ..params import AttentionParams, BlockLists, Result, Varlen, Version
+from . import dispatch
+from .checks import HALVES, refuse_tangent
+from .seed import draw_seed
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, version: Version | None) -> tuple[Tensor, Tensor]:
+    """Returns the output and the LSE."""
+    eager = is_eager(q, k, v, *tensors_of(params))
+    q, params = dispatch.with_positive_scale(q, dispatch.select(q, k, v, params, version, eager))
+    if params.dropout_p is not None:
+        params = params._replace(seed=draw_seed(q.device))
+
+    if not eager:
+        out, lse, *_ = (FunctorchForward.apply if in_functorch_grad() else forward)(q, k, v, *flattened(params))
+    elif torch.is_grad_enabled() and any_requires_grad(q, k, v, params.bias, params.sinks):
+        out, lse, *_ = _apply_eagerly(q, k, v, params.bias, params.sinks, params)
+    else:
+        out, lse, *_ = dispatch.forward(q, k, v, params)
+
+    if params.dropout_p is not None:
+        # The backward subtracts dO . O from each dO . v. Where one key has all the weight the two must cancel, so the
+        # O that it reads has to be v itself, and not v times the gain, rounded.
+        out = out * (1 / (1 - params.dropout_p))
+    return out, lse
+
+
+# The fields of AttentionParams that are tuples, and the types of their items.
+TUPLES: dict[str, tuple[Callable[..., Any], dict[str, Any]]] = {
+    "block_mask": (BlockLists, BlockLists.__annotations__),
+    "varlen": (Varlen, Varlen.__annotations__),
+    "window": (lambda left, right: (left, right), {"left": int, "right": int}),
+}
+SCHEMA_TYPES = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str"}
+
+
+def _slots() -> list[tuple[str, int | None, str]]:
+    """For each argument of an op: its field, its index there if that is a tuple, and its entry in the schema."""
+    slots: list[tuple[str, int | None, str]] = []
+    for field, kind in AttentionParams.__annotations__.items():
+        if field in TUPLES:
+            items = enumerate(TUPLES[field][1].items())
+            slots += [(field, index, f"{SCHEMA_TYPES[item]}? {field}_{name}") for index, (name, item) in items]
+        elif optional := get_args(kind):
+            slots.append((field, None, f"{SCHEMA_TYPES[optional[0]]}? {field}"))
+        else:
+            slots.append((field, None, f"{SCHEMA_TYPES[kind]} {field}"))
+    return sorted(slots, key=lambda slot: not slot[2].startswith("Tensor"))  # The bias and the sinks then come first.
+
+
+SLOTS = _slots()
+SCHEMA = ", ".join(entry for _, _, entry in SLOTS)
+TENSORS = SCHEMA.count("Tensor?")
+TENSOR_SLOTS = SLOTS[:TENSORS]
+
+
+def flattened(params: AttentionParams, slots: list[tuple[str, int | None, str]] = SLOTS) -> list[Any]:
+    values = []
+    for field, index, _ in slots:
+        value = getattr(params, field)
+        values.append(value if index is None or value is None else value[index])
+    return values
+
+
+def tensors_of(params: AttentionParams) -> list[Tensor | None]:
+    return flattened(params, TENSOR_SLOTS)
+
+
+def unflattened(values: Sequence[Any]) -> AttentionParams:
+    fields: dict[str, Any] = {field: [] for field in TUPLES}
+    for (field, index, _), value in zip(SLOTS, values, strict=True):
+        if index is None:
+            fields[field] = value
+        else:
+            fields[field].append(value)
+    for field, (make, _) in TUPLES.items():
+        fields[field] = make(*fields[field]) if any(item is not None for item in fields[field]) else None
+    return AttentionParams(**fields)
+
 
 QKV = "Tensor q, Tensor k, Tensor v"
 RESULT = "Tensor out, Tensor lse, Tensor stats, Tensor low_bits"
-DIFFERENTIABLE = 5  # q, k, v, bias and sinks
+DIFFERENTIABLE = 5  # q, k, v, the bias and the sinks
 
 
-def _forward(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, ...]:
-    return _as_tensors(passes.forward(q, k, v, Options(*options)))
+def _forward(q: Tensor, k: Tensor, v: Tensor, *flat: Any) -> tuple[Tensor, ...]:
+    return _as_tensors(dispatch.forward(q, k, v, unflattened(flat)))
 
 
 def _as_tensors(result: Result) -> tuple[Tensor, ...]:
@@ -31,20 +106,20 @@ def _as_tensors(result: Result) -> tuple[Tensor, ...]:
     return out, lse, stats, out.new_empty(0, dtype=torch.int8) if low_bits is None else low_bits
 
 
-def _plain_backward(dout: Tensor, dlse: Tensor | None, of_bias: bool, *saved: Any) -> Sequence[Tensor | None]:
+def _eager_backward(dout: Tensor, dlse: Tensor | None, of_bias: bool, *saved: Any) -> Sequence[Tensor | None]:
     out, lse, stats, low_bits, q, k, v, *rest = saved
-    options = Options(*rest)
-    if q.dtype in SHIFT and not options.saves_low_bits:
+    params = unflattened(rest)
+    if q.dtype in HALVES and not params.saves_low_bits:
         # The forward could not tell that a backward would follow: vmap hides that, and a traced graph does not know.
-        result = passes.forward(q, k, v, options._replace(saves_low_bits=True, may_decode=False))
+        result = dispatch.forward(q, k, v, params._replace(saves_low_bits=True, may_decode=False))
     else:
-        result = Result(out, lse, stats, low_bits if options.saves_low_bits else None)
-    return passes.backward(dout, dlse, q, k, v, result, of_bias, options)
+        result = Result(out, lse, stats, low_bits if params.saves_low_bits else None)
+    return dispatch.backward(dout, dlse, q, k, v, result, of_bias, params)
 
 
 def _backward(dout: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     """An op cannot return None."""
-    return tuple(dout.new_empty(0) if x is None else x for x in _plain_backward(dout, *rest))
+    return tuple(dout.new_empty(0) if x is None else x for x in _eager_backward(dout, *rest))
 
 
 forward = torch.library.custom_op(
@@ -58,8 +133,8 @@ backward = torch.library.custom_op(
 
 
 @forward.register_fake
-def _empty_result(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, ...]:
-    return _as_tensors(passes.empty_result(q, k, v, Options(*options)))
+def _empty_result(q: Tensor, k: Tensor, v: Tensor, *flat: Any) -> tuple[Tensor, ...]:
+    return _as_tensors(dispatch.empty_result(q, k, v, unflattened(flat)))
 
 
 @backward.register_fake
@@ -76,14 +151,6 @@ def save(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
     ctx.set_materialize_grads(False)
 
 
-def savable(x: Tensor | None) -> Tensor | None:
-    """Autograd cannot save a tensor that was made under torch.inference_mode(), so it gets a copy."""
-    if x is None or not x.is_inference():
-        return x
-    unexpanded = x[tuple(slice(1) if stride == 0 else slice(None) for stride in x.stride())]
-    return unexpanded.clone().expand(x.shape)
-
-
 def differentiate(
     ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_: Tensor | None, run: Callable[..., Any] | None = None
 ) -> tuple[Tensor | None, ...]:
@@ -92,7 +159,7 @@ def differentiate(
     refuse_tangent("the output's gradient", dout)
     refuse_tangent("the LSE's gradient", dlse)
     if run is None:  # under create_graph the op records itself, and raises if a second derivative reaches it
-        run = _plain_backward if not torch.is_grad_enabled() and is_plain(dout, dlse, *saved) else backward
+        run = _eager_backward if not torch.is_grad_enabled() and is_eager(dout, dlse, *saved) else backward
     dq, dk, dv, dbias, dsinks = run(dout, dlse, wanted[3], *saved, *ctx.numbers)
     rest = [None] * (len(wanted) - DIFFERENTIABLE)
     return dq, dk, dv, dbias if wanted[3] else None, dsinks if wanted[4] else None, *rest
@@ -101,24 +168,48 @@ def differentiate(
 forward.register_autograd(differentiate, setup_context=save)
 
 
-class Attention(torch.autograd.Function):
-    """In the old style: with `setup_context`, each call would inspect the signature."""
+class EagerAttention(torch.autograd.Function):
+    """It has no `setup_context`, with which every call would inspect the signature."""
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
-        output = _forward(*inputs)
-        save(ctx, inputs, output)
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, sinks: Tensor | None, params: AttentionParams
+    ) -> tuple[Tensor, ...]:
+        output = _as_tensors(dispatch.forward(q, k, v, params))
+        save(ctx, (q, k, v, *flattened(params)), output)
         return output
 
     backward: Any = staticmethod(differentiate)
 
 
-# Function.apply first looks through its arguments for torch.func's wrappers, which `is_plain` has ruled out.
-_apply = super(torch.autograd.Function, Attention).apply
+# Function.apply first looks through its arguments for torch.func's wrappers, which `is_eager` has ruled out.
+_apply_eagerly = super(torch.autograd.Function, EagerAttention).apply
 
 
-def plain_forward(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Sequence[Any]:
-    """`forward`, for a call that `is_plain`."""
-    if torch.is_grad_enabled() and torch._C._any_requires_grad(q, k, v, options.bias, options.sinks):
-        return _apply(q, k, v, *options)
-    return passes.forward(q, k, v, options)
+class FunctorchForward(torch.autograd.Function):
+    """torch.func.grad cannot differentiate an op. This style of Function costs the host too much for other calls."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*inputs: Any) -> tuple[Tensor, ...]:
+        return forward(*inputs)
+
+    setup_context = staticmethod(save)
+    backward = staticmethod(lambda ctx, *seeds: differentiate(ctx, *seeds, run=FunctorchBackward.apply))
+
+
+class FunctorchBackward(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*inputs: Any) -> tuple[Tensor, ...]:
+        return backward(*inputs)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: tuple[Tensor, ...]) -> None:
+        """Nothing to save, as there is no derivative."""
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> None:
+        raise RuntimeError("flashtrio.backward has no derivative: attention can be differentiated only once")

@@ -10,16 +10,9 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from .._torch import constant_while_tracing
+
 Probe = TypeVar("Probe", bound=Callable[..., Any])
-
-
-def _untraced(probe: Probe) -> Probe:
-    """Have torch.compile call a probe and keep the answer, instead of tracing into it.
-
-    The attribute is what torch.compiler.assume_constant_result sets. Calling that would import Dynamo and Triton.
-    """
-    probe.__dict__["_dynamo_marked_constant"] = True
-    return probe
 
 
 def _asked_once(probe: Probe) -> Probe:
@@ -29,16 +22,7 @@ def _asked_once(probe: Probe) -> Probe:
     def answer(*arguments: Any) -> Any:
         return cached(*arguments)
 
-    return _untraced(cast(Probe, answer))
-
-
-@_untraced
-def compiler_may_recompute() -> bool:
-    """Whether the graph that is being traced has an activation memory budget, for the process or for a region."""
-    from torch._functorch import config
-
-    in_region = any("memory_budget" in key for key in torch.fx.traceback.get_current_meta().get("custom", ()))
-    return in_region or config.activation_memory_budget < 1 or config.aggressive_recomputation
+    return constant_while_tracing(cast(Probe, answer))
 
 
 @_asked_once
@@ -86,6 +70,29 @@ def nvrtc_fault() -> str | None:
     except (ImportError, OSError, RuntimeError) as error:
         return f"it needs cuda-bindings and NVRTC, which torch's CUDA wheels bring ({error})"
     return None
+
+
+def triton_fault(device: torch.device) -> str | None:
+    """Why our Triton kernels cannot run on the device, if they cannot."""
+    if not installed("triton"):
+        return "it needs the triton package"
+    if interpreting() and device.type in ("cpu", "cuda"):
+        return interpreter_fault()
+    if (capability(device) or (0, 0)) < (8, 0):
+        return f"it needs an NVIDIA GPU from Ampere on (or TRITON_INTERPRET=1), and the tensors are on {_named(device)}"
+    return None
+
+
+def hopper_fault(device: torch.device) -> str | None:
+    """Why our CUDA kernels for Hopper cannot run on the device, if they cannot."""
+    if not is_hopper(device):
+        return f"it needs a Hopper GPU (compute capability 9.0), and the tensors are on {_named(device)}"
+    return nvrtc_fault()
+
+
+def _named(device: torch.device) -> str:
+    found = capability(device)
+    return f"{device}, of compute capability {found[0]}.{found[1]}" if found else str(device)
 
 
 @_asked_once

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from .platform import compiler_may_recompute
+from .._torch import compiler_may_recompute
 
 SEEDS = 2**63 - 1
 

@@ -5,19 +5,25 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
-from ..sequences import Sequences
-from .checks import check_device, check_size, check_tensor
+from ..params import Varlen
+from .checks import as_length, check_device, check_inputs, check_size, check_tensor
 
 
-def check_packed(name: str, x: Tensor) -> None:
-    check_tensor(name, x)
-    if x.ndim != 3:
-        raise ValueError(f"{name} must have shape (tokens, heads, head_dim), got {tuple(x.shape)}")
+def checked_varlen(q: Tensor, k: Tensor, v: Tensor, varlen: Varlen) -> tuple[Tensor, Tensor, Tensor, Varlen]:
+    """Returns q, k and v with a batch of 1, and the sequences as an op takes them."""
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        check_tensor(name, x)
+        if x.ndim != 3:
+            raise ValueError(f"{name} must have shape (tokens, heads, head_dim), got {tuple(x.shape)}")
+    q, k, v = q[None], k[None], v[None]
+    check_inputs(q, k, v, varlen=True)
+    _check_layout(varlen, q, k)
+    return q, k, v, Varlen(*varlen[:2], as_length(varlen.max_seqlen_q), as_length(varlen.max_seqlen_k))
 
 
-def check_sequences(sequences: Sequences, q: Tensor, k: Tensor) -> None:
+def _check_layout(varlen: Varlen, q: Tensor, k: Tensor) -> None:
     """All that can be seen without waiting for the device. q and k have a batch of 1."""
-    for side, bounds, longest, x in zip("qk", sequences[:2], sequences[2:], (q, k), strict=True):
+    for side, bounds, longest, x in zip("qk", varlen[:2], varlen[2:], (q, k), strict=True):
         name = f"cu_seqlens_{side}"
         check_tensor(name, bounds)
         if bounds.dtype != torch.int32:
@@ -29,14 +35,14 @@ def check_sequences(sequences: Sequences, q: Tensor, k: Tensor) -> None:
             raise TypeError(f"max_seqlen_{side} must be a Python int, got {type(longest).__name__}")
         if longest < 0:
             raise ValueError(f"max_seqlen_{side} must be at least 0, got {longest}")
-        check_size("heads * (tokens // 16 + batch + 4)", q.shape[2] * sequences.slots(x.shape[1], 16))
-    if (count_q := sequences.cu_seqlens_q.shape[0]) != (count_k := sequences.cu_seqlens_k.shape[0]):
+        check_size("heads * (tokens // 16 + batch + 4)", q.shape[2] * varlen.slots(x.shape[1], 16))
+    if (count_q := varlen.cu_seqlens_q.shape[0]) != (count_k := varlen.cu_seqlens_k.shape[0]):
         raise ValueError(f"cu_seqlens_k must have cu_seqlens_q's {count_q} entries, got {count_k}")
 
 
-def check_values(sequences: Sequences, tokens_q: int, tokens_k: int) -> None:
+def check_values(varlen: Varlen, tokens_q: int, tokens_k: int) -> None:
     """For the CPU, where reading them costs no wait."""
-    for side, bounds, longest, tokens in zip("qk", sequences[:2], sequences[2:], (tokens_q, tokens_k), strict=True):
+    for side, bounds, longest, tokens in zip("qk", varlen[:2], varlen[2:], (tokens_q, tokens_k), strict=True):
         lengths = bounds.long().diff()
         if (lengths < 0).any():
             at = int((lengths < 0).nonzero()[0])

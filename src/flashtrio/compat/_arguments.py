@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..api.checks import MAX_SEQLEN, check_device, check_flag, check_tensor
-from ..api.dispatch import HALVES
-from ..api.request import Window
+from .._torch import any_autocast_enabled
+from ..api.checks import HALVES, MAX_SEQLEN, check_device, check_flag, check_tensor
+from ..params import Window
 
 
 def number(value: Any) -> Any:
@@ -60,7 +60,7 @@ def cap(softcap: float) -> float | None:
 def own_dtype(*tensors: Tensor) -> contextlib.AbstractContextManager[Any]:
     """Autocast leaves flash-attn's 16-bit inputs as they are."""
     q = tensors[0]
-    alike = torch._C._is_any_autocast_enabled() and all(isinstance(x, Tensor) and x.dtype == q.dtype for x in tensors)
+    alike = any_autocast_enabled() and all(isinstance(x, Tensor) and x.dtype == q.dtype for x in tensors)
     if alike and q.dtype in (*HALVES, torch.float8_e4m3fn) and not q.is_meta:
         return torch.autocast(q.device.type, enabled=False)
     return contextlib.nullcontext()

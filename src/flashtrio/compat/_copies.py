@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..caching import Spans
+from ..params import Spans
 from ._arguments import check_between, readable
 from ._tokens import as_bytes, bounds_of, pages_of, picked, places_of
 

@@ -1,6 +1,6 @@
 """The two passes apart, for callers such as ring attention that write their own autograd function.
 
-Tensors are (batch, seqlen, heads, head_dim), or with `sequences` (tokens, heads, head_dim).
+Tensors are (batch, seqlen, heads, head_dim), or with `varlen` (tokens, heads, head_dim).
 """
 
 from typing import Any
@@ -8,47 +8,44 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch import is_plain
-from ..api import ops, passes
-from ..api.call import kernel_for, options_of
-from ..api.checks import check_device, check_dtype, check_inputs, lse_dtype
-from ..api.options import SCHEMA, Options
-from ..api.request import Request, describe
-from ..api.varlen_checks import check_packed, check_sequences
-from ..sequences import Sequences
+from .._torch import is_eager
+from ..api import dispatch, ops
+from ..api.checks import check_device, check_dtype, check_inputs, checked_params, lse_dtype
+from ..api.seed import draw_seed
+from ..api.varlen_checks import checked_varlen
+from ..params import AttentionParams, Result, Varlen
 from ._arguments import check_axes
 
 Buffers = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, request: Request, sequences: Sequences | None = None
+    q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], varlen: Varlen | None = None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The output, the LSE, and with dropout the seed of its draw."""
-    q, k, v, options = _prepared(q, k, v, request, sequences)
-    out, lse, *_ = ops.forward(q, k, v, *options)
-    if options.dropout_p:
-        out = out * (1 / (1 - options.dropout_p))
-    return (out, lse, options.seed) if sequences is None else (out[0], lse[0], options.seed)
+    """The output, the LSE, and with dropout the seed of its draw. `options` are keywords of `attention`."""
+    q, k, v, params = _prepared(q, k, v, options, varlen)
+    seed = None if params.dropout_p is None else draw_seed(q.device)
+    out, lse, *_ = ops.forward(q, k, v, *ops.flattened(params._replace(seed=seed)))
+    if params.dropout_p is not None:
+        out = out * (1 / (1 - params.dropout_p))
+    return (out, lse, seed) if varlen is None else (out[0], lse[0], seed)
 
 
 @torch.no_grad()
 def backward(
-    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, request: Request,
-    sequences: Sequences | None = None, seed: Tensor | None = None,
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, options: dict[str, Any],
+    varlen: Varlen | None = None, seed: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """dQ, dK and dV, for tensors that have passed `check_backward`. `out` and `lse` may cover more keys than `k`."""
-    # Left in the request, dropout would draw a seed and advance the generator.
-    q, k, v, options = _prepared(q, k, v, request, sequences, draws=False)
-    if sequences is not None:
+    q, k, v, params = _prepared(q, k, v, options, varlen)
+    if varlen is not None:
         dout, out, lse = dout[None], out[None], lse[None]
-    if request.dropout_p:  # the kernels leave dropout's gain to their caller
-        options, kept = options._replace(seed=seed, dropout_p=float(request.dropout_p)), 1 - float(request.dropout_p)
-        dout, out = dout / kept, out * kept
-    dq, dk, dv = _backward_op(dout, q, k, v, out, lse, *options)
-    if request.scale is not None and request.scale <= 0:  # its sign had moved into q
-        dq = -dq if request.scale else dq * 0
-    return (dq, dk, dv) if sequences is None else (dq[0], dk[0], dv[0])
+    if params.dropout_p is not None:  # The kernels leave dropout's gain to their caller.
+        dout, out = dout / (1 - params.dropout_p), out * (1 - params.dropout_p)
+    dq, dk, dv = _backward_op(dout, q, k, v, out, lse, *ops.flattened(params._replace(seed=seed)))
+    if (scale := options["scale"]) is not None and scale <= 0:  # Its sign had moved into q.
+        dq = -dq if scale else dq * 0
+    return (dq, dk, dv) if varlen is None else (dq[0], dk[0], dv[0])
 
 
 def check_backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, buffers: Buffers) -> None:
@@ -76,30 +73,43 @@ def delivered(gradients: tuple[Tensor, Tensor, Tensor], buffers: Buffers, dout: 
 
 
 def _prepared(
-    q: Tensor, k: Tensor, v: Tensor, request: Request, sequences: Sequences | None, draws: bool = True
-) -> tuple[Tensor, Tensor, Tensor, Options]:
-    if sequences is not None:
-        for name, x in (("q", q), ("k", k), ("v", v)):
-            check_packed(name, x)
-        q, k, v = q[None], k[None], v[None]
-    check_inputs(q, k, v, packed=sequences is not None)
-    if sequences is None:
-        problem = describe(q, k, v, request, q.shape[0])
+    q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], varlen: Varlen | None
+) -> tuple[Tensor, Tensor, Tensor, AttentionParams]:
+    if varlen is None:
+        check_inputs(q, k, v)
     else:
-        check_sequences(sequences, q, k)
-        problem = describe(q, k, v, request, sequences.cu_seqlens_q.shape[0] - 1)
-        problem = problem._replace(features=(*problem.features, "packed sequences"))
-    kernel = kernel_for(problem, request.version, is_plain(q, k, v))
-    q, options = options_of(q, request if draws else request._replace(dropout_p=0.0), kernel, sequences)
-    return q, k, v, options
+        q, k, v, varlen = checked_varlen(q, k, v, varlen)
+    params = dispatch.select(q, k, v, checked_params(q, k, varlen=varlen, **options), None, is_eager(q, k, v))
+    q, params = dispatch.with_positive_scale(q, params._replace(may_decode=False, saves_low_bits=False))
+    return q, k, v, params
 
 
-def _backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *options: Any) -> Any:
-    return tuple(x.contiguous() for x in passes.backward_from_lse(dout, q, k, v, out, lse, Options(*options)))
+def _backward_from_lse(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, params: AttentionParams
+) -> tuple[Tensor, Tensor, Tensor]:
+    """dQ, dK and dV for a caller that has kept only the output and the LSE, as flash-attn's own backward takes them.
+
+    Both may have been merged over more keys than `k`. The result is then these keys' share of the gradients.
+    """
+    lse = lse.masked_fill(lse == torch.inf, -torch.inf)  # flash-attn 2's mark for a row that sees no key
+    if not dispatch.saves_stats(q, params):
+        return dispatch.backward(dout, None, q, k, v, Result(out.contiguous(), lse, lse.new_empty(0)), False, params)[
+            :3
+        ]
+
+    # Such a kernel needs its own row maxima and sums, so it gets the gradients that a merge would send to these keys.
+    own = dispatch.forward(q, k, v, params)
+    weight = (own.lse - lse).exp_().masked_fill_(own.lse == -torch.inf, 0)
+    dlse = weight * ((own.out.to(lse.dtype) - out) * dout).sum(3).mT
+    return dispatch.backward((dout * weight.mT[..., None]).to(q.dtype), dlse, q, k, v, own, False, params)[:3]
+
+
+def _backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *flat: Any) -> Any:
+    return tuple(x.contiguous() for x in _backward_from_lse(dout, q, k, v, out, lse, ops.unflattened(flat)))
 
 
 _backward_op = torch.library.custom_op(
     "flashtrio::backward_from_lse", _backward, mutates_args=(),
-    schema=f"(Tensor dout, {ops.QKV}, Tensor out, Tensor lse, {SCHEMA}) -> (Tensor, Tensor, Tensor)",
+    schema=f"(Tensor dout, {ops.QKV}, Tensor out, Tensor lse, {ops.SCHEMA}) -> (Tensor, Tensor, Tensor)",
 )  # fmt: skip
 _backward_op.register_fake(lambda dout, *rest: tuple(x.new_empty(x.shape) for x in rest[:3]))

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..caching import Cache, Rotary
+from ..params import Cache, Rotary
 from ..triton_common.config import tile_width
 from ..triton_common.memory import Strided, by_pointer
 from .pages import Pages, channels_at, held, page_of, pages_of, real_channels

@@ -10,9 +10,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..caching import Cache
-from ..params import Scoring
-from ..triton_common.scores import is_natural
+from ..params import AttentionParams, Cache
+from ..triton_common.scores import factors_of
 from ..triton_common.target import is_hopper, processors
 from . import split_kv
 from .combine import merge
@@ -21,7 +20,7 @@ from .pages import page_size
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, cache: Cache | None = None, cuda: bool = False
+    q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cache: Cache | None = None, cuda: bool = False
 ) -> tuple[Tensor, Tensor]:
     """The output and the LSE. Of masks it takes only one that all queries and heads share, and no bias or dropout.
 
@@ -30,11 +29,11 @@ def forward(
     (batch, seqlen_q, heads, head_dim), (_, _, kv_heads, v_dim) = q.shape, v.shape
     cache = Cache(seqlen=k.shape[1]) if cache is None else cache
     capacity, rows = cache.capacity(k), seqlen_q * heads // kv_heads
-    window = scoring.window or (capacity, 0 if scoring.causal else seqlen_q)
+    window = params.window or (capacity, 0 if params.causal else seqlen_q)
     keys = min(capacity if cache.seqlens is not None else cache.seqlen + cache.added, window[0] + seqlen_q)
     work = Work(max(head_dim, v_dim), q.dtype, batch * kv_heads, rows, keys, page_size(cache, k))
-    room = 0 if scoring.deterministic else processors(q)  # parts follow the batch size, and change the bits
-    streams = cuda and room and head_dim == v_dim and scoring.mask is None and all(map(_in_chunks, (q, k, v)))
+    room = 0 if params.deterministic else processors(q)  # parts follow the batch size, and change the bits
+    streams = cuda and room and head_dim == v_dim and params.mask is None and all(map(_in_chunks, (q, k, v)))
     if streams and (streamed := stream_for(work, room)):
         from . import split_kv_cuda  # needs cuda-bindings
 
@@ -47,8 +46,8 @@ def forward(
     lse = stats = q.new_empty((batch, heads, seqlen_q), dtype=torch.float32)
     if parts > 1:
         results, stats = (lse.new_empty((lse.numel(), parts, size)) for size in (v_dim, 2))
-    unit = 1.0 if is_natural(scoring) else scoring.scale
-    launch(q, k, v, scoring, cache, Job(results, stats, parts, unit, window))
+    unit = factors_of(params).unit
+    launch(q, k, v, params, cache, Job(results, stats, parts, unit, window))
     if parts > 1:
         merge(results, stats, out, lse, unit)
     return out, lse

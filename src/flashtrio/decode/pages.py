@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..caching import Cache
+from ..params import Cache
 from ..triton_common.memory import Strided
 
 

@@ -4,14 +4,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..caching import Cache
-from ..params import Scoring
+from ..params import AttentionParams, Cache
 from ..triton_common.broadcast import head_of
 from ..triton_common.config import Tiles, tile_width
 from ..triton_common.memory import Strided, by_pointer
-from ..triton_common.scores import Rules, rules_of
+from ..triton_common.scores import Rules, rules_of, scaled
 from ..triton_common.softmax import matmul, nonzero, online_softmax
-from ..triton_common.tanh import exact_tanh, quick_tanh
 from ..triton_common.target import interpreted
 from ..triton_common.visibility import visible_keys
 from .config import Job
@@ -102,11 +100,7 @@ def v2_split(
         v = tl.load(channels_at(V, page, place, kv_head, V_WIDTH), inside[:, None] & v_inside, other=0.0)
 
         s, ahead = matmul(q, k.T), cols[None, :] - places
-        if rules.softcap is not None:
-            s *= rules.softcap.inner
-            s = (quick_tanh(s) if rules.softcap.QUICK else exact_tanh(s)) * rules.softcap.cap
-        elif rules.NATURAL:
-            s *= rules.scale
+        s = scaled(s, rules)
         if rules.slopes is not None:
             s -= slopes * tl.abs(ahead).to(tl.float32)
         keys = inside & visible_keys(rules.key_mask, batch, 0, cols, end)
@@ -131,12 +125,12 @@ def v2_split(
     tl.store(addresses, o.to(Out.dtype.element_ty), exists[:, None] & real_channels(V_WIDTH, V_DIM))
 
 
-def launch(tiles: Tiles, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, cache: Cache, job: Job) -> None:
+def launch(tiles: Tiles, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cache: Cache, job: Job) -> None:
     (batch, seqlen_q, heads, head_dim), (cache_rows, _, kv_heads, v_dim) = q.shape, v.shape
     (block_q, block_k, warps, stages), group, parts = tiles, heads // kv_heads, job.parts
-    rules = rules_of(scoring._replace(causal=False, window=None), q.dtype)[0]  # these two need no kernel of their own
+    rules = rules_of(params._replace(causal=False, window=None), q.dtype)[0]  # these two need no kernel of their own
     v2_split[(batch * parts * kv_heads * -(-seqlen_q * group // block_q),)](
-        by_pointer(q), by_pointer(k), by_pointer(v), job.out, job.lse, scoring.sinks, rules, pages_of(cache, k),
+        by_pointer(q), by_pointer(k), by_pointer(v), job.out, job.lse, params.sinks, rules, pages_of(cache, k),
         heads, group, seqlen_q, cache.seqlen, cache.added, cache.capacity(k), cache_rows, *job.window, parts,
         parts > 1, head_dim, tile_width(head_dim), v_dim, tile_width(v_dim), block_q, block_k, not interpreted(),
         num_warps=warps, num_stages=stages,

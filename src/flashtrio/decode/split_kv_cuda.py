@@ -1,22 +1,25 @@
 """split.py's commonest work in CUDA, for Hopper. Triton's pipelined loads cannot tell L2 what to evict first."""
 
 import functools
-import struct
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..caching import Cache
+from .._torch import current_stream
 from ..jit import driver
 from ..jit.compiler import Program
-from ..jit.sources import cuda_files
-from ..params import Scoring
+from ..jit.sources import cuda_files, variant_header
+from ..jit.structs import address, packer
+from ..params import AttentionParams, Cache
+from ..triton_common.scores import factors_of
 from .config import PASSING_BYTES, STREAM_KEYS, Job, Stream
 
-# struct Arguments: Cache, with K and V, then Q, four addresses, the sizes and the three factors of a score.
-ARGUMENTS = struct.Struct("<4Q4Q3Q3I6i4x 4Q 4Q 9I4i3f")
-PTX_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16"}
+FOLDERS = "cuda_common", "decode/cuda"
+pack_divisor = packer("Divisor", "decode/cuda")
+pack_strided = packer("Strided", "decode/cuda")
+pack_cache = packer("Cache", "decode/cuda")
+pack_arguments = packer("Arguments", "decode/cuda", main="split_kv.cu")
 
 
 class Variant(NamedTuple):
@@ -25,7 +28,7 @@ class Variant(NamedTuple):
     stream: Stream
     paged: bool = False
     skips: bool = False  # whether keys before some place may be unseen
-    softcap: bool = False
+    capped: bool = False
     alibi: bool = False
 
     @property
@@ -34,43 +37,49 @@ class Variant(NamedTuple):
 
 
 def program(variant: Variant) -> Program:
-    constants = variant._asdict() | variant.stream._asdict()
-    lines = [
-        f"constexpr int {name.upper()} = {value:d};" for name, value in constants.items() if isinstance(value, int)
-    ]
-    generated = {"variant.cuh": "\n".join([f'#define ELEMENT "{PTX_TYPES[variant.dtype]}"', *lines, ""])}
-    return Program("split_kv.cu", cuda_files("cuda_common", "decode/cuda") | generated, "sm_90")
+    constants = {name: x for name, x in (variant._asdict() | variant.stream._asdict()).items() if isinstance(x, int)}
+    return Program(
+        "split_kv.cu", cuda_files(*FOLDERS) | {"variant.cuh": variant_header(variant.dtype, constants)}, "sm_90"
+    )
 
 
-def launch(stream: Stream, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, cache: Cache, job: Job) -> None:
+def launch(stream: Stream, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cache: Cache, job: Job) -> None:
     (batch, seqlen_q, heads, head_dim), (cache_rows, page_size, kv_heads, _) = q.shape, k.shape
-    capacity, device, slopes, cap = cache.capacity(k), q.get_device(), scoring.slopes, scoring.softcap
-    skips = scoring.window is not None or cache.starts is not None
-    variant = Variant(q.dtype, head_dim, stream, cache.page_table is not None, skips, bool(cap), slopes is not None)
-    slope_stride = 0 if slopes is None or len(slopes) == 1 else heads
-    arguments = ARGUMENTS.pack(
-        *_strided(k), *_strided(v), *map(_address, cache[:3]), *divisor(page_size), cache.seqlen, cache.added,
-        capacity, cache_rows, capacity // page_size, PASSING_BYTES // (batch * kv_heads * 4 * head_dim),
-        *_strided(q), *map(_address, (job.out, job.lse, scoring.sinks, slopes)),
-        *divisor(kv_heads), *divisor(heads // kv_heads), *divisor(job.parts), seqlen_q, *job.window, slope_stride,
-        scoring.scale / (cap or job.unit), cap or 0, job.unit,
+    capacity, device, slopes, factors = cache.capacity(k), q.get_device(), params.alibi_slopes, factors_of(params)
+    paged, skips = cache.page_table is not None, params.window is not None or cache.starts is not None
+    variant = Variant(q.dtype, head_dim, stream, paged, skips, capped=factors.cap != 0, alibi=slopes is not None)
+    cache_arguments = pack_cache(
+        k=_strided(k), v=_strided(v),
+        seqlens=address(cache.seqlens), starts=address(cache.starts), table=address(cache.page_table),
+        page_size=_divisor(page_size), seqlen=cache.seqlen, added=cache.added, capacity=capacity, rows=cache_rows,
+        pages=capacity // page_size, passing_keys=PASSING_BYTES // (batch * kv_heads * 4 * head_dim),
     )  # fmt: skip
-    _kernel(variant, device).launch(batch * job.parts * kv_heads, arguments, torch._C._cuda_getCurrentRawStream(device))
+    arguments = pack_arguments(
+        cache=cache_arguments, q=_strided(q), out=job.out.data_ptr(), lse=job.lse.data_ptr(),
+        sinks=address(params.sinks), slopes=address(slopes),
+        kv_heads=_divisor(kv_heads), group=_divisor(heads // kv_heads), parts=_divisor(job.parts),
+        seqlen_q=seqlen_q, left=job.window[0], right=job.window[1],
+        slope_stride=0 if slopes is None or len(slopes) == 1 else heads,
+        gain=factors.gain, cap=factors.cap, unit=factors.unit,
+    )  # fmt: skip
+    _kernel(variant, device).launch(batch * job.parts * kv_heads, arguments, current_stream(device))
 
 
-def divisor(value: int) -> tuple[int, int, int]:
-    """struct Divisor. The multiplier's rounding adds under 1 / value to a quotient, too little to reach the next."""
+def divisor(value: int) -> tuple[int, int]:
+    """A multiplier and a shift that divide by `value`. The rounding adds too little to reach the next quotient."""
     shift = 31 + (value - 1).bit_length()
-    return value, -(-(1 << shift) // value), shift
+    return -(-(1 << shift) // value), shift
 
 
-def _strided(x: Tensor) -> tuple[int, ...]:
+@functools.lru_cache(maxsize=256)
+def _divisor(value: int) -> bytes:
+    multiplier, shift = divisor(value)
+    return pack_divisor(value=value, multiplier=multiplier, shift=shift)
+
+
+def _strided(x: Tensor) -> bytes:
     batch, row, head, _ = x.stride()
-    return x.data_ptr(), 2 * batch, 2 * row, 2 * head
-
-
-def _address(x: Tensor | None) -> int:
-    return 0 if x is None else x.data_ptr()
+    return pack_strided(base=x.data_ptr(), batch=2 * batch, row=2 * row, head=2 * head)
 
 
 @functools.cache

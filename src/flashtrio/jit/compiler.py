@@ -1,11 +1,9 @@
 """From source to machine code. This needs no GPU, driver or nvcc."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cuda.bindings import nvrtc
-
-from .status import checked
 
 OPTIONS = ("-std=c++17", "-default-device", "--use_fast_math", "--ptxas-options=-v")
 
@@ -19,6 +17,14 @@ class Program(NamedTuple):
 class Binary(NamedTuple):
     cubin: bytes
     log: str  # ptxas's report of registers and spills, and any warnings
+
+
+def checked(result: tuple[Any, ...], doing: str) -> Any:
+    """The value of a cuda-bindings call, which returns its status first."""
+    status, *values = result
+    if status:
+        raise RuntimeError(f"{status.name} while {doing}")
+    return values[0] if len(values) == 1 else values
 
 
 def compiler_version() -> str:

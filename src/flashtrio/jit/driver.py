@@ -6,8 +6,7 @@ import functools
 from cuda.bindings import driver as cuda
 
 from .cache import cached_cubin
-from .compiler import Program
-from .status import checked
+from .compiler import Program, checked
 
 # torch's default stream has the handle 0, which cuda-bindings can be set to read as each thread's own default stream.
 LEGACY_STREAM = 1
@@ -30,7 +29,8 @@ class Kernel:
         launched = cuda.cuLaunchKernel(
             self._function, blocks, 1, 1, self.threads, 1, 1, self.shared_bytes, stream, ctypes.addressof(pointer), 0
         )
-        checked(launched, f"launching {self.name}")
+        if launched[0]:
+            checked(launched, f"launching {self.name}")
 
 
 def tensor_map(address: int, sizes: tuple[int, ...], byte_strides: tuple[int, ...], box: tuple[int, ...]) -> bytes:

@@ -1,22 +1,73 @@
-"""The two passes, for a batch or for packed sequences."""
+"""The two passes, for a batch or for varlen sequences."""
 
+from collections.abc import Callable
+from typing import Any
+
+import torch
 from torch import Tensor
 
 from ..low_bits import with_low_bits
-from ..params import Gradients, Result, Scoring
+from ..params import AttentionParams, BlockLists, Gradients, Result
 from . import batched, varlen
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Result:
-    run = batched.forward if scoring.sequences is None else varlen.forward
-    return run(q, k, v, scoring).rounded_to(q.dtype, scoring.saves_low_bits)
+def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> Result:
+    if _needs_single_sequences(params):
+        return Result(*_by_sequence(_forward, (q, k, v), params))
+    return _forward(q, k, v, params)
 
 
 def backward(
-    dout: Tensor, dlse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, result: Result, scoring: Scoring
+    dout: Tensor, dlse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, result: Result, params: AttentionParams
+) -> Gradients:
+    inputs = dout, dlse, q, k, v, result
+    if not _needs_single_sequences(params):
+        return _backward(*inputs, params)
+    if params.bias_gradient and params.bias is not None and len(params.bias) == 1:
+        # All sequences add to a shared bias's gradient, so the whole batch computes it at once.
+        dbias = _backward(*inputs, params).dbias
+        return backward(*inputs, params._replace(bias_gradient=False))._replace(dbias=dbias)
+    return Gradients(*_by_sequence(_backward, inputs, params))
+
+
+def _forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> Result:
+    run = batched.forward if params.varlen is None else varlen.forward
+    return run(q, k, v, params).rounded_to(q.dtype, params.saves_low_bits)
+
+
+def _backward(
+    dout: Tensor, dlse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, result: Result, params: AttentionParams
 ) -> Gradients:
     if result.low_bits is not None:
         result = result._replace(out=with_low_bits(result.out, result.low_bits))
-    if scoring.sequences is None:
-        return batched.backward(dout, dlse, q, k, v, result.out, result.stats, scoring)
-    return varlen.backward(dout, dlse, q, k, v, result, scoring)
+    if params.varlen is None:
+        return batched.backward(dout, dlse, q, k, v, result.out, result.stats, params)
+    return varlen.backward(dout, dlse, q, k, v, result, params)
+
+
+def _needs_single_sequences(params: AttentionParams) -> bool:
+    """The tiles and the order of torch's own sums follow the batch size, which a deterministic result must not.
+
+    Dropout is drawn by position in the batch, so with it the batch stays whole. varlen.py parts its sequences itself.
+    """
+    return params.deterministic and params.seed is None and params.varlen is None
+
+
+def _by_sequence(run: Callable[..., Any], inputs: tuple[Any, ...], params: AttentionParams) -> list[Any]:
+    """What `run` returns, from one call for each sequence."""
+
+    def part(x: Any, index: int) -> Any:
+        if isinstance(x, Result):
+            return Result(*(part(field, index) for field in x))
+        return None if x is None else x[index : index + 1].clone()  # BLAS also picks its kernel by alignment
+
+    def own(x: Any, index: int) -> Any:
+        if isinstance(x, BlockLists):
+            return BlockLists(own(x.keys, index), own(x.queries, index), x.size)
+        return x if x is None or len(x) == 1 else x[index : index + 1]
+
+    results = []
+    for index in range(len(inputs[0])):
+        changes = {name: own(getattr(params, name), index) for name in ("mask", "bias", "alibi_slopes", "block_mask")}
+        results.append(run(*(part(x, index) for x in inputs), params._replace(**changes)))
+    return [None if each[0] is None else torch.cat(each) for each in zip(*results, strict=True)]

@@ -5,22 +5,22 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..params import Gradients, Result, Scoring
+from ..params import AttentionParams, Gradients, Result
 from .dropout import Places
 from .scores import Tile, part_of, score_tiles, tile_size
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, places: Places | None = None) -> Result:
+def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, places: Places | None = None) -> Result:
     """The output is not yet rounded to 16 bits."""
     kv_heads = k.shape[2]
     q, k, v = (_by_group(x, kv_heads) for x in (q, k, v))
     o = q.new_zeros(*q.shape[:-1], v.shape[-1])
     m = q.new_full((*q.shape[:-1], 1), -torch.inf)
-    if scoring.sinks is not None:  # a first key, whose value is zero
-        m.copy_(scoring.sinks.view(kv_heads, -1, 1, 1))
+    if params.sinks is not None:  # a first key, whose value is zero
+        m.copy_(params.sinks.view(kv_heads, -1, 1, 1))
     l = torch.ones_like(m)
 
-    for tile in score_tiles(q, k, scoring, places):
+    for tile in score_tiles(q, k, params, places):
         i, j, s, _, keep, *_ = tile
         m_new = torch.maximum(m[i], s.amax(-1, keepdim=True))
         shift = _finite(m_new)
@@ -35,7 +35,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, places: Places | 
 
 
 def backward(
-    dout: Tensor, dlse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, out: Tensor, stats: Tensor, scoring: Scoring,
+    dout: Tensor, dlse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, out: Tensor, stats: Tensor, params: AttentionParams,
     places: Places | None = None,
 ) -> Gradients:  # fmt: skip
     dtype, kv_heads, size = q.dtype, k.shape[2], tile_size(q.shape[0] * q.shape[2])
@@ -46,12 +46,12 @@ def backward(
     if dlse is not None:
         delta -= dlse.reshape(delta.shape)
     dq, dk, dv = (torch.zeros_like(x) for x in (q, k, v))
-    bias = scoring.bias if scoring.bias_gradient else None
+    bias = params.bias if params.bias_gradient else None
     dbias = None if bias is None else q.new_zeros(bias.shape)
 
     def recomputed() -> Iterator[tuple[Tile, Tensor, Tensor]]:
         """Each tile, its P, and its dP - delta."""
-        for tile in score_tiles(q, k, scoring, places):
+        for tile in score_tiles(q, k, params, places):
             i, j, s, _, keep, *_ = tile
             p, dp = s.sub_(m[i]).exp_().div_(l[i]), do[i] @ v[j].mT
             yield tile, p, (dp if keep is None else dp.mul_(keep)).sub_(delta[i])
@@ -62,8 +62,8 @@ def backward(
         residue = torch.zeros_like(delta) if dlse is None else -dlse.reshape(delta.shape)
         for tile, p, dp in recomputed():
             residue[tile.queries].add_(tile.only_listed(dp.mul_(p)).sum(-1, keepdim=True))
-        if scoring.sinks is not None:  # one more key, whose dP is zero
-            residue -= (scoring.sinks.view(kv_heads, -1, 1, 1) - m).exp_().div_(l).mul_(delta)
+        if params.sinks is not None:  # one more key, whose dP is zero
+            residue -= (params.sinks.view(kv_heads, -1, 1, 1) - m).exp_().div_(l).mul_(delta)
 
     for tile, p, dp in recomputed():
         i, j, _, tanh, keep, *_ = tile
@@ -77,7 +77,7 @@ def backward(
         dq[i].add_(tile.over_keys(ds, k[j]))
         dk[j].add_(tile.over_queries(ds, q[i]))
 
-    dq, dk, dv = (_by_head(x, dtype) for x in (dq.mul_(scoring.scale), dk.mul_(scoring.scale), dv))
+    dq, dk, dv = (_by_head(x, dtype) for x in (dq.mul_(params.scale), dk.mul_(params.scale), dv))
     dbias = None if bias is None or dbias is None else dbias.to(bias.dtype)
     return Gradients(dq, dk, dv, dbias, (delta if residue is None else delta + residue).flatten(1, 2).squeeze(-1))
 

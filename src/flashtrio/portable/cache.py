@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..caching import Cache, Rotary
+from ..params import Cache, Rotary
 
 
 def append(

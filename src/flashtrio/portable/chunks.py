@@ -13,8 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..params import Scoring
-from ..sequences import LEADING
+from ..params import LEADING, AttentionParams
 from . import scores
 from .dropout import Places
 
@@ -37,18 +36,18 @@ class Side(NamedTuple):
 class Chunk(NamedTuple):
     queries: Side
     keys: Side
-    scoring: Scoring  # of the padded batch
+    params: AttentionParams  # of the padded batch
     places: Places
 
 
 class Plan:
     """Iterates over the chunks. They leave out a sequence that lacks queries or keys, or exceeds max_seqlen."""
 
-    def __init__(self, q: Tensor, k: Tensor, scoring: Scoring) -> None:
-        assert scoring.sequences is not None
-        self.scoring, self.heads, self.tokens = scoring, q.shape[2], (q.shape[1], k.shape[1])
-        self.longest = [min(*pair) for pair in zip(scoring.sequences[2:], self.tokens, strict=True)]
-        self.bounds = scoring.sequences.bounds(*self.tokens).long()
+    def __init__(self, q: Tensor, k: Tensor, params: AttentionParams) -> None:
+        assert params.varlen is not None
+        self.params, self.heads, self.tokens = params, q.shape[2], (q.shape[1], k.shape[1])
+        self.longest = [min(*pair) for pair in zip(params.varlen[2:], self.tokens, strict=True)]
+        self.bounds = params.varlen.bounds(*self.tokens).long()
         lengths = self.bounds.diff()
         empty = (lengths == 0).any(0)
         self.too_long = ((lengths[0] > self.longest[0]) | (lengths[1] > self.longest[1])) & ~empty
@@ -69,10 +68,10 @@ class Plan:
                 return
             # The order of torch's sums follows the shapes, so equal bits need each sequence alone, in equal tiles.
             count = scores.TILE_ELEMENTS // (self.heads * max(*sizes, scores.SMALLEST_TILE) ** 2)
-            members = slice(first, first + (1 if self.scoring.deterministic else max(count, 1)))
+            members = slice(first, first + (1 if self.params.deterministic else max(count, 1)))
             if known:
                 sizes = [max(side[members]) for side in known]
-            elif self.scoring.deterministic:
+            elif self.params.deterministic:
                 tile = scores.tile_size(self.heads)
                 sizes = [-(-size // tile) * tile for size in sizes]
             yield self._chunk(order[members], lengths[:, members], ends[:, members], sizes)
@@ -88,10 +87,10 @@ class Plan:
             padding = from_end < -length[:, None]
             sides.append(Side((end[:, None] + from_end).masked_fill_(padding, 0), padding))
         queries, keys = sides
-        slopes = self.scoring.slopes
+        slopes = self.params.alibi_slopes
         slopes = slopes if slopes is None or len(slopes) == 1 else slopes[index]
-        scoring = self.scoring._replace(mask=~keys.padding[:, None, None], slopes=slopes, sequences=None)
-        return Chunk(queries, keys, scoring, Places(index, sizes[0] - lengths[0], sizes[1] - lengths[1]))
+        params = self.params._replace(mask=~keys.padding[:, None, None], alibi_slopes=slopes, varlen=None)
+        return Chunk(queries, keys, params, Places(index, sizes[0] - lengths[0], sizes[1] - lengths[1]))
 
 
 def may_read(x: Tensor) -> bool:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..params import Scoring
+from ..params import AttentionParams
 
 WORD = 0xFFFFFFFF
 
@@ -34,13 +34,15 @@ def philox(key: Tensor, c0: Tensor, c1: Tensor, c2: Tensor, c3: Tensor) -> list[
     return [c0, c1, c2, c3]
 
 
-def kept(scoring: Scoring, batch: int, heads: int, rows: range, cols: range, places: Places | None = None) -> Tensor:
+def kept(
+    params: AttentionParams, batch: int, heads: int, rows: range, cols: range, places: Places | None = None
+) -> Tensor:
     """Boolean (batch, heads, rows, cols). Both ranges start at a multiple of 16."""
-    assert scoring.seed is not None and rows.start % 16 == cols.start % 16 == 0
-    arange = partial(torch.arange, device=scoring.seed.device)
+    assert params.seed is not None and rows.start % 16 == cols.start % 16 == 0
+    arange = partial(torch.arange, device=params.seed.device)
     if places is None:
         row_pairs, col_pairs = (arange(span.start // 2, -(-span.stop // 16) * 8) for span in (rows, cols))
-        return _draw(scoring, arange(batch), arange(heads), row_pairs, col_pairs)[..., : len(rows), : len(cols)]
+        return _draw(params, arange(batch), arange(heads), row_pairs, col_pairs)[..., : len(rows), : len(cols)]
 
     # Padding shifts each sequence by its own amount: draw the whole squares of 16 around its tile, and pick from them.
     pairs, picks = [], []
@@ -48,16 +50,16 @@ def kept(scoring: Scoring, batch: int, heads: int, rows: range, cols: range, pla
         start = span.start - padding[:, None]
         pairs.append(start // 16 * 8 + arange((len(span) + 30) // 16 * 8))
         picks.append(start % 16 + arange(len(span)))
-    keep = _draw(scoring, places.sequence, arange(heads), *pairs)
+    keep = _draw(params, places.sequence, arange(heads), *pairs)
     return keep.take_along_dim(picks[0][:, None, :, None], 2).take_along_dim(picks[1][:, None, None, :], 3)
 
 
-def _draw(scoring: Scoring, batch: Tensor, heads: Tensor, row_pairs: Tensor, col_pairs: Tensor) -> Tensor:
+def _draw(params: AttentionParams, batch: Tensor, heads: Tensor, row_pairs: Tensor, col_pairs: Tensor) -> Tensor:
     """Whole squares of 16, from the counter's words. The pairs may have a line for each entry of the batch."""
-    assert scoring.seed is not None
+    assert params.seed is not None
     counter = col_pairs[..., None, None, :], row_pairs[..., None, :, None], heads[:, None, None]
-    words = philox(scoring.seed, *torch.broadcast_tensors(*counter, batch[:, None, None, None]))
-    keep = torch.stack([word >> 1 >= scoring.drop_below for word in words], dim=-1)
+    words = philox(params.seed, *torch.broadcast_tensors(*counter, batch[:, None, None, None]))
+    keep = torch.stack([word >> 1 >= params.drop_below for word in words], dim=-1)
     _, _, height, width, _ = keep.shape
     keep = keep.view(len(batch) * len(heads), height // 8, 8, width // 8, 8, 2, 2).permute(0, 1, 5, 2, 3, 6, 4)
     return keep.reshape(len(batch), len(heads), 2 * height, 2 * width)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..params import BlockLists, Scoring
+from ..params import AttentionParams, BlockLists
 from .dropout import Places, kept
 
 TILE_ELEMENTS = 2**22  # of one tile of scores over all batches and heads
@@ -57,13 +57,13 @@ def part_of(x: Tensor, rows: slice, cols: slice) -> Tensor:
     return x[:, :, rows if x.shape[2] > 1 else slice(1), cols if x.shape[3] > 1 else slice(1)]
 
 
-def score_tiles(q: Tensor, k: Tensor, scoring: Scoring, places: Places | None) -> Iterator[Tile]:
+def score_tiles(q: Tensor, k: Tensor, params: AttentionParams, places: Places | None) -> Iterator[Tile]:
     """The tiles that may have a visible key."""
     batch, kv_heads, group, seqlen_q, _ = q.shape
     heads, seqlen_k = kv_heads * group, k.shape[3]
     size, offset = tile_size(batch * heads), seqlen_k - seqlen_q
-    left, right = scoring.window or (None, 0 if scoring.causal else None)
-    if blocks := scoring.blocks:
+    left, right = params.window or (None, 0 if params.causal else None)
+    if blocks := params.block_mask:
         size = min(1 << size.bit_length() - 1, max(blocks.size, 128))  # whole blocks, so that tiles can be skipped
 
     for row in range(0, seqlen_q, size):
@@ -78,35 +78,35 @@ def score_tiles(q: Tensor, k: Tensor, scoring: Scoring, places: Places | None) -
             # Each score is rounded as in standard attention: q is scaled first, and K is repeated for GQA before it is
             # transposed. matmul would repeat it afterwards, and the BLAS would then sum less accurately.
             keys = k[j] if group == 1 else k[j].repeat(1, 1, group, 1, 1)
-            scores, tanh = _capped((q[i] * scoring.scale) @ keys.mT, scoring)
+            scores, tanh = _capped((q[i] * params.scale) @ keys.mT, params)
             s, diagonal = scores.view(batch, heads, len(rows), len(cols)), row + offset - col
-            if scoring.slopes is not None:
-                s.sub_(scoring.slopes[..., None, None] * _ahead(s, diagonal).abs_())
-            if scoring.bias is not None:
-                bias = part_of(scoring.bias, i[-1], j[-1])
+            if params.alibi_slopes is not None:
+                s.sub_(params.alibi_slopes[..., None, None] * _ahead(s, diagonal).abs_())
+            if params.bias is not None:
+                bias = part_of(params.bias, i[-1], j[-1])
                 s.add_(bias).masked_fill_(bias == -torch.inf, -torch.inf)  # it hides even a score that overflowed
             if right is not None and len(cols) - 1 - diagonal > right:
                 s.masked_fill_(_ahead(s, diagonal) > right, -torch.inf)
             if left is not None and len(rows) - 1 + diagonal > left:
                 s.masked_fill_(_ahead(s, diagonal) < -left, -torch.inf)
-            if scoring.mask is not None:
-                s.masked_fill_(~part_of(scoring.mask, i[-1], j[-1]), -torch.inf)
+            if params.mask is not None:
+                s.masked_fill_(~part_of(params.mask, i[-1], j[-1]), -torch.inf)
             unlisted = None
             if blocks and listed is not None:
                 for axis, span in ((2, rows), (3, cols)):
                     listed = listed.repeat_interleave(min(blocks.size, len(span)), axis).narrow(axis, 0, len(span))
                 unlisted = ~listed.unflatten(1, (kv_heads, group) if listed.shape[1] > 1 else (1, 1))
                 scores.masked_fill_(unlisted, -torch.inf)
-            keep = None if scoring.seed is None else kept(scoring, batch, heads, rows, cols, places)
+            keep = None if params.seed is None else kept(params, batch, heads, rows, cols, places)
             keep = None if keep is None else keep.reshape(scores.shape)
             yield Tile(i, j, scores, tanh, keep, unlisted, blocks.size if blocks else size)
 
 
-def _capped(scores: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor | None]:
-    if scoring.softcap is None:
+def _capped(scores: Tensor, params: AttentionParams) -> tuple[Tensor, Tensor | None]:
+    if params.softcap is None:
         return scores, None
-    tanh = scores.div_(scoring.softcap).tanh_()
-    return tanh * scoring.softcap, tanh
+    tanh = scores.div_(params.softcap).tanh_()
+    return tanh * params.softcap, tanh
 
 
 def _ahead(s: Tensor, diagonal: int) -> Tensor:

@@ -6,17 +6,17 @@ A sequence that exceeds max_seqlen does not fit its batch. Only the CPU can rais
 import torch
 from torch import Tensor
 
-from ..params import Gradients, Result, Scoring
+from ..params import AttentionParams, Gradients, Result
 from . import batched
 from .chunks import Plan
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Result:
-    plan, (_, tokens, heads, _) = Plan(q, k, scoring), q.shape
+def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> Result:
+    plan, (_, tokens, heads, _) = Plan(q, k, params), q.shape
     lse = q.new_full((tokens + 1, heads), -torch.inf, dtype=torch.promote_types(q.dtype, torch.float32))
     out = lse.new_zeros(tokens + 1, heads, v.shape[3])
-    if scoring.sinks is not None:
-        lse.copy_(scoring.sinks)
+    if params.sinks is not None:
+        lse.copy_(params.sinks)
     stats = torch.stack([lse, torch.ones_like(lse)], 2)
 
     for queries, keys, own, places in plan:
@@ -30,9 +30,9 @@ def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Result:
 
 
 def backward(
-    dout: Tensor, dlse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, result: Result, scoring: Scoring
+    dout: Tensor, dlse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, result: Result, params: AttentionParams
 ) -> Gradients:
-    plan, stats = Plan(q, k, scoring), result.stats[0].movedim(-1, 0)
+    plan, stats = Plan(q, k, params), result.stats[0].movedim(-1, 0)
     dq, dk, dv = (x.new_zeros(x.shape[1] + 1, *x.shape[2:]) for x in (q, k, v))
     delta = stats.new_zeros(dq.shape[:2])
     if dlse is not None:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from .._torch import PLAIN_TYPES, SPECIAL_TENSOR
+from .._torch import are_ordinary
 from .link import Link
 
 NOTE_BYTES, REFUSAL_LENGTH = 1024, 400
@@ -58,7 +58,7 @@ def agreed(link: Link, action: str, near: object) -> Iterator[Agreement]:
 
 
 def check_ordinary(name: str, x: Tensor | None) -> None:
-    if x is not None and (type(x) not in PLAIN_TYPES or torch._C._dispatch_keys(x).raw_repr() & SPECIAL_TENSOR):
+    if x is not None and not are_ordinary(x):
         raise TypeError(
             f"{name} must be an ordinary tensor on a CPU or a CUDA GPU, got a {type(x).__name__} on {x.device}. "
             "A ring takes no subclass, and does not run under torch.func's transforms"

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..api.autocast import autocast_inputs
-from ..api.call import attend, needs_gradient, options_of
-from ..api.checks import Problem, check_inputs
-from ..api.dispatch import HALVES, remembered_choice
-from ..api.request import Request, Version, describe
+from .._torch import autocast_inputs
+from ..api import dispatch
+from ..api.checks import check_flag, check_inputs, checked_params
+from ..api.ops import attend
+from ..params import AttentionParams, Version
 from .agreement import agreed, check_ordinary
 from .autograd import Call, RingAttention
 from .layouts import Layout, check_layout, schedule
@@ -68,58 +68,56 @@ def ring_attention(
         TypeError, ValueError: on all ranks, if one has bad arguments or they disagree. The group stays usable.
         RuntimeError: if another rank has died or failed. The group is then closed.
     """
-    request = Request(
-        causal=causal, scale=scale, window=None, softcap=softcap, alibi_slopes=None, sinks=sinks, dropout_p=0.0,
-        deterministic=deterministic, return_lse=return_lse, version=version,
-    )  # fmt: skip
+    options = {"causal": causal, "scale": scale, "softcap": softcap, "sinks": sinks, "deterministic": deterministic}
     run = torch.compiler.disable(_run) if torch.compiler.is_compiling() else _run
-    out, lse = run(q, k, v, request, group, layout)
+    out, lse = run(q, k, v, options, group, layout, return_lse, version)
     return (out, lse) if return_lse else out
 
 
 def _run(
-    q: Tensor, k: Tensor, v: Tensor, request: Request, group: dist.ProcessGroup | None, layout: Layout | None
-) -> tuple[Tensor, Tensor]:
+    q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], group: dist.ProcessGroup | None, layout: Layout | None,
+    return_lse: bool, version: Version | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     link = Link(group)
     with agreed(link, "ring_attention", q) as agreement:
         q, k, v = autocast_inputs(q, k, v)
-        problem = _checked(q, k, v, request, link, layout)
+        check_flag("return_lse", return_lse)
+        check_inputs(q, k, v)
+        params = checked_params(q, k, **options)
+        _check_for_a_ring(q, k, v, params, link, layout)
         if link.size == 1:
-            return attend(q, k, v, request, problem)
-        agreement.facts = _facts(q, k, v, request) | {"layout": layout}
-        q, options = options_of(q, request, remembered_choice(problem, request.version))
-    saves_low_bits = q.dtype in HALVES and needs_gradient(q, k, v, request)
-    of_parts = options._replace(sinks=None, saves_low_bits=saves_low_bits)  # the merge takes the sinks
-    call = Call(schedule(link.rank, link.size, q.shape[1], request.causal, layout), of_parts, link, agreement.number)
-    return RingAttention.apply(q, k, v, options.sinks, call)
+            return attend(q, k, v, params, version)
+        agreement.facts = _facts(q, k, v, params) | {"deterministic": options["deterministic"]}
+        agreement.facts |= {"return_lse": return_lse, "version": version, "layout": layout}
+        q, params = dispatch.with_positive_scale(q, dispatch.select(q, k, v, params, version, True))
+    of_parts = params._replace(sinks=None, may_decode=False)  # The merge applies the sinks.
+    call = Call(schedule(link.rank, link.size, q.shape[1], params.causal, layout), of_parts, link, agreement.number)
+    return RingAttention.apply(q, k, v, params.sinks, call)
 
 
-def _facts(q: Tensor, k: Tensor, v: Tensor, request: Request) -> dict[str, object]:
+def _facts(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> dict[str, object]:
     return {
         **{f"{name}'s shape": tuple(x.shape) for name, x in zip("qkv", (q, k, v), strict=True)},
         "the dtype": q.dtype,
         "the kind of device": q.device.type,
-        "scale": q.shape[3] ** -0.5 if request.scale is None else float(request.scale),
-        "softcap": None if request.softcap is None else float(request.softcap),
-        **{name: getattr(request, name) for name in ("causal", "deterministic", "return_lse", "version")},
-        "having sinks": request.sinks is not None,
-        "needing gradients": needs_gradient(q, k, v, request),
+        **{name: getattr(params, name) for name in ("scale", "softcap", "causal")},
+        "having sinks": params.sinks is not None,
+        "needing gradients": dispatch.needs_gradient(q, k, v, params),
     }
 
 
-def _checked(q: Tensor, k: Tensor, v: Tensor, request: Request, link: Link, layout: Layout | None) -> Problem:
-    check_inputs(q, k, v)
-    problem = describe(q, k, v, request, q.shape[0])
-    for name, x in (("q", q), ("k", k), ("v", v), ("sinks", request.sinks)):
+def _check_for_a_ring(
+    q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, link: Link, layout: Layout | None
+) -> None:
+    for name, x in (("q", q), ("k", k), ("v", v), ("sinks", params.sinks)):
         check_ordinary(name, x)
-    if request.causal and q.shape[1] != k.shape[1]:
+    if params.causal and q.shape[1] != k.shape[1]:
         raise ValueError(f"with causal=True, k must have q's length, {q.shape[1]}, got {k.shape[1]}")
     if layout is not None:
         check_layout(layout)
-    elif request.causal and link.size > 1:
+    elif params.causal and link.size > 1:
         raise ValueError(
             "with causal=True over several ranks, layout must say which tokens each rank holds: "
             "layout='zigzag' for the shards of ring_shard, or layout='contiguous' for x.chunk(ranks, 1)[rank]"
         )
     link.wire(q.device)
-    return problem

@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._torch import on_device_of
+from .._torch import on_device_of, savable
 from ..api.checks import refuse_tangent
-from ..api.ops import savable
-from ..api.options import Options
 from ..low_bits import low_bits_of, with_low_bits
+from ..params import AttentionParams
 from . import rounds
 from .agreement import agreed, check_ordinary
 from .layouts import Part
@@ -19,7 +18,7 @@ from .merge import Merged
 
 class Call(NamedTuple):
     parts: list[Part]
-    options: Options
+    params: AttentionParams
     link: Link
     number: int  # of the forward's agreement
 
@@ -28,10 +27,10 @@ class RingAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, call: Call) -> tuple[Tensor, Tensor]:
         with call.link.in_step():
-            merged, has_stats = on_device_of(q, rounds.forward, q, k, v, sinks, call.parts, call.options, call.link)
+            merged, has_stats = on_device_of(q, rounds.forward, q, k, v, sinks, call.parts, call.params, call.link)
             out = merged.out.to(q.dtype)
         low_bits = None
-        if call.options.saves_low_bits:
+        if call.params.saves_low_bits:
             merged, low_bits = merged._replace(out=out), low_bits_of(merged.out, q.dtype)
         ctx.save_for_backward(*map(savable, (q, k, v, sinks)), low_bits, *merged)
         ctx.call, ctx.has_stats = call, has_stats
@@ -40,7 +39,7 @@ class RingAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-        parts, options, link, number = ctx.call
+        parts, params, link, number = ctx.call
         with agreed(link, "ring_attention's backward", dlse if dout is None else dout) as agreement:
             q, k, v, sinks, low_bits, *saved = ctx.saved_tensors
             if torch.is_grad_enabled():
@@ -56,7 +55,7 @@ class RingAttention(torch.autograd.Function):
                 merged = merged._replace(out=with_low_bits(merged.out, low_bits))
             dout = q.new_zeros(merged.out.shape) if dout is None else dout
             dlse = None if dlse is None else dlse.masked_fill(merged.lse == -torch.inf, 0)
-            grads = on_device_of(q, rounds.backward, dout, dlse, q, k, v, merged, ctx.has_stats, parts, options, link)
+            grads = on_device_of(q, rounds.backward, dout, dlse, q, k, v, merged, ctx.has_stats, parts, params, link)
             if ctx.needs_input_grad[3]:
                 dsinks = merged.gradients_of_part(dout, dlse, 0.0, sinks[:, None])[1].sum((0, 2))
         return *grads, dsinks, None

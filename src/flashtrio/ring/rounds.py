@@ -6,17 +6,16 @@ Every step posts its transfer, then runs a kernel, and only then waits for the t
 import torch
 from torch import Tensor
 
-from ..api import passes
+from ..api import dispatch
 from ..api.checks import lse_dtype
-from ..api.options import Options
-from ..params import Result
+from ..params import AttentionParams, Result
 from .layouts import Part
 from .link import Link
 from .merge import Merged, RunningMerge
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, parts: list[Part], options: Options, link: Link
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, parts: list[Part], params: AttentionParams, link: Link
 ) -> tuple[Merged, bool]:
     """The result, still in float32 or wider, and whether the kernel's backward needs more of a row than its LSE."""
     first, *visitors, last = parts
@@ -24,8 +23,8 @@ def forward(
     for step, of_step in enumerate([(first, last), *zip(visitors)]):
         arrival = link.pass_on(kv if step < link.size - 1 else [])
         for part in of_step:
-            result = passes.forward(*_call(part, q, kv, options))
-            merge.add(part.rows, passes.unrounded_output(result, options.kernel), result.lse)
+            result = dispatch.forward(*_call(part, q, kv, params))
+            merge.add(part.rows, dispatch.unrounded_output(result, params.kernel), result.lse)
             has_stats |= result.stats.numel() > 0
         kv = arrival()
     return merge.finish(), has_stats
@@ -33,7 +32,7 @@ def forward(
 
 def backward(
     dout: Tensor, dlse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, merged: Merged, has_stats: bool,
-    parts: list[Part], options: Options, link: Link,
+    parts: list[Part], params: AttentionParams, link: Link,
 ) -> list[Tensor]:  # fmt: skip
     """dQ, dK and dV. The sums of a rank's dK and dV follow its keys one step behind, and so end where they belong."""
     first, *later = parts
@@ -45,7 +44,7 @@ def backward(
         merged, dlse = merged._replace(out=rounded), -removed if dlse is None else dlse - removed
 
     def differentiate(part: Part, kv: list[Tensor]) -> list[Tensor]:
-        rows, call = part.rows, _call(part, q, kv, options)
+        rows, call = part.rows, _call(part, q, kv, params)
         own_dlse = None if dlse is None else dlse[..., rows]
         share, *dkv = _gradients(dout[:, rows], own_dlse, merged.of_rows(rows), has_stats, *call)
         dq[:, rows].add_(share)
@@ -67,18 +66,20 @@ def backward(
     return [x.to(q.dtype) for x in (dq, *sums)]
 
 
-def _call(part: Part, q: Tensor, kv: list[Tensor], options: Options) -> tuple[Tensor, Tensor, Tensor, Options]:
+def _call(
+    part: Part, q: Tensor, kv: list[Tensor], params: AttentionParams
+) -> tuple[Tensor, Tensor, Tensor, AttentionParams]:
     """`portable` computes in float32 anyway, and given that, it does not round a part's results."""
     dtype = q.dtype
-    if options.kernel == "portable":
-        dtype, options = lse_dtype(q.dtype), options._replace(saves_low_bits=False)
+    if params.kernel == "portable":
+        dtype, params = lse_dtype(q.dtype), params._replace(saves_low_bits=False)
     k, v = (x[:, part.keys].to(dtype) for x in kv)
-    return q[:, part.rows].to(dtype), k, v, options._replace(right=0 if part.causal else None)
+    return q[:, part.rows].to(dtype), k, v, params._replace(causal=part.causal)
 
 
 def _gradients(
     dout: Tensor, dlse: Tensor | None, merged: Merged, has_stats: bool, q: Tensor, k: Tensor, v: Tensor,
-    options: Options,
+    params: AttentionParams,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """One part's shares of dQ, dK and dV.
 
@@ -87,12 +88,14 @@ def _gradients(
     gradients that the merge sends back to that.
     """
     if has_stats:
-        result = passes.forward(q, k, v, options)
-        weight, dlse = merged.gradients_of_part(dout, dlse, passes.unrounded_output(result, options.kernel), result.lse)
+        result = dispatch.forward(q, k, v, params)
+        weight, dlse = merged.gradients_of_part(
+            dout, dlse, dispatch.unrounded_output(result, params.kernel), result.lse
+        )
         dout = (dout * weight).to(q.dtype)
     else:
         result = Result(merged.out.contiguous(), merged.lse, merged.lse.new_empty(0))
-    return passes.backward(dout, dlse, q, k, v, result, False, options)[:3]
+    return dispatch.backward(dout, dlse, q, k, v, result, False, params)[:3]
 
 
 def _zero_sum(x: Tensor) -> Tensor:

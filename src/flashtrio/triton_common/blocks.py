@@ -14,13 +14,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..params import Scoring
+from ..params import AttentionParams
 from .broadcast import broadcast_strides, head_of
 from .memory import Head
 
 
 class Lists(NamedTuple):
-    """One half of `scoring.BlockLists`, and its strides, which are 0 along a broadcast axis."""
+    """One half of `params.BlockLists`, and its strides, which are 0 along a broadcast axis."""
 
     base: Any
     batch: Any
@@ -29,11 +29,11 @@ class Lists(NamedTuple):
     SIZE: Any
 
 
-def lists_of(scoring: Scoring) -> tuple[Lists | None, Lists | None]:
+def lists_of(params: AttentionParams) -> tuple[Lists | None, Lists | None]:
     """(key_lists, query_lists): the keys of each block of queries, and the queries of each block of keys."""
-    if scoring.blocks is None:
+    if params.block_mask is None:
         return None, None
-    keys, queries, size = scoring.blocks
+    keys, queries, size = params.block_mask
     return _strided(keys, size), _strided(queries, size)
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..params import Scoring
+from ..params import AttentionParams
 
 
 class Dropout(NamedTuple):
@@ -13,11 +13,11 @@ class Dropout(NamedTuple):
     limit: Any  # 2 * drop_below + 1 as an int32. Triton would compile anew for a multiple of 16, even when told not to
 
 
-def dropout_of(scoring: Scoring) -> Dropout | None:
-    if scoring.seed is None:
+def dropout_of(params: AttentionParams) -> Dropout | None:
+    if params.seed is None:
         return None
-    limit = 2 * scoring.drop_below + 1
-    return Dropout(scoring.seed, limit if limit < 2**31 else limit - 2**32)
+    limit = 2 * params.drop_below + 1
+    return Dropout(params.seed, limit if limit < 2**31 else limit - 2**32)
 
 
 @triton.jit

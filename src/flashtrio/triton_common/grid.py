@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..params import Scoring
+from ..params import AttentionParams
 from .memory import Head
 
 QUERIES, KEYS = tl.constexpr(0), tl.constexpr(1)
@@ -28,19 +28,19 @@ class Sizes(NamedTuple):
     right: Any
 
 
-def sizes_of(q: Tensor, k: Tensor, scoring: Scoring) -> tuple[Tensor | None, Sizes]:
+def sizes_of(q: Tensor, k: Tensor, params: AttentionParams) -> tuple[Tensor | None, Sizes]:
     """Bounds and sizes."""
     (count, seqlen_q, heads, _), (_, seqlen_k, kv_heads, _), bounds = q.shape, k.shape, None
-    if scoring.sequences is not None:
-        count, bounds = scoring.sequences.rows, scoring.sequences.bounds(seqlen_q, seqlen_k)
-    return bounds, Sizes(count, heads, heads // kv_heads, seqlen_q, seqlen_k, *scoring.window or (0, 0))
+    if params.varlen is not None:
+        count, bounds = params.varlen.rows, params.varlen.bounds(seqlen_q, seqlen_k)
+    return bounds, Sizes(count, heads, heads // kv_heads, seqlen_q, seqlen_k, *params.window or (0, 0))
 
 
-def block_count(x: Tensor, block: int, scoring: Scoring) -> int:
+def block_count(x: Tensor, block: int, params: AttentionParams) -> int:
     """The programs that give each block of each head of `x` an owner."""
     batch, seqlen, heads, _ = x.shape
-    if scoring.sequences is not None:
-        return heads * scoring.sequences.slots(seqlen, block)
+    if params.varlen is not None:
+        return heads * params.varlen.slots(seqlen, block)
     return batch * heads * ((seqlen + block - 1) // block)
 
 

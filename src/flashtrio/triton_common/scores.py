@@ -10,8 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..params import Scoring
-from ..sequences import LEADING
+from ..params import LEADING, AttentionParams
 from .broadcast import Broadcast, broadcast_strides, by_key_or_pair, head_of, load_pairs
 from .grid import KEYS, QUERIES, Sizes, head_at
 from .tanh import exact_tanh, quick_tanh
@@ -29,7 +28,7 @@ class Softcap(NamedTuple):
 
 
 class Rules(NamedTuple):
-    """A call's `Scoring`. A bias over pairs goes beside it as `Bias`, since a TMA descriptor cannot be in a tuple."""
+    """A call's `AttentionParams`. A bias over pairs goes beside it as `Bias`, since a TMA descriptor cannot be in a tuple."""
 
     scale: Any
     unit: Any  # what turns a score into natural units
@@ -44,21 +43,39 @@ class Rules(NamedTuple):
     SHARED_BIAS: Any  # whether all sequences read the same bias over pairs
 
 
-def is_natural(scoring: Scoring) -> bool:
+def is_natural(params: AttentionParams) -> bool:
     """Whether scores are scaled at once. Otherwise the scale is left to the exponent."""
-    return not (scoring.softcap is None and scoring.slopes is None and scoring.bias is None and scoring.sinks is None)
+    return not (params.softcap is None and params.alibi_slopes is None and params.bias is None and params.sinks is None)
 
 
-def rules_of(scoring: Scoring, dtype: torch.dtype) -> tuple[Rules, Broadcast | None]:
+class Factors(NamedTuple):
+    """A score is gain * q . k, or cap * tanh of that if the cap is not 0. `unit` takes it to natural units."""
+
+    gain: float
+    cap: float
+    unit: float
+
+
+def factors_of(params: AttentionParams) -> Factors:
+    unit = 1.0 if is_natural(params) else params.scale
+    return Factors(gain=params.scale / (params.softcap or unit), cap=params.softcap or 0, unit=unit)
+
+
+def rules_of(params: AttentionParams, dtype: torch.dtype) -> tuple[Rules, Broadcast | None]:
     """The rules, and the bias over pairs."""
-    scale, cap, slopes, (key_bias, bias) = scoring.scale, scoring.softcap, scoring.slopes, by_key_or_pair(scoring.bias)
-    natural = is_natural(scoring)
+    scale, cap, slopes, (key_bias, bias) = (
+        params.scale,
+        params.softcap,
+        params.alibi_slopes,
+        by_key_or_pair(params.bias),
+    )
+    natural = is_natural(params)
     return Rules(
         scale, 1.0 if natural else scale,
         None if cap is None else Softcap(cap, scale / cap, FLAGS[dtype != torch.float32 and not interpreted()]),
         None if slopes is None else Broadcast(slopes, *broadcast_strides(slopes)),
-        key_bias, *by_key_or_pair(scoring.mask), FLAGS[natural], FLAGS[scoring.causal],
-        FLAGS[scoring.window is not None], FLAGS[bias is not None and bias.batch == 0],
+        key_bias, *by_key_or_pair(params.mask), FLAGS[natural], FLAGS[params.causal],
+        FLAGS[params.window is not None], FLAGS[bias is not None and bias.batch == 0],
     ), bias  # fmt: skip
 
 
@@ -137,6 +154,17 @@ def scores(
             seen = seen & (keys.cols >= places - scene.left) & (keys.cols - scene.right <= places)
         s = tl.where(keys.visible & seen, s, float("-inf"))
     return s, derivative
+
+
+@triton.jit
+def scaled(s: tl.tensor, rules: Rules) -> tl.tensor:
+    """Only the scale and the softcap, for a kernel that has no backward and so may round as it likes."""
+    if rules.softcap is not None:
+        s *= rules.softcap.inner
+        s = (quick_tanh(s) if rules.softcap.QUICK else exact_tanh(s)) * rules.softcap.cap
+    elif rules.NATURAL:
+        s *= rules.scale
+    return s
 
 
 @triton.jit

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..params import Gradients, Result, Scoring
+from ..params import AttentionParams, Gradients, Result
 from ..triton_common.blocks import Lists, lists_of, packed, unpacked
 from ..triton_common.broadcast import Broadcast, by_key_or_pair
 from ..triton_common.config import Tiles, tile_width
@@ -149,16 +149,16 @@ def backward(
     k: Tensor,
     v: Tensor,
     result: Result,
-    scoring: Scoring,
+    params: AttentionParams,
     tiles: Tiles | None = None,
 ) -> Gradients:
     batch, seqlen_q, heads, head_dim = q.shape
     _, seqlen_k, kv_heads, _ = k.shape
-    tiles = tiles or backward_tiles(head_dim, is_hopper() and q.element_size() == 2, scoring.block_size)
+    tiles = tiles or backward_tiles(head_dim, is_hopper() and q.element_size() == 2, params.block_size)
     padded, width = triton.cdiv(seqlen_q, tiles.block_q) * tiles.block_q, tile_width(head_dim)
     dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
     running_dq = q.new_empty((batch, heads, padded, width), dtype=torch.float32)
-    if scoring.blocks is not None:  # the kernel never meets the queries that have no block
+    if params.block_mask is not None:  # the kernel never meets the queries that have no block
         dq.zero_()
     delta = torch.empty_like(result.lse)
     v1_delta[(batch * heads * padded // tiles.block_q,)](
@@ -168,9 +168,9 @@ def backward(
     v1_backward[(batch * kv_heads,)](
         by_tile(q, tiles.block_q), by_tile(k, tiles.block_k), by_tile(v, tiles.block_k),
         by_tile(dout, tiles.block_q), *map(by_pointer, (dq, dk, dv)),
-        result.stats, delta, running_dq, *by_key_or_pair(scoring.mask), *lists_of(scoring), dropout_of(scoring),
-        scoring.scale, kv_heads, heads // kv_heads, seqlen_q, seqlen_k,
-        scoring.causal, head_dim, width, tiles.block_q, tiles.block_k, tiles.stages,
+        result.stats, delta, running_dq, *by_key_or_pair(params.mask), *lists_of(params), dropout_of(params),
+        params.scale, kv_heads, heads // kv_heads, seqlen_q, seqlen_k,
+        params.causal, head_dim, width, tiles.block_q, tiles.block_k, tiles.stages,
         num_warps=tiles.warps, num_stages=1,
     )  # fmt: skip
     return Gradients(dq, dk, dv)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..params import Result, Scoring
+from ..params import AttentionParams, Result
 from ..triton_common.blocks import Lists, lists_of, packed, unpacked
 from ..triton_common.broadcast import Broadcast, by_key_or_pair
 from ..triton_common.config import Tiles, tile_width
@@ -111,28 +111,28 @@ def v1_forward(
         tl.debug_barrier()  # the next pass reads what other threads have just written
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, tiles: Tiles | None = None) -> Result:
+def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, tiles: Tiles | None = None) -> Result:
     batch, seqlen_q, heads, head_dim = q.shape
     _, seqlen_k, kv_heads, _ = k.shape
-    key_mask, pair_mask = by_key_or_pair(scoring.mask)
-    light = pair_mask is None and not scoring.dropout_p
-    tiles = tiles or forward_tiles(head_dim, is_hopper() and q.element_size() == 2, light, scoring.block_size)
+    key_mask, pair_mask = by_key_or_pair(params.mask)
+    light = pair_mask is None and not params.dropout_p
+    tiles = tiles or forward_tiles(head_dim, is_hopper() and q.element_size() == 2, light, params.block_size)
     padded, width = triton.cdiv(seqlen_q, tiles.block_q) * tiles.block_q, tile_width(head_dim)
     out = q.new_empty(q.shape)
     lse, stats, running_o, running_stats = (
         q.new_empty((batch, heads, *shape), dtype=torch.float32)
         for shape in ((seqlen_q,), (2, seqlen_q), (padded, width), (4, padded))
     )
-    if scoring.blocks is not None:  # the kernel never meets the queries that have no block
+    if params.block_mask is not None:  # the kernel never meets the queries that have no block
         out.zero_(), lse.fill_(-torch.inf), stats.zero_()  # the low bits of a zero count for nothing
-    low_bits = torch.empty_like(out, dtype=torch.int8) if scoring.saves_low_bits else None
+    low_bits = torch.empty_like(out, dtype=torch.int8) if params.saves_low_bits else None
     # [excerpt: v1 launch]
     v1_forward[(batch * heads,)](
         by_tile(q, tiles.block_q), by_tile(k, tiles.block_k), by_tile(v, tiles.block_k), by_pointer(out),
         None if low_bits is None else by_pointer(low_bits),
-        lse, stats, running_o, running_stats, key_mask, pair_mask, *lists_of(scoring), dropout_of(scoring),
-        scoring.scale, heads, heads // kv_heads, seqlen_q, seqlen_k,
-        scoring.causal, head_dim, width, tiles.block_q, tiles.block_k, tiles.stages,
+        lse, stats, running_o, running_stats, key_mask, pair_mask, *lists_of(params), dropout_of(params),
+        params.scale, heads, heads // kv_heads, seqlen_q, seqlen_k,
+        params.causal, head_dim, width, tiles.block_q, tiles.block_k, tiles.stages,
         num_warps=tiles.warps, num_stages=1,
     )  # fmt: skip
     # [end: v1 launch]

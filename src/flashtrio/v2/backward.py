@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..params import Gradients, Result, Scoring
+from ..params import AttentionParams, Gradients, Result
 from ..triton_common.block_info import query_span, token_at
 from ..triton_common.blocks import Lists, lists_of
 from ..triton_common.broadcast import Broadcast, by_key_or_pair, by_pair_tile
@@ -130,30 +130,30 @@ def backward(
     k: Tensor,
     v: Tensor,
     result: Result,
-    scoring: Scoring,
+    params: AttentionParams,
     tiles: Tiles | None = None,
 ) -> Gradients:
     (batch, _, heads, head_dim), (_, seqlen_k, _, v_dim) = q.shape, v.shape
     if needs_halves(head_dim, v_dim, q.dtype, hopper := is_hopper()):
-        return _by_halves(dout, dlse, q, k, v, result, scoring)
-    case = max(head_dim, v_dim), q.dtype, hopper, extra_bytes(scoring), scoring.block_size
+        return _by_halves(dout, dlse, q, k, v, result, params)
+    case = max(head_dim, v_dim), q.dtype, hopper, extra_bytes(params), params.block_size
     tiles = tiles or backward_tiles(*case)
-    (rules, bias), (bounds, sizes) = rules_of(scoring, q.dtype), sizes_of(q, k, scoring)
-    (key_lists, query_lists), packed = lists_of(scoring), bounds is not None
-    block_q, block_k, query_blocks = tiles.block_q, tiles.block_k, block_count(q, tiles.block_q, scoring)
-    stats = result.stats if saves_stats(q, scoring) else None
+    (rules, bias), (bounds, sizes) = rules_of(params, q.dtype), sizes_of(q, k, params)
+    (key_lists, query_lists), packed = lists_of(params), bounds is not None
+    block_q, block_k, query_blocks = tiles.block_q, tiles.block_k, block_count(q, tiles.block_q, params)
+    stats = result.stats if saves_stats(q, params) else None
     terms = 2 if stats is None else 4 if result.out.dtype == torch.float32 else 3
     if dout.stride(3) != 1:
         dout = dout.contiguous()
 
     dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
     row_terms = q.new_empty((query_blocks, terms, block_q), dtype=torch.float32)
-    delta = None if scoring.sinks is None else torch.empty_like(result.lse)
-    trained = scoring.bias if scoring.bias_gradient else None
+    delta = None if params.sinks is None else torch.empty_like(result.lse)
+    trained = params.bias if params.bias_gradient else None
     dbias = sum_dq = to_zero = to_add = None
     if trained is not None and trained.shape[2] == 1:
         dbias = row_terms.new_empty((batch, heads, 1, seqlen_k))
-    if not scoring.deterministic:
+    if not params.deterministic:
         sum_dq = q.new_empty(q.shape, dtype=torch.float32)
         to_zero = by_pointer(sum_dq, packed)
         to_add = to_zero if interpreted() else by_tile(sum_dq, block_q, packed)  # the interpreter has no TMA adds
@@ -162,7 +162,7 @@ def backward(
         return [by_tile(x, rows, packed) for x, rows in ((q, block_q), (k, block_k), (v, block_k), (dout, block_q))]
 
     dims = head_dim, tile_width(head_dim), v_dim, tile_width(v_dim)
-    shared = row_terms, rules, dropout_of(scoring), bounds, *sizes, *dims, terms
+    shared = row_terms, rules, dropout_of(params), bounds, *sizes, *dims, terms
     low_bits = None if result.low_bits is None else by_pointer(result.low_bits, packed)
     v2_prepare[(query_blocks,)](
         by_pointer(result.out, packed), low_bits, by_pointer(dout, packed), to_zero, result.lse, stats, dlse, delta,
@@ -170,28 +170,28 @@ def backward(
     )  # fmt: skip
     if terms == 4:
         v2_residue[(query_blocks,)](
-            *inputs(block_q, block_k), dlse, scoring.sinks, delta, by_pair_tile(bias, tiles), key_lists,
+            *inputs(block_q, block_k), dlse, params.sinks, delta, by_pair_tile(bias, tiles), key_lists,
             *shared, block_q, block_k, num_warps=tiles.warps, num_stages=tiles.stages,
         )  # fmt: skip
-    v2_backward[(block_count(k, block_k, scoring),)](
+    v2_backward[(block_count(k, block_k, params),)](
         *inputs(block_q, block_k), to_add, by_tile(dk, block_k, packed), by_tile(dv, block_k, packed), dbias,
         by_pair_tile(bias, tiles), query_lists, *shared, block_q, block_k,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
-    if scoring.deterministic:
+    if params.deterministic:
         tiles = ordered_dq_tiles(*case)
-        v2_ordered_dq[(block_count(q, tiles.block_q, scoring),)](
+        v2_ordered_dq[(block_count(q, tiles.block_q, params),)](
             *inputs(*tiles[:2]), by_tile(dq, tiles.block_q, packed), by_pair_tile(bias, tiles), key_lists,
             *shared, block_q, *tiles[:2], num_warps=tiles.warps, num_stages=tiles.stages,
         )  # fmt: skip
     else:
-        v2_finish[(triton.cdiv(dq.numel(), 2048),)](sum_dq, dq, scoring.scale, dq.numel(), 2048)
+        v2_finish[(triton.cdiv(dq.numel(), 2048),)](sum_dq, dq, params.scale, dq.numel(), 2048)
     if trained is None:
         return Gradients(dq, dk, dv, None, delta)
 
     if dbias is None:
         tiles = bias_gradient_tiles(*case)
-        dbias, programs = empty_parts(trained, sizes, tiles, scoring.deterministic)
+        dbias, programs = empty_parts(trained, sizes, tiles, params.deterministic)
         v2_bias_gradient[(programs,)](
             *inputs(*tiles[:2]), by_pair_tile(by_key_or_pair(dbias.flatten(0, 1))[1], tiles), by_pair_tile(bias, tiles),
             key_lists, *trained.shape[:2], len(dbias), *shared, block_q, *tiles[:2],
@@ -202,14 +202,14 @@ def backward(
 
 
 def _by_halves(
-    dout: Tensor, dlse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, result: Result, scoring: Scoring
+    dout: Tensor, dlse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, result: Result, params: AttentionParams
 ) -> Gradients:
     """dP and delta are sums over V's channels, so each half of those gives its own dV and a share of the rest."""
 
     def of_channels(half: slice, own_dlse: Tensor | None) -> Gradients:
         low_bits = None if result.low_bits is None else result.low_bits[..., half]
         own = result._replace(out=result.out[..., half], low_bits=low_bits)
-        return backward(dout[..., half], own_dlse, q, k, v[..., half], own, scoring)
+        return backward(dout[..., half], own_dlse, q, k, v[..., half], own, params)
 
     first = of_channels(slice(256), dlse)
     second = of_channels(slice(256, None), None)

@@ -2,7 +2,7 @@
 
 import torch
 
-from ..params import Scoring
+from ..params import AttentionParams
 from ..triton_common.config import Tiles, tile_width
 
 Table = dict[int, Tiles]
@@ -80,12 +80,12 @@ GENERAL_LOADED_FORWARD = {
 FLOAT32 = Tiles(block_q=16, block_k=16, warps=8, stages=1)
 
 
-def extra_bytes(scoring: Scoring) -> int:
+def extra_bytes(params: AttentionParams) -> int:
     """For each score, of a mask and a bias over pairs. Those that all queries share count as 1 in all.
 
     A bias with unaligned rows counts as float32: Triton reads it number by number, and wide tiles would spill.
     """
-    mask, bias = scoring.mask, scoring.bias
+    mask, bias = params.mask, params.bias
     if bias is None or bias.shape[2] == 1 or bias.stride(2) == 0:
         return int(mask is not None or bias is not None)
     size = 4 if bias.stride(2) % 8 or bias.stride(3) != 1 else bias.element_size()

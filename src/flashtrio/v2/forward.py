@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..params import Result, Scoring
+from ..params import AttentionParams, Result
 from ..triton_common.block_info import key_span, token_at
 from ..triton_common.blocks import Lists, lists_of
 from ..triton_common.broadcast import Broadcast, by_pair_tile
@@ -101,24 +101,24 @@ def v2_forward(
         tl.store(stats + seqlen_q, l, inside)
 
 
-def saves_stats(q: Tensor, scoring: Scoring) -> bool:
-    return q.dtype == torch.float32 or scoring.bias is not None
+def saves_stats(q: Tensor, params: AttentionParams) -> bool:
+    return q.dtype == torch.float32 or params.bias is not None
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, tiles: Tiles | None = None) -> Result:
+def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, tiles: Tiles | None = None) -> Result:
     (batch, seqlen_q, heads, head_dim), v_dim = q.shape, v.shape[3]
-    tiles = tiles or forward_tiles(max(head_dim, v_dim), q.dtype, is_hopper(), extra_bytes(scoring), scoring.block_size)
-    (rules, bias), (bounds, sizes) = rules_of(scoring, q.dtype), sizes_of(q, k, scoring)
+    tiles = tiles or forward_tiles(max(head_dim, v_dim), q.dtype, is_hopper(), extra_bytes(params), params.block_size)
+    (rules, bias), (bounds, sizes) = rules_of(params, q.dtype), sizes_of(q, k, params)
     block_q, block_k, packed = tiles.block_q, tiles.block_k, bounds is not None
     out = q.new_empty((batch, seqlen_q, heads, v_dim))
     lse = q.new_empty((batch, heads, seqlen_q), dtype=torch.float32)
-    stats = lse.new_empty((batch, heads, 2, seqlen_q)) if saves_stats(q, scoring) else None
-    low_bits = torch.empty_like(out, dtype=torch.int8) if scoring.saves_low_bits else None
+    stats = lse.new_empty((batch, heads, 2, seqlen_q)) if saves_stats(q, params) else None
+    low_bits = torch.empty_like(out, dtype=torch.int8) if params.saves_low_bits else None
     # [excerpt: v2 launch]
-    v2_forward[(block_count(q, block_q, scoring),)](
+    v2_forward[(block_count(q, block_q, params),)](
         by_tile(q, block_q, packed), by_tile(k, block_k, packed), by_tile(v, block_k, packed),
         by_tile(out, block_q, packed), None if low_bits is None else by_tile(low_bits, block_q, packed),
-        lse, stats, scoring.sinks, by_pair_tile(bias, tiles), rules, lists_of(scoring)[0], dropout_of(scoring), bounds,
+        lse, stats, params.sinks, by_pair_tile(bias, tiles), rules, lists_of(params)[0], dropout_of(params), bounds,
         *sizes, head_dim, tile_width(head_dim), v_dim, tile_width(v_dim), block_q, block_k,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip

@@ -1,4 +1,7 @@
-"""What the kernels share on the host: the structs Order, Sequences, Output and Schedule."""
+"""The arguments that v3's kernels share: tensor maps, the tile scheduler, the lengths, the score mod and the output.
+
+An object here may own device memory that a kernel reads, so it must live until the launch.
+"""
 
 import functools
 import struct
@@ -6,19 +9,61 @@ import struct
 import torch
 from torch import Tensor
 
+from .._torch import current_stream
 from ..jit import driver
-from ..params import Scoring
-from . import low_bits
-from .codegen import bounds_program
-from .config import address
-from .maps import mapped
+from ..jit.compiler import Program
+from ..jit.structs import address, packer
+from ..layout import tma_strides, tma_strides_at
+from ..params import AttentionParams
+from .codegen import SHARED, program
+from .config import LOW_BITS_GROUP, Features
 
-ORDER = struct.Struct("<QIIIII4x")
-OUTPUT = struct.Struct("<128sQQ QI36x")  # padded to a tensor map's alignment of 64 bytes
-SEQUENCES = struct.Struct("<ii ii Qi4x")
-SCHEDULE = struct.Struct("<32s32si4x")
-BOUNDS = struct.Struct("<QQQ iii4x")  # the Arguments of cuda/bounds.cu
+FAR = 2**30  # As in cuda_common/tma.cuh.
 BOUNDS_THREADS = 256
+
+pack_order = packer("Order", *SHARED)
+pack_sequences = packer("Sequences", *SHARED)
+pack_schedule = packer("Schedule", *SHARED)
+pack_changes = packer("Changes", *SHARED)
+pack_low_bits = packer("LowBits", *SHARED)
+pack_output = packer("Output", *SHARED)
+pack_bounds = packer("Arguments", *SHARED, main="bounds.cu")
+
+
+def features_of(params: AttentionParams, is_forward: bool) -> Features:
+    return Features(
+        varlen=params.varlen is not None,
+        window=params.window is not None,
+        softcap=params.softcap is not None,
+        alibi=params.alibi_slopes is not None,
+        dropout=params.dropout_p is not None,
+        sinks=params.sinks is not None and is_forward,
+    )
+
+
+def score_unit(params: AttentionParams) -> float:
+    """The factor that takes a kernel's scores to natural units."""
+    return params.softcap or params.scale
+
+
+def score_mod_arguments(params: AttentionParams) -> bytes:
+    slopes, varlen, unit = params.alibi_slopes, params.varlen, score_unit(params)
+    if slopes is None and params.sinks is None and params.seed is None and params.softcap is None:
+        return b""  # The packer fills it up with zeros.
+    return pack_changes(
+        slopes=address(slopes),
+        sinks=address(params.sinks),
+        seed=address(params.seed),
+        slope_stride=slopes.shape[1] if slopes is not None and len(slopes) > 1 else 0,
+        last_batch=0 if varlen is None else max(len(varlen.cu_seqlens_q) - 2, 0),
+        scale_over_cap=params.scale / unit,
+        inverse_unit=1 / unit,
+        drop_below=params.drop_below,
+    )
+
+
+def low_bits_arguments(low_bits: Tensor | None) -> bytes:
+    return b"" if low_bits is None else pack_low_bits(data=low_bits.data_ptr(), groups=low_bits.shape[2])
 
 
 @functools.cache
@@ -26,44 +71,59 @@ def processors(device: int) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-def current_stream(device: int) -> int:
-    """As torch's compiled code finds it. torch.cuda.current_stream takes many times as long."""
-    return torch._C._cuda_getCurrentRawStream(device)
+class TileScheduler:
+    """Hands out the work tiles of one launch, which are `blocks` blocks of tokens in each head.
 
-
-class Order:
-    """The jobs of one launch: `ranks` blocks of tokens in each head. `x` is any tensor on the device.
-
-    A thread block draws a ticket after each job, and with `draws_first` also for its first.
+    A thread block increments a counter in global memory to get its next work tile, and with `draws_first` also to get
+    its first. `x` is any tensor on the device.
     """
 
-    def __init__(self, x: Tensor, batch: int, heads: int, ranks: int, causal: bool, draws_first: bool) -> None:
-        device, jobs = x.get_device(), batch * heads * ranks
+    def __init__(self, x: Tensor, batch: int, heads: int, blocks: int, causal: bool, draws_first: bool) -> None:
+        device, work_tiles = x.get_device(), batch * heads * blocks
         self.stream = current_stream(device)
-        self.blocks = min(jobs, processors(device))
-        # A captured graph may be replayed on any stream, so it gets a ticket counter of its own.
+        self.grid = min(work_tiles, processors(device))
+        # A captured graph may be replayed on any stream, so it gets a counter of its own.
         self._counter = x.new_zeros(1, dtype=torch.int32) if torch.cuda.is_current_stream_capturing() else None
-        tickets = driver.stream_counter(device, self.stream) if self._counter is None else self._counter.data_ptr()
-        # Enough causal jobs for every SM and two heads more even out the end. More would not fit in L2.
-        bundle = min(processors(device) // ranks + 2, batch * heads) if causal else 1
-        self.packed = ORDER.pack(tickets, jobs, ranks, heads, bundle, jobs - 1 + draws_first * self.blocks)
+        self.arguments = pack_order(
+            tickets=driver.stream_counter(device, self.stream) if self._counter is None else self._counter.data_ptr(),
+            jobs=work_tiles,
+            ranks=blocks,
+            heads=heads,
+            # Enough causal tiles for every SM, and two heads more, even out the end. More would not fit in L2.
+            bundle=min(processors(device) // blocks + 2, batch * heads) if causal else 1,
+            last_ticket=work_tiles - 1 + draws_first * self.grid,
+        )
 
 
-class Sequences:
-    """The lengths and the window. For packed sequences it launches the kernel that writes their bounds."""
+class Seqlens:
+    """The lengths and the window. For varlen sequences this launches the kernel that writes their bounds."""
 
-    def __init__(self, q: Tensor, k: Tensor, scoring: Scoring) -> None:
-        self._given, lengths, address, rows = scoring.sequences, (q.shape[1], k.shape[1]), 0, 0
-        if (given := self._given) is not None:
-            self._bounds, device = given.cu_seqlens_q.new_empty((2, given.rows + 1)), q.get_device()
-            address, rows = self._bounds.data_ptr(), given.rows
-            cu_seqlens = given.cu_seqlens_q.data_ptr(), given.cu_seqlens_k.data_ptr()
-            _bounds_kernel(device).launch(2, BOUNDS.pack(*cu_seqlens, address, *lengths, rows), current_stream(device))
-        self.packed = SEQUENCES.pack(*lengths, *(scoring.window or (0, 0)), address, rows)
+    def __init__(self, q: Tensor, k: Tensor, params: AttentionParams) -> None:
+        self._varlen, self._bounds, rows = params.varlen, None, 0
+        if (varlen := params.varlen) is not None:
+            rows, device = varlen.rows, q.get_device()
+            self._bounds = varlen.cu_seqlens_q.new_empty((2, rows + 1))
+            arguments = pack_bounds(
+                cu_seqlens=struct.pack("<2Q", varlen.cu_seqlens_q.data_ptr(), varlen.cu_seqlens_k.data_ptr()),
+                bounds=self._bounds.data_ptr(),
+                tokens=struct.pack("<2i", q.shape[1], k.shape[1]),
+                rows=rows,
+            )
+            _bounds_kernel(device).launch(2, arguments, current_stream(device))
+        left, right = params.window or (0, 0)
+        bounds = 0 if self._bounds is None else self._bounds.data_ptr()
+        self.arguments = pack_sequences(
+            seqlen_q=q.shape[1], seqlen_k=k.shape[1], left=left, right=right, bounds=bounds, rows=rows
+        )
 
-    def ranks(self, tokens: int, block: int) -> int:
+    def blocks(self, tokens: int, block: int) -> int:
         """How many blocks a head has."""
-        return -(-tokens // block) if self._given is None else self._given.slots(tokens, block)
+        return -(-tokens // block) if self._varlen is None else self._varlen.slots(tokens, block)
+
+
+def bounds_program() -> Program:
+    """Its headers want a dtype and a head dim, which it does not use."""
+    return program("bounds.cu", "v3/cuda", torch.float16, torch.float16, {"head_dim": 64})
 
 
 @functools.cache
@@ -71,22 +131,57 @@ def _bounds_kernel(device: int) -> driver.Kernel:
     return driver.Kernel(bounds_program(), "v3_bounds", BOUNDS_THREADS, 4 * BOUNDS_THREADS)
 
 
-class Launch:
-    """The results of one forward call, and the part of its arguments that says where they go and in what order."""
+class ForwardLaunch:
+    """The results of one forward call, and the arguments that say where they go and in what order they are computed."""
 
     def __init__(
-        self, q: Tensor, k: Tensor, value_dim: int, dtype: torch.dtype, scoring: Scoring, block_q: int
+        self, q: Tensor, k: Tensor, value_dim: int, dtype: torch.dtype, params: AttentionParams, block_q: int
     ) -> None:
         batch, seqlen_q, heads, _ = q.shape
         self.out = q.new_empty((batch, seqlen_q, heads, value_dim), dtype=dtype)
         self.lse = q.new_empty((batch, heads, seqlen_q), dtype=torch.float32)
-        self.low_bits, groups = None, 0
-        if scoring.saves_low_bits:
-            self.low_bits = q.new_empty(low_bits.shape_for(self.out), dtype=torch.int8)
-            groups = self.low_bits.shape[2]
-        self._sequences = Sequences(q, k, scoring)
-        ranks = self._sequences.ranks(seqlen_q, block_q)
-        self.order = Order(q, batch, heads, ranks, scoring.causal, draws_first=False)
-        out_map = mapped(self.out, 16, scoring.sequences is not None)[1]
-        self.output = OUTPUT.pack(out_map, self.out.data_ptr(), self.lse.data_ptr(), address(self.low_bits), groups)
-        self.schedule = SCHEDULE.pack(self.order.packed, self._sequences.packed, heads // k.shape[2])
+        self.low_bits = None
+        if params.saves_low_bits:  # config.low_bits_shape explains the layout.
+            groups = -(-value_dim // LOW_BITS_GROUP)
+            self.low_bits = q.new_empty((batch, heads, groups, seqlen_q, LOW_BITS_GROUP), dtype=torch.int8)
+        self._seqlens = seqlens = Seqlens(q, k, params)
+        blocks = seqlens.blocks(seqlen_q, block_q)
+        self.scheduler = TileScheduler(q, batch, heads, blocks, params.causal, draws_first=False)
+        self.output = pack_output(
+            map=mapped(self.out, 16, params.varlen is not None)[1],
+            out=self.out.data_ptr(),
+            lse=self.lse.data_ptr(),
+            low_bits=low_bits_arguments(self.low_bits),
+        )
+        self.schedule = pack_schedule(
+            order=self.scheduler.arguments, sequences=seqlens.arguments, group=heads // k.shape[2]
+        )
+
+
+def addressable(x: Tensor) -> tuple[Tensor, list[int]]:
+    """`x`, or a copy if TMA cannot address it, and its (batch, seqlen, heads) strides."""
+    strides = tma_strides(x)
+    return addressable(x.clone(memory_format=torch.contiguous_format)) if strides is None else (x, strides)
+
+
+def mapped(x: Tensor, rows: int, varlen: bool = False) -> tuple[Tensor, bytes]:
+    """`x` or its copy, which must live until the launch, and its map for slabs of `rows` rows."""
+    found = _tensor_map(x.data_ptr(), x.shape, x.stride(), x.element_size(), rows, varlen)
+    return mapped(x.clone(memory_format=torch.contiguous_format), rows, varlen) if found is None else (x, found)
+
+
+@functools.lru_cache(maxsize=1024)  # torch's allocator hands a model the same addresses again and again
+def _tensor_map(
+    address: int, shape: tuple[int, ...], all_strides: tuple[int, ...], size: int, rows: int, varlen: bool
+) -> bytes | None:
+    strides = tma_strides_at(address, shape, all_strides, size)
+    if strides is None:
+        return None
+    batch, seqlen, heads, channels = shape
+    words, (batch_bytes, row_bytes, head_bytes) = channels * size // 2, (size * stride for stride in strides)
+    box = (64 if size == 2 else min(words, 64), rows, 1, 1)
+    if not varlen:
+        return driver.tensor_map(address, (words, seqlen, heads, batch), (row_bytes, head_bytes, batch_bytes), box)
+    back = -row_bytes % 2**35  # a stride cannot be negative, but addresses wrap at 2**64, which divides FAR * 2**35
+    sizes, byte_strides = (words, FAR, heads, seqlen + 1, FAR + 1), (row_bytes, head_bytes, row_bytes, back)
+    return driver.tensor_map(address, sizes, byte_strides, (*box, 1))

@@ -1,42 +1,15 @@
-"""The program for one variant of a kernel: the files in cuda/, and two generated headers."""
+"""The program for one variant of a v3 kernel: its source, the shared headers, and two generated headers."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from ..jit.compiler import Program
-from ..jit.sources import cuda_files
-from .config import PLAIN, Features
-from .forward.config import Tiles
+from ..jit.sources import PTX_TYPES, cuda_files, variant_header
+from .config import NO_FEATURES, Features
 
-PTX_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float8_e4m3fn: "e4m3"}
-
-
-class Variant(NamedTuple):
-    dtype: torch.dtype
-    head_dim: int
-    causal: bool
-    tiles: Tiles
-    features: Features = PLAIN
-    value_dim: int | None = None  # if it is not head_dim
-    saves_low_bits: bool = False
-
-    @property
-    def shared_bytes(self) -> int:
-        return self.tiles.shared_bytes(self.head_dim, self.value_dim)
-
-
-def forward_program(variant: Variant) -> Program:
-    dtype, head_dim, causal, tiles, features, value_dim, saves_low_bits = variant
-    sizes = {"head_dim": head_dim, "value_dim": value_dim or head_dim, "shared_bytes": variant.shared_bytes}
-    constants = constants_of(tiles, causal=causal, saves_low_bits=saves_low_bits, **sizes)
-    return program("forward.cu", "v3/forward/cuda", dtype, dtype, constants, features)
-
-
-def bounds_program() -> Program:
-    """Its headers want a dtype and a head dim, which it does not use."""
-    return program("bounds.cu", "v3/cuda", torch.float16, torch.float16, {"head_dim": 64})
+SHARED = ("cuda_common", "v3/cuda")  # The folders whose headers every v3 kernel may include.
 
 
 def constants_of(tiles: Any, **others: int) -> dict[str, int]:
@@ -45,22 +18,21 @@ def constants_of(tiles: Any, **others: int) -> dict[str, int]:
 
 def program(
     main: str,
-    package: str,
+    folder: str,
     operands: torch.dtype,
     output: torch.dtype,
     constants: Mapping[str, int],
-    features: Features = PLAIN,
+    features: Features = NO_FEATURES,
 ) -> Program:
-    """`package` adds its files to this one's. The tensor cores multiply `operands`, and `output` is a 16-bit dtype."""
+    """`main` lies in `folder`. The tensor cores multiply `operands`, and `output` is a 16-bit dtype."""
     defaults = {"value_dim": constants["head_dim"], "causal": False}
     values = {**defaults, **constants, **features._asdict(), "input_bytes": operands.itemsize}
-    lines = [f"constexpr int {name.upper()} = {value:d};" for name, value in values.items()]
     widths = {values[name] for name in ("head_dim", "value_dim", "block_k", "block_q", "piece_rows") if name in values}
     generated = {
-        "variant.cuh": "\n".join([f'#define ELEMENT "{PTX_TYPES[output]}"', *lines, ""]),
+        "variant.cuh": variant_header(output, values),
         "wgmma_shapes.cuh": "".join(matmuls(width, operands) for width in sorted(widths)),
     }
-    return Program(main, cuda_files("v3/cuda", package) | generated, "sm_90a")
+    return Program(main, cuda_files(*SHARED, folder) | generated, "sm_90a")
 
 
 def matmuls(width: int, dtype: torch.dtype) -> str:

@@ -1,55 +1,62 @@
-"""What a kernel is compiled with besides plain attention, and the struct Changes that carries its numbers."""
+"""What v3's kernels share before they are compiled: features, head dims and a layout. Importing it needs no CUDA."""
 
-import struct
+import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
-from ..params import Scoring
-
-CHANGES = struct.Struct("<QQQ II ff I4x")
+HEAD_DIMS = (64, 80, 96, 128, 192, 256)
+ACCEPTED = range(40, 257, 8)  # Each runs on the next head dim above, and TMA pads it with zeros.
+LOW_BITS_GROUP = 16  # channels
 
 
 class Features(NamedTuple):
-    """Each is a constant in the CUDA source."""
+    """Each is a constant in the CUDA source, so a feature that is off costs nothing."""
 
-    packed: bool = False
+    varlen: bool = False
     window: bool = False
     softcap: bool = False
     alibi: bool = False
     dropout: bool = False
-    sinks: bool = False  # only the forward meets them
+    sinks: bool = False  # Only the forward applies them.
 
     @property
-    def reweighs(self) -> bool:
-        """Whether the weights that the backward needs for dV are not those that it needs for dS."""
-        return self.softcap or self.dropout
+    def modifies_scores(self) -> bool:
+        return self.softcap or self.alibi
+
+    @property
+    def p_factors(self) -> int:
+        """How many features make the P that the backward needs for dS differ from the P that it needs for dV."""
+        return self.softcap + self.dropout
 
 
-PLAIN = Features()
+NO_FEATURES = Features()
 
 
-def features_of(scoring: Scoring, sinks: bool) -> Features:
-    return Features(
-        scoring.sequences is not None, scoring.window is not None, scoring.softcap is not None,
-        scoring.slopes is not None, scoring.seed is not None, sinks and scoring.sinks is not None,
-    )  # fmt: skip
+@functools.cache
+def widths(head_dim: int, value_dim: int) -> tuple[int, int | None]:
+    """The head dim of the kernel that runs these, and its V's if that is another."""
+    width = next(width for width in HEAD_DIMS if width >= max(head_dim, value_dim))
+    return width, 128 if width == 192 and value_dim <= 128 else None
 
 
-def unit_of(scoring: Scoring) -> float:
-    """What takes a kernel's scores to natural units."""
-    return scoring.softcap or scoring.scale
+def row_bytes(head_dim: int) -> int:
+    """In shared memory, where a row is whole slabs of 64 channels."""
+    return -(-head_dim // 64) * 128
 
 
-def address(x: Tensor | None) -> int:
-    return 0 if x is None else x.data_ptr()
+def low_bits_shape(out_shape: Sequence[int]) -> tuple[int, ...]:
+    """v3 keeps O's low bits in the order of its registers, as int8 (batch, heads, groups, seqlen_q, LOW_BITS_GROUP).
+
+    Of each group of 16 channels, the first of a row's four threads holds the channels 0, 1, 8 and 9, the second holds
+    2, 3, 10 and 11, and so on. Each stores its four bytes as one word, so a warp writes 128 adjacent bytes.
+    """
+    batch, seqlen_q, heads, value_dim = out_shape
+    return batch, heads, (value_dim + LOW_BITS_GROUP - 1) // LOW_BITS_GROUP, seqlen_q, LOW_BITS_GROUP
 
 
-def packed_changes(scoring: Scoring) -> bytes:
-    slopes, sequences, unit = scoring.slopes, scoring.sequences, unit_of(scoring)
-    if slopes is None and scoring.sinks is None and scoring.seed is None and scoring.softcap is None:
-        return b""  # struct fills it up with zeros
-    slope_stride = slopes.shape[1] if slopes is not None and len(slopes) > 1 else 0
-    last_batch = 0 if sequences is None else max(len(sequences.cu_seqlens_q) - 2, 0)
-    addresses = address(slopes), address(scoring.sinks), address(scoring.seed)
-    return CHANGES.pack(*addresses, slope_stride, last_batch, scoring.scale / unit, 1 / unit, scoring.drop_below)
+def low_bits_in_order(low_bits: Tensor, out: Tensor) -> Tensor:
+    """A copy in the output's shape."""
+    by_thread = low_bits.unflatten(4, (4, 2, 2))  # thread, half of the group, channel
+    return by_thread.permute(0, 3, 1, 2, 5, 4, 6).flatten(3)[..., : out.shape[3]]

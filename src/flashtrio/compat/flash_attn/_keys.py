@@ -5,9 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...api.request import Window
-from ...caching import Spans
-from ...sequences import Sequences
+from ...params import Spans, Varlen, Window
 from .._arguments import check_axes, check_between, check_indices, integer
 from .._copies import check_pages, first_seen, out_of_pages, spoiled, without_padding
 from .._tokens import check_bounds, longest_of, places_of
@@ -18,7 +16,7 @@ SMALL_COPY = 2**16  # tokens
 class Keys(NamedTuple):
     k: Tensor
     v: Tensor
-    sequences: Sequences
+    sequences: Varlen
     wrong: Tensor | None = None  # (batch,)
 
     def marked(self, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
@@ -29,7 +27,7 @@ class Keys(NamedTuple):
 
 
 def keys_of(
-    q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, window: Window | None = None, table: Tensor | None = None,
+    q: Tensor, k: Tensor, v: Tensor, sequences: Varlen, window: Window | None = None, table: Tensor | None = None,
     starts: Tensor | None = None, used: Tensor | None = None,
 ) -> Keys:  # fmt: skip
     cu_q, cu_k = sequences[:2]
@@ -37,7 +35,7 @@ def keys_of(
     check_axes("q", q, "tokens", "heads", "head_dim")
     if table is None:
         check_axes("k", k, "tokens", "kv_heads", "head_dim")
-        sequences = Sequences(cu_q, cu_k, longest_of(q, longest_q), longest_of(k, longest_k))
+        sequences = Varlen(cu_q, cu_k, longest_of(q, longest_q), longest_of(k, longest_k))
         if starts is None and used is None:
             return Keys(k, v, sequences)
     else:
@@ -66,4 +64,4 @@ def keys_of(
     # bound if max_seqlen_k is right, and at most the second if no page is shared.
     room = min(batch * capacity, max(batch * longest_k, k.shape[0] * k.shape[1], SMALL_COPY))
     copy = out_of_pages(k, v, table, starts, seen, room)
-    return Keys(copy.k, copy.v, Sequences(cu_q, copy.bounds, q.shape[0], capacity), copy.wrong)
+    return Keys(copy.k, copy.v, Varlen(cu_q, copy.bounds, q.shape[0], capacity), copy.wrong)

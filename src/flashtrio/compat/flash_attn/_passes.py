@@ -1,11 +1,12 @@
 """flash-attn 2's forward and backward passes apart. They are private there, but other libraries call them."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ...api.checks import check_device, check_dtype
-from ...api.request import Request
-from ...sequences import Sequences
+from ...params import Varlen
 from .. import _passes
 from .._arguments import check_axes, integer
 from .._gradients import refusing_backward
@@ -28,7 +29,7 @@ def _flash_attn_forward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Returns the output, the LSE, an empty S_dmask, and the rng_state that the backward needs for dropout."""
     tail = dropout_p, softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes
-    out, lse, seed = _passes.forward(q, k, v, _request(tail, False, return_softmax))
+    out, lse, seed = _passes.forward(q, k, v, _options(tail, False, return_softmax))
     return *refusing_backward(out, lse, alibi_slopes, why=FIXED_SLOPES), out.new_empty(0), _state_of(seed, out)
 
 
@@ -56,15 +57,15 @@ def _flash_attn_varlen_forward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`_flash_attn_forward` within packed sequences. A sequence's keys are those from leftpad_k up to seqused_k."""
     tail = dropout_p, softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes
-    request = _request(tail, False, return_softmax)
-    decodes = max_seqlen_q == 1 and request.window is None
+    options = _options(tail, False, return_softmax)
+    decodes = max_seqlen_q == 1 and options["window"] is None
     if integer("num_splits", num_splits, None) > 1 and block_table is not None and not decodes:
         raise NotImplementedError(
             "with a block_table and a window or several queries, num_splits > 1 is not supported, here or in flash-attn"
         )
-    sequences = Sequences(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    keys = keys_of(q, k, v, sequences, request.window, block_table, leftpad_k, seqused_k)
-    out, lse, seed = _passes.forward(q, keys.k, keys.v, request, keys.sequences)
+    sequences = Varlen(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    keys = keys_of(q, k, v, sequences, options["window"], block_table, leftpad_k, seqused_k)
+    out, lse, seed = _passes.forward(q, keys.k, keys.v, options, keys.sequences)
     out, lse = refusing_backward(*keys.marked(out, lse), alibi_slopes, why=FIXED_SLOPES)
     return out, lse, out.new_empty(0), _state_of(seed, out)
 
@@ -94,11 +95,11 @@ def _flash_attn_backward(
     `out` and `softmax_lse` may have been merged over more keys than `k`. The gradients are then these keys' share.
     """
     tail = dropout_p, softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes
-    request = _request(tail, deterministic)
+    options = _options(tail, deterministic)
     for name, x in (("q", q), ("k", k)):
         check_axes(name, x, "batch", "seqlen", "heads", "head_dim")
     _passes.check_backward(dout, q, k, v, out, softmax_lse, (dq, dk, dv))
-    gradients = _passes.backward(dout, q, k, v, out, softmax_lse, request, None, _seed_of(rng_state, request, q))
+    gradients = _passes.backward(dout, q, k, v, out, softmax_lse, options, None, _seed_of(rng_state, options, q))
     return _passes.delivered(gradients, (dq, dk, dv), dout, out)
 
 
@@ -129,19 +130,18 @@ def _flash_attn_varlen_backward(
 ) -> Tensor:
     """`_flash_attn_backward` within packed sequences. Tokens in no sequence get zeros, whatever `zero_tensors` says."""
     tail = dropout_p, softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes
-    request = _request(tail, deterministic)
-    sequences = keys_of(q, k, v, Sequences(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)).sequences
+    options = _options(tail, deterministic)
+    sequences = keys_of(q, k, v, Varlen(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)).sequences
     _passes.check_backward(dout, q, k, v, out, softmax_lse, (dq, dk, dv))
-    gradients = _passes.backward(dout, q, k, v, out, softmax_lse, request, sequences, _seed_of(rng_state, request, q))
+    gradients = _passes.backward(dout, q, k, v, out, softmax_lse, options, sequences, _seed_of(rng_state, options, q))
     return _passes.delivered(gradients, (dq, dk, dv), dout, out)
 
 
 Tail = tuple[float, float | None, bool, tuple[int, int], float, Tensor | None]
 
 
-def _request(tail: Tail, deterministic: bool, return_softmax: bool = False) -> Request:
-    options, _ = options_of(*tail, deterministic, return_softmax, "return_softmax")
-    return Request(sinks=None, return_lse=True, version=None, **options)
+def _options(tail: Tail, deterministic: bool, return_softmax: bool = False) -> dict[str, Any]:
+    return options_of(*tail, deterministic, return_softmax, "return_softmax")[0]
 
 
 def _state_of(seed: Tensor | None, out: Tensor) -> Tensor:
@@ -149,8 +149,8 @@ def _state_of(seed: Tensor | None, out: Tensor) -> Tensor:
     return out.new_zeros(2, dtype=torch.int64) if seed is None else torch.nn.functional.pad(seed, (0, 1))
 
 
-def _seed_of(state: Tensor | None, request: Request, q: Tensor) -> Tensor | None:
-    if not request.dropout_p:
+def _seed_of(state: Tensor | None, options: dict[str, Any], q: Tensor) -> Tensor | None:
+    if not options["dropout_p"]:
         return None
     if state is None:
         raise ValueError("with dropout, rng_state must be what the forward returned, or other weights would be dropped")

@@ -5,10 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...api.attention import attention
-from ...api.kvcache import attention_with_kvcache
-from ...api.varlen import attention_varlen
-from ...sequences import Sequences
+from ...api.attention import attention, attention_varlen, attention_with_kvcache
+from ...params import Varlen
 from .._arguments import cap, check_axes, flag, integer, number, own_dtype, window
 from .._cache import located
 from .._gradients import refusing_backward
@@ -113,7 +111,7 @@ def flash_attn_varlen_func(
     """
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     options, with_lse = options_of(*tail)
-    sequences = Sequences(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    sequences = Varlen(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     keys = keys_of(q, k, v, sequences, options["window"], block_table)
     with own_dtype(q, k, v):
         out, lse = attention_varlen(q, keys.k, keys.v, *keys.sequences, return_lse=True, **options)

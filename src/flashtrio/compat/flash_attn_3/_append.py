@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._torch import is_plain
+from ..._torch import is_eager
 from ...api.cache_checks import check_memory, check_rows_differ, check_writable
 from ...api.checks import check_device, check_dtype
 from .._arguments import check_axes, check_between, check_indices
@@ -102,7 +102,7 @@ def check_additions(q: Tensor, batch: int, cache: Cache, additions: Additions, l
             check_device(name, x, q)
         if k.numel() > 0:
             check_writable(cache.k, cache.v)
-            if is_plain(cache.k, cache.v):
+            if is_eager(cache.k, cache.v):
                 check_memory(cache.k, cache.v)
             if bounds is None:
                 check_rows_differ(cache.table, isinstance(cache.seqlens, Tensor), cache.starts, left)

@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...api.attention import attention
+from ...api.attention import attention, attention_varlen
 from ...api.checks import MAX_SEQLEN, check_device, check_dtype
 from ...api.fp8 import attention_fp8
-from ...api.request import Request, Window
-from ...api.varlen import attention_varlen
+from ...params import Window
 from .._arguments import cap, check_axes, flag, integer, number, window
 from .._gradients import refusing_backward
 from . import _fp8
@@ -32,9 +31,6 @@ class Settings(NamedTuple):
             "causal": self.causal, "scale": self.scale, "window": self.window, "softcap": self.softcap,
             "deterministic": self.deterministic,
         }  # fmt: skip
-
-    def request(self) -> Request:
-        return Request(alibi_slopes=None, sinks=None, dropout_p=0.0, return_lse=True, version=None, **self.options())
 
     @property
     def left(self) -> int | None:

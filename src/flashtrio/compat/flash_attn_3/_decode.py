@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor
 
+from ...api.attention import attention_with_kvcache
 from ...api.cache_checks import check_collisions
-from ...api.checks import DTYPES, check_inputs
-from ...api.kvcache import attention_with_kvcache
-from ...api.request import describe
-from ...caching import Spans
+from ...api.checks import DTYPES, check_inputs, checked_params
+from ...params import Spans
 from .._arguments import check_between, readable
 from .._cache import Cache
 from .._copies import check_pages, first_seen, out_of_pages, spoiled
@@ -54,7 +53,7 @@ def _in_steps(
     """Check everything, then append, then attend."""
     batched = q if queries.bounds is None else q[None]
     check_inputs(batched, cache.k, cache.v, (*DTYPES, E4M3), paged=True, names=("k_cache", "v_cache"))
-    describe(batched, cache.k, cache.v, settings.request(), queries.batch)
+    checked_params(batched, cache.k, **settings.options())
     check_additions(q, queries.batch, cache, additions, settings.left)
     in_place = _in_place(q, queries, settings) and queries.batch > 0 and queries.longest > 0
     counts = queries.lengths(q)

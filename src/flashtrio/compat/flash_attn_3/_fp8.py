@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ...api.checks import check_device, check_dtype
-from ...api.dispatch import hopper_obstacle
+from ...api.platform import hopper_fault
 from ...v3.fp8.config import WIDTHS
 from .._arguments import check_axes
 from .._tokens import places_of
@@ -17,7 +17,7 @@ NO_GRADIENT = "attention on torch.float8_e4m3fn inputs has no gradient. Train in
 
 
 def has_kernel(q: Tensor, v: Tensor) -> bool:
-    return q.shape[-1] == v.shape[-1] <= WIDTHS[-1] and not hopper_obstacle(q.device)
+    return q.shape[-1] == v.shape[-1] <= WIDTHS[-1] and not hopper_fault(q.device)
 
 
 def check(q: Tensor, k: Tensor, v: Tensor, batch: int, descales: Descales) -> None:

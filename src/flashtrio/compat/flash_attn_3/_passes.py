@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ...api.checks import DTYPES, check_device, check_dtype
-from ...sequences import Sequences
+from ...params import Varlen
 from .. import _passes
 from .._arguments import check_axes, check_indices, flag, own_dtype
 from .._cache import located
@@ -117,19 +117,19 @@ def _flash_attn_backward(
     `out` and `softmax_lse` may have been merged over more keys than `k`. The gradients are then these keys' share.
     """
     window_size = window_size_left, window_size_right
-    request = settings_of(softmax_scale, is_causal, None, (None,) * 3, window_size, 0, softcap, deterministic).request()
+    options = settings_of(softmax_scale, is_causal, None, (None,) * 3, window_size, 0, softcap, deterministic).options()
     check_tuning(1, None, sm_margin)
     queries = side_of("q", q, cu_seqlens_q, max_seqlen_q, sequed_q)
     keys = side_of("k", k, cu_seqlens_k, max_seqlen_k, sequed_k)
     check_dtype("in a backward pass, q", q.dtype, DTYPES)
     _passes.check_backward(dout, q, k, v, out, softmax_lse, (dq, dk, dv))
     if queries.dense and keys.dense:
-        gradients = _passes.backward(dout, q, k, v, out, softmax_lse, request)
+        gradients = _passes.backward(dout, q, k, v, out, softmax_lse, options)
     else:
         lse = softmax_lse.transpose(0, 1).flatten(1) if queries.bounds is None else softmax_lse
         gradients = _passes.backward(
-            queries.packed(dout), queries.packed(q), keys.packed(k), keys.packed(v), queries.packed(out), lse, request,
-            Sequences(*pieces(q, k, queries, keys, 0)),
+            queries.packed(dout), queries.packed(q), keys.packed(k), keys.packed(v), queries.packed(out), lse, options,
+            Varlen(*pieces(q, k, queries, keys, 0)),
         )  # fmt: skip
     return _passes.delivered(gradients, (dq, dk, dv), dout, out)
 

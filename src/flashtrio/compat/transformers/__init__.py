@@ -4,7 +4,7 @@ import functools
 import re
 
 from ...api import dispatch, platform
-from ...api.request import Version
+from ...params import Version
 
 __all__ = ["register"]
 

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 from transformers.utils.import_utils import is_tracing
 
-from ...api.attention import attention
-from ...api.request import Version, Window
-from ...api.varlen import attention_varlen
-from ...sequences import Sequences
+from ..._torch import assert_async
+from ...api.attention import attention, attention_varlen
+from ...params import Varlen, Version, Window
 from ._keywords import check_keywords
 from ._lazy import LazyMask
 from ._models import USE_EAGER, is_eager_only
@@ -62,7 +61,7 @@ def attend(
 
     padding = None
     if sequences is None and pattern.bounds is not None and mask is not None and bias is None and q.shape[1] == keys:
-        sequences, padding, mask = Sequences(pattern.bounds, pattern.bounds, keys, keys), ~mask.transpose(1, 3), None
+        sequences, padding, mask = Varlen(pattern.bounds, pattern.bounds, keys, keys), ~mask.transpose(1, 3), None
 
     if sequences is not None:
         if mask is None and bias is None:
@@ -145,5 +144,5 @@ def _read_float_mask(
     if mask.requires_grad or not (is_tracing(mask) or only_hides):
         raise NotImplementedError(V1_BIAS)
     if is_tracing(mask):
-        torch._assert_async(only_hides, V1_BIAS)
+        assert_async(only_hides, V1_BIAS)
     return visible, bias

@@ -9,7 +9,8 @@ from torch.nn.functional import pad
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
-from ...api.request import Version
+from ..._torch import assert_async
+from ...params import Version
 from ._lazy import Contents, LazyMask
 from ._models import USE_EAGER, has_own_attention
 from ._pattern import Pattern
@@ -101,7 +102,7 @@ def _looks_ahead(sees: Callable[..., Any], batch: int, length: int, device: torc
     """Whether some token sees the next, as in an image's block beneath the packing. A graph can only refuse that."""
     found = sees_neighbour(sees, batch, length, device, ahead=True).any()
     if is_tracing():
-        torch._assert_async(~found, BLOCKS_IN_A_GRAPH)
+        assert_async(~found, BLOCKS_IN_A_GRAPH)
         return False
     return bool(found)
 

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers.utils.import_utils import is_tracing
 
-from ...api.request import Version
-from ...sequences import Sequences
+from ..._torch import assert_async
+from ...params import Varlen, Version
 from ._lazy import LazyMask
 from ._pattern import HIDDEN, Pattern
 from ._positions import may_restart, starts_of_documents
@@ -31,7 +31,7 @@ BOUNDS_BESIDE_PADDING = (
 def keep_apart(
     pattern: Pattern, made: LazyMask | None, options: dict[str, Any], q: Tensor, k: Tensor, causal_layer: bool,
     version: Version | None,
-) -> tuple[Pattern, Sequences | None]:  # fmt: skip
+) -> tuple[Pattern, Varlen | None]:  # fmt: skip
     """The documents as sequences, or else as part of the pattern's mask, which then applies within each sequence."""
     batch, queries = q.shape[:2]
     last_rows = queries < pattern.tokens == k.shape[1]  # the model has dropped the other queries, and has no cache
@@ -61,7 +61,7 @@ def keep_apart(
         bounds = bounds_in_a_graph(starts) if bounds is None else bounds
     if bounds is None:
         return _as_mask(pattern, starts, queries), None
-    return pattern, Sequences(of_last_queries(bounds, queries, pattern.keys), bounds, queries, pattern.keys)
+    return pattern, Varlen(of_last_queries(bounds, queries, pattern.keys), bounds, queries, pattern.keys)
 
 
 def _has_bounds(options: dict[str, Any], batch: int, padding: Tensor | None, cached: bool) -> bool:
@@ -74,7 +74,7 @@ def _has_bounds(options: dict[str, Any], batch: int, padding: Tensor | None, cac
     if len(bounds) <= batch + 1:  # with a sequence to each row, the mask and the cache say all that there is to say
         return False
     if not cached and padding is not None and padding.dtype == torch.bool and is_tracing(padding):
-        torch._assert_async(padding.all(), BOUNDS_BESIDE_PADDING)  # a graph cannot tell a mask of ones beforehand
+        assert_async(padding.all(), BOUNDS_BESIDE_PADDING)  # a graph cannot tell a mask of ones beforehand
         return True
     raise NotImplementedError(BOUNDS_BESIDE_PADDING)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...api.request import Window
+from ...params import Window
 from ._sequences import same_document
 
 HIDDEN = -9984  # the mildest value with which models hide a key is -10,000, and bfloat16 rounds it to this

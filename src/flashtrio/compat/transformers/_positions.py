@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.comptime import ComptimeContext, comptime
 from torch.fx import Node
 from torch.nn.functional import pad
 
+from ..._torch import dynamo_comptime, is_view
+
+comptime = dynamo_comptime()
 KEEP_ORDER = (operator.add, operator.getitem, "unsqueeze", "expand", "view", "reshape", "contiguous", "to", "long")
 _last_was_a_range = [False]
 
@@ -43,7 +45,7 @@ def starts_of_documents(positions: Tensor, real: Tensor | None, batch: int) -> T
     return pad((restarts & follows_a_token & ~shuffled)[:, 1:], (1, 0), value=True)
 
 
-def _look_at_the_graph(context: ComptimeContext) -> None:
+def _look_at_the_graph(context: Any) -> None:
     """A model that is given no position_ids makes them with arange. The graph shows that, though not their values."""
     node = context.get_local("positions").as_proxy().node
     _last_was_a_range[0] = _comes_from_arange(node) and not any(map(_writes_integers, node.graph.nodes))
@@ -70,7 +72,7 @@ def _writes_integers(node: Node) -> bool:
     target = node.kwargs.get("out") or (node.args[0] if in_place and node.args else None)
     if not isinstance(target, Node) or not isinstance(value := target.meta.get("example_value"), Tensor):
         return False
-    return value.dtype in (torch.int32, torch.int64) and (value._base is not None or _length(target) != "1")
+    return value.dtype in (torch.int32, torch.int64) and (is_view(value) or _length(target) != "1")
 
 
 def _length(node: Node) -> str:

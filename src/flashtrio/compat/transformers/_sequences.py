@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers.utils.import_utils import is_tracing
 
-from ...sequences import Sequences
+from ..._torch import assert_async
+from ...params import Varlen
 
 SPARE = 128  # each empty document costs a kernel a little time, so a graph cannot leave room for one in every token
 TOO_MANY = (
@@ -36,7 +37,7 @@ def bounds_in_a_graph(starts: Tensor) -> Tensor:
     """The same with no wait. A graph needs their number beforehand, so there are spare ones, of empty documents."""
     room = SPARE + starts.numel() // SPARE
     begun = starts.flatten().cumsum(0)
-    torch._assert_async(begun[-1] <= room, TOO_MANY)
+    assert_async(begun[-1] <= room, TOO_MANY)
     return torch.searchsorted(begun, torch.arange(1, room + 2, device=starts.device)).int()
 
 
@@ -54,7 +55,7 @@ def bounds_of_left_padding(real: Tensor) -> Tensor | None:
     return pad(torch.stack([real.shape[1] - tokens, tokens], 1).flatten().cumsum(0), (1, 0)).int()
 
 
-def given_sequences(options: dict[str, Any], q: Tensor, k: Tensor) -> Sequences:
+def given_sequences(options: dict[str, Any], q: Tensor, k: Tensor) -> Varlen:
     """Those of cu_seq_lens_q and its companions, for (batch, seqlen, heads, head_dim) tensors."""
     bounds, longest = [], []
     for side, x in (("q", q), ("k", k)):
@@ -71,10 +72,10 @@ def given_sequences(options: dict[str, Any], q: Tensor, k: Tensor) -> Sequences:
         bounds.append(given.to(x.device, torch.int32))
         # Any upper limit will do, and reading a tensor would wait for the device.
         longest.append(x.shape[0] * x.shape[1] if length is None or isinstance(length, Tensor) else length)
-    return Sequences(bounds[0], bounds[1], longest[0], longest[1])
+    return Varlen(bounds[0], bounds[1], longest[0], longest[1])
 
 
-def same_sequence(sequences: Sequences, q: Tensor, k: Tensor) -> Tensor:
+def same_sequence(sequences: Varlen, q: Tensor, k: Tensor) -> Tensor:
     """The bounds as a mask, (batch, 1, seqlen_q, seqlen_k), for a call that attention_varlen cannot take."""
     of_query, of_key = (
         torch.bucketize(torch.arange(x.shape[0] * x.shape[1], device=x.device), bounds, right=True).view(x.shape[:2])

@@ -97,7 +97,7 @@ extern "C" __global__ __launch_bounds__(32 * WARPS, 1) void v2_stream(const __gr
       const int key = reader.block(turn) * KEYS + i / 2 * 8 + lane() % 4 * 2 + i % 2, ahead = key - place[h];
       float& score = s[i / 2].at[2 * h + i % 2];
       score *= args.gain;
-      if (SOFTCAP) score = args.cap * tanh_fast(score);
+      if (CAPPED) score = args.cap * tanh_fast(score);
       if (ALIBI) score -= slope[h] * fabsf(ahead);
       const bool skipped = SKIPS && (key < span.begin || ahead < -args.left);
       if (skipped || key >= span.end || ahead > args.right) score = minus_infinity();

@@ -2,17 +2,19 @@
 
 import functools
 import math
-import struct
 
 import torch
 from torch import Tensor
 
+from ..._torch import current_stream
 from ...jit import driver
+from ...jit.structs import packer
 from . import codegen
 from .config import WarpTiles
 from .inputs import check_inputs
 
-WARPS_ARGUMENTS, PEAK_ARGUMENTS = struct.Struct("<4Q2If4x"), struct.Struct("<4Q")
+pack_warps = packer("Arguments", "v2/ablation/cuda", main="warps.cu")
+pack_peak = packer("Arguments", "v2/ablation/cuda", main="peak.cu")
 PEAK_WARPS, PEAK_A, PEAK_B = 4, (64, 16), (32, 16)  # a thread block's warps, and each warp's operands
 
 
@@ -22,11 +24,13 @@ def forward(q: Tensor, k: Tensor, v: Tensor, tiles: WarpTiles) -> Tensor:
     batch, seqlen_q, heads, head_dim = q.shape
     q, k, v = map(_addressable, (q, k, v))
     out = torch.empty_like(q)
-    addresses = (x.data_ptr() for x in (q, k, v, out))
-    arguments = WARPS_ARGUMENTS.pack(*addresses, seqlen_q, k.shape[1], math.log2(math.e) / math.sqrt(head_dim))
+    arguments = pack_warps(
+        q=q.data_ptr(), k=k.data_ptr(), v=v.data_ptr(), out=out.data_ptr(), seqlen_q=seqlen_q, seqlen_k=k.shape[1],
+        scale=math.log2(math.e) / math.sqrt(head_dim),
+    )  # fmt: skip
     with torch.cuda.device(q.get_device()):
         kernel = _warps_kernel(tiles, heads, head_dim, q.device)
-        kernel.launch(batch * heads * seqlen_q // tiles.block_q, arguments, _stream(q))
+        kernel.launch(batch * heads * seqlen_q // tiles.block_q, arguments, current_stream(q.get_device()))
     return out
 
 
@@ -41,9 +45,9 @@ def repeated_product(a: Tensor, b: Tensor, rounds: int) -> Tensor:
         )
     a, b = map(_addressable, (a, b))
     c = a.new_empty((count, PEAK_A[0], PEAK_B[0]), dtype=torch.float32)
-    arguments = PEAK_ARGUMENTS.pack(a.data_ptr(), b.data_ptr(), c.data_ptr(), rounds)
+    arguments = pack_peak(a=a.data_ptr(), b=b.data_ptr(), c=c.data_ptr(), rounds=rounds)
     with torch.cuda.device(a.get_device()):
-        _peak_kernel(a.device).launch(count // PEAK_WARPS, arguments, _stream(a))
+        _peak_kernel(a.device).launch(count // PEAK_WARPS, arguments, current_stream(a.get_device()))
     return c
 
 
@@ -51,10 +55,6 @@ def _addressable(x: Tensor) -> Tensor:
     if x.dtype != torch.bfloat16:
         raise ValueError(f"the mma.sync kernels take bfloat16, not {x.dtype}")
     return x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
-
-
-def _stream(x: Tensor) -> int:
-    return torch._C._cuda_getCurrentRawStream(x.get_device())
 
 
 @functools.cache

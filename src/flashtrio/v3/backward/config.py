@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from ..config import PLAIN, Features
-from ..forward.config import row_bytes
+from ..config import NO_FEATURES, Features, row_bytes
 
 NARROW_LIMIT = 128  # up to this head dim a consumer has the registers for both dK and dV of 64 keys
 
@@ -42,9 +41,9 @@ WIDE_192 = Tiles(block_q=64, block_k=96, k_stages=1, q_stages=2, do_stages=2)
 WIDE_256 = Tiles(block_q=64, block_k=80, k_stages=1, q_stages=2, do_stages=1)
 
 
-def backward_tiles(head_dim: int, features: Features = PLAIN) -> Tiles:
+def backward_tiles(head_dim: int, features: Features = NO_FEATURES) -> Tiles:
     if head_dim <= NARROW_LIMIT:
-        crowded = features.softcap and features.dropout  # together they spill from the larger tile
+        crowded = features.p_factors > 1  # Together they spill from the larger tile.
         return NARROW_64 if head_dim == 64 and not crowded else NARROW_128
     if head_dim == 192:
         return WIDE_192

@@ -2,6 +2,7 @@
 #pragma once
 #include "variant.cuh"  // written by v3/codegen.py: HEAD_DIM, BLOCK_K, CONSUMERS and the other choices
 
+using u8 = unsigned char;
 using u32 = unsigned;
 using u64 = unsigned long long;
 #define INLINE __device__ __forceinline__

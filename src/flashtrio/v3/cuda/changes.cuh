@@ -22,7 +22,7 @@ template <int COLS, bool TRANSPOSED = false> struct TileChanges {
 
   INLINE TileChanges(const Changes& changes, const Sequence& sequence, int batch, int head, int query, int key)
       : scale_over_cap(changes.scale_over_cap) {
-    if (PACKED) batch = min(u32(batch - LEADING), changes.last_batch);
+    if (VARLEN) batch = min(u32(batch - LEADING), changes.last_batch);
     if (ALIBI) {
       const int ahead = query + sequence.offset() - key;
       slope = __ldg(changes.slopes + (batch * changes.slope_stride + head)) * changes.inverse_unit;

@@ -14,7 +14,7 @@ template <class Arguments, class Shared> struct Loader {
   INLINE void start() {
     const Job job = args.schedule.first_job();
     announce(job), turn_to(job);
-    if (!PACKED || job.key_blocks) load_k(at);
+    if (!VARLEN || job.key_blocks) load_k(at);
   }
 
   INLINE bool has_more() const { return at.row >= 0; }
@@ -43,7 +43,7 @@ template <class Arguments, class Shared> struct Loader {
   INLINE Corner last_keys(const Job& job) const { return keys(job, job.key_blocks - 1); }
   INLINE void turn_to(const Job& job) {
     at = last_keys(job), final_row = keys(job, 0).row;
-    if (PACKED && !job.key_blocks) at.row = -1;
+    if (VARLEN && !job.key_blocks) at.row = -1;
   }
   INLINE void load_k(Corner from) { load_tile(shared.k[k_at.slot()], args.k, from, shared.k_ring.acquire(k_at)), k_at.advance(); }
 

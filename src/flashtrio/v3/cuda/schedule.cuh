@@ -39,7 +39,7 @@ struct Schedule {
       const Place place = sequences.locate(QUERIES, order.place(index), BLOCK_Q);
       const Sequence sequence = sequences.at(place.batch);
       const int row = place.rank * BLOCK_Q, first = first_key(sequence, row), keys = sequence.keys_end(row + BLOCK_Q - 1) - first;
-      if (PACKED && row >= sequence.queries.length) continue;
+      if (VARLEN && row >= sequence.queries.length) continue;
       return {{place.batch, place.head, row, max((keys + BLOCK_K - 1) / BLOCK_K, 1)}, sequence, first};
     }
     return {};

@@ -8,12 +8,12 @@ constexpr int LEADING = 2;
 
 // The queries or the keys of one sequence.
 struct Span {
-  int place;  // in the batch. If PACKED, the token at which they end
+  int place;  // in the batch. If VARLEN, the token at which they end
   int length;
 
-  INLINE int batch() const { return PACKED ? 0 : place; }
-  INLINE int start() const { return PACKED ? place - length : 0; }
-  INLINE Corner corner(int head, int row) const { return {place, head, PACKED ? FAR - length + row : row}; }
+  INLINE int batch() const { return VARLEN ? 0 : place; }
+  INLINE int start() const { return VARLEN ? place - length : 0; }
+  INLINE Corner corner(int head, int row) const { return {place, head, VARLEN ? FAR - length + row : row}; }
 };
 
 // Query i stands at p = i + offset(). If CAUSAL it sees no key beyond p + right, and in a WINDOW none before p - left.
@@ -30,19 +30,19 @@ struct Sequence {
 
   // For a whole warp.
   INLINE Sequence made_uniform() const {
-    if (!PACKED) return *this;
+    if (!VARLEN) return *this;
     return {{uniform(queries.place), uniform(queries.length)}, {uniform(keys.place), uniform(keys.length)}, left, right};
   }
 };
 
 struct Sequences {  // v3/arguments.py packs this
-  int seqlen_q, seqlen_k;  // if PACKED, of all sequences together
+  int seqlen_q, seqlen_k;  // if VARLEN, of all sequences together
   int left, right;
   const int* bounds;       // bounds.cu wrote them
   int rows;
 
   INLINE Span span(Side side, int batch) const {
-    if (!PACKED) return {batch, side == QUERIES ? seqlen_q : seqlen_k};
+    if (!VARLEN) return {batch, side == QUERIES ? seqlen_q : seqlen_k};
     const int end = bound(side, batch + 1);
     return {end, end - bound(side, batch)};
   }
@@ -53,12 +53,12 @@ struct Sequences {  // v3/arguments.py packs this
     return u64(queries.batch() * heads + head) * seqlen_q + queries.start() + row;
   }
 
-  static INLINE u32 first_slot(int start, int batch, u32 block) { return PACKED ? u32(start) / block + batch : 0; }
+  static INLINE u32 first_slot(int start, int batch, u32 block) { return VARLEN ? u32(start) / block + batch : 0; }
 
-  // If PACKED, a launch's ranks are slots. This finds the sequence, and the rank within it, which may be one too many.
+  // If VARLEN, a launch's ranks are slots. This finds the sequence, and the rank within it, which may be one too many.
   // [excerpt: varlen lookup]
   INLINE Place locate(Side side, Place place, u32 block) const {
-    if (!PACKED) return place;
+    if (!VARLEN) return place;
     int low = 0;
     ROLLED for (int count = rows; count > 1; count -= count / 2)
       if (const int middle = low + count / 2; first_slot(bound(side, middle), middle, block) <= place.rank) low = middle;

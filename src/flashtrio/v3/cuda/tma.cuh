@@ -6,7 +6,7 @@
 struct alignas(64) TensorMap { u64 opaque[16]; };
 struct Corner { int batch, head, row; };
 
-// The map of PACKED sequences has FAR rows, of which a sequence is the last few, so TMA itself stops at its end. The
+// The map of VARLEN sequences has FAR rows, of which a sequence is the last few, so TMA itself stops at its end. The
 // batch axis steps by single tokens, to that end. A fifth axis, always at FAR, goes back by as many rows.
 constexpr int FAR = 1 << 30;
 
@@ -26,7 +26,7 @@ template <int ROWS> using ValueTile = SharedTile<ROWS, VALUE_SLABS * SLAB_WORDS 
 // These are the operands %0 to %5 of each instruction, which has either four axes or five.
 #define AT(slab) "l"(&map), "r"(slab * SLAB_WORDS), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(FAR)
 #define TMA(BEFORE, BETWEEN, AFTER, ...)                                                                 \
-  if (PACKED) asm volatile(BEFORE "5d" BETWEEN "[%0, {%1, %2, %3, %4, %5}]" AFTER :: __VA_ARGS__ : "memory"); \
+  if (VARLEN) asm volatile(BEFORE "5d" BETWEEN "[%0, {%1, %2, %3, %4, %5}]" AFTER :: __VA_ARGS__ : "memory"); \
   else asm volatile(BEFORE "4d" BETWEEN "[%0, {%1, %2, %3, %4}]" AFTER :: __VA_ARGS__ : "memory")
 
 template <class Tile> INLINE void load_tile(Tile& tile, const TensorMap& map, Corner at, Barrier& filled) {

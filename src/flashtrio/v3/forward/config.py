@@ -1,24 +1,8 @@
-"""v3's tiles, by head dim, mask and length. Importing it needs no CUDA."""
+"""The forward's tiles, by head dim, mask and length. Importing it needs no CUDA."""
 
-import functools
 from typing import NamedTuple
 
-from ..config import PLAIN, Features
-
-HEAD_DIMS = (64, 80, 96, 128, 192, 256)
-ACCEPTED = tuple(range(40, 257, 8))  # these run on the next of the above, and TMA pads them
-
-
-@functools.cache
-def widths(head_dim: int, value_dim: int) -> tuple[int, int | None]:
-    """The head dim of the kernel that runs these, and its V's if that is another."""
-    width = next(width for width in HEAD_DIMS if width >= max(head_dim, value_dim))
-    return width, 128 if width == 192 and value_dim <= 128 else None
-
-
-def row_bytes(head_dim: int) -> int:
-    """In shared memory, where a row is whole slabs of 64 channels."""
-    return -(-head_dim // 64) * 128
+from ..config import NO_FEATURES, Features, row_bytes
 
 
 class Tiles(NamedTuple):
@@ -61,14 +45,14 @@ NARROW_256 = Tiles(consumers=2, block_k=64, q_stages=1, kv_stages=2, out_stages=
 
 
 def forward_tiles(
-    head_dim: int, causal: bool, seqlen_k: int, features: Features = PLAIN, value_dim: int | None = None
+    head_dim: int, causal: bool, seqlen_k: int, features: Features = NO_FEATURES, value_dim: int | None = None
 ) -> Tiles:
     """`value_dim` is V's true one. A packed sequence's tiles, and so its bits, never follow its neighbours."""
-    short_causal = causal and seqlen_k <= 1536 and not features.packed
+    short_causal = causal and seqlen_k <= 1536 and not features.varlen
     narrow = short_causal or features.window or features.dropout  # dropout's bits need the registers
     if head_dim == 64 and not narrow:
-        return CHANGED_64 if features.softcap or features.alibi else WIDE_64
-    if head_dim <= 96 and not (narrow or features.softcap or features.alibi):
+        return CHANGED_64 if features.modifies_scores else WIDE_64
+    if head_dim <= 96 and not (narrow or features.modifies_scores):
         return WIDE_96
     if head_dim <= 128:
         return NARROW_64._replace(pingpong=features.dropout) if head_dim == 64 else SQUARE_128

@@ -1,66 +1,107 @@
-"""Launching cuda/forward_fp8.cu. e4m3 tensors come as uint8, and outputs have the padded head dim."""
+"""Compiling and launching cuda/forward_fp8.cu. e4m3 tensors come as uint8, and outputs have the padded head dim."""
 
 import functools
 import math
-import struct
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...jit import driver
-from ...params import Scoring
-from ..arguments import Launch
-from ..maps import mapped
-from .config import Tiles, forward_tiles, padded_head_dim
+from ...jit.compiler import Program
+from ...jit.structs import packer
+from ...params import AttentionParams
+from ..arguments import ForwardLaunch, mapped
+from ..codegen import SHARED, constants_of, program
+from .config import RAW_STAGES, SCALE_ROWS, Tiles, forward_tiles, padded_head_dim, vault_bytes
 from .layout import Blocks, with_channels
-from .source import Variant, forward_program
 
-SCALE_TABLE = struct.Struct("<QQQI4x")
-# struct Arguments: three tensor maps, Output, Schedule, ScaleTables and a scale. Padded to the maps' alignment.
-ARGUMENTS = struct.Struct("<128s128s128s 192s 72s 96s f20x")
+FOLDER = "v3/fp8/cuda"
+pack_scale_table = packer("ScaleTable", *SHARED, FOLDER)
+pack_arguments = packer("Arguments", *SHARED, FOLDER, main="forward_fp8.cu")
+
+
+class Variant(NamedTuple):
+    dtype: torch.dtype  # of the output
+    head_dim: int
+    causal: bool
+    block_scales: bool  # the inputs come from the quantiser
+    tiles: Tiles
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.tiles.shared_bytes(self.head_dim, self.block_scales)
 
 
 def forward_blocks(
-    blocks: Blocks, seqlen_q: int, seqlen_k: int, dtype: torch.dtype, scoring: Scoring, tiles: Tiles | None = None
+    blocks: Blocks,
+    seqlen_q: int,
+    seqlen_k: int,
+    dtype: torch.dtype,
+    params: AttentionParams,
+    tiles: Tiles | None = None,
 ) -> tuple[Tensor, Tensor]:
     """On what the quantiser wrote."""
     q, k, v = (x.flatten(2, 3).transpose(1, 2) for x in blocks[:3])
     head_dim = q.shape[3]
-    tiles = tiles or forward_tiles(head_dim, scoring.causal, seqlen_k, block_scales=True)
-    variant = Variant(dtype, head_dim, scoring.causal, True, tiles)
-    return _run(variant, q[:, :seqlen_q], k[:, :seqlen_k], v, [table.contiguous() for table in blocks[3:]], scoring)
+    tiles = tiles or forward_tiles(head_dim, params.causal, seqlen_k, block_scales=True)
+    variant = Variant(dtype, head_dim, params.causal, True, tiles)
+    return _run(variant, q[:, :seqlen_q], k[:, :seqlen_k], v, [table.contiguous() for table in blocks[3:]], params)
 
 
 def forward_plain(
-    q: Tensor, k: Tensor, v: Tensor, descales: Sequence[Tensor | None], scoring: Scoring, tiles: Tiles | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    descales: Sequence[Tensor | None],
+    params: AttentionParams,
+    tiles: Tiles | None = None,
 ) -> tuple[Tensor, Tensor]:
     """On (batch, seqlen, heads, head_dim). A descale is (batch, n), where n divides q's heads, or None."""
     head_dim = padded_head_dim(q.shape[3])
-    tiles = tiles or forward_tiles(head_dim, scoring.causal, k.shape[1], block_scales=False)
+    tiles = tiles or forward_tiles(head_dim, params.causal, k.shape[1], block_scales=False)
     q, k, v = (with_channels(x, head_dim) for x in (q, k, v))
-    return _run(Variant(torch.bfloat16, head_dim, scoring.causal, False, tiles), q, k, v, descales, scoring)
+    return _run(Variant(torch.bfloat16, head_dim, params.causal, False, tiles), q, k, v, descales, params)
 
 
 def _run(
-    variant: Variant, q: Tensor, k: Tensor, v: Tensor, scales: Sequence[Tensor | None], scoring: Scoring
+    variant: Variant, q: Tensor, k: Tensor, v: Tensor, scales: Sequence[Tensor | None], params: AttentionParams
 ) -> tuple[Tensor, Tensor]:
     tiles = variant.tiles
     kernel = _kernel(variant, q.device.index)
-    launch = Launch(q, k, q.shape[3], variant.dtype, scoring, tiles.block_q)
+    launch = ForwardLaunch(q, k, q.shape[3], variant.dtype, params, tiles.block_q)
     v_rows = variant.head_dim if variant.block_scales else tiles.block_k
     (q, q_map), (k, k_map), (v, v_map) = mapped(q, 64), mapped(k, tiles.block_k), mapped(v, v_rows)
-    tables = b"".join(_scale_table(table, q.shape[2]) for table in scales)
-    scale_log2 = scoring.scale * math.log2(math.e)
-    arguments = ARGUMENTS.pack(q_map, k_map, v_map, launch.output, launch.schedule, tables, scale_log2)
-    kernel.launch(launch.order.blocks, arguments, launch.order.stream)
+    arguments = pack_arguments(
+        q=q_map, k=k_map, v=v_map, output=launch.output, schedule=launch.schedule,
+        scales=b"".join(_scale_table(table, q.shape[2]) for table in scales),
+        scale_log2=params.scale * math.log2(math.e),
+    )  # fmt: skip
+    kernel.launch(launch.scheduler.grid, arguments, launch.scheduler.stream)
     return launch.out, launch.lse
 
 
 def _scale_table(table: Tensor | None, heads: int) -> bytes:
     if table is None:
-        return SCALE_TABLE.pack(0, 0, 0, 1)
-    return SCALE_TABLE.pack(table.data_ptr(), table.stride(0), table.stride(1), heads // table.shape[1])
+        return pack_scale_table(data=0, batch_stride=0, head_stride=0, group=1)
+    return pack_scale_table(
+        data=table.data_ptr(), batch_stride=table.stride(0), head_stride=table.stride(1), group=heads // table.shape[1]
+    )
+
+
+def forward_program(variant: Variant) -> Program:
+    constants = constants_of(variant.tiles) | {
+        "head_dim": variant.head_dim,
+        "causal": variant.causal,
+        "block_scales": variant.block_scales,
+        "scale_rows": SCALE_ROWS,
+        "raw_stages": RAW_STAGES,
+        "out_stages": variant.head_dim // 64,
+        "vault_bytes": vault_bytes(variant.head_dim),
+        "shared_bytes": variant.shared_bytes,
+    }
+    return program("forward_fp8.cu", FOLDER, torch.float8_e4m3fn, variant.dtype, constants)
 
 
 @functools.cache

@@ -2,21 +2,23 @@
 
 import functools
 import itertools
-import struct
 from enum import IntEnum
 
 import torch
 from torch import Tensor
 
+from ..._torch import current_stream
 from ...jit import driver
-from ..arguments import current_stream
-from ..maps import addressable
+from ...jit.compiler import Program
+from ...jit.structs import packer
+from ..arguments import addressable
+from ..codegen import SHARED, program
 from .config import SCALE_ROWS, padded_head_dim
 from .layout import Blocks, empty_blocks, signs, with_channels
-from .source import quantize_program, quantize_shared_bytes
 
-SOURCE = struct.Struct("<Q QQQ QQ IIII")
-ARGUMENTS = struct.Struct("<192s 32s iii4x")
+FOLDER = "v3/fp8/cuda"
+pack_source = packer("Source", *SHARED, FOLDER, main="quantize.cu")
+pack_arguments = packer("Arguments", *SHARED, FOLDER, main="quantize.cu")
 PIECE = 8  # channels that a thread loads at once
 
 
@@ -35,9 +37,17 @@ def quantize(q: Tensor, k: Tensor, v: Tensor, scale_rows: int | None, rotate: bo
         return blocks
     inputs = [addressable(with_channels(x, pieces * PIECE)) if x.numel() else (x, [0, 0, 0]) for x in (q, k, v)]
     sources = b"".join(
-        SOURCE.pack(
-            *(x.data_ptr(), *(stride // PIECE for stride in strides), out.data_ptr(), table.data_ptr()),
-            *(x.shape[1], *table.shape[1:], start),
+        pack_source(
+            data=x.data_ptr(),
+            batch_stride=strides[0] // PIECE,
+            row_stride=strides[1] // PIECE,
+            head_stride=strides[2] // PIECE,
+            out=out.data_ptr(),
+            scales=table.data_ptr(),
+            rows=x.shape[1],
+            heads=table.shape[1],
+            blocks=table.shape[2],
+            first_tile=start,
         )
         for (x, strides), out, table, start in zip(inputs, blocks[:3], tables, starts, strict=True)
     )
@@ -45,7 +55,8 @@ def quantize(q: Tensor, k: Tensor, v: Tensor, scale_rows: int | None, rotate: bo
     stream = current_stream(q.get_device())
 
     def run(task: Task) -> None:
-        kernel.launch(tiles, ARGUMENTS.pack(sources, signs(seed), pieces, rotate, task), stream)
+        arguments = pack_arguments(sources=sources, signs=signs(seed), pieces_in_row=pieces, rotate=rotate, task=task)
+        kernel.launch(tiles, arguments, stream)
 
     if scale_rows == SCALE_ROWS:
         run(Task.SCALE_AND_ROUND)
@@ -69,3 +80,12 @@ def _share_largest(scales: Tensor, scale_rows: int | None) -> None:
 def _kernel(dtype: torch.dtype, head_dim: int, device: int) -> driver.Kernel:
     threads = SCALE_ROWS * head_dim // 32
     return driver.Kernel(quantize_program(dtype, head_dim), "v3_quantize_fp8", threads, quantize_shared_bytes(head_dim))
+
+
+def quantize_program(dtype: torch.dtype, head_dim: int) -> Program:
+    constants = {"head_dim": head_dim, "block_k": SCALE_ROWS, "shared_bytes": quantize_shared_bytes(head_dim)}
+    return program("quantize.cu", FOLDER, torch.float8_e4m3fn, dtype, constants)
+
+
+def quantize_shared_bytes(head_dim: int) -> int:
+    return 2 * SCALE_ROWS * head_dim + 1024

@@ -4,11 +4,16 @@
 // A warp has 16 sums that do not depend on each other, and no instruction has the operands of the one before.
 constexpr int STRIPS = 4, WIDTH = 4;
 
+// Each warp has one matrix of each kind.
+using MatrixA = u32[16 * STRIPS][8];  // 64 x 16 in bfloat16
+using MatrixB = u32[8 * WIDTH][8];    // 32 x 16 in bfloat16
+using MatrixC = float[16 * STRIPS][8 * WIDTH];
+
 struct Arguments {
-  const u32 (*a)[16 * STRIPS][8];  // for each warp: 64 x 16 in bfloat16
-  const u32 (*b)[8 * WIDTH][8];    // 32 x 16
-  float (*c)[16 * STRIPS][8 * WIDTH];
-  size_t rounds;
+  const MatrixA* a;
+  const MatrixB* b;
+  MatrixC* c;
+  u64 rounds;
 };
 
 // c = rounds * a b^T

@@ -13,7 +13,7 @@ struct Job : Ticket {
   INLINE Corner keys(int head, int ahead = 0) const { return sequence.keys.corner(head, col + ahead); }
   // Such keys may hold NaN, so the step reads the zeros past the sequence's end instead.
   INLINE Corner keys_to_load(int head) const {
-    const bool unseen = (PACKED && !sequence.queries.length) || (WINDOW && sequence.last_to_see(col + BLOCK_K - 1) < 0);
+    const bool unseen = (VARLEN && !sequence.queries.length) || (WINDOW && sequence.last_to_see(col + BLOCK_K - 1) < 0);
     return sequence.keys.corner(head, unseen ? sequence.keys.length : col);
   }
 };
@@ -42,13 +42,13 @@ struct Arguments {  // v3/backward/launch.py packs this
       place = sequences.locate(KEYS, place, BLOCK_K);
       const Sequence sequence = sequences.at(place.batch);
       const int col = place.rank * BLOCK_K;
-      if (PACKED && col >= sequence.keys.length) continue;
+      if (VARLEN && col >= sequence.keys.length) continue;
       return {place.batch, place.head, col, CAUSAL ? max(sequence.first_to_see(col), 0) / BLOCK_Q : 0};
     }
   }
 
   INLINE Job job(Ticket ticket, Sequence sequence) const {
-    if (!PACKED && !WINDOW) return {ticket, sequence, int(workspace.query_blocks - 1)};
+    if (!VARLEN && !WINDOW) return {ticket, sequence, int(workspace.query_blocks - 1)};
     const int last = WINDOW ? min(sequence.last_to_see(ticket.col + BLOCK_K - 1), sequence.queries.length - 1) : sequence.queries.length - 1;
     return {ticket, sequence, max(last, 0) / BLOCK_Q};
   }

@@ -17,7 +17,7 @@ struct Workspace {
   PlainTerms* plain_terms;
   float4* sums;  // of dQ, unscaled
   u32* turns;    // for each piece, how many blocks of keys have added to it. Only if DETERMINISTIC
-  u32 heads, query_blocks;  // if PACKED, the slots of all sequences
+  u32 heads, query_blocks;  // if VARLEN, the slots of all sequences
 
   INLINE u32 index(int batch, int head, int block) const { return (batch * heads + head) * query_blocks + block; }
   INLINE const SharedTerms* travelling_terms() const { return READS_TERMS ? (SharedTerms*)plain_terms : (SharedTerms*)terms; }

@@ -104,7 +104,7 @@ template <class Then> INLINE void consume(const Arguments& args, Shared& shared,
   // Fill the pipeline: the first scores have no P V to overlap with.
   me.turns.open();
   Job job = me.await_job();
-  if (PACKED && !job.key_blocks) return me.turns.close();  // all the slots that this block drew were empty
+  if (VARLEN && !job.key_blocks) return me.turns.close();  // all the slots that this block drew were empty
   softmax.reset();
   me.await_keys(), me.start_scores(s);
   begin_softmax(job, job.key_blocks - 1, true, true), end_softmax(true);

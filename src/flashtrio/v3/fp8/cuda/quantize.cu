@@ -22,7 +22,7 @@ enum Task { SCALE_AND_ROUND, SCALE_ONLY, ROUND_ONLY };
 
 struct Arguments {  // v3/fp8/quantize.py packs this
   Source sources[3];
-  unsigned char signs[32];  // one bit for each channel
+  u8 signs[32];  // one bit for each channel
   int pieces_in_row, rotate, task;
 };
 

@@ -1,4 +1,4 @@
-"""torch.func: `grad` and its kin cannot differentiate a registered op, and `vmap` would call it once for each entry."""
+"""The rule for torch.func.vmap, which would otherwise call an op once for each entry."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -7,58 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import ops
+from .._torch import argument_names
+from . import ops  # noqa: F401  # It registers the ops.
 
 Tensors = tuple[Tensor, ...]
-BY_BATCH = ("mask", "slopes", "key_lists", "query_lists")  # their first axis may broadcast
-
-
-def differentiating() -> bool:
-    """Whether the call is inside torch.func.grad or its kin. torch.compile and functionalize can take only the op."""
-    if torch.compiler.is_compiling():
-        return False
-    levels = torch._C._functorch.get_interpreter_stack() or ()
-    return any(level.key() == torch._C._functorch.TransformType.Grad for level in levels)
-
-
-class Forward(torch.autograd.Function):
-    """In the style that torch.func needs, which costs the host too much for other calls."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(*inputs: Any) -> Tensors:
-        return ops.forward(*inputs)
-
-    setup_context = staticmethod(ops.save)
-    backward = staticmethod(lambda ctx, *seeds: ops.differentiate(ctx, *seeds, run=Backward.apply))
-
-
-class Backward(torch.autograd.Function):
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(*inputs: Any) -> Tensors:
-        return ops.backward(*inputs)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Tensors) -> None:
-        """Nothing to save, as there is no derivative."""
-
-    @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> None:
-        raise RuntimeError("flashtrio.backward has no derivative: attention can be differentiated only once")
+BY_BATCH = ("mask", "alibi_slopes", "block_mask_keys", "block_mask_queries")  # Their first axis may broadcast.
 
 
 def _vmapped(op: Any, info: Any, axes: Sequence[int | None], *inputs: Any) -> tuple[Tensors, tuple[int, ...]]:
     """Entries join the batch, for one launch, unless something is drawn by place in it or summed over it."""
-    count, named = info.batch_size, dict(zip((each.name for each in op._schema.arguments), inputs, strict=False))
+    count, named = info.batch_size, dict(zip(argument_names(op), inputs, strict=False))
     stacked = {
         name: x.expand(count, *x.shape) if axis is None else x.movedim(axis, 0)
         for (name, x), axis in zip(named.items(), axes, strict=False)
         if isinstance(x, Tensor)
     }
-    if stacked.keys() & {"seed", "bias", "sinks", "cu_seqlens_q"}:
+    if stacked.keys() & {"seed", "bias", "sinks", "varlen_cu_seqlens_q"}:
         stacked = {name: x if count else x.new_zeros(1, *x.shape[1:]) for name, x in stacked.items()}  # for the shapes
         entries = [op(*(named | {name: x[i] for name, x in stacked.items()}).values()) for i in range(max(count, 1))]
         results = [torch.stack(parts)[:count] for parts in zip(*entries, strict=True)]
