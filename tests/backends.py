@@ -59,3 +59,8 @@ def kernels_need_gpu(version, unless=False):
     """For a case that the interpreter and the model can run, but that CI has no time for."""
     if version != "portable" and not (GPU or unless or os.environ.get("FLASHTRIO_SLOW_TESTS")):
         pytest.skip("slow without a GPU: set FLASHTRIO_SLOW_TESTS=1")
+
+
+def name_of(version):
+    """The version's key in dispatch.KERNELS."""
+    return version if version == "portable" else f"v{version}"

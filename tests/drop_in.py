@@ -8,7 +8,7 @@ import pytest
 import torch
 from backends import DEVICE, GPU, kernels_need_gpu
 
-from flashtrio.api import call as core
+from flashtrio.api import dispatch
 
 TAIL_2 = (
     "dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0, alibi_slopes=None, "
@@ -107,10 +107,14 @@ def unchecked():
 def running_on(version):
     """The drop-in functions take no version, so this makes the choice for them."""
     kernels_need_gpu(version)
-    choose = core.choose
-    chosen = {"choose": lambda problem, _: choose(problem, version)}
-    chosen["remembered_choice"] = lambda problem, _: core.name_of(choose(problem, version)[0])
-    return mock.patch.multiple(core, **chosen)
+    choose = dispatch.choose
+
+    def chosen(problem, _):
+        """Only some versions read a KV cache. For the others, `portable` appends to it."""
+        appends_only = dispatch.KV_CACHE in problem.features and version in (1, 3)
+        return choose(problem, "portable" if appends_only else version)
+
+    return mock.patch.multiple(dispatch, choose=chosen, cached_choice=chosen)
 
 
 def chunk_mask(seqlen_q, seqlen_k, chunk):

@@ -150,7 +150,7 @@ def test_explain_on_hopper():
 def test_v3_needs_no_triton(monkeypatch, head_dim):
     monkeypatch.setattr(platform, "is_hopper", lambda device: True)
     monkeypatch.setattr(platform, "installed", lambda module: module != "triton")
-    monkeypatch.setattr("flashtrio.api.call.triton_can_build", platform.triton_can_build.__wrapped__)
+    monkeypatch.setattr(platform, "triton_can_build", platform.triton_can_build.__wrapped__)
     assert flashtrio.explain(*inputs(4, 4, head_dim)) == "forward: v3\nbackward: v3"
 
 

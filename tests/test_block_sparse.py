@@ -6,11 +6,12 @@ import pytest
 import torch
 from backends import DEVICE, GPU, V1, V2, causal_or_not, general_versions, needs_gpu
 from checks import check, everything, inputs, leaves, ramp
-from flashtrio.api.options import Options
 
 import flashtrio
 from flashtrio import BlockMask
 from flashtrio.api import ops
+from flashtrio.api.ops import flattened
+from flashtrio.params import AttentionParams, BlockLists
 
 
 def random_blocks(seqlen_q, seqlen_k, size, leading=(), density=0.5):
@@ -135,7 +136,7 @@ def test_torch_compile_and_opcheck():
     compiled = torch.compile(attend, backend="aot_eager", fullgraph=True)
     torch.testing.assert_close(everything(compiled, q, k, v, dout), everything(attend, q, k, v, dout))
     keys, queries, size = block_mask._lists
-    arguments = *leaves(q, k, v), *Options(key_lists=keys, query_lists=queries, block_size=size)
+    arguments = *leaves(q, k, v), *flattened(AttentionParams(1.0, block_mask=BlockLists(keys, queries, size)))
     assert set(torch.library.opcheck(ops.forward, arguments).values()) == {"SUCCESS"}
 
 

@@ -98,24 +98,24 @@ def test_v3s_backward_neither_spills_nor_serialises_its_matmuls(dtype, head_dim)
 @pytest.mark.parametrize(
     ("head_dim", "value_dim", "names"),
     [
-        *((128, None, [name]) for name in ("packed", "window", "softcap", "alibi", "dropout")),
+        *((128, None, [name]) for name in ("varlen", "window", "softcap", "alibi", "dropout")),
         *((*dims, Features._fields) for dims in ((64, None), (192, 128), (256, None))),
     ],
     ids=str,
 )
 def test_v3s_features_spill_little_and_never_serialise_the_matmuls(head_dim, value_dim, names):
     """Packed sequences cost the backward's producer a few words more than its 24 registers, which it has time for."""
-    from flashtrio.v3 import codegen
     from flashtrio.v3.backward.launch import Variant, backward_program
+    from flashtrio.v3.forward import launch
 
     features, problem = Features(**dict.fromkeys(names, True)), (torch.bfloat16, head_dim, True)
     forward, backward = forward_tiles(head_dim, True, 8192, features, value_dim), backward_tiles(head_dim, features)
     assert max(tiles.shared_bytes(head_dim, value_dim) for tiles in (forward, backward)) <= SHARED_LIMIT[90]
-    allowed = 64 if len(names) > 1 else 16 * features.packed
-    assert_compiles_cleanly(codegen.forward_program(codegen.Variant(*problem, forward, features, value_dim)), allowed)
+    allowed = 64 if len(names) > 1 else 16 * features.varlen
+    assert_compiles_cleanly(launch.forward_program(launch.Variant(*problem, forward, features, value_dim)), allowed)
     # Beside dropout's counters, the addresses of O's low bits put eight more words on the stack.
-    training = codegen.Variant(*problem, forward, features, value_dim, saves_low_bits=True)
-    assert_compiles_cleanly(codegen.forward_program(training), max(allowed, 32 * features.dropout))
+    training = launch.Variant(*problem, forward, features, value_dim, saves_low_bits=True)
+    assert_compiles_cleanly(launch.forward_program(training), max(allowed, 32 * features.dropout))
     assert_compiles_cleanly(backward_program(Variant(*problem, False, backward, features, value_dim)), allowed)
 
 

@@ -10,7 +10,6 @@ import torch
 
 import flashtrio
 from flashtrio.api import dispatch, platform
-from flashtrio.api.checks import Request
 from flashtrio.api.dispatch import Problem
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
@@ -20,7 +19,6 @@ CARDS = {
     "Hopper": [(9, 0)],
 }
 PLAIN = Problem(torch.device("cuda"), torch.float16, 64, 64)
-IN_EVERY_VERSION = {"causal", "scale", "deterministic", "return_lse", "version"}
 
 
 def features():
@@ -30,11 +28,11 @@ def features():
         "window": (1, 1), "softcap": 1.0, "alibi_slopes": heads, "sinks": heads, "dropout_p": 0.5, "bias": heads,
         "mask": heads > 0, "block_mask": flashtrio.BlockMask.local(16, radius=0, block_size=16),
     }  # fmt: skip
-    assert set(Request._fields) == {*IN_EVERY_VERSION, *options}
+    assert set(dispatch.FEATURES) == {"varlen", *options}
     calls = {name: partial(flashtrio.attention, x, x, x, **{name: value}) for name, value in options.items()}
     calls["attention_varlen"] = partial(flashtrio.attention_varlen, *x, *x, *x, cu_seqlens, cu_seqlens, 16, 16)
     calls["attention_with_kvcache"] = partial(flashtrio.attention_with_kvcache, x, x, x, 16)
-    with mock.patch("flashtrio.api.call.remembered_choice", return_value="portable") as chooser:
+    with mock.patch.object(dispatch, "cached_choice", return_value=dispatch.Choice("portable", False, {})) as chooser:
         for call in calls.values():
             call()
     return {f"`{name}`": told.args[0].features for name, told in zip(calls, chooser.call_args_list, strict=True)}
@@ -52,17 +50,17 @@ def head_dims(text, tried):
     return list(tried if text == "any" else range(numbers[0], numbers[1] + 1, *numbers[2:]))
 
 
-@pytest.mark.parametrize("version", dispatch.OBSTACLES)
-def test_each_cell(version, monkeypatch):
+@pytest.mark.parametrize("kernel", dispatch.KERNELS)
+def test_each_cell(kernel, monkeypatch):
     def runs(card=(9, 0), missing=None, **changes):
         monkeypatch.setattr(platform, "capability", lambda device: card)
         monkeypatch.setattr(platform, "is_hopper", lambda device: card == (9, 0))
         monkeypatch.setattr(platform, "installed", lambda module: missing != "Triton")
         monkeypatch.setattr(platform, "nvrtc_fault", lambda: "no NVRTC" if missing == "NVRTC" else None)
-        return not list(dispatch.OBSTACLES[version](PLAIN._replace(**changes)))
+        return not dispatch.unsupported_reasons(kernel, PLAIN._replace(**changes))
 
     monkeypatch.setattr(platform, "interpreting", lambda: False)
-    says, tried = column(dispatch.name_of(version)), range(1, 600)
+    says, tried = column(kernel), range(1, 600)
     assert [card for card in CARDS["any"] if runs(card)] == CARDS[says.pop("Device")]
     assert [name for name in ("Triton", "NVRTC") if not runs(missing=name)] == re.findall(
         "Triton|NVRTC", says.pop("Needs")

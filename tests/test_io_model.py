@@ -7,7 +7,7 @@ from backends import GPU, runs_triton
 
 from flashtrio import BlockMask
 from flashtrio.params import AttentionParams
-from flashtrio.triton_common.config import Tiles
+from flashtrio.triton_common.config import TileConfig
 from flashtrio.v1 import io_model
 
 
@@ -42,7 +42,7 @@ def test_v1s_count_is_what_its_kernels_load_and_store(block_k, density, monkeypa
 
     spy_on("create_masked_load", 1)
     spy_on("create_masked_store", 2)
-    x, tiles = torch.randn(1, 128, 1, 16).half(), Tiles(64, block_k, 4, 1)
+    x, tiles = torch.randn(1, 128, 1, 16).half(), TileConfig(64, block_k, 4, 1)
     params = AttentionParams(0.25, block_mask=BlockMask.global_blocks(128, block_size=64)._lists if density else None)
     clear = torch.Tensor.fill_
     monkeypatch.setattr(torch.Tensor, "fill_", lambda x, value: moved.append(x.nbytes) or clear(x, value))

@@ -8,11 +8,12 @@ import torch
 from backends import DEVICE, GPU, every_decoder, needs_gpu, runs_triton
 from caches import angles, check_cache, held, ints, normal, paged
 from checks import check_forward, inputs
-from flashtrio.api.options import Options
 
 import flashtrio
 from flashtrio import attention_with_kvcache
 from flashtrio.api import kvcache
+from flashtrio.api.ops import flattened
+from flashtrio.params import AttentionParams
 
 
 def arguments():
@@ -118,7 +119,7 @@ def test_the_ops_keep_their_contracts():
     q, new, caches, cache = normal(2, 1, 2, 64), normal(2, 1, 2, 64), held([8, 8], 8), (ints([3, 4]), None, None, 0, 1)
     rotary = *angles(8, 4).values(), False, False, None
     torch.library.opcheck(kvcache.append_op, (q, new, new, *caches, "portable", *cache, *rotary))
-    torch.library.opcheck(kvcache.read_op, (q, *caches, *cache, *Options()))
+    torch.library.opcheck(kvcache.read_op, (q, *caches, *cache, *flattened(AttentionParams(1.0))))
 
 
 @every_decoder
@@ -186,13 +187,19 @@ def test_a_growing_length_compiles_only_a_few_kernels():
 @pytest.fixture
 def decoded(monkeypatch):
     """The calls that reach the decoding kernel. Without a GPU, v2 is made the fastest version."""
-    from flashtrio.api import call
+    from flashtrio.api import dispatch
     from flashtrio.api.dispatch import launcher
     from flashtrio.decode import forward
 
+    def choose_as_on_a_gpu(problem, version):
+        with mock.patch.multiple(
+            dispatch.platform, interpreting=lambda: False, triton_fault=lambda _: None, triton_can_build=lambda: True,
+            is_hopper=lambda _: False,
+        ):  # fmt: skip
+            return dispatch.choose(problem, version)
+
     if not GPU:
-        monkeypatch.setattr(call, "remembered_choice", lambda problem, version: "v2")
-        monkeypatch.setattr(call, "triton_can_build", lambda: True)
+        monkeypatch.setattr(dispatch, "cached_choice", choose_as_on_a_gpu)
     spy = mock.Mock(wraps=forward.forward)
     monkeypatch.setattr(forward, "forward", spy)
     launcher.cache_clear()

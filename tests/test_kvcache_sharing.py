@@ -50,7 +50,7 @@ def test_a_missing_page_at_the_edge_of_the_window_raises_before_anything_is_writ
 @featured_versions
 def test_a_long_prompt_ignores_the_slots_behind_the_window(version):
     q, (k, v) = normal(1, 20, 2, 64), held([60], 64, starts=[31])
-    with running_on(version), mock.patch("flashtrio.api.kvcache.kernel_for", return_value="portable"):
+    with running_on(version):
         got = attention_with_kvcache(q, k, v, 60, window=(9, 0), return_lse=True)
     assert_attends(got, q, k, v, [31], [60], window=(9, 0))
 

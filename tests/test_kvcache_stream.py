@@ -89,7 +89,7 @@ def test_random_cases(streamed, sms, seed):
 def test_a_divisor_is_exact_up_to_31_bits(value):
     from flashtrio.decode.split_kv_cuda import divisor
 
-    _, multiplier, shift = divisor(value)
+    multiplier, shift = divisor(value)
     last = (2**31 - 1) // value * value
     assert multiplier < 2**32
     assert all(n * multiplier >> shift == n // value for n in (0, value - 1, value, last - 1, last, 2**31 - 1))

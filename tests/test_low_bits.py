@@ -5,16 +5,15 @@ from unittest import mock
 
 import pytest
 import torch
-from backends import V2, both_halves, every_version, featured_versions
+from backends import V2, both_halves, every_version, featured_versions, name_of
 from checks import everything, fresh_memory_is_nan, inputs, leaves
-from flashtrio.api.options import Options
 from packed import varlen
 from tied_keys import assert_dq_has_no_bias, tied_keys
 
 import flashtrio
 from flashtrio.api import dispatch
-from flashtrio.api.dispatch import name_of
 from flashtrio.low_bits import low_bits_of, with_low_bits
+from flashtrio.params import AttentionParams
 
 
 @both_halves
@@ -43,9 +42,9 @@ def test_each_element_gets_its_own_low_bits(version, dtype, head_dim):
     """With four equal weights the output is a sum that float32 holds exactly."""
     q, k, v = inputs(70, 4, head_dim, dtype)
     v = (v.sign() + v / 4).clone()
-    options = Options(kernel=name_of(version), saves_low_bits=True)
+    params = AttentionParams(1.0, kernel=name_of(version), saves_low_bits=True)
     with fresh_memory_is_nan():
-        result = dispatch.forward(torch.zeros_like(q), k, v, options)
+        result = dispatch.forward(torch.zeros_like(q), k, v, params)
     exact = v.float().mean(1, keepdim=True).expand_as(q)
     eps, tiny = torch.finfo(dtype).eps, torch.finfo(dtype).tiny
     assert not torch.equal(result.out.float(), exact)

@@ -8,10 +8,21 @@ from unittest import mock
 
 import pytest
 import torch
-from backends import DEVICE, GPU, V1, V2, V3, every_version, featured_versions, kernels_need_gpu, needs_gpu, runs_v3
+from backends import (
+    DEVICE,
+    GPU,
+    V1,
+    V2,
+    V3,
+    every_version,
+    featured_versions,
+    kernels_need_gpu,
+    name_of,
+    needs_gpu,
+    runs_v3,
+)
 from checks import everything, inputs, leaves
 from features import batch_or_packed, captured, random, score_changes, with_everything
-from flashtrio.api.options import Options
 from packed import bounds, packed_inputs, varlen
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
@@ -22,7 +33,8 @@ from torch.utils.checkpoint import checkpoint
 
 import flashtrio
 from flashtrio.api import ops
-from flashtrio.api.dispatch import name_of
+from flashtrio.api.ops import flattened
+from flashtrio.params import AttentionParams
 
 both_roads = pytest.mark.parametrize(
     "road", [contextlib.nullcontext, partial(torch.device, DEVICE)], ids=["direct", "op"]
@@ -39,7 +51,7 @@ def test_opcheck(version):
     q, k, v = leaves(*(x.contiguous() for x in inputs(20, 24, kv_heads=1)))
     results = torch.library.opcheck(
         ops.forward,
-        (q, k, v, *Options(scale=0.125, right=0, kernel=name_of(version))),
+        (q, k, v, *flattened(AttentionParams(0.125, causal=True, kernel=name_of(version)))),
         rtol=2e-3,
         atol=1e-3,
     )

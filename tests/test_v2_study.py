@@ -101,9 +101,9 @@ def test_only_split_k_exchanges_at_every_step():
     ("file", "step"), [("exchange.cuh", "if (slab > 0) __syncthreads();"), ("warps.cu", "  await_own_copies();\n")]
 )
 def test_the_model_notices_a_missing_wait(warps, monkeypatch, file, step):
-    files = warps.source.cuda_files(*warps.source.PACKAGES)
+    files = warps.codegen.cuda_files(*warps.codegen.PACKAGES)
     assert files[file].count(step) == 1
-    monkeypatch.setattr(warps.source, "cuda_files", lambda *_: files | {file: files[file].replace(step, "")})
+    monkeypatch.setattr(warps.codegen, "cuda_files", lambda *_: files | {file: files[file].replace(step, "")})
     monkeypatch.setattr(warps, "_warps_kernel", warps._warps_kernel.__wrapped__)
     q, k, v = halves(32, 64, batch=1)
     with pytest.raises(AssertionError, match="out: "):

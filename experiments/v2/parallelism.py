@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from flashtrio.api import platform
-from flashtrio.triton_common.config import Tiles
+from flashtrio.triton_common.config import TileConfig
 from flashtrio.v2.config import forward_tiles
 
 from ..harness.baselines import CONTENDERS, Attend
@@ -16,8 +16,8 @@ from .late_normalisation import PARTS, study
 
 HEADS, HEAD_DIM, SEQLEN, DTYPE = 4, 128, 4096, torch.bfloat16
 # v2's tiles count on several programs sharing an SM. A program that has one to itself does better with more warps.
-HOPPER_WIDE = Tiles(block_q=128, block_k=64, warps=8, stages=3)
-GENERAL_WIDE = Tiles(block_q=128, block_k=32, warps=8, stages=3)
+HOPPER_WIDE = TileConfig(block_q=128, block_k=64, warps=8, stages=3)
+GENERAL_WIDE = TileConfig(block_q=128, block_k=32, warps=8, stages=3)
 
 
 def busy_share(programs: int, sms: int) -> float:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from flashtrio.params import AttentionParams
-from flashtrio.v3.forward.config import Tiles, forward_tiles
+from flashtrio.v3.forward.config import TileConfig, forward_tiles
 
 from ..harness.benchmark import FORWARD, race, random_inputs
 from ..harness.store import Experiment, Row
@@ -32,7 +32,7 @@ VARIANTS = {
 }
 
 
-def tiles_with(switches: Switches, head_dim: int, seqlen: int) -> Tiles:
+def tiles_with(switches: Switches, head_dim: int, seqlen: int) -> TileConfig:
     return forward_tiles(head_dim, False, seqlen)._replace(**switches._asdict())
 
 

@@ -90,16 +90,15 @@ def _peak_mib(call: Call, check: Callable[[object], None]) -> float:
 def compile_time() -> list[Row]:
     """Of all the kernels of a pass, past both our cache and NVRTC's own."""
     from flashtrio.jit import compiler
-    from flashtrio.v3 import codegen
     from flashtrio.v3.backward import launch as backward_source
     from flashtrio.v3.backward.config import backward_tiles
-    from flashtrio.v3.forward import config
+    from flashtrio.v3.forward import config, launch
 
-    forward = codegen.Variant(DTYPE, HEAD_DIM, False, config.forward_tiles(HEAD_DIM, False, MEMORY_SEQLENS[-1]))
+    forward = launch.Variant(DTYPE, HEAD_DIM, False, config.forward_tiles(HEAD_DIM, False, MEMORY_SEQLENS[-1]))
     backward = backward_source.Variant(DTYPE, HEAD_DIM, False, False, backward_tiles(HEAD_DIM))
     sides = [backward_source.side_program(name, DTYPE, HEAD_DIM, backward.tiles) for name in ("prepare", "finish")]
     passes = {
-        FORWARD: [codegen.forward_program(forward)],
+        FORWARD: [launch.forward_program(forward)],
         BACKWARD: [backward_source.backward_program(backward), *sides],
     }
     rows: list[Row] = []

@@ -20,8 +20,14 @@ from .varlen_checks import check_values
 
 # Every other field of AttentionParams is a feature, so a new field is refused by each kernel until that lists it.
 NOT_FEATURES = ("scale", "causal", "deterministic", "seed", "bias_gradient", "kernel", "may_decode", "saves_low_bits")
-FEATURES = tuple(name for name in AttentionParams._fields if name not in NOT_FEATURES)
 KV_CACHE = "KV cache"  # This feature has a record of its own, params.Cache.
+
+
+def features_in(record: Any) -> tuple[str, ...]:
+    return tuple(name for name in record._fields if name not in NOT_FEATURES)
+
+
+FEATURES = features_in(AttentionParams)
 
 
 class Kernel(NamedTuple):
@@ -110,7 +116,7 @@ class Choice(NamedTuple):
 
 
 def choose(problem: Problem, version: Version | None) -> Choice:
-    passed_over = {}
+    passed_over: dict[str, list[str]] = {}
     for name, kernel in KERNELS.items():
         if version is not None and version != kernel.version:
             continue
@@ -136,7 +142,7 @@ def select(
 ) -> AttentionParams:
     """Chooses the kernel, and fills in the fields that follow from the choice."""
     if type(version) is int:
-        version = operator.index(version)  # type: ignore[assignment]  # This fixes a symbol of torch.compile.
+        version = operator.index(version)  # This fixes a symbol of torch.compile.
     check_version(version)
     kernel, may_decode, _ = (cached_choice if eager else choose)(problem_of(q, v, params, *more_features), version)
     if needs_gradient(q, k, v, params):  # Each backward rounds its scores as its own forward does, so it never decodes.

@@ -5,18 +5,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..triton_common.config import Tiles, tile_width
+from ..triton_common.config import TileConfig, tile_width
 
 FEW_QUERIES = 16  # up to this many, `attention` comes here too
 MOST_PARTS, FEWEST_KEYS = 128, 256  # of a sequence, and in a part
 FEW_PARTS = 16  # up to this many are merged by a single warp
 
 # For Hopper, up to 16 rows and 256 bytes of a key. About 64 KB in flight on each SM keeps HBM busy, and more slows it.
-ALONE = Tiles(block_q=16, block_k=64, warps=4, stages=3)  # for a program that has an SM to itself
-SHARING = Tiles(block_q=16, block_k=32, warps=2, stages=3)
-SMALL_PAGES = Tiles(block_q=16, block_k=128, warps=4, stages=2)  # each key then has a page to look up
+ALONE = TileConfig(block_q=16, block_k=64, warps=4, stages=3)  # for a program that has an SM to itself
+SHARING = TileConfig(block_q=16, block_k=32, warps=2, stages=3)
+SMALL_PAGES = TileConfig(block_q=16, block_k=128, warps=4, stages=2)  # each key then has a page to look up
 # Float32 products run on the ordinary cores, with their operands in registers.
-FLOAT32 = Tiles(block_q=16, block_k=16, warps=8, stages=1)
+FLOAT32 = TileConfig(block_q=16, block_k=16, warps=8, stages=1)
 
 STREAM_KEYS, STREAM_HEAD_DIMS = 16, (64, 128)  # in a block of cuda/stream.cu, and what it takes
 # Keys that L2 evicts first leave other kernels' writes there, which spares their trip to HBM. In a call that reads
@@ -50,7 +50,7 @@ class Work(NamedTuple):
 
 
 class Plan(NamedTuple):
-    tiles: Tiles
+    tiles: TileConfig
     parts: int
 
 
@@ -66,7 +66,7 @@ def plan_for(work: Work, hopper: bool, processors: int) -> Plan:
     if work.dtype == torch.float32:
         return Plan(FLOAT32, parts)
     if not hopper or block_q > 16 or row_bytes > 256:
-        return Plan(Tiles(block_q, block_k=min(64, 2**14 // row_bytes), warps=4, stages=3 if hopper else 2), parts)
+        return Plan(TileConfig(block_q, block_k=min(64, 2**14 // row_bytes), warps=4, stages=3 if hopper else 2), parts)
     if work.page_size is not None and work.page_size % SHARING.block_k:
         return Plan(SMALL_PAGES, parts)
     return Plan(SHARING if programs * parts > 1.75 * processors > 0 else ALONE, parts)

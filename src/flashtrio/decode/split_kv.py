@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..params import AttentionParams, Cache
 from ..triton_common.broadcast import head_of
-from ..triton_common.config import Tiles, tile_width
+from ..triton_common.config import TileConfig, tile_width
 from ..triton_common.memory import Strided, by_pointer
 from ..triton_common.scores import Rules, rules_of, scaled
 from ..triton_common.softmax import matmul, nonzero, online_softmax
@@ -125,7 +125,7 @@ def v2_split(
     tl.store(addresses, o.to(Out.dtype.element_ty), exists[:, None] & real_channels(V_WIDTH, V_DIM))
 
 
-def launch(tiles: Tiles, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cache: Cache, job: Job) -> None:
+def launch(tiles: TileConfig, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cache: Cache, job: Job) -> None:
     (batch, seqlen_q, heads, head_dim), (cache_rows, _, kv_heads, v_dim) = q.shape, v.shape
     (block_q, block_k, warps, stages), group, parts = tiles, heads // kv_heads, job.parts
     rules = rules_of(params._replace(causal=False, window=None), q.dtype)[0]  # these two need no kernel of their own

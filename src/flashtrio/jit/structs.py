@@ -27,8 +27,8 @@ class Layout(NamedTuple):
 def packer(name: str, *folders: str, main: str | None = None) -> Callable[..., bytes]:
     """A function that takes every member of the struct by keyword, and returns the struct's bytes.
 
-    The struct is looked for in the folders' file `main`, and then in their headers. A pointer is given as an address, and a
-    nested struct or an array as bytes.
+    The struct is looked for in the folders' file `main`, and then in their headers. A pointer is given as an address,
+    and a nested struct or an array as bytes.
     """
     files = cuda_files(*folders)
     headers = [text for file, text in files.items() if file.endswith(".cuh")]
@@ -36,7 +36,7 @@ def packer(name: str, *folders: str, main: str | None = None) -> Callable[..., b
     members = ", ".join(layout.offsets)
     # Keywords cost the host almost nothing if Python itself binds them, as it does for a namedtuple.
     pack = eval(f"lambda *, {members}: _pack({members})", {"_pack": struct.Struct(f"<{layout.format}").pack})
-    pack.__qualname__, pack.layout = name, layout
+    pack.__qualname__ = name
     return pack
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..layout import tma_strides_at
-from .config import Tiles
+from .config import TileConfig
 from .memory import Head
 from .target import is_hopper
 
@@ -35,7 +35,7 @@ def by_key_or_pair(x: Tensor | None) -> tuple[Broadcast | None, Broadcast | None
     return (strided, None) if strided.row == 0 else (None, strided)
 
 
-def by_pair_tile(x: Broadcast | None, tiles: Tiles) -> Broadcast | TensorDescriptor | None:
+def by_pair_tile(x: Broadcast | None, tiles: TileConfig) -> Broadcast | TensorDescriptor | None:
     """`x` as the kernel argument that moves a tile of pairs fastest."""
     if x is None or not is_hopper():
         return x

@@ -3,13 +3,13 @@
 from typing import NamedTuple
 
 
-class Tiles(NamedTuple):
+class TileConfig(NamedTuple):
     block_q: int  # the papers' Br
     block_k: int  # the papers' Bc
     warps: int
     stages: int  # how many iterations' loads are in flight
 
-    def within(self, block_size: int | None) -> "Tiles":
+    def within(self, block_size: int | None) -> "TileConfig":
         """Cut down so that no tile straddles two blocks of a block mask, if there is one."""
         if block_size is None:
             return self

@@ -28,7 +28,7 @@ class Softcap(NamedTuple):
 
 
 class Rules(NamedTuple):
-    """A call's `AttentionParams`. A bias over pairs goes beside it as `Bias`, since a TMA descriptor cannot be in a tuple."""
+    """A call's params. A bias over pairs goes beside it as `Bias`, since a TMA descriptor cannot be in a tuple."""
 
     scale: Any
     unit: Any  # what turns a score into natural units

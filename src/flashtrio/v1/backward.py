@@ -2,7 +2,7 @@
 
 One program owns one head of K and V. For each block of keys it keeps dK and dV on chip, recomputes S and P from
 the saved m and l, and reads and rewrites dQ in HBM. No other program touches that dQ, so the bits always repeat.
-Tiles of S, P and their gradients lie transposed, keys by queries, which is how the products for dK and dV take them.
+TileConfig of S, P and their gradients lie transposed, keys by queries, which is how the products for dK and dV take them.
 """
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 from ..params import AttentionParams, Gradients, Result
 from ..triton_common.blocks import Lists, lists_of, packed, unpacked
 from ..triton_common.broadcast import Broadcast, by_key_or_pair
-from ..triton_common.config import Tiles, tile_width
+from ..triton_common.config import TileConfig, tile_width
 from ..triton_common.dropout import Dropout, dropout_factor, dropout_of, with_seed_loaded
 from ..triton_common.low_bits import with_low_bits
 from ..triton_common.memory import Head, Strided, by_pointer, by_tile, load_tile, store_tile
@@ -150,7 +150,7 @@ def backward(
     v: Tensor,
     result: Result,
     params: AttentionParams,
-    tiles: Tiles | None = None,
+    tiles: TileConfig | None = None,
 ) -> Gradients:
     batch, seqlen_q, heads, head_dim = q.shape
     _, seqlen_k, kv_heads, _ = k.shape

@@ -1,46 +1,46 @@
 """v1's tiles, by tile width. Key blocks are as large as registers allow: each costs one pass over Q and O."""
 
-from ..triton_common.config import Tiles, tile_width
+from ..triton_common.config import TileConfig, tile_width
 
 HOPPER_FORWARD = {
-    64: Tiles(block_q=64, block_k=128, warps=4, stages=3),
-    128: Tiles(block_q=64, block_k=128, warps=4, stages=1),
-    256: Tiles(block_q=32, block_k=128, warps=8, stages=1),
+    64: TileConfig(block_q=64, block_k=128, warps=4, stages=3),
+    128: TileConfig(block_q=64, block_k=128, warps=4, stages=1),
+    256: TileConfig(block_q=32, block_k=128, warps=8, stages=1),
 }
 # Dropout's random bits, or a mask over pairs, leave no registers for this one.
-HOPPER_LIGHT_FORWARD_64 = Tiles(block_q=64, block_k=256, warps=4, stages=2)
+HOPPER_LIGHT_FORWARD_64 = TileConfig(block_q=64, block_k=256, warps=4, stages=2)
 HOPPER_BACKWARD = {
-    64: Tiles(block_q=32, block_k=256, warps=8, stages=2),
-    128: Tiles(block_q=32, block_k=128, warps=8, stages=2),
-    256: Tiles(block_q=16, block_k=64, warps=8, stages=2),
+    64: TileConfig(block_q=32, block_k=256, warps=8, stages=2),
+    128: TileConfig(block_q=32, block_k=128, warps=8, stages=2),
+    256: TileConfig(block_q=16, block_k=64, warps=8, stages=2),
 }
 # For blocks of a block mask that are too small for the tile above.
-HOPPER_NARROW_BACKWARD_64 = Tiles(block_q=64, block_k=128, warps=8, stages=3)
+HOPPER_NARROW_BACKWARD_64 = TileConfig(block_q=64, block_k=128, warps=8, stages=3)
 # These fit the 99 KB of shared memory that every card since Ampere has.
 GENERAL_FORWARD = {
-    64: Tiles(block_q=64, block_k=128, warps=4, stages=2),
-    128: Tiles(block_q=64, block_k=64, warps=4, stages=1),
-    256: Tiles(block_q=32, block_k=32, warps=4, stages=1),
+    64: TileConfig(block_q=64, block_k=128, warps=4, stages=2),
+    128: TileConfig(block_q=64, block_k=64, warps=4, stages=1),
+    256: TileConfig(block_q=32, block_k=32, warps=4, stages=1),
 }
 GENERAL_BACKWARD = {
-    64: Tiles(block_q=32, block_k=128, warps=8, stages=2),
-    128: Tiles(block_q=16, block_k=64, warps=8, stages=1),
-    256: Tiles(block_q=16, block_k=32, warps=8, stages=1),
+    64: TileConfig(block_q=32, block_k=128, warps=8, stages=2),
+    128: TileConfig(block_q=16, block_k=64, warps=8, stages=1),
+    256: TileConfig(block_q=16, block_k=32, warps=8, stages=1),
 }
 
 
-def forward_tiles(head_dim: int, hopper: bool, light: bool, block_size: int | None = None) -> Tiles:
+def forward_tiles(head_dim: int, hopper: bool, light: bool, block_size: int | None = None) -> TileConfig:
     """`light` is a call with neither dropout nor a mask that differs among queries."""
     if hopper and light and head_dim <= 64 and _fits(HOPPER_LIGHT_FORWARD_64, block_size):
         return HOPPER_LIGHT_FORWARD_64
     return (HOPPER_FORWARD if hopper else GENERAL_FORWARD)[max(64, tile_width(head_dim))].within(block_size)
 
 
-def backward_tiles(head_dim: int, hopper: bool, block_size: int | None = None) -> Tiles:
+def backward_tiles(head_dim: int, hopper: bool, block_size: int | None = None) -> TileConfig:
     if hopper and head_dim <= 64 and not _fits(HOPPER_BACKWARD[64], block_size):
         return HOPPER_NARROW_BACKWARD_64.within(block_size)
     return (HOPPER_BACKWARD if hopper else GENERAL_BACKWARD)[max(64, tile_width(head_dim))].within(block_size)
 
 
-def _fits(tiles: Tiles, block_size: int | None) -> bool:
+def _fits(tiles: TileConfig, block_size: int | None) -> bool:
     return tiles.within(block_size) == tiles

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..params import AttentionParams, Result
 from ..triton_common.blocks import Lists, lists_of, packed, unpacked
 from ..triton_common.broadcast import Broadcast, by_key_or_pair
-from ..triton_common.config import Tiles, tile_width
+from ..triton_common.config import TileConfig, tile_width
 from ..triton_common.dropout import Dropout, dropout_factor, dropout_of, with_seed_loaded
 from ..triton_common.low_bits import low_bits_of
 from ..triton_common.memory import Head, Strided, by_pointer, by_tile, load_tile, store_tile
@@ -111,7 +111,7 @@ def v1_forward(
         tl.debug_barrier()  # the next pass reads what other threads have just written
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, tiles: Tiles | None = None) -> Result:
+def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, tiles: TileConfig | None = None) -> Result:
     batch, seqlen_q, heads, head_dim = q.shape
     _, seqlen_k, kv_heads, _ = k.shape
     key_mask, pair_mask = by_key_or_pair(params.mask)

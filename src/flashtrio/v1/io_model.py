@@ -25,7 +25,7 @@ def forward_bytes(seqlen: int, head_dim: int, block_k: int, density: float | Non
 def backward_bytes(seqlen: int, head_dim: int, block_k: int, density: float | None = None) -> int:
     """This includes O's low bits, which the forward writes only for a backward."""
     matrix, passes = seqlen * head_dim, _passes(seqlen, block_k, density)
-    total = matrix * 2 * (HALF + LOW_BITS) + seqlen * FLOAT  # O, dO and the low bits become delta
+    total: float = matrix * 2 * (HALF + LOW_BITS) + seqlen * FLOAT  # O, dO and the low bits become delta
     total += 4 * matrix * HALF + passes * (2 * matrix * HALF + 3 * seqlen * FLOAT)  # K, V, dK, dV; Q, dO, m, l, delta
     total += (passes - 1) * 2 * matrix * FLOAT  # the running dQ
     return round(total + matrix * HALF * (1 if density is None else 2))

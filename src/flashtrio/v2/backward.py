@@ -2,7 +2,7 @@
 
 One program owns one block of keys. It keeps dK and dV on chip, streams the queries past, and adds its share of dQ
 atomically to a float32 buffer, so the last bits of dQ vary between runs. A deterministic call has no such buffer, and
-leaves dQ to ordered_dq.py. Tiles of S, P and their gradients lie transposed, keys by queries, which is how the
+leaves dQ to ordered_dq.py. TileConfig of S, P and their gradients lie transposed, keys by queries, which is how the
 products for dK and dV take them.
 """
 
@@ -15,7 +15,7 @@ from ..params import AttentionParams, Gradients, Result
 from ..triton_common.block_info import query_span, token_at
 from ..triton_common.blocks import Lists, lists_of
 from ..triton_common.broadcast import Broadcast, by_key_or_pair, by_pair_tile
-from ..triton_common.config import Tiles, tile_width
+from ..triton_common.config import TileConfig, tile_width
 from ..triton_common.dropout import Dropout, dropout_factor, dropout_of, with_seed_loaded
 from ..triton_common.grid import KEYS, Sizes, block_count, first_block, head_at, own_block, sizes_of
 from ..triton_common.memory import Strided, add_tile, by_pointer, by_tile, load_tile, store_tile
@@ -131,7 +131,7 @@ def backward(
     v: Tensor,
     result: Result,
     params: AttentionParams,
-    tiles: Tiles | None = None,
+    tiles: TileConfig | None = None,
 ) -> Gradients:
     (batch, _, heads, head_dim), (_, seqlen_k, _, v_dim) = q.shape, v.shape
     if needs_halves(head_dim, v_dim, q.dtype, hopper := is_hopper()):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..triton_common.blocks import Lists, packed
 from ..triton_common.broadcast import Broadcast, store_pairs
-from ..triton_common.config import Tiles
+from ..triton_common.config import TileConfig
 from ..triton_common.dropout import Dropout, dropout_factor, with_seed_loaded
 from ..triton_common.grid import Sizes, first_block
 from ..triton_common.memory import Head, Strided, load_tile
@@ -93,7 +93,7 @@ def v2_bias_gradient(
     # [end: bias gradient]
 
 
-def empty_parts(bias: Tensor, sizes: Sizes, tiles: Tiles, deterministic: bool) -> tuple[Tensor, int]:
+def empty_parts(bias: Tensor, sizes: Sizes, tiles: TileConfig, deterministic: bool) -> tuple[Tensor, int]:
     """What the kernel writes, (parts, *bias.shape), and the number of its programs."""
     batch, heads, seqlen_q, seqlen_k = bias.shape
     programs = batch * heads * triton.cdiv(seqlen_q, tiles.block_q) * triton.cdiv(seqlen_k, tiles.block_k)

@@ -14,7 +14,7 @@ from ..params import AttentionParams, Result
 from ..triton_common.block_info import key_span, token_at
 from ..triton_common.blocks import Lists, lists_of
 from ..triton_common.broadcast import Broadcast, by_pair_tile
-from ..triton_common.config import Tiles, tile_width
+from ..triton_common.config import TileConfig, tile_width
 from ..triton_common.dropout import Dropout, dropout_factor, dropout_of, with_seed_loaded
 from ..triton_common.grid import QUERIES, Sizes, block_count, first_row, own_block, sizes_of
 from ..triton_common.low_bits import low_bits_of
@@ -105,7 +105,7 @@ def saves_stats(q: Tensor, params: AttentionParams) -> bool:
     return q.dtype == torch.float32 or params.bias is not None
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, tiles: Tiles | None = None) -> Result:
+def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, tiles: TileConfig | None = None) -> Result:
     (batch, seqlen_q, heads, head_dim), v_dim = q.shape, v.shape[3]
     tiles = tiles or forward_tiles(max(head_dim, v_dim), q.dtype, is_hopper(), extra_bytes(params), params.block_size)
     (rules, bias), (bounds, sizes) = rules_of(params, q.dtype), sizes_of(q, k, params)

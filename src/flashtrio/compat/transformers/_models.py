@@ -34,7 +34,7 @@ def is_eager_only(layer: type) -> bool:
     """Whether transformers ships this layer for no backend that reads `is_causal`, which may then be wrong."""
     if not layer.__module__.startswith("transformers.models."):
         return False
-    classes = [x for x in _contents(layer.__module__).values() if isinstance(x, type)]
+    classes: list[Any] = [x for x in _contents(layer.__module__).values() if isinstance(x, type)]
     return not any(x._supports_sdpa or x._supports_flash_attn for x in classes if issubclass(x, PreTrainedModel))
 
 

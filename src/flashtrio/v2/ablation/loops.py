@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...triton_common.config import Tiles, tile_width
+from ...triton_common.config import TileConfig, tile_width
 from ...triton_common.memory import Head, Strided, by_pointer, by_tile, load_tile, store_tile
 from ...triton_common.softmax import matmul, online_softmax
 from ...triton_common.target import is_hopper
@@ -62,7 +62,7 @@ def v2_loops(
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, *, late: bool = True, parallel: bool = True, tiles: Tiles | None = None
+    q: Tensor, k: Tensor, v: Tensor, *, late: bool = True, parallel: bool = True, tiles: TileConfig | None = None
 ) -> tuple[Tensor, Tensor]:
     """The output and the log-sum-exp. The tiles are v2's unless they are given."""
     head_dim = q.shape[-1]

@@ -7,7 +7,7 @@ from ..config import NO_FEATURES, Features, row_bytes
 NARROW_LIMIT = 128  # up to this head dim a consumer has the registers for both dK and dV of 64 keys
 
 
-class Tiles(NamedTuple):
+class TileConfig(NamedTuple):
     block_q: int
     block_k: int
     k_stages: int
@@ -35,13 +35,13 @@ class Tiles(NamedTuple):
         return tiles + exchange + small
 
 
-NARROW_64 = Tiles(block_q=128, block_k=128, k_stages=2, q_stages=2, do_stages=2)
-NARROW_128 = Tiles(block_q=64, block_k=128, k_stages=2, q_stages=2, do_stages=2, dv_first=True)
-WIDE_192 = Tiles(block_q=64, block_k=96, k_stages=1, q_stages=2, do_stages=2)
-WIDE_256 = Tiles(block_q=64, block_k=80, k_stages=1, q_stages=2, do_stages=1)
+NARROW_64 = TileConfig(block_q=128, block_k=128, k_stages=2, q_stages=2, do_stages=2)
+NARROW_128 = TileConfig(block_q=64, block_k=128, k_stages=2, q_stages=2, do_stages=2, dv_first=True)
+WIDE_192 = TileConfig(block_q=64, block_k=96, k_stages=1, q_stages=2, do_stages=2)
+WIDE_256 = TileConfig(block_q=64, block_k=80, k_stages=1, q_stages=2, do_stages=1)
 
 
-def backward_tiles(head_dim: int, features: Features = NO_FEATURES) -> Tiles:
+def backward_tiles(head_dim: int, features: Features = NO_FEATURES) -> TileConfig:
     if head_dim <= NARROW_LIMIT:
         crowded = features.p_factors > 1  # Together they spill from the larger tile.
         return NARROW_64 if head_dim == 64 and not crowded else NARROW_128

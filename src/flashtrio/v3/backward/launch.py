@@ -25,7 +25,7 @@ from ..arguments import (
 )
 from ..codegen import SHARED, constants_of, matmuls, program
 from ..config import NO_FEATURES, Features, widths
-from .config import NARROW_LIMIT, Tiles, backward_tiles
+from .config import NARROW_LIMIT, TileConfig, backward_tiles
 
 FOLDER = "v3/backward/cuda"
 PREPROCESS_THREADS = 256
@@ -42,7 +42,7 @@ class Variant(NamedTuple):
     head_dim: int
     causal: bool
     deterministic: bool
-    tiles: Tiles
+    tiles: TileConfig
     features: Features = NO_FEATURES
     value_dim: int | None = None  # if it is not head_dim
 
@@ -59,7 +59,7 @@ def backward(
     v: Tensor,
     result: Result,
     params: AttentionParams,
-    tiles: Tiles | None = None,
+    tiles: TileConfig | None = None,
 ) -> Gradients:
     (batch, seqlen_q, heads, head_dim), value_dim, device = q.shape, v.shape[3], q.get_device()
     (width, value_width), features = widths(head_dim, value_dim), features_of(params, is_forward=False)
@@ -141,7 +141,7 @@ def _kernel(variant: Variant, device: int) -> driver.Kernel:
 
 @functools.cache
 def _side_kernel(
-    name: str, dtype: torch.dtype, head_dim: int, tiles: Tiles, features: Features, channels: int, device: int
+    name: str, dtype: torch.dtype, head_dim: int, tiles: TileConfig, features: Features, channels: int, device: int
 ) -> driver.Kernel:
     threads, shared_bytes = (PREPROCESS_THREADS, 0) if name == "prepare" else (128, 128 * tiles.piece_rows(head_dim))
     program = side_program(name, dtype, head_dim, tiles, features, channels)
@@ -159,7 +159,7 @@ def side_program(
     name: str,
     dtype: torch.dtype,
     head_dim: int,
-    tiles: Tiles,
+    tiles: TileConfig,
     features: Features = NO_FEATURES,
     channels: int | None = None,
 ) -> Program:
@@ -177,7 +177,7 @@ def _program(main: str, dtype: torch.dtype, constants: dict[str, int], features:
     return base._replace(files={**base.files, "wgmma_bfloat16.cuh": header})
 
 
-def _layout(head_dim: int, tiles: Tiles, features: Features) -> dict[str, int]:
+def _layout(head_dim: int, tiles: TileConfig, features: Features) -> dict[str, int]:
     pieces = {"pieces": tiles.pieces(head_dim), "piece_rows": tiles.piece_rows(head_dim)}
     reads_terms = features.p_factors > 0 and head_dim <= NARROW_LIMIT
     return {"head_dim": head_dim, "block_q": tiles.block_q, "reads_terms": reads_terms, **pieces}

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ..config import NO_FEATURES, Features, row_bytes
 
 
-class Tiles(NamedTuple):
+class TileConfig(NamedTuple):
     consumers: int  # warpgroups of 64 queries each
     block_k: int
     q_stages: int
@@ -32,21 +32,21 @@ class Tiles(NamedTuple):
 
 
 # Head dim 64 is bound by exponentials, and a third consumer keeps that unit busy.
-WIDE_64 = Tiles(consumers=3, block_k=128, q_stages=2, kv_stages=3, out_stages=1, trust=True)
+WIDE_64 = TileConfig(consumers=3, block_k=128, q_stages=2, kv_stages=3, out_stages=1, trust=True)
 CHANGED_64 = WIDE_64._replace(trust=False)
 # Short causal sequences waste less on the diagonal with smaller tiles.
-NARROW_64 = Tiles(consumers=2, block_k=128, q_stages=2, kv_stages=4, out_stages=1, pingpong=False)
-WIDE_96 = Tiles(consumers=3, block_k=96, q_stages=1, kv_stages=2, out_stages=1)
-SQUARE_128 = Tiles(consumers=2, block_k=128, q_stages=2, kv_stages=2, out_stages=2, pingpong=False)
-WIDE_192 = Tiles(consumers=2, block_k=96, q_stages=1, kv_stages=2, out_stages=2)
-SQUARE_192 = Tiles(consumers=2, block_k=128, q_stages=1, kv_stages=2, out_stages=1)  # for a V of 128
-WIDE_256 = Tiles(consumers=2, block_k=80, q_stages=1, kv_stages=2, out_stages=0, pingpong=False)
-NARROW_256 = Tiles(consumers=2, block_k=64, q_stages=1, kv_stages=2, out_stages=2)
+NARROW_64 = TileConfig(consumers=2, block_k=128, q_stages=2, kv_stages=4, out_stages=1, pingpong=False)
+WIDE_96 = TileConfig(consumers=3, block_k=96, q_stages=1, kv_stages=2, out_stages=1)
+SQUARE_128 = TileConfig(consumers=2, block_k=128, q_stages=2, kv_stages=2, out_stages=2, pingpong=False)
+WIDE_192 = TileConfig(consumers=2, block_k=96, q_stages=1, kv_stages=2, out_stages=2)
+SQUARE_192 = TileConfig(consumers=2, block_k=128, q_stages=1, kv_stages=2, out_stages=1)  # for a V of 128
+WIDE_256 = TileConfig(consumers=2, block_k=80, q_stages=1, kv_stages=2, out_stages=0, pingpong=False)
+NARROW_256 = TileConfig(consumers=2, block_k=64, q_stages=1, kv_stages=2, out_stages=2)
 
 
 def forward_tiles(
     head_dim: int, causal: bool, seqlen_k: int, features: Features = NO_FEATURES, value_dim: int | None = None
-) -> Tiles:
+) -> TileConfig:
     """`value_dim` is V's true one. A packed sequence's tiles, and so its bits, never follow its neighbours."""
     short_causal = causal and seqlen_k <= 1536 and not features.varlen
     narrow = short_causal or features.window or features.dropout  # dropout's bits need the registers

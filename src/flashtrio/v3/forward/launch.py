@@ -14,14 +14,14 @@ from ...params import AttentionParams, Result
 from ..arguments import ForwardLaunch, features_of, mapped, score_mod_arguments, score_unit
 from ..codegen import SHARED, constants_of, program
 from ..config import NO_FEATURES, Features, widths
-from .config import Tiles, forward_tiles
+from .config import TileConfig, forward_tiles
 
 FOLDER = "v3/forward/cuda"
 LOG2_E = math.log2(math.e)
 pack_arguments = packer("Arguments", *SHARED, FOLDER, main="forward.cu")
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, tiles: Tiles | None = None) -> Result:
+def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, tiles: TileConfig | None = None) -> Result:
     features, unit, value_dim = features_of(params, is_forward=True), score_unit(params), v.shape[3]
     shape = q.dtype, q.shape[3], value_dim, k.shape[1]
     kernel, block_q, block_k = _choose(*shape, params.causal, features, params.saves_low_bits, tiles, q.get_device())
@@ -40,7 +40,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, tiles: Til
 @functools.lru_cache(maxsize=1024)
 def _choose(
     dtype: torch.dtype, head_dim: int, value_dim: int, seqlen_k: int, causal: bool, features: Features,
-    saves_low_bits: bool, tiles: Tiles | None, device: int,
+    saves_low_bits: bool, tiles: TileConfig | None, device: int,
 ) -> tuple[driver.Kernel, int, int]:  # fmt: skip
     """The kernel for a shape, and its numbers of queries and keys in a block."""
     width, value_width = widths(head_dim, value_dim)
@@ -53,7 +53,7 @@ class Variant(NamedTuple):
     dtype: torch.dtype
     head_dim: int
     causal: bool
-    tiles: Tiles
+    tiles: TileConfig
     features: Features = NO_FEATURES
     value_dim: int | None = None  # if it is not head_dim
     saves_low_bits: bool = False

@@ -7,7 +7,7 @@ SCALE_ROWS = 128  # rows that share one scale
 RAW_STAGES = 2  # buffers for a V that the kernel has yet to transpose
 
 
-class Tiles(NamedTuple):
+class TileConfig(NamedTuple):
     consumers: int  # warpgroups of 64 queries each
     block_k: int
     q_stages: int
@@ -31,16 +31,16 @@ def vault_bytes(head_dim: int) -> int:
     return 4 if head_dim <= 128 else 2
 
 
-WIDE_64 = Tiles(consumers=3, block_k=128, q_stages=2, kv_stages=4)
-NARROW_64 = Tiles(consumers=2, block_k=128, q_stages=2, kv_stages=4, pingpong=False)
-SQUARE_128 = Tiles(consumers=2, block_k=128, q_stages=2, kv_stages=3)
+WIDE_64 = TileConfig(consumers=3, block_k=128, q_stages=2, kv_stages=4)
+NARROW_64 = TileConfig(consumers=2, block_k=128, q_stages=2, kv_stages=4, pingpong=False)
+SQUARE_128 = TileConfig(consumers=2, block_k=128, q_stages=2, kv_stages=3)
 # Without overlap there are registers for a third consumer, which hides more of the softmax.
-WIDE_128 = Tiles(consumers=3, block_k=128, q_stages=1, kv_stages=2, pingpong=False, overlap=False)
-SQUARE_256 = Tiles(consumers=2, block_k=128, q_stages=1, kv_stages=2, pingpong=False)
-NARROW_256 = Tiles(consumers=2, block_k=64, q_stages=2, kv_stages=2)  # leaves room for the raw V
+WIDE_128 = TileConfig(consumers=3, block_k=128, q_stages=1, kv_stages=2, pingpong=False, overlap=False)
+SQUARE_256 = TileConfig(consumers=2, block_k=128, q_stages=1, kv_stages=2, pingpong=False)
+NARROW_256 = TileConfig(consumers=2, block_k=64, q_stages=2, kv_stages=2)  # leaves room for the raw V
 
 
-def forward_tiles(head_dim: int, causal: bool, seqlen_k: int, block_scales: bool) -> Tiles:
+def forward_tiles(head_dim: int, causal: bool, seqlen_k: int, block_scales: bool) -> TileConfig:
     if head_dim == 64:
         return NARROW_64 if causal and seqlen_k <= 1536 else WIDE_64
     if head_dim == 128:

@@ -14,7 +14,7 @@ from ...jit.structs import packer
 from ...params import AttentionParams
 from ..arguments import ForwardLaunch, mapped
 from ..codegen import SHARED, constants_of, program
-from .config import RAW_STAGES, SCALE_ROWS, Tiles, forward_tiles, padded_head_dim, vault_bytes
+from .config import RAW_STAGES, SCALE_ROWS, TileConfig, forward_tiles, padded_head_dim, vault_bytes
 from .layout import Blocks, with_channels
 
 FOLDER = "v3/fp8/cuda"
@@ -27,7 +27,7 @@ class Variant(NamedTuple):
     head_dim: int
     causal: bool
     block_scales: bool  # the inputs come from the quantiser
-    tiles: Tiles
+    tiles: TileConfig
 
     @property
     def shared_bytes(self) -> int:
@@ -40,7 +40,7 @@ def forward_blocks(
     seqlen_k: int,
     dtype: torch.dtype,
     params: AttentionParams,
-    tiles: Tiles | None = None,
+    tiles: TileConfig | None = None,
 ) -> tuple[Tensor, Tensor]:
     """On what the quantiser wrote."""
     q, k, v = (x.flatten(2, 3).transpose(1, 2) for x in blocks[:3])
@@ -56,7 +56,7 @@ def forward_plain(
     v: Tensor,
     descales: Sequence[Tensor | None],
     params: AttentionParams,
-    tiles: Tiles | None = None,
+    tiles: TileConfig | None = None,
 ) -> tuple[Tensor, Tensor]:
     """On (batch, seqlen, heads, head_dim). A descale is (batch, n), where n divides q's heads, or None."""
     head_dim = padded_head_dim(q.shape[3])
