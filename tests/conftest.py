@@ -17,7 +17,7 @@ if not GPU:
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
-pytest.register_assert_rewrite("checks", "fp8", "packed")
+pytest.register_assert_rewrite("support")
 
 
 @pytest.hookimpl(optionalhook=True)

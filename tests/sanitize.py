@@ -22,7 +22,7 @@ def is_clean(tool, version):
         # cuda-bindings probes for driver functions newer than the driver. Our own calls raise when they fail.
         *("--report-api-errors", "no"),
         *(sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", version),
-        Path(__file__).with_name("test_sanitize.py"),
+        Path(__file__).parent / "kernels/test_sanitize.py",
     ]
     # Without torch's caching allocator each tensor is an allocation of its own, whose bounds memcheck knows.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"}

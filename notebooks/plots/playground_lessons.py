@@ -64,7 +64,7 @@ LESSONS = {
         Setting(seqlen=4096, head_dim=32, block_q=32, block_k=512, sram_kb=192, card="A100"),
         "Change the card to the H100.",
         {"card": "H100"},
-        "Its tensor cores gained more than its HBM, so the ridge moves right. TileConfig that were wide enough for v1 on an "
+        "Its tensor cores gained more than its HBM, so the ridge moves right. Tiles that were wide enough for v1 on an "
         "A100 leave it waiting for HBM again.",
     ),
 }

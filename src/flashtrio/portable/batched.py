@@ -35,7 +35,8 @@ def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, places: Pl
 
 
 def backward(
-    dout: Tensor, dlse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, out: Tensor, stats: Tensor, params: AttentionParams,
+    dout: Tensor, dlse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, out: Tensor, stats: Tensor,
+    params: AttentionParams,
     places: Places | None = None,
 ) -> Gradients:  # fmt: skip
     dtype, kv_heads, size = q.dtype, k.shape[2], tile_size(q.shape[0] * q.shape[2])

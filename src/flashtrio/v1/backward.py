@@ -2,7 +2,7 @@
 
 One program owns one head of K and V. For each block of keys it keeps dK and dV on chip, recomputes S and P from
 the saved m and l, and reads and rewrites dQ in HBM. No other program touches that dQ, so the bits always repeat.
-TileConfig of S, P and their gradients lie transposed, keys by queries, which is how the products for dK and dV take them.
+Tiles of S, P and their gradients lie transposed, keys by queries, which is how the products for dK and dV take them.
 """
 
 import torch

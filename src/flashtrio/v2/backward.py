@@ -2,7 +2,7 @@
 
 One program owns one block of keys. It keeps dK and dV on chip, streams the queries past, and adds its share of dQ
 atomically to a float32 buffer, so the last bits of dQ vary between runs. A deterministic call has no such buffer, and
-leaves dQ to ordered_dq.py. TileConfig of S, P and their gradients lie transposed, keys by queries, which is how the
+leaves dQ to ordered_dq.py. Tiles of S, P and their gradients lie transposed, keys by queries, which is how the
 products for dK and dV take them.
 """
 

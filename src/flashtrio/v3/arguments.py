@@ -170,11 +170,14 @@ def mapped(x: Tensor, rows: int, varlen: bool = False) -> tuple[Tensor, bytes]:
     return mapped(x.clone(memory_format=torch.contiguous_format), rows, varlen) if found is None else (x, found)
 
 
+_strides = functools.lru_cache(maxsize=1024)(tma_strides_at)
+
+
 @functools.lru_cache(maxsize=1024)  # torch's allocator hands a model the same addresses again and again
 def _tensor_map(
     address: int, shape: tuple[int, ...], all_strides: tuple[int, ...], size: int, rows: int, varlen: bool
 ) -> bytes | None:
-    strides = tma_strides_at(address, shape, all_strides, size)
+    strides = _strides(address % 16, shape, all_strides, size)
     if strides is None:
         return None
     batch, seqlen, heads, channels = shape

@@ -1,0 +1,290 @@
+"""The logic of the experiments, and the notebooks under papermill."""
+
+import itertools
+import pickle
+import subprocess
+import sys
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from support.backends import DEVICE, GPU, needs_hopper, needs_model, needs_package
+
+from experiments import __main__ as command
+from experiments.harness import benchmark, counters, store
+from experiments.harness.baselines import CONTENDERS, UnavailableError
+from experiments.report.claims import Claim, Finding, load_claims
+from experiments.report.findings import wins_from
+from experiments.report.scoreboard import (
+    every_finding,
+    fp8_pays_from,
+    fp8_standings,
+    markdown,
+    peak_rates,
+    sparse_standings,
+    standings,
+)
+from experiments.v2 import peak
+from experiments.v3 import ablation, costs, fp8_emulation, off_grid
+from flashtrio.api import platform
+from flashtrio.api.platform import installed
+from flashtrio.reference import standard_attention
+
+ROOT = Path(__file__).parents[2]
+CLAIM = Claim("v1-x", "text", "source", "A100", [2, 3], "x", "reach", 0.1)
+
+
+@pytest.mark.parametrize(
+    ("changes", "value", "card", "verdict"),
+    [
+        ({}, 1.79, "H100", "not reproduced"),
+        ({}, 1.81, "H100", "reproduced"),
+        ({}, 9, "H100", "reproduced"),
+        ({"rule": "match"}, 3.31, "H100", "not reproduced"),
+        ({"same_card": True}, 9, "NVIDIA H100", "analogue"),
+        ({"same_card": True}, 9, "NVIDIA A100-SXM4-80GB", "reproduced"),
+        ({"analogue": "emulated"}, 9, "A100", "analogue"),
+        ({}, float("nan"), "H100", "not run"),
+    ],
+)
+def test_verdicts(changes, value, card, verdict):
+    assert replace(CLAIM, **changes).verdict(Finding(value, card))[0] == verdict
+
+
+def test_each_claim_has_a_finding_or_says_what_it_needs():
+    assert set(every_finding(store.DEFAULT_GPU)) == {claim.id for claim in load_claims() if not claim.needs}
+
+
+@pytest.mark.parametrize(
+    ("capability", "nvrtc_fault", "measured"),
+    [
+        (None, None, {"cpu"}),
+        ((7, 5), None, {"cpu"}),
+        ((8, 0), None, {"cpu", "ampere"}),
+        ((9, 0), None, {"cpu", "ampere", "hopper"}),
+        ((9, 0), "it needs NVRTC", {"cpu", "ampere"}),
+        ((10, 0), None, {"cpu", "ampere"}),
+    ],
+)
+def test_a_machine_measures_what_it_can_and_names_the_rest(
+    monkeypatch, capsys, tmp_path, capability, nvrtc_fault, measured
+):
+    ran = []
+    monkeypatch.setattr(platform, "capability", lambda _: capability)
+    monkeypatch.setattr(platform, "is_hopper", lambda _: capability == (9, 0))
+    monkeypatch.setattr(platform, "nvrtc_fault", lambda: nvrtc_fault)
+    quick = {name: replace(experiment, warm_ups=()) for name, experiment in command.EXPERIMENTS.items()}
+    monkeypatch.setattr(platform, "installed", lambda _: True)
+    monkeypatch.setattr(store, "_record", lambda _: {})
+    monkeypatch.setattr(store, "record_file", lambda *_: ROOT / "README.md")
+    monkeypatch.setattr(store, "run", lambda experiment, *_: ran.append(experiment))
+    command.measure(list(quick.values()), scratch=tmp_path)
+    said = "\n" + capsys.readouterr().err
+    assert {experiment.needs for experiment in ran} == measured
+    for name, experiment in quick.items():
+        assert (experiment in ran) == (experiment.needs in measured) != (f"\n{name}: not measured" in said)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "names"), [([], command.KERNELS), (["--all"], command.EXPERIMENTS), (["bert"], ["bert"])]
+)
+def test_whole_models_are_measured_only_on_request(monkeypatch, arguments, names):
+    asked = []
+    monkeypatch.setattr(command, "measure", asked.extend)
+    monkeypatch.setattr(sys, "argv", ["experiments", *arguments])
+    command.main()
+    assert [experiment.name for experiment in asked] == list(names)
+    assert "gpt3" not in command.KERNELS
+
+
+def test_every_warm_up_can_be_sent_to_another_process():
+    warm_ups = [warm_up for experiment in command.EXPERIMENTS.values() for warm_up in experiment.warm_ups]
+    assert sum(map(callable, pickle.loads(pickle.dumps(warm_ups)))) == len(warm_ups) > 0
+
+
+@pytest.mark.parametrize(
+    ("gains", "length"),
+    [([1.1, 1.2, 1.3], 512), ([1.1, 0.9, 1.3], 2048), ([0.9, 1.2, 1.0], None), ([0.9, 1.2, float("nan")], None)],
+)
+def test_fp8_pays_from_where_it_stays_ahead(gains, length):
+    assert wins_from(pd.Series(gains, index=[512, 1024, 2048])) == length
+
+
+def test_fp8_standings_do_without_the_official_fa3(monkeypatch):
+    measured = store.load(command.EXPERIMENTS["fp8_speed"], store.DEFAULT_GPU)
+    measured.table.loc[measured.table.impl == "fa3 fp8", "tflops"] = None
+    monkeypatch.setattr(store, "load", lambda *_: measured)
+    assert fp8_standings().ours.eq("not run").tolist() == [True, True, False, False]
+
+
+def loading(monkeypatch, rows):
+    measured = store.Measured(pd.DataFrame(rows), {"card": "H100"}, stale=False)
+    monkeypatch.setattr(store, "load", lambda *_: measured)
+
+
+@pytest.mark.parametrize(("fa3", "shown"), [([1, 8], "1.00x (0.50-2.00)"), ([None, None], "not run")])
+def test_the_better_rival_is_chosen_in_each_cell_and_takes_both(monkeypatch, fa3, shown):
+    rates = {"v2": [1, 1], "v3": [4, 4], "fa2": [1, 1], "cudnn": [2, 2], "fa3": fa3}
+    shape = {"head_dim": 64, "causal": False, "batch": 1, "heads": 1}
+    cells = itertools.product(("forward", "backward"), rates, range(2))
+    loading(
+        monkeypatch, [shape | {"pass": p, "impl": impl, "seqlen": n, "tflops": rates[impl][n]} for p, impl, n in cells]
+    )
+    assert standings().set_index("kernel").iloc[:, -1]["v3 backward"] == shown
+
+
+def test_peak_rates_tell_what_could_not_run_from_what_was_not_asked_to(monkeypatch):
+    ran = {"head_dim": 128, "outcome": "ok", "tflops": 2, "sustained_tflops": 1}
+    rows = [ran | {"pass": "forward", "impl": impl} for impl in ("v2", "v3", "cudnn", "fa3", "gemm")]
+    rows += [ran | {"pass": "backward", "impl": impl} for impl in ("v3", "cudnn")]
+    loading(monkeypatch, [*rows, {"head_dim": 128, "pass": "backward", "impl": "fa3", "outcome": "skipped: why"}])
+    assert peak_rates().iloc[-1].tolist() == ["backward", 128, "2 / 1", "not run", "2 / 1", "-", "-"]
+
+
+@pytest.fixture
+def untimed(monkeypatch):
+    monkeypatch.setattr(benchmark, "rested", lambda calls: dict.fromkeys(calls, 1.0))
+    monkeypatch.setattr(benchmark, "CHECKED_ROWS", 48)
+    return list(torch.randn(4, 2, 128, 2, 64))
+
+
+@pytest.mark.parametrize("direction", benchmark.WORK)
+@pytest.mark.parametrize("options", [{"causal": True}, {"dropout_p": 0.1}], ids=str)
+def test_a_contender_that_skips_work_is_never_timed(untimed, direction, options):
+    (row,) = benchmark.race({"honest": standard_attention}, direction, untimed, **options)
+    assert row["outcome"] == "ok"
+    with pytest.raises(ArithmeticError, match=r"lazy .* is wrong"):
+        benchmark.race({"lazy": lambda q, k, v, **_: standard_attention(q, k, v)}, direction, untimed, **options)
+
+
+@pytest.mark.parametrize(
+    ("error", "outcome"), [(torch.OutOfMemoryError(), "out of memory"), (UnavailableError("why"), "skipped: why")]
+)
+def test_what_cannot_run_is_recorded(untimed, error, outcome):
+    def failing(*_):
+        raise error
+
+    assert benchmark.race({"x": failing}, benchmark.FORWARD, untimed) == [
+        {"pass": "forward", "impl": "x", "outcome": outcome}
+    ]
+
+
+@pytest.mark.parametrize("kv_heads", [1, 2])
+def test_grouped_heads_are_checked_over_the_whole_group(untimed, kv_heads):
+    def first_of_each_group_learns_nothing(q, k, v):
+        k, v = (x.repeat_interleave(4 // kv_heads, 2) for x in (k, v))
+        learns = (torch.arange(4) % (4 // kv_heads) > 0)[:, None]
+        return standard_attention(q, k.where(learns, k.detach()), v.where(learns, v.detach()))
+
+    tensors = [torch.randn(2, 100, heads, 64) for heads in (4, kv_heads, kv_heads, 4)]
+    assert benchmark.race({"fa2": CONTENDERS["fa2"]}, benchmark.BACKWARD, tensors, causal=True)[0]["outcome"] == "ok"
+    with pytest.raises(ArithmeticError, match=r"lazy .* is wrong"):
+        benchmark.race({"lazy": first_of_each_group_learns_nothing}, benchmark.BACKWARD, tensors)
+
+
+@pytest.fixture
+def stand_ins(monkeypatch, untimed):
+    """Standard attention on the CPU under each contender's name. The list gathers who was called, and how."""
+    calls = []
+
+    def attend(name, q, k, v, causal=False, deterministic=False):
+        calls.append((name, deterministic))
+        return standard_attention(q.float(), k.float(), v.float(), causal=causal)
+
+    monkeypatch.setattr(benchmark, "DEVICE", "cpu")
+    for name in CONTENDERS:
+        monkeypatch.setitem(CONTENDERS, name, partial(attend, name))
+    return calls
+
+
+@pytest.mark.parametrize("case", off_grid.CASES, ids=lambda case: case["case"])
+def test_off_the_grid_only_equal_work_is_compared(stand_ins, case):
+    rows = off_grid.measure(**case | {"batch": 1, "seqlen": 50})
+    timed = {row["impl"] for row in rows if row["outcome"] == "ok"}
+    assert ("fa3" in timed) == (case["head_dim"] in (64, 128, 256))
+    assert ("cudnn" in timed) != case["deterministic"]
+    assert set(stand_ins) == {(name, case["deterministic"]) for name in timed}
+    assert {row["impl"] for row in rows if row["outcome"].startswith("skipped: ")} == {"v3", "cudnn", "fa3"} - timed
+
+
+def test_a_sustained_backward_counts_the_backwards_flops(monkeypatch, stand_ins, untimed):
+    monkeypatch.setattr(peak, "GEMM_SIZE", 64)
+    monkeypatch.setattr(peak.grid, "inputs", lambda *_: untimed)
+    monkeypatch.setattr(peak, "rested", benchmark.rested)
+    monkeypatch.setattr(peak, "sustained", lambda _: 2.0)
+    rates = {(row["pass"], row["impl"]): row["sustained_tflops"] for row in peak.measure(peak.BACKWARD_HEAD_DIM)}
+    assert rates["backward", "v3"] == pytest.approx(2.5 * benchmark.flops(untimed[0]) / 2e9)
+    assert rates["forward", "v3"] == pytest.approx(benchmark.flops(untimed[0]) / 2e9)
+
+
+@(needs_hopper if GPU else needs_model)
+@pytest.mark.usefixtures("hopper")
+def test_every_kernel_of_the_ablation_is_right_and_has_its_own_switches(monkeypatch, untimed):
+    monkeypatch.setattr(benchmark, "DEVICE", DEVICE)
+    rows = ablation.measure(batch=1, seqlen=300, heads=1, head_dim=128)
+    assert [row["outcome"] for row in rows] == 6 * ["ok"]
+    assert len({ablation.tiles_with(switches, 128, 300) for switches in ablation.VARIANTS.values()}) == 6
+
+
+def test_host_time_is_per_call(monkeypatch):
+    ticks = itertools.count()
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(costs.time, "perf_counter", lambda: next(ticks) * 1e-6)
+    assert costs.host_microseconds({"x": lambda: next(ticks)}) == {"x": pytest.approx(1, rel=0.01)}
+
+
+def test_compile_times_cover_every_kernel_of_both_passes(monkeypatch):
+    compiler = pytest.importorskip("flashtrio.jit.compiler")
+    options = []
+    monkeypatch.setattr(compiler, "compile_program", lambda _: options.append(compiler.OPTIONS[-1]))
+    assert [row["pass"] for row in costs.measure("compile")] == ["forward", "backward"]
+    assert options == 4 * ["--no-cache"]
+    assert "--no-cache" not in compiler.OPTIONS
+
+
+def test_counters_are_summed_for_each_call(monkeypatch):
+    launches = [("a", "1,000"), ("b", "20"), ("at::spin_kernel(long)", "7"), ("a", "3"), ("at::spin_kernel(long)", "7")]
+    lines = [
+        f'"{kernel}","{metric}","{value}"' for kernel, value in launches for metric in counters.HBM_METRICS.values()
+    ]
+    report = "\n".join(["==PROF== Connected", '"Kernel Name","Metric Name","Metric Value"', *lines])
+    monkeypatch.setattr(counters, "_report", lambda *_: report)
+    assert counters.hbm_rows("module", 2) == [{"measured_gb": count / 1e9, "counters": "ok"} for count in (2040, 6)]
+
+
+def test_missing_counters_are_recorded_for_each_call(monkeypatch):
+    monkeypatch.setattr(counters.shutil, "which", lambda *_, **__: None)
+    row = {"measured_gb": None, "counters": "unavailable: Nsight Compute (ncu) is not installed"}
+    assert counters.hbm_rows("module", 2) == [row, row]
+
+
+def test_the_emulations_rotation_is_orthogonal_and_spreads_an_outlier():
+    rotation = fp8_emulation.rotation(64)
+    torch.testing.assert_close(rotation @ rotation.T, torch.eye(64))
+    assert rotation.abs().unique().tolist() == [1 / 8]
+
+
+def test_block_scales_save_small_rows_beside_large_ones():
+    x = torch.randn(1, 4, 64) * torch.tensor([1e-6, 1e-6, 1e3, 1e3])[:, None]
+    assert not fp8_emulation.quantised(x, None)[0, :2].any()
+    assert ((fp8_emulation.quantised(x, 2) - x).norm(dim=-1) < 0.05 * x.norm(dim=-1)).all()
+
+
+@needs_package(installed("papermill"), "needs papermill")
+def test_the_notebooks_draw_every_figure_and_fill_the_pages(tmp_path):
+    subprocess.run(
+        [sys.executable, ROOT / "notebooks/run.py", "--gpu", store.DEFAULT_GPU, "--into", tmp_path], check=True
+    )
+    assert {path.name for path in (tmp_path / "figures").iterdir()} >= {path.name for path in ROOT.glob("figures/v*")}
+    board = pd.read_csv(tmp_path / "figures/scoreboard.csv")
+    assert board.id.tolist() == [claim.id for claim in load_claims()]
+    readme = (tmp_path / "README.md").read_text(encoding="utf-8")
+    assert all(
+        f"| {row.ours} | {row.card} | {row.verdict} |" in readme for row in board.dropna(subset="ours").itertuples()
+    )
+    manual = (tmp_path / "docs/fp8.md").read_text(encoding="utf-8")
+    assert all(markdown(table(store.DEFAULT_GPU)) in manual for table in (fp8_standings, fp8_pays_from))
+    assert markdown(sparse_standings(store.DEFAULT_GPU)) in (tmp_path / "docs/sparse.md").read_text(encoding="utf-8")

@@ -1,0 +1,158 @@
+"""What the compilers say of the kernels. None of this needs a GPU."""
+
+import itertools
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support.backends import GPU, causal_or_not, needs_nvrtc, needs_triton
+from support.checks import compile_log
+from support.v3_tiles import LENGTHS, ablations, forward_choices
+
+from flashtrio.v3.backward.config import backward_tiles
+from flashtrio.v3.config import HEAD_DIMS, Features
+from flashtrio.v3.forward.config import forward_tiles
+from flashtrio.v3.fp8.config import WIDTHS
+
+SHARED_LIMIT = {80: 99 * 1024, 90: 227 * 1024}  # sm_80's tiles also serve the cards with the least shared memory
+
+
+def each_dtype_and(head_dims):
+    """float16 changes only conversions. Without a GPU, where time is short, one head dim stands for it."""
+    cases = [pytest.param(torch.bfloat16, head_dim, id=f"{head_dim}-bf16") for head_dim in head_dims]
+    cases += [
+        pytest.param(torch.float16, head_dim, id=f"{head_dim}-fp16") for head_dim in (head_dims if GPU else [128])
+    ]
+    return pytest.mark.parametrize(("dtype", "head_dim"), cases)
+
+
+def assert_compiles_cleanly(program, spill_bytes=0):
+    log = compile_log(program)
+    assert max(map(int, re.findall(r"(\d+) bytes (?:stack frame|spill stores)", log))) <= spill_bytes, (
+        program.files["variant.cuh"] + log
+    )
+    assert not any(word in log for word in ("serialized", "ignored", "warning")), log
+
+
+@needs_triton
+@pytest.mark.skipif(GPU, reason="takes a minute and no GPU, so it runs where there is none")
+@pytest.mark.parametrize("arch", SHARED_LIMIT)
+def test_triton_kernels_fit_the_chip(arch):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    root = Path(__file__).parents[2]
+    environment["PYTHONPATH"] = os.pathsep.join([str(root / "src"), str(root / "tests")])
+    kernels = json.loads(
+        subprocess.check_output([sys.executable, "-m", "support.compile_report", str(arch)], env=environment)
+    )
+    assert [k for k in kernels if k["shared"] > SHARED_LIMIT[arch]] == []
+
+    main = [k for k in kernels if k["kernel"].endswith("ward") and k["dtype"] == "torch.bfloat16"]
+    assert {k["kernel"] for k in main} == {"v1_forward", "v1_backward", "v2_forward", "v2_backward"}
+    assert [k for k in main if k["matmul"] is None] == []
+    if arch == 90:
+        tuned = [k for k in main if k["kernel"].startswith("v2") and k["options"] == "plain"]
+        assert {k["matmul"] for k in tuned} == {"wgmma"}
+        assert [k for k in tuned if k["kernel"] == "v2_forward" and k["stack"]] == []
+
+
+@needs_nvrtc
+@causal_or_not
+@each_dtype_and(HEAD_DIMS)
+def test_v3s_forward_neither_spills_nor_serialises_its_matmuls(dtype, causal, head_dim):
+    from flashtrio.v3.forward.launch import Variant, forward_program
+
+    choices = forward_choices(head_dim, causal)
+    assert len(choices) <= 3
+    for tiles in choices:
+        assert tiles.shared_bytes(head_dim) <= SHARED_LIMIT[90]
+        for saves_low_bits in (False, True):
+            variant = Variant(dtype, head_dim, causal, tiles, saves_low_bits=saves_low_bits)
+            assert_compiles_cleanly(forward_program(variant))
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("off", ablations())
+def test_an_ablation_neither_spills_nor_serialises_its_matmuls(off):
+    from flashtrio.v3.forward.launch import Variant, forward_program
+
+    assert_compiles_cleanly(forward_program(Variant(torch.float16, 128, False, ablations()[off])))
+
+
+@needs_nvrtc
+@each_dtype_and(HEAD_DIMS)
+def test_v3s_backward_neither_spills_nor_serialises_its_matmuls(dtype, head_dim):
+    from flashtrio.v3.backward.launch import Variant, backward_program, side_program
+
+    tiles = backward_tiles(head_dim)
+    assert tiles.shared_bytes(head_dim) <= SHARED_LIMIT[90]
+    for causal, deterministic in itertools.product((False, True), repeat=2):
+        assert_compiles_cleanly(backward_program(Variant(dtype, head_dim, causal, deterministic, tiles)))
+    for name in ("prepare", "finish"):
+        assert_compiles_cleanly(side_program(name, dtype, head_dim, tiles))
+
+
+@needs_nvrtc
+@pytest.mark.parametrize(
+    ("head_dim", "value_dim", "names"),
+    [
+        *((128, None, [name]) for name in ("varlen", "window", "softcap", "alibi", "dropout")),
+        *((*dims, Features._fields) for dims in ((64, None), (192, 128), (256, None))),
+    ],
+    ids=str,
+)
+def test_v3s_features_spill_little_and_never_serialise_the_matmuls(head_dim, value_dim, names):
+    """Packed sequences cost the backward's producer a few words more than its 24 registers, which it has time for."""
+    from flashtrio.v3.backward.launch import Variant, backward_program
+    from flashtrio.v3.forward import launch
+
+    features, problem = Features(**dict.fromkeys(names, True)), (torch.bfloat16, head_dim, True)
+    forward, backward = forward_tiles(head_dim, True, 8192, features, value_dim), backward_tiles(head_dim, features)
+    assert max(tiles.shared_bytes(head_dim, value_dim) for tiles in (forward, backward)) <= SHARED_LIMIT[90]
+    allowed = 64 if len(names) > 1 else 16 * features.varlen
+    assert_compiles_cleanly(launch.forward_program(launch.Variant(*problem, forward, features, value_dim)), allowed)
+    # Beside dropout's counters, the addresses of O's low bits put eight more words on the stack.
+    training = launch.Variant(*problem, forward, features, value_dim, saves_low_bits=True)
+    assert_compiles_cleanly(launch.forward_program(training), max(allowed, 32 * features.dropout))
+    assert_compiles_cleanly(backward_program(Variant(*problem, False, backward, features, value_dim)), allowed)
+
+
+@needs_nvrtc
+@each_dtype_and(WIDTHS)
+def test_fp8_neither_spills_nor_serialises_its_matmuls(dtype, head_dim):
+    from flashtrio.v3.fp8.config import forward_tiles
+    from flashtrio.v3.fp8.launch import Variant, forward_program
+    from flashtrio.v3.fp8.quantize import quantize_program
+
+    assert_compiles_cleanly(quantize_program(dtype, head_dim))
+    for causal, block_scales in itertools.product((False, True), (False, True) if dtype == torch.bfloat16 else (True,)):
+        choices = {forward_tiles(head_dim, causal, seqlen, block_scales) for seqlen in LENGTHS}
+        assert len(choices) <= 3
+        for tiles in choices:
+            assert tiles.shared_bytes(head_dim, block_scales) <= SHARED_LIMIT[90]
+            assert_compiles_cleanly(forward_program(Variant(dtype, head_dim, causal, block_scales, tiles)))
+
+
+@needs_nvrtc
+@needs_triton  # for its disassembler
+@each_dtype_and((64, 128))
+@pytest.mark.parametrize("features", [False, True], ids=["plain", "every feature"])
+def test_the_decoding_kernel_neither_spills_nor_loses_its_eviction_policy(dtype, head_dim, features, tmp_path):
+    """A copy whose address in shared memory has a uniform part gets an odd, and so invalid, descriptor from ptxas."""
+    import triton
+
+    from flashtrio.decode import split_kv_cuda
+    from flashtrio.decode.config import Work, stream_for
+    from flashtrio.jit.cache import cached_cubin
+
+    for heads, rows in itertools.product((8, 512), (4, 16)):
+        sizes, _ = stream_for(Work(head_dim, dtype, heads, rows, 4096, None), 132)
+        program = split_kv_cuda.program(split_kv_cuda.Variant(dtype, head_dim, sizes, *[features] * 4))
+        assert_compiles_cleanly(program)
+        (cubin := tmp_path / "stream.cubin").write_bytes(cached_cubin(program))
+        code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, cubin], text=True)
+        assert {int(register) % 2 for register in re.findall(r"LDGSTS.*desc\[UR(\d+)\]", code)} == {0}

@@ -1,0 +1,162 @@
+"""Small ragged cases that reach every kernel, for `make sanitize` to run under compute-sanitizer."""
+
+from functools import partial
+
+import pytest
+import torch
+from support.backends import DEVICE, V1, V2, V3, causal_or_not, needs_gpu, needs_hopper
+from support.checks import everything
+from support.fp8 import E4M3, both_kinds, normal, relative_error
+from support.v3_tiles import forward_choices, forward_with
+from support.varlen import varlen
+
+import flashtrio
+from flashtrio.v3.config import HEAD_DIMS
+
+pytestmark = needs_gpu
+
+
+def on_device(options):
+    return {name: value.to(DEVICE) if hasattr(value, "to") else value for name, value in options.items()}
+
+
+def run(version, head_dim, lengths=(200, 300), heads=(2, 1), dtype=torch.bfloat16, **options):
+    """Tensors end where their allocations do, so that a stray access shows. The CPU gives the expected values."""
+    (q, dout), (k, v) = (torch.randn(2, 1, *sizes, head_dim).to(dtype) for sizes in zip(lengths, heads, strict=True))
+    tensors = q, k, v, dout, torch.randn(1, heads[0], lengths[0])
+    trained = {name: options.pop(name) for name in ("bias", "sinks") if name in options}
+    attend = partial(flashtrio.attention, version=version, **on_device(options))
+    got = everything(attend, *(x.to(DEVICE) for x in tensors), **on_device(trained))
+    del got["lse"]
+    assert all(x.cpu().isfinite().all() for x in got.values())
+    if "dropout_p" not in options:
+        expected = everything(partial(flashtrio.attention, version="portable", **options), *tensors, **trained)
+        for name, x in got.items():
+            assert (x.cpu() - expected[name]).float().norm() < 0.01 * expected[name].float().norm(), name
+
+
+@pytest.mark.parametrize("version", [V1, V2])
+@causal_or_not
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+def test_dense(version, causal, head_dim):
+    run(version, head_dim, causal=causal)
+
+
+@pytest.mark.parametrize("version", [V1, V2])
+@pytest.mark.parametrize("mask_shape", [(300,), (200, 300)], ids=["keys", "pairs"])
+def test_mask_and_dropout_by_pointer(version, mask_shape):
+    run(version, 59, causal=True, mask=torch.rand(mask_shape) > 0.2, dropout_p=0.1)
+
+
+@pytest.mark.parametrize("version", [V1, V2])
+@pytest.mark.parametrize(("size", "lengths"), [(16, (240, 250)), (128, (256, 300))])
+def test_block_sparse(version, size, lengths):
+    """15 blocks fill a line of the lists to its last entry."""
+    blocks = torch.rand([-(-length // size) for length in lengths]) < 0.7
+    run(version, 64, lengths, causal=True, deterministic=size == 16, block_mask=flashtrio.BlockMask(blocks, size))
+
+
+@pytest.mark.parametrize("version", [V2])
+def test_float32(version):
+    run(version, 40, (50, 70), dtype=torch.float32)
+
+
+@pytest.mark.parametrize("version", [V2])
+@pytest.mark.parametrize(("head_dim", "shape"), [(128, (2, 200, 304)), (59, (200, 304)), (512, (304,))])
+def test_bias(version, head_dim, shape):
+    run(version, head_dim, (200, 304), window=(90, 9), bias=torch.randn(shape).bfloat16(), deterministic=head_dim == 59)
+
+
+@pytest.mark.parametrize("version", [V2, V3])
+@pytest.mark.parametrize(
+    ("head_dim", "value_dim", "deterministic"), [(72, 40, True), (192, 128, False), (256, 256, False)]
+)
+def test_wrong_bounds_with_every_feature(two_sms, version, head_dim, value_dim, deterministic):
+    """They fall, and pass both ends. The result is that of the clamped ones."""
+    shapes = (150, 2, head_dim), (170, 1, head_dim), (170, 1, value_dim), (150, 2, value_dim)
+    tensors, sinks = [torch.randn(shape).bfloat16().to(DEVICE) for shape in shapes], torch.randn(2).to(DEVICE)
+    options = {"window": (70, 20), "softcap": 3.0, "alibi_slopes": torch.rand(4, 2).to(DEVICE) / 8, "dropout_p": 0.2}
+
+    def results(cu_q, cu_k):
+        torch.manual_seed(0)
+        attend = varlen(cu_q, cu_k, 170, 170, deterministic=deterministic, version=version, **options)
+        return {name: x.cpu() for name, x in everything(attend, *tensors, sinks=sinks).items()}
+
+    wrong = results([-(2**31), 140, 7, 145, 2**31 - 1], [5, 135, 160, 1, 9999])
+    torch.testing.assert_close(wrong, results([0, 140, 140, 145, 150], [5, 135, 160, 160, 170]), rtol=0.01, atol=1e-3)
+
+
+@pytest.mark.parametrize("version", [V2])
+@pytest.mark.parametrize(
+    ("page_size", "pages", "head_dim", "padded"),
+    [(24, 25, 40, True), (70, 1, 40, True), (16, 37, 128, False), (70, 1, 64, True)],
+    ids=["split", "whole", "streamed and split", "streamed"],
+)
+def test_a_cache_with_wrong_lengths_and_pages(version, page_size, pages, head_dim, padded):
+    """The first sequence fills the last page to its end. The others overflow, or name pages that do not exist."""
+    capacity, table = page_size * pages, torch.arange(pages).repeat(5, 1)
+    table[3, -1], table[4, -1] = pages, -1
+    lengths = torch.tensor([capacity - 3, capacity, -1, capacity - 3, capacity - 3])
+    given = {name: torch.randn(5, 3, heads, head_dim).bfloat16() for name, heads in (("q", 6), ("k", 2), ("v", 2))}
+    given |= {name: torch.randn(pages, page_size, 2, head_dim).bfloat16() for name in ("k_cache", "v_cache")}
+    given |= {name: torch.rand(capacity, 12) for name in ("rotary_cos", "rotary_sin")}
+    given |= {"cache_seqlens": lengths.int(), "page_table": table.int()}
+    given |= {"cache_starts": torch.arange(5).int()} if padded else {}
+    out = flashtrio.attention_with_kvcache(**on_device(given), causal=True, version=version).cpu()
+    first = {name: x[:1] for name, x in given.items() if not name.endswith(("_cache", "_cos", "_sin"))}
+    expected = flashtrio.attention_with_kvcache(**given | first, causal=True)
+    assert relative_error(out[:1], expected.double()) < 0.01
+    assert out[1:].isnan().all()
+
+
+@needs_hopper
+def test_v2s_study():
+    from flashtrio.v2.ablation import loops, warps
+    from flashtrio.v2.ablation.config import HOPPER
+
+    def on_gpu(*shape):
+        return torch.randn(shape).bfloat16().to(DEVICE)
+
+    for (_, head_dim), tiles in HOPPER.items():
+        q, k, v = (on_gpu(1, 2 * rows, 2, head_dim) for rows in (tiles.block_q, tiles.block_k, tiles.block_k))
+        expected = flashtrio.attention(*(x.cpu().double() for x in (q, k, v)))
+        assert relative_error(warps.forward(q, k, v, tiles), expected) < 0.01
+    x = on_gpu(1, 128, 2, 64)
+    out, _ = loops.forward(x, x, x, late=False, parallel=False)
+    assert relative_error(out, flashtrio.attention(*[x.cpu().double()] * 3)) < 0.01
+    a, b = on_gpu(4, 64, 16), on_gpu(4, 32, 16)
+    assert relative_error(warps.repeated_product(a, b, 3), 3 * a.cpu().double() @ b.cpu().double().mT) < 0.01
+
+
+@needs_hopper
+@causal_or_not
+@pytest.mark.parametrize("head_dim", HEAD_DIMS)
+def test_v3_with_each_tile_and_several_jobs_for_a_block(two_sms, causal, head_dim):
+    """Head dims and masks take turns at being deterministic."""
+    deterministic = (HEAD_DIMS.index(head_dim) + causal) % 2 == 1
+    for tiles in forward_choices(head_dim, causal):
+        with forward_with(tiles):
+            run(3, head_dim, (140, 150), (3, 3), causal=causal, deterministic=deterministic)
+
+
+@needs_hopper
+@pytest.mark.parametrize(("head_dim", "deterministic"), [(64, True), (256, False)])
+@pytest.mark.parametrize("heads", [(6, 3), (2, 1)], ids=["whole", "cut up"])
+def test_v3_with_grouped_heads(two_sms, head_dim, deterministic, heads):
+    """With one head of keys there are too few jobs for two SMs, and its group is cut up."""
+    run(3, head_dim, (20, 150), heads, causal=True, deterministic=deterministic)
+
+
+@needs_hopper
+@both_kinds
+@pytest.mark.parametrize(("head_dim", "causal"), [(64, False), (59, True), (128, False), (128, True), (256, False)])
+def test_fp8(two_sms, kind, head_dim, causal):
+    """The first shape has several jobs for a block, and the second has sums that go through shared memory."""
+    for seqlen_q, seqlen_k, heads in ((5, 130, 7), (140, 1600, 1)):
+        q, k, v = (x.to(E4M3) for x in normal(seqlen_q, seqlen_k, head_dim, heads=heads))
+        if kind == "plain":
+            descale = torch.ones(1, device=DEVICE)
+            out = flashtrio.attention_fp8([x.to(DEVICE) for x in (q, k, v)], causal=causal, v_descale=descale)
+        else:
+            out = flashtrio.attention(*(x.bfloat16().to(DEVICE) for x in (q, k, v)), causal=causal, fp8=True)
+        assert relative_error(out, flashtrio.attention(q.double(), k.double(), v.double(), causal=causal)) < 0.07

@@ -1,0 +1,1 @@
+"""What the tests share: the accuracy rule, the backends and the inputs."""

@@ -1,0 +1,86 @@
+"""Compile v1 and v2 for the architecture named on the command line, and print each kernel's needs as JSON."""
+
+import json
+import sys
+
+import torch
+import triton
+
+from flashtrio import BlockMask
+from flashtrio.decode import forward as decoding
+from flashtrio.params import AttentionParams, Cache, Varlen
+from flashtrio.v1 import backward as v1_backward
+from flashtrio.v1 import forward as v1_forward
+from flashtrio.v2 import backward as v2_backward
+from flashtrio.v2 import forward as v2_forward
+
+from .offline import compiling_for
+
+PAIRS, BOUNDS = torch.ones(1, 2, 256, 256), torch.tensor([0, 9, 256], dtype=torch.int32)
+DROPPED = AttentionParams(0.1, causal=True, dropout_p=0.1, seed=torch.ones(1, dtype=torch.int64))
+LOADED = DROPPED._replace(mask=PAIRS.bool())
+CHANGED = DROPPED._replace(window=(9, 9), softcap=3.0, alibi_slopes=torch.ones(1, 2), sinks=torch.ones(2))
+TRAINED = CHANGED._replace(mask=PAIRS.bool(), bias_gradient=True)
+OPTIONS = {
+    "plain": AttentionParams(0.1),
+    "padded": DROPPED._replace(causal=False, mask=PAIRS[:, :, :1].bool()),
+    "loaded": LOADED,
+    "sparse": LOADED._replace(block_mask=BlockMask.local(256)._lists),
+    "packed": CHANGED._replace(varlen=Varlen(BOUNDS, BOUNDS, 256, 256)),
+    # The most that each of v2's tables must leave room for.
+    "key bias": TRAINED._replace(bias=PAIRS[:, :, :1]),
+    "half bias": TRAINED._replace(bias=PAIRS.half(), mask=PAIRS[:, :, :1].bool()),
+    "everything": TRAINED._replace(bias=PAIRS, block_mask=BlockMask.local(256)._lists),
+}
+V1, FORWARD = ("v1_forward", "v1_backward"), ("v2_forward",)
+V2 = (*FORWARD, "v2_backward")
+ALL_OF_V2 = (*V2, "v2_ordered_dq", "v2_bias_gradient")
+CASES = [  # kernels, options, head dims, dtype
+    (V1, "plain", (64, 128, 256), torch.bfloat16),
+    (V2, "plain", (64, 128, 256), torch.bfloat16),
+    (("v1_delta", *V1), "padded", (256,), torch.bfloat16),
+    (V1, "loaded", (64, 256), torch.bfloat16),
+    (V1, "sparse", (64, 128), torch.bfloat16),
+    (("v2_prepare", *FORWARD), "packed", (256,), torch.bfloat16),
+    (FORWARD, "key bias", (128, 256), torch.bfloat16),
+    (ALL_OF_V2, "half bias", (128,), torch.bfloat16),
+    (FORWARD, "half bias", (256,), torch.bfloat16),
+    (ALL_OF_V2, "everything", (64, 128, 256, 512), torch.bfloat16),
+    (ALL_OF_V2, "everything", (512,), torch.float32),
+]
+
+
+def needs(arch, kernels, options, head_dim, dtype):
+    x = torch.zeros(1, 256, 2, head_dim, dtype=dtype)
+    params = OPTIONS[options]._replace(saves_low_bits=dtype != torch.float32)
+    forward, backward = (v1_forward, v1_backward) if kernels[0].startswith("v1") else (v2_forward, v2_backward)
+    fully = (arch, options, forward) == (90, "plain", v2_forward)  # registers and spills are checked for these alone
+    with compiling_for(arch, set(kernels) - {"v2_ordered_dq"}, fully) as found:
+        result = forward.forward(x, x, x, params)
+        backward.backward(x, None, x, x, x, result, params)
+    with compiling_for(arch, set(kernels) & {"v2_ordered_dq"}) as ordered:
+        backward.backward(x, None, x, x, x, result, params._replace(deterministic=True))
+    assert len(found + ordered) == len(kernels)
+    return [kernel | {"head_dim": head_dim, "dtype": str(dtype), "options": options} for kernel in found + ordered]
+
+
+def decoding_needs(arch, head_dim, dtype, queries, page_size=16, paged=True):
+    x, table = torch.zeros(1, page_size, 1, head_dim, dtype=dtype), torch.zeros(1, 1024 // page_size, dtype=torch.int32)
+    params = CHANGED._replace(alibi_slopes=None, sinks=None, window=None)
+    cache = Cache(table[:, 0], None, table if paged else None)
+    with compiling_for(arch, ["v2_split", "v2_merge"]) as found:
+        decoding.forward(x.new_zeros(1, queries, 1, head_dim), x, x, params, cache)
+    assert len(found) == 2
+    return [kernel | {"head_dim": head_dim, "dtype": str(dtype), "options": "cache"} for kernel in found]
+
+
+triton.knobs.compilation.disable_line_info = True
+report = []
+for kernels, options, head_dims, dtype in CASES:
+    for head_dim in head_dims:
+        report += needs(int(sys.argv[1]), kernels, options, head_dim, dtype)
+for case in ((128, torch.bfloat16, 1), (256, torch.bfloat16, 64), (512, torch.bfloat16, 64), (512, torch.float32, 1)):
+    report += decoding_needs(int(sys.argv[1]), *case)
+for lookup in ((256, True), (1024, True), (1024, False)):  # a page for each block, for each sequence, and no table
+    report += decoding_needs(int(sys.argv[1]), 128, torch.bfloat16, 1, *lookup)
+print(json.dumps(report))
