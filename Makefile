@@ -8,6 +8,8 @@ else
   unexport PYTHONDONTWRITEBYTECODE
 endif
 BASE_PYTHON ?= python3
+CLANG_FORMAT = $(dir $(shell command -v $(PYTHON)))clang-format
+CUDA_SOURCES = $(shell find src -name '*.cu' -o -name '*.cuh')
 export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 .PHONY: reproduce reproduce-all figures test sanitize sweep fingerprint lint lab
@@ -40,6 +42,7 @@ lint: $(call environment,test lint)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+	$(CLANG_FORMAT) --dry-run --Werror $(CUDA_SOURCES)
 
 lab: $(call environment,lab)
 	$(PYTHON) -m jupyterlab notebooks
