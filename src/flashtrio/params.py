@@ -132,7 +132,10 @@ class Spans(NamedTuple):
 
 
 class Rotary(NamedTuple):
-    """New key t is turned by the angles of place seqlens + t. So is query t, or with `same_place` as the first is."""
+    """RoPE. New key t is rotated by the angles of position seqlens + t.
+
+    So is query t, unless `same_place` is set. Then every query is rotated as the first is.
+    """
 
     cos: Tensor  # contiguous (at least the capacity, pairs), of any float dtype. Later channels stay as they are
     sin: Tensor

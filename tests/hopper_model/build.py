@@ -23,7 +23,7 @@ COMPILER = [
     "-U_FORTIFY_SOURCE",  # which forbids a longjmp from one stack to another
 ]
 # The matmuls take most of a run, and they are in the runtime. A kernel is compiled for longer than it runs.
-RUNTIME_LEVEL, KERNEL_LEVEL = "-O3", "-O1"
+RUNTIME_LEVEL, KERNEL_LEVEL = ["-O3", "-march=native", "-ffp-contract=off"], "-O1"
 
 
 def library_of(program, name):
@@ -53,7 +53,7 @@ def _runtime():
             (folder / "instructions.h").write_text("".join(f"{signature};\n" for signature in signatures))
             (folder / "kernel.h").write_text('#include "cuda.h"\n')
             subprocess.run([*COMPILER, KERNEL_LEVEL, "-I.", "-xc++-header", "kernel.h"], cwd=folder, check=True)
-            subprocess.run([*COMPILER, RUNTIME_LEVEL, "-c", HERE / "runtime.cc"], cwd=folder, check=True)
+            subprocess.run([*COMPILER, *RUNTIME_LEVEL, "-c", HERE / "runtime.cc"], cwd=folder, check=True)
             (folder / "done").touch()
     return folder
 

@@ -14,11 +14,11 @@ inline uint32_t matrix_wavefronts;  // cycles of shared memory that ldmatrix and
 
 inline char* shared(uint32_t address, uint32_t size) {
   require(address >= SHARED_START && address - SHARED_START + size <= shared_size, "outside shared memory");
-  require(address % size == 0, "misaligned in shared memory");
+  require((address & size - 1) == 0, "misaligned in shared memory");
   return shared_base + (address - SHARED_START);
 }
 
-inline uint32_t swizzle(uint32_t address, uint32_t width) { return address ^ (address >> 7) % (width / 16) << 4; }
+inline uint32_t swizzle(uint32_t address, uint32_t width) { return address ^ (address >> 7 & width / 16 - 1) << 4; }
 
 struct Mbarrier {
   int expected, pending, bytes = 0;

@@ -38,18 +38,26 @@ struct Format {
 
 constexpr Format f16{5, 10}, bf16{8, 7}, e4m3{4, 3};
 
-// One FP8 wgmma's sum for one entry. Every term is cut, toward zero, to 13 bits below the largest term's leading
-// one, and so is the result. That reproduces the drift that long FP8 sums show on an H100.
-inline float narrow_sum(float accumulator, const float* a, const float* b) {
-  constexpr uint32_t EXPONENT = 0x7f800000, KEPT = 0xfffffc00;
-  float terms[32];
-  uint32_t top = std::bit_cast<uint32_t>(accumulator) & EXPONENT;
-  for (int i = 0; i < 32; ++i) terms[i] = a[i] * b[i], top = std::max(top, std::bit_cast<uint32_t>(terms[i]) & EXPONENT);
-  if (top == EXPONENT) return NAN;
-  const float unit = std::max(std::bit_cast<float>(top), 0x1p-100f) * 0x1p-13f, inverse = 1 / unit;
-  int sum = int(accumulator * inverse);
-  for (int i = 0; i < 32; ++i) sum += int(terms[i] * inverse);
-  return std::bit_cast<float>(std::bit_cast<uint32_t>(sum * unit) & KEPT);
+constexpr int MOST_COLUMNS = 256;  // of a wgmma
+
+// One FP8 wgmma's sums for one row. Every term is cut, toward zero, to 13 bits below the largest term's leading one,
+// and so is the result. That reproduces the drift that long FP8 sums show on an H100.
+inline void narrow_sums(float* __restrict sums, const float* a, const float (*b)[MOST_COLUMNS], int columns) {
+  constexpr int EXPONENT = 0x7f800000, KEPT = 0xfffffc00;
+  int top[MOST_COLUMNS], total[MOST_COLUMNS];
+  float unit[MOST_COLUMNS], inverse[MOST_COLUMNS];
+  for (int c = 0; c < columns; ++c) top[c] = std::bit_cast<int>(sums[c]) & EXPONENT;
+  for (int k = 0; k < 32; ++k)
+    for (int c = 0; c < columns; ++c) top[c] = std::max(top[c], std::bit_cast<int>(a[k] * b[k][c]) & EXPONENT);
+  for (int c = 0; c < columns; ++c) {
+    unit[c] = std::bit_cast<float>(std::max(top[c], std::bit_cast<int>(0x1p-100f))) * 0x1p-13f;
+    inverse[c] = 1 / unit[c];
+    total[c] = int(sums[c] * inverse[c]);
+  }
+  for (int k = 0; k < 32; ++k)
+    for (int c = 0; c < columns; ++c) total[c] += int(a[k] * b[k][c] * inverse[c]);
+  for (int c = 0; c < columns; ++c)
+    sums[c] = top[c] == EXPONENT ? NAN : std::bit_cast<float>(std::bit_cast<int>(total[c] * unit[c]) & KEPT);
 }
 
 }  // namespace model

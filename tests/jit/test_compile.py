@@ -20,6 +20,7 @@ from flashtrio.v3.forward.config import forward_tiles
 from flashtrio.v3.fp8.config import WIDTHS
 
 SHARED_LIMIT = {80: 99 * 1024, 90: 227 * 1024}  # sm_80's tiles also serve the cards with the least shared memory
+EVERY_CASE = GPU or bool(os.environ.get("FLASHTRIO_SLOW_TESTS"))
 
 
 def each_dtype_and(head_dims):
@@ -29,6 +30,11 @@ def each_dtype_and(head_dims):
         pytest.param(torch.float16, head_dim, id=f"{head_dim}-fp16") for head_dim in (head_dims if GPU else [128])
     ]
     return pytest.mark.parametrize(("dtype", "head_dim"), cases)
+
+
+def both_flags(turn):
+    """All four settings of two flags. Without a GPU, where time is short, two that set each flag both ways."""
+    return [flags for flags in itertools.product((False, True), repeat=2) if EVERY_CASE or (sum(flags) + turn) % 2 == 0]
 
 
 def assert_compiles_cleanly(program, spill_bytes=0):
@@ -70,7 +76,7 @@ def test_v3s_forward_neither_spills_nor_serialises_its_matmuls(dtype, causal, he
     assert len(choices) <= 3
     for tiles in choices:
         assert tiles.shared_bytes(head_dim) <= SHARED_LIMIT[90]
-        for saves_low_bits in (False, True):
+        for saves_low_bits in (low for mask, low in both_flags(HEAD_DIMS.index(head_dim)) if mask == causal):
             variant = Variant(dtype, head_dim, causal, tiles, saves_low_bits=saves_low_bits)
             assert_compiles_cleanly(forward_program(variant))
 
@@ -90,7 +96,7 @@ def test_v3s_backward_neither_spills_nor_serialises_its_matmuls(dtype, head_dim)
 
     tiles = backward_tiles(head_dim)
     assert tiles.shared_bytes(head_dim) <= SHARED_LIMIT[90]
-    for causal, deterministic in itertools.product((False, True), repeat=2):
+    for causal, deterministic in both_flags(HEAD_DIMS.index(head_dim) + (dtype == torch.float16)):
         assert_compiles_cleanly(backward_program(Variant(dtype, head_dim, causal, deterministic, tiles)))
     for name in ("prepare", "finish"):
         assert_compiles_cleanly(side_program(name, dtype, head_dim, tiles))
@@ -114,7 +120,8 @@ def test_v3s_features_spill_little_and_never_serialise_the_matmuls(head_dim, val
     forward, backward = forward_tiles(head_dim, True, 8192, features, value_dim), backward_tiles(head_dim, features)
     assert max(tiles.shared_bytes(head_dim, value_dim) for tiles in (forward, backward)) <= SHARED_LIMIT[90]
     allowed = 64 if len(names) > 1 else 16 * features.varlen
-    assert_compiles_cleanly(launch.forward_program(launch.Variant(*problem, forward, features, value_dim)), allowed)
+    if EVERY_CASE or features.dropout:  # The kernel for training, below, is this one with more to hold.
+        assert_compiles_cleanly(launch.forward_program(launch.Variant(*problem, forward, features, value_dim)), allowed)
     # Beside dropout's counters, the addresses of O's low bits put eight more words on the stack.
     training = launch.Variant(*problem, forward, features, value_dim, saves_low_bits=True)
     assert_compiles_cleanly(launch.forward_program(training), max(allowed, 32 * features.dropout))
@@ -129,7 +136,9 @@ def test_fp8_neither_spills_nor_serialises_its_matmuls(dtype, head_dim):
     from flashtrio.v3.fp8.quantize import quantize_program
 
     assert_compiles_cleanly(quantize_program(dtype, head_dim))
-    for causal, block_scales in itertools.product((False, True), (False, True) if dtype == torch.bfloat16 else (True,)):
+    for causal, block_scales in both_flags(WIDTHS.index(head_dim) + (dtype == torch.float16)):
+        if dtype == torch.float16 and not block_scales:  # Without block scales the output is always bfloat16.
+            continue
         choices = {forward_tiles(head_dim, causal, seqlen, block_scales) for seqlen in LENGTHS}
         assert len(choices) <= 3
         for tiles in choices:
@@ -149,7 +158,8 @@ def test_the_decoding_kernel_neither_spills_nor_loses_its_eviction_policy(dtype,
     from flashtrio.decode.config import Work, stream_for
     from flashtrio.jit.cache import cached_cubin
 
-    for heads, rows in itertools.product((8, 512), (4, 16)):
+    for many_heads, many_rows in both_flags(features + head_dim // 64):
+        heads, rows = 512 if many_heads else 8, 16 if many_rows else 4
         sizes, _ = stream_for(Work(head_dim, dtype, heads, rows, 4096, None), 132)
         program = split_kv_cuda.program(split_kv_cuda.Variant(dtype, head_dim, sizes, *[features] * 4))
         assert_compiles_cleanly(program)

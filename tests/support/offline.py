@@ -9,7 +9,7 @@ from unittest import mock
 
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.compiler import llvm
+from triton.backends.nvidia.compiler import CUDABackend, nvidia
 from triton.runtime.jit import JITFunction
 
 
@@ -27,12 +27,21 @@ class AbsentGpu:
         return 0
 
 
-class Lowered(Exception):
-    """Carries a kernel out of the compiler before LLVM and ptxas, which take most of the time."""
+class Allocated(Exception):
+    """Carries a kernel's needs out of the compiler once its shared memory is allocated."""
 
 
-def stop_before_llvm(module, context):
-    raise Lowered({"shared": module.get_int_attr("ttg.shared"), "matmul": matmul_in(str(module))})
+def stop_after_allocating(backend, module, *rest, make_llir=CUDABackend.make_llir):
+    """Lowering to LLVM, LLVM itself and ptxas take most of the time, and change neither answer."""
+
+    def stop(passes, *arguments):
+        passes.run(module, "allocate")
+        text = str(module)
+        matmul = "wgmma" if "warp_group_dot" in text else "mma.sync" if "nvidia_mma" in text else None
+        raise Allocated({"shared": module.get_int_attr("ttg.shared"), "matmul": matmul})
+
+    with mock.patch.object(nvidia.passes.ttgpuir, "add_to_llvmir", stop):
+        make_llir(backend, module, *rest)
 
 
 @contextlib.contextmanager
@@ -48,10 +57,14 @@ def compiling_for(arch, names, fully=False):
             return
         waiting.remove(self.__name__)
         try:
-            with contextlib.nullcontext() if fully else mock.patch.object(llvm, "to_module", stop_before_llvm):
+            with (
+                contextlib.nullcontext()
+                if fully
+                else mock.patch.object(CUDABackend, "make_llir", stop_after_allocating)
+            ):
                 found = resources(run(self, *args, grid=grid, warmup=True, **options))
-        except Lowered as lowered:
-            (found,) = lowered.args
+        except Allocated as allocated:
+            (found,) = allocated.args
         needs.append({"kernel": self.__name__} | found)
 
     triton.runtime.driver.set_active(AbsentGpu(arch))

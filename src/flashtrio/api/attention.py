@@ -212,7 +212,7 @@ def attention_with_kvcache(
         k, v: (batch, new, kv_heads, head_dim), written from `cache_seqlens` on.
         page_table: int32 (batch, pages). Token t of sequence b is in page page_table[b, t // page_size].
         cache_starts: int32 (batch,). The tokens before it are padding, which `cache_seqlens` counts.
-        rotary_cos, rotary_sin: (at least the capacity, pairs). New key t is turned by row cache_seqlens + t. So is
+        rotary_cos, rotary_sin: (at least the capacity, pairs). New key t is rotated by row cache_seqlens + t. So is
             query t if `causal` or a window is given, and else every query by row cache_seqlens.
         rotary_interleaved: whether a pair is the channels 2c and 2c + 1, rather than c and c + pairs.
         deterministic: do not split the keys, so that a sequence gets the bits that it would get alone.

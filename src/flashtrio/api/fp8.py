@@ -92,7 +92,7 @@ def attention_fp8(
     descales = {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
     if isinstance(quantized, QuantizedFP8):
         if given := [name for name, descale in descales.items() if descale is not None]:
-            raise ValueError(f"{given[0]} is for plain e4m3 tensors: what quantize_fp8 returns has its own scales")
+            raise ValueError(f"{given[0]} is for a tuple of e4m3 tensors: what quantize_fp8 returns has its own scales")
         out, lse = _attend(quantized, causal, scale)
     else:
         check_e4m3(quantized, descales)

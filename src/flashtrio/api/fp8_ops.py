@@ -1,4 +1,4 @@
-"""FP8's passes, and each as a torch.library op for the calls that are not plain. They have no derivative.
+"""FP8's passes, and each as a torch.library op for the calls that are not eager. They have no derivative.
 
 e4m3 travels as uint8, which every torch op can handle.
 """

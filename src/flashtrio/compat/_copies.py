@@ -1,4 +1,4 @@
-"""Packed copies of the keys and values that lie in pages, or that have padding between them."""
+"""Varlen copies of the keys and values that lie in pages, or that have padding between them."""
 
 from typing import NamedTuple
 
@@ -53,7 +53,7 @@ def out_of_pages(k: Tensor, v: Tensor, table: Tensor, starts: Tensor, seen: Span
 
 
 def without_padding(k: Tensor, v: Tensor, bounds: Tensor, starts: Tensor, ends: Tensor) -> Copy:
-    """Of each packed sequence, the tokens from `starts` to `ends`."""
+    """Of each varlen sequence, the tokens from `starts` to `ends`."""
     check_between("seqused_k", ends, bounds.diff(), "its sequence's length")
     check_between("leftpad_k", starts, ends, "its sequence's length")
     wrong = (starts < 0) | (starts > ends) | (ends > bounds.diff())

@@ -27,10 +27,10 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor, places: Tensor, interleaved: bo
     check_between("a token's place in the rotary tables", places, count - 1, f"the last, {count - 1}")
     nearest = places.clamp(0, count - 1)
     cos, sin = (picked(table, nearest).to(wide.dtype).unsqueeze(-2) for table in (cos, sin))
-    return turned(wide, cos.masked_fill((places != nearest)[..., None, None], torch.nan), sin, interleaved)
+    return apply_rope(wide, cos.masked_fill((places != nearest)[..., None, None], torch.nan), sin, interleaved)
 
 
-def turned(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+def apply_rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     """Each pair of channels (a, b) becomes (a cos - b sin, b cos + a sin). Later channels stay as they are."""
     end = 2 * cos.shape[-1]
     a, b = unpaired(x[..., :end], interleaved)

@@ -118,7 +118,7 @@ def _leading_axes(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -
         count = max(len(leading), len(own))
         pairs = list(zip((1,) * (count - len(leading)) + leading, (1,) * (count - len(own)) + own, strict=True))
         if any(a != b and a != 1 and b != 1 for a, b in pairs):
-            advice = "" if enable_gqa else ". For grouped heads, pass enable_gqa=True"
+            advice = "" if enable_gqa else ". For GQA, pass enable_gqa=True"
             raise ValueError(f"{name}'s leading axes must broadcast with {leading}, got {tuple(x.shape[:-2])}{advice}")
         leading = tuple(b if a == 1 else a for a, b in pairs)
     return leading

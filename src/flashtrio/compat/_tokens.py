@@ -1,4 +1,4 @@
-"""Finding tokens among packed sequences and in pages, on the device, so that the host never waits."""
+"""Finding tokens among varlen sequences and in pages, on the device, so that the host never waits."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from ._arguments import check_indices
 
 
 class Places(NamedTuple):
-    """Where packed tokens belong. Each field is (tokens,)."""
+    """Where varlen tokens belong. Each field is (tokens,)."""
 
     sequence: Tensor  # the number of sequences, for a token that is in none
     position: Tensor
@@ -37,7 +37,7 @@ def bounds_of(lengths: Tensor) -> Tensor:
 
 
 def longest_of(x: Tensor, max_seqlen: int) -> int:
-    """The max_seqlen to give the core for packed `x`. flash-attn takes one that is too small, and the CPU would not.
+    """The max_seqlen to give the core for a varlen `x`. flash-attn takes one that is too small, and the CPU would not.
 
     Only `portable` on another device has a use for the number, and is slow with one that is far too large.
     """

@@ -1,4 +1,4 @@
-"""The keys of a packed call: flash-attn 2's block_table, leftpad_k and seqused_k, as plain packed sequences."""
+"""The keys of a varlen call: flash-attn 2's block_table, leftpad_k and seqused_k, as varlen sequences."""
 
 from typing import NamedTuple
 

@@ -55,7 +55,7 @@ def _flash_attn_varlen_forward(
     zero_tensors: bool = False,
     num_splits: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """`_flash_attn_forward` within packed sequences. A sequence's keys are those from leftpad_k up to seqused_k."""
+    """`_flash_attn_forward` within varlen sequences. A sequence's keys are those from leftpad_k up to seqused_k."""
     tail = dropout_p, softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes
     options = _options(tail, False, return_softmax)
     decodes = max_seqlen_q == 1 and options["window"] is None
@@ -128,7 +128,7 @@ def _flash_attn_varlen_backward(
     rng_state: Tensor | None = None,
     zero_tensors: bool = False,
 ) -> Tensor:
-    """`_flash_attn_backward` within packed sequences. Tokens in no sequence get zeros, whatever `zero_tensors` says."""
+    """`_flash_attn_backward` within varlen sequences. Tokens in no sequence get zeros, whatever `zero_tensors` says."""
     tail = dropout_p, softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes
     options = _options(tail, deterministic)
     sequences = keys_of(q, k, v, Varlen(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)).sequences

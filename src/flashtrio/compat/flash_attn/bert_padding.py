@@ -1,4 +1,4 @@
-"""In place of `flash_attn.bert_padding`: from a padded batch to packed sequences and back. All is differentiable."""
+"""In place of `flash_attn.bert_padding`: from a padded batch to varlen sequences and back. All is differentiable."""
 
 import torch
 from torch import Tensor
@@ -53,7 +53,7 @@ def unpad_input(
 
     Args:
         attention_mask: (batch, seqlen), not zero at the tokens in use.
-        unused_mask: likewise, at tokens that are packed and not used.
+        unused_mask: likewise, at tokens that are kept and not used.
 
     Returns:
         The tokens, their indices among batch * seqlen, cu_seqlens, the longest length, and the lengths in use.

@@ -104,7 +104,7 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
 ) -> Any:
-    """`flash_attn_func` within packed sequences, (tokens, heads, head_dim). The LSE is (heads, tokens_q).
+    """`flash_attn_func` within varlen sequences, (tokens, heads, head_dim). The LSE is (heads, tokens_q).
 
     With `block_table`, int32 (batch, pages), k and v are (pages, page_size, kv_heads, head_dim), and cu_seqlens_k gives
     only their lengths. They are copied out of their pages on every call.

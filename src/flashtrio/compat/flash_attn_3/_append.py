@@ -61,7 +61,7 @@ def append(
         k, v, bounds = k.flatten(0, 1), v.flatten(0, 1), even_bounds(k)
     places = places_of(bounds, k.shape[0])
     if cos is not None and sin is not None:
-        first, rows = held if first is None else first, queries.packed(q)
+        first, rows = held if first is None else first, queries.flat(q)
         own = places_of(queries.cu_seqlens(q), rows.shape[0])
         at_k = (places.position + places.spread(first)) * places.inside
         at_q = (own.position * (not same_place) + own.spread(first)) * own.inside

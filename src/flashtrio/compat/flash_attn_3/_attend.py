@@ -63,9 +63,11 @@ def attend(q: Tensor, k: Tensor, v: Tensor, queries: Side, keys: Side, settings:
     if q.dtype != _fp8.E4M3:
         return attend_widened(q, k, v, queries, keys, settings)
 
-    plain = queries.dense and keys.dense and not settings.chunk and settings.window is None and settings.softcap is None
+    unmodified = (
+        queries.dense and keys.dense and not settings.chunk and settings.window is None and settings.softcap is None
+    )
     with torch.no_grad():
-        if plain and _fp8.has_kernel(q, v):
+        if unmodified and _fp8.has_kernel(q, v):
             q_descale, k_descale, v_descale = settings.descales
             out, lse = attention_fp8(
                 (q, k, v), causal=settings.causal, scale=settings.scale, q_descale=q_descale, k_descale=k_descale,
@@ -91,7 +93,7 @@ def attend_widened(
     else:
         sequences = pieces(q, k, queries, keys, settings.chunk)
         out, lse = attention_varlen(
-            queries.packed(q), keys.packed(k), keys.packed(v), *sequences, return_lse=True, **settings.options()
+            queries.flat(q), keys.flat(k), keys.flat(v), *sequences, return_lse=True, **settings.options()
         )
         if queries.bounds is None:
             out, lse = out.unflatten(0, q.shape[:2]), lse.unflatten(1, q.shape[:2]).transpose(0, 1).contiguous()

@@ -1,4 +1,4 @@
-"""The roads from FA3's cache call to the core."""
+"""The paths from FA3's cache call to the core."""
 
 import torch
 from torch import Tensor

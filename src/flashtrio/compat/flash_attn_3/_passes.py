@@ -128,7 +128,7 @@ def _flash_attn_backward(
     else:
         lse = softmax_lse.transpose(0, 1).flatten(1) if queries.bounds is None else softmax_lse
         gradients = _passes.backward(
-            queries.packed(dout), queries.packed(q), keys.packed(k), keys.packed(v), queries.packed(out), lse, options,
+            queries.flat(dout), queries.flat(q), keys.flat(k), keys.flat(v), queries.flat(out), lse, options,
             Varlen(*pieces(q, k, queries, keys, 0)),
         )  # fmt: skip
     return _passes.delivered(gradients, (dq, dk, dv), dout, out)

@@ -23,7 +23,7 @@ class Side(NamedTuple):
     def dense(self) -> bool:
         return self.bounds is None and self.used is None
 
-    def packed(self, x: Tensor) -> Tensor:
+    def flat(self, x: Tensor) -> Tensor:
         return x.flatten(0, 1) if self.bounds is None else x
 
     def cu_seqlens(self, x: Tensor) -> Tensor:
@@ -73,7 +73,7 @@ def pieces(q: Tensor, k: Tensor, queries: Side, keys: Side, chunk: int) -> tuple
     # in all, so the caller's max_seqlen is not needed.
     used_q, used_k = queries.lengths(q).long(), keys.lengths(k).long()
     chunks = (used_k.clamp(min=0) + chunk - 1) // chunk if chunk else torch.ones_like(used_k)
-    places = places_of(bounds_of(chunks + 3), (keys.packed(k).shape[0] // chunk if chunk else 0) + 4 * keys.batch + 1)
+    places = places_of(bounds_of(chunks + 3), (keys.flat(k).shape[0] // chunk if chunk else 0) + 4 * keys.batch + 1)
     before, last = places.position - 1, places.spread(chunks)  # the chunks before a piece, and in its sequence
     used_q, used_k = places.spread(used_q), places.spread(used_k)
 

@@ -115,7 +115,7 @@ def flash_attn_varlen_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
 ) -> Any:
-    """`flash_attn_func` within packed sequences, (tokens, heads, head_dim). The LSE is (heads, tokens_q).
+    """`flash_attn_func` within varlen sequences, (tokens, heads, head_dim). The LSE is (heads, tokens_q).
 
     seqused_q and seqused_k are int32 (batch,): only so many leading tokens of each sequence count, and the others get
     zeros. Where cu_seqlens is None, its tensors are (batch, seqlen, heads, head_dim).
@@ -165,7 +165,7 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """`flashtrio.attention_with_kvcache`: write k and v at cache_seqlens, which is not advanced, and attend.
 
-    With cu_seqlens_q, q is packed, and with cu_seqlens_k_new so are k and v. rotary_seqlens takes the place of
+    With cu_seqlens_q, q is varlen, and with cu_seqlens_k_new so are k and v. rotary_seqlens takes the place of
     cache_seqlens in the rotation. num_splits=1 keeps the keys whole. There is no gradient: a backward pass that reaches
     the result raises.
 

@@ -31,8 +31,9 @@ def register(name: str = "trio", *, version: Version | None = None) -> None:
         raise ImportError("register needs the transformers package: pip install 'transformers>=5.17'")
 
     import transformers
+    from packaging import version as versions  # transformers depends on it.
 
-    if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 17):
+    if versions.parse(transformers.__version__).release < (5, 17):
         raise ImportError(f"register needs transformers 5.17 or later, and found {transformers.__version__}")
 
     from ._layer import attend

@@ -16,7 +16,7 @@ from ._models import USE_EAGER, has_own_attention
 from ._pattern import Pattern
 from ._sequences import bounds_of_documents, bounds_of_left_padding, sees_neighbour
 
-PLAIN = masking_utils.causal_mask_function, masking_utils.bidirectional_mask_function
+BASE_PATTERNS = masking_utils.causal_mask_function, masking_utils.bidirectional_mask_function
 BLOCKS_IN_A_GRAPH = "under torch.compile, tokens that see ahead, such as an image's, need an attention_mask"
 
 
@@ -57,13 +57,13 @@ def _smallest_pattern(
     version: Version | None,
     options: dict[str, Any],
 ) -> Pattern:
-    # transformers lays windows, chunks and packing over a plain pattern with `and_masks`, and asks for vmap if a model
-    # has added anything of its own. It allows a "skip" only without packing.
-    plain = sees in PLAIN
-    stock = plain or (getattr(sees, "__name__", "") == "and_mask" and options.get("use_vmap") is False)
-    causal = sees is PLAIN[0] if plain else "allow_is_bidirectional_skip" not in options
+    # transformers lays windows, chunks and packing over a causal or bidirectional base with `and_masks`. It asks for
+    # vmap if a model has added anything of its own, and it allows a "skip" only without packing.
+    base = sees in BASE_PATTERNS
+    stock = base or (getattr(sees, "__name__", "") == "and_mask" and options.get("use_vmap") is False)
+    causal = sees is BASE_PATTERNS[0] if base else "allow_is_bidirectional_skip" not in options
     skip = options.get("allow_is_causal_skip", True) if causal else options.get("allow_is_bidirectional_skip")
-    local = None if plain else options.get("local_size")
+    local = None if base else options.get("local_size")
     chunked = local is not None and local == getattr(options.get("config"), "attention_chunk_size", None)
     rich = not chunked and version != 1  # whether a window or bounds will do: v1 takes only masks
     window = None if local is None else (local - 1, 0) if causal else (local, local)
@@ -72,7 +72,7 @@ def _smallest_pattern(
     may_read = queries > 1 or (skip and (causal or local is not None))
     seen = _keys_seen(q_offset, queries, kv_offset) if may_read else None
     tokens = queries if seen == queries and kv_offset == 0 and (causal or queries == keys) else 0
-    simple = plain or (stock and local is not None and skip)
+    simple = base or (stock and local is not None and skip)
 
     # [excerpt: transformers pattern]
     if simple and not causal:

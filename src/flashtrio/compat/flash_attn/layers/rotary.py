@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ....api.checks import check_device, check_dtype
 from ..._arguments import check_axes, flag, integer, split_heads
-from ..._rotation import check_tables, paired, rotated, turned, unpaired
+from ..._rotation import apply_rope, check_tables, paired, rotated, unpaired
 from ..._tokens import places_of
 
 __all__ = [
@@ -32,7 +32,7 @@ def apply_rotary_emb_torch(x: Tensor, cos: Tensor, sin: Tensor, interleaved: boo
     """`apply_rotary_emb` in the inputs' own precision. The tables are (seqlen, pairs) or (batch, seqlen, pairs)."""
     if 2 * cos.shape[-1] > x.shape[-1]:
         raise ValueError(f"cos must have at most {x.shape[-1] // 2} pairs, got shape {tuple(cos.shape)}")
-    return turned(x, cos.unsqueeze(-2), sin.unsqueeze(-2), interleaved)
+    return apply_rope(x, cos.unsqueeze(-2), sin.unsqueeze(-2), interleaved)
 
 
 def apply_rotary_emb(
@@ -48,7 +48,7 @@ def apply_rotary_emb(
     """Rotate the first 2 * pairs channels of token t by row seqlen_offsets + t of the tables, computing in float32.
 
     Args:
-        x: (batch, seqlen, heads, head_dim), or with `cu_seqlens` packed sequences, (tokens, heads, head_dim).
+        x: (batch, seqlen, heads, head_dim), or with `cu_seqlens` varlen sequences, (tokens, heads, head_dim).
         cos, sin: (places, pairs).
         interleaved: whether a pair is the channels 2c and 2c + 1, rather than c and c + pairs.
         seqlen_offsets: an int, or one integer for each sequence.
