@@ -60,8 +60,8 @@ class Varlen(NamedTuple):
 class AttentionParams(NamedTuple):
     """The options of one call. Query i stands at position p = i + seqlen_k - seqlen_q among the keys.
 
-    api/checks.py builds it, api/dispatch.py adds the last group of fields, and every kernel reads it. The schema of the
-    torch.library ops is derived from these fields.
+    api/checks.py builds it, api/dispatch.py completes it, and every kernel reads it. The schema of the torch.library
+    ops is derived from these fields.
     """
 
     scale: float  # Kernels get it above zero, so they may mask and take the row maximum before they scale.
@@ -81,6 +81,7 @@ class AttentionParams(NamedTuple):
 
     seed: Tensor | None = None  # Dropout's seed, one int64 on the device.
     bias_gradient: bool = False  # The backward computes it. It is never set for a bias whose last axis has size 1.
+    # dispatch.select sets these three, which must stay last.
     kernel: str = "portable"  # A key of dispatch.KERNELS.
     may_decode: bool = False  # A call with few queries goes to the decoding kernel instead.
     saves_low_bits: bool = False  # The forward keeps O's low bits for a backward. It is set only for 16-bit inputs.

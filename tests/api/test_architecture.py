@@ -97,7 +97,7 @@ def test_a_new_option_is_refused_until_a_kernel_lists_it(version, monkeypatch):
     monkeypatch.setattr(dispatch, "FEATURES", dispatch.features_in(type(params)))
     q = torch.zeros(1, 32, 1, 64, dtype=torch.float16, device=DEVICE)
     with pytest.raises(ValueError, match="it takes no temperature"):
-        dispatch.select(q, q, q, params, version, True)
+        dispatch.select(q, q, q, params, dispatch.problem_of(q, q, params), version, eager=True)
 
 
 def test_an_option_that_a_kernel_no_longer_lists_is_refused(monkeypatch):

@@ -88,7 +88,7 @@ class TestOnHopper:
         torch.testing.assert_close(got, expected, rtol=0, atol=0)
 
     def test_a_descale_beside_block_scales_is_refused(self):
-        with pytest.raises(ValueError, match="k_descale is for plain e4m3 tensors"):
+        with pytest.raises(ValueError, match="k_descale is for a tuple of e4m3 tensors"):
             attention_fp8(quantize_fp8(*self.call("quantised")[1]), k_descale=torch.ones((), device=DEVICE))
 
     def test_opcheck(self):

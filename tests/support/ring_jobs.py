@@ -146,7 +146,7 @@ def traced(tokens, causal):
         return [Watched(work) for work in post(messages)]
 
     def kernel(run, first, *arguments):
-        (rows, keys), causal = (x.shape[1] for x in arguments[first : first + 2]), arguments[-1].right == 0
+        (rows, keys), causal = (x.shape[1] for x in arguments[first : first + 2]), arguments[-1].causal
         events.append(("kernel", int(torch.ones(rows, keys).tril(keys - rows if causal else keys).sum())))
         return run(*arguments)
 

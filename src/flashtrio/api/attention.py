@@ -273,12 +273,13 @@ def explain(
         fp8_checks.check_call(q, k, v, params, version)
         return "forward: v3 in FP8, after its quantiser\nbackward: none"
 
-    params = dispatch.select(q, k, v, params, version, False)
+    problem = dispatch.problem_of(q, v, params)
+    params = dispatch.select(q, k, v, params, problem, version, eager=False)
     if params.may_decode and q.shape[1] <= FEW_QUERIES:
         return "forward: v2's decoding kernel, as there are few queries and no gradient is needed\nbackward: none"
     lines = [
         f"forward: {params.kernel}",
         f"backward: {params.kernel}{', deterministic' if params.deterministic else ''}",
     ]
-    passed_over = dispatch.choose(dispatch.problem_of(q, v, params), version).passed_over
+    passed_over = dispatch.choose(problem, version).passed_over
     return "\n".join(lines + [f"not {name}: {'; '.join(reasons)}" for name, reasons in passed_over.items()])

@@ -246,13 +246,17 @@ def _checked_shape(name: str, x: Tensor, q: Tensor, dtypes: tuple[torch.dtype, .
     shape, dtype = x.shape, x.dtype
     if len(shape) != 4:
         raise ValueError(f"{name} must have shape (batch, seqlen, heads, head_dim), got {tuple(shape)}")
-    check_dtype(name, dtype, dtypes)
-    if dtype != q.dtype:
+    if x is q:  # These checks run on every call, so k and v are only compared with q.
+        check_dtype(name, dtype, dtypes)
+    elif dtype != q.dtype:
+        check_dtype(name, dtype, dtypes)
         raise TypeError(f"{name} must have q's dtype, {q.dtype}, got {dtype}")
-    check_device(name, x, q)
+    else:
+        check_device(name, x, q)
     if shape[1] > MAX_SEQLEN:
         raise ValueError(f"{name} may have at most {MAX_SEQLEN} tokens in a sequence, got {shape[1]}")
-    refuse_tangent(name, x)
+    if has_tangent(x):
+        refuse_tangent(name, x)
     if shape[3] == 0:
         raise ValueError(f"{name} must have a head dim of at least 1, got 0")
     return shape

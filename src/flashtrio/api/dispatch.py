@@ -138,24 +138,32 @@ cached_choice = functools.cache(choose)  # Dynamo cannot trace it, so it serves 
 
 
 def select(
-    q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, version: Version | None, eager: bool, *more_features: str
+    q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, problem: Problem, version: Version | None, eager: bool
 ) -> AttentionParams:
     """Chooses the kernel, and fills in the fields that follow from the choice."""
     if type(version) is int:
         version = operator.index(version)  # This fixes a symbol of torch.compile.
     check_version(version)
-    kernel, may_decode, _ = (cached_choice if eager else choose)(problem_of(q, v, params, *more_features), version)
-    if needs_gradient(q, k, v, params):  # Each backward rounds its scores as its own forward does, so it never decodes.
-        return params._replace(kernel=kernel, saves_low_bits=q.dtype in HALVES)
+    kernel, may_decode, _ = (cached_choice if eager else choose)(problem, version)
+    training = needs_gradient(q, k, v, params)
     by_key = params.mask is None or (params.mask.shape[1] == 1 and params.mask.shape[2] == 1)
-    # `forward` counts the queries, so that no graph fixes their number.
-    return params._replace(kernel=kernel, may_decode=may_decode and by_key and not params.deterministic)
+    # A backward rounds its scores as its own forward does, so training never decodes. `forward` counts the queries, so
+    # that no graph fixes their number.
+    may_decode = may_decode and by_key and not training and not params.deterministic
+    saves_low_bits = training and problem.dtype in HALVES
+    # These are the last three fields. `_replace` would take three times as long, on every call.
+    given: tuple[Any, ...] = (*params[:-3], kernel, may_decode, saves_low_bits)
+    return AttentionParams(*given)
 
 
 def needs_gradient(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> bool:
     if not torch.is_grad_enabled():
         return False
-    return any(x is not None and x.requires_grad for x in (q, k, v, params.bias, params.sinks))
+    if q.requires_grad or k.requires_grad or v.requires_grad:
+        return True
+    return (params.bias is not None and params.bias.requires_grad) or (
+        params.sinks is not None and params.sinks.requires_grad
+    )
 
 
 def with_positive_scale(q: Tensor, params: AttentionParams) -> tuple[Tensor, AttentionParams]:

@@ -26,7 +26,8 @@ def append_and_attend(
     tensors = q, k_cache, v_cache, k, v, *rotary[:2], params.sinks
     refuse_gradients(*tensors)
     eager = is_eager(*tensors, params.alibi_slopes, *cache[:3])
-    selected = dispatch.select(q, k_cache, v_cache, params, version, eager, dispatch.KV_CACHE)
+    problem = dispatch.problem_of(q, v_cache, params, dispatch.KV_CACHE)
+    selected = dispatch.select(q, k_cache, v_cache, params, problem, version, eager)
     left = _left_of(params)
 
     if k is not None and v is not None:

@@ -19,8 +19,9 @@ from .seed import draw_seed
 
 def attend(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, version: Version | None) -> tuple[Tensor, Tensor]:
     """Returns the output and the LSE."""
-    eager = is_eager(q, k, v, *tensors_of(params))
-    q, params = dispatch.with_positive_scale(q, dispatch.select(q, k, v, params, version, eager))
+    problem = dispatch.problem_of(q, v, params)
+    eager = is_eager(q, k, v, *flattened(params, TENSOR_SLOTS)) if problem.features else is_eager(q, k, v)
+    q, params = dispatch.with_positive_scale(q, dispatch.select(q, k, v, params, problem, version, eager))
     if params.dropout_p is not None:
         params = params._replace(seed=draw_seed(q.device))
 
@@ -47,17 +48,17 @@ TUPLES: dict[str, tuple[Callable[..., Any], dict[str, Any]]] = {
 SCHEMA_TYPES = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str"}
 
 
-def _slots() -> list[tuple[str, int | None, str]]:
-    """For each argument of an op: its field, its index there if that is a tuple, and its entry in the schema."""
-    slots: list[tuple[str, int | None, str]] = []
-    for field, kind in AttentionParams.__annotations__.items():
-        if field in TUPLES:
-            items = enumerate(TUPLES[field][1].items())
-            slots += [(field, index, f"{SCHEMA_TYPES[item]}? {field}_{name}") for index, (name, item) in items]
+def _slots() -> list[tuple[int, int | None, str]]:
+    """For each argument of an op: its field's index, its own index if the field is a tuple, and its schema entry."""
+    slots: list[tuple[int, int | None, str]] = []
+    for field, (name, kind) in enumerate(AttentionParams.__annotations__.items()):
+        if name in TUPLES:
+            items = enumerate(TUPLES[name][1].items())
+            slots += [(field, index, f"{SCHEMA_TYPES[item]}? {name}_{suffix}") for index, (suffix, item) in items]
         elif optional := get_args(kind):
-            slots.append((field, None, f"{SCHEMA_TYPES[optional[0]]}? {field}"))
+            slots.append((field, None, f"{SCHEMA_TYPES[optional[0]]}? {name}"))
         else:
-            slots.append((field, None, f"{SCHEMA_TYPES[kind]} {field}"))
+            slots.append((field, None, f"{SCHEMA_TYPES[kind]} {name}"))
     return sorted(slots, key=lambda slot: not slot[2].startswith("Tensor"))  # The bias and the sinks then come first.
 
 
@@ -65,30 +66,27 @@ SLOTS = _slots()
 SCHEMA = ", ".join(entry for _, _, entry in SLOTS)
 TENSORS = SCHEMA.count("Tensor?")
 TENSOR_SLOTS = SLOTS[:TENSORS]
+# For each field: the positions of its arguments, and what builds it from them if it is a tuple.
+POSITIONS = [
+    ([at for at, slot in enumerate(SLOTS) if slot[0] == field], TUPLES[name][0] if name in TUPLES else None)
+    for field, name in enumerate(AttentionParams._fields)
+]
 
 
-def flattened(params: AttentionParams, slots: list[tuple[str, int | None, str]] = SLOTS) -> list[Any]:
-    values = []
-    for field, index, _ in slots:
-        value = getattr(params, field)
-        values.append(value if index is None or value is None else value[index])
-    return values
-
-
-def tensors_of(params: AttentionParams) -> list[Tensor | None]:
-    return flattened(params, TENSOR_SLOTS)
+def flattened(params: AttentionParams, slots: list[tuple[int, int | None, str]] = SLOTS) -> list[Any]:
+    fields: tuple[Any, ...] = params
+    return [fields[at] if item is None or fields[at] is None else fields[at][item] for at, item, _ in slots]
 
 
 def unflattened(values: Sequence[Any]) -> AttentionParams:
-    fields: dict[str, Any] = {field: [] for field in TUPLES}
-    for (field, index, _), value in zip(SLOTS, values, strict=True):
-        if index is None:
-            fields[field] = value
-        else:
-            fields[field].append(value)
-    for field, (make, _) in TUPLES.items():
-        fields[field] = make(*fields[field]) if any(item is not None for item in fields[field]) else None
-    return AttentionParams(**fields)
+    fields = []
+    for positions, make in POSITIONS:
+        if make is None:
+            fields.append(values[positions[0]])
+        else:  # A window may lack either side. Any other tuple has all of its items or none.
+            given = values[positions[0]] is not None or values[positions[1]] is not None
+            fields.append(make(*[values[at] for at in positions]) if given else None)
+    return AttentionParams(*fields)
 
 
 QKV = "Tensor q, Tensor k, Tensor v"
@@ -145,7 +143,7 @@ def _empty_gradients(dout: Tensor, dlse: Tensor | None, of_bias: bool, *saved: A
 
 
 def save(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
-    ctx.save_for_backward(*output, *map(savable, inputs[: 3 + TENSORS]))
+    ctx.save_for_backward(*output, *[x if x is None else savable(x) for x in inputs[: 3 + TENSORS]])
     ctx.numbers = inputs[3 + TENSORS :]
     ctx.mark_non_differentiable(output[2])
     ctx.set_materialize_grads(False)

@@ -79,7 +79,8 @@ def _prepared(
         check_inputs(q, k, v)
     else:
         q, k, v, varlen = checked_varlen(q, k, v, varlen)
-    params = dispatch.select(q, k, v, checked_params(q, k, varlen=varlen, **options), None, is_eager(q, k, v))
+    params = checked_params(q, k, varlen=varlen, **options)
+    params = dispatch.select(q, k, v, params, dispatch.problem_of(q, v, params), None, is_eager(q, k, v))
     q, params = dispatch.with_positive_scale(q, params._replace(may_decode=False, saves_low_bits=False))
     return q, k, v, params
 

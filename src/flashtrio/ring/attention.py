@@ -89,7 +89,8 @@ def _run(
             return attend(q, k, v, params, version)
         agreement.facts = _facts(q, k, v, params) | {"deterministic": options["deterministic"]}
         agreement.facts |= {"return_lse": return_lse, "version": version, "layout": layout}
-        q, params = dispatch.with_positive_scale(q, dispatch.select(q, k, v, params, version, True))
+        params = dispatch.select(q, k, v, params, dispatch.problem_of(q, v, params), version, eager=True)
+        q, params = dispatch.with_positive_scale(q, params)
     of_parts = params._replace(sinks=None, may_decode=False)  # The merge applies the sinks.
     call = Call(schedule(link.rank, link.size, q.shape[1], params.causal, layout), of_parts, link, agreement.number)
     return RingAttention.apply(q, k, v, params.sinks, call)
