@@ -31,7 +31,7 @@ EXPERIMENTS = {module.EXPERIMENT.name: module.EXPERIMENT for module in MODULES}
 KERNELS = [name for name, experiment in EXPERIMENTS.items() if not experiment.on_request]
 
 
-def obstacle(experiment: store.Experiment) -> str | None:
+def unsupported_reason(experiment: store.Experiment) -> str | None:
     """Why this machine cannot measure it, if it cannot."""
     if experiment in (module.EXPERIMENT for module in OF_TRANSFORMERS) and not platform.installed("transformers"):
         return "it needs the transformers package"
@@ -50,7 +50,7 @@ def measure(experiments: list[store.Experiment], results: Path = store.RESULTS, 
     """Until all are done, a copy of each finished one's record marks it, so that a second attempt can skip it."""
     marks, pending = {}, []
     for experiment in experiments:
-        if why := obstacle(experiment):
+        if why := unsupported_reason(experiment):
             _say_not_measured(experiment, why)
             continue
         mark = marks[experiment.name] = store.scratch_file(experiment, scratch).with_suffix(".done")

@@ -1,4 +1,4 @@
-"""One new token for each sequence, over a KV cache that is plain or paged."""
+"""This experiment times the decoding of one new token for each sequence, over a contiguous or paged KV cache."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,13 +12,13 @@ import flashtrio
 from flashtrio.reference import exact_attention
 
 from .harness import benchmark
-from .harness.baselines import CONTENDERS
+from .harness.baselines import IMPLEMENTATIONS
 from .harness.store import Experiment, Row
 from .harness.timer import Call, rested, sustained
 from .report.findings import by_impl
 
 HEADS, KV_HEADS, HEAD_DIM, LAYERS = 32, 8, 128, 4
-RACES = 8
+REPEATS = 8
 GOAL_AT_BATCH_1, PAGING_GOAL = 1.15, 1.05
 SHAPES = ((1, 32768), (16, 8192), (64, 2048))
 OURS, PAGED = "ours", {f"pages of {size}": size for size in (16, 256)}
@@ -38,8 +38,8 @@ def layer(batch: int, seqlen: int) -> Layer:
 
 def prepare(name: str, q: Tensor, k: Tensor, v: Tensor) -> Call:
     """Ours reads the lengths from the device, as a server's would. Pages are shuffled over the whole cache."""
-    if name in CONTENDERS:
-        return partial(CONTENDERS[name], q, k, v)
+    if name in IMPLEMENTATIONS:
+        return partial(IMPLEMENTATIONS[name], q, k, v)
     lengths, table = torch.full((len(q),), k.shape[1], dtype=torch.int32, device=q.device), None
     if size := PAGED.get(name):
         order = torch.randperm(len(k) * k.shape[1] // size, device=q.device)
@@ -69,12 +69,12 @@ def measure(batch: int, seqlen: int) -> list[Row]:
     check, flops = checker(*layers[0]), 4.0 * batch * HEADS * seqlen * HEAD_DIM
     entries = {name: benchmark.Entry(partial(prepare, name, *layers[0]), check, flops) for name in COMPARED}
     calls, rows = benchmark.admitted(entries)
-    # These differ by a few parts in a thousand, which one race cannot tell from noise.
-    races = pd.DataFrame([rested(calls) for _ in range(RACES)])
+    # These differ by a few parts in a thousand, which one timing cannot tell from noise.
+    repeats = pd.DataFrame([rested(calls) for _ in range(REPEATS)])
     for name, first in calls.items():
-        ms, in_turn = races[name].mean(), [first, *(prepare(name, *each) for each in layers[1:])]
+        ms, in_turn = repeats[name].mean(), [first, *(prepare(name, *each) for each in layers[1:])]
         layer_ms = sustained(in_a_graph(in_turn), seconds=0.2) / LAYERS
-        rows[name] = {"outcome": "ok", "ms": ms, "tflops": flops / ms / 1e9, "ms_error": races[name].sem()}
+        rows[name] = {"outcome": "ok", "ms": ms, "tflops": flops / ms / 1e9, "ms_error": repeats[name].sem()}
         rows[name] |= {"layer_ms": layer_ms, "cache_bytes": 2 * layers[0].k.nbytes}
     return [{"impl": name} | rows[name] for name in COMPARED]
 

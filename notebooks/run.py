@@ -50,10 +50,10 @@ def main() -> None:
             shutil.copy(HERE.parent / page, targets / page)
         parameters["output"] = str(targets)
     with ProcessPoolExecutor(min(len(NOTEBOOKS), os.cpu_count() or 1)) as pool:
-        for job in [
+        for future in [
             pool.submit(run, HERE / f"{name}.ipynb", targets / f"{name}.ipynb", parameters) for name in NOTEBOOKS
         ]:
-            job.result()
+            future.result()
 
 
 if __name__ == "__main__":

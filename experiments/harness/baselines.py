@@ -23,7 +23,7 @@ FLEX_IMPORTS = ("torch._inductor.compile_fx", "torch._inductor.lowering")
 
 
 class UnavailableError(Exception):
-    """This machine cannot run the contender. The message says why."""
+    """This machine cannot run the implementation. The message says why."""
 
 
 def ours(version: Any, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
@@ -43,9 +43,9 @@ def sdpa(
     dropout_p: float = 0.0,
 ) -> Tensor:
     with sdpa_kernel(backend):
-        grouped = q.shape[2] != k.shape[2]
+        gqa = q.shape[2] != k.shape[2]
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        return scaled_dot_product_attention(q, k, v, bias, dropout_p, causal, enable_gqa=grouped).transpose(1, 2)
+        return scaled_dot_product_attention(q, k, v, bias, dropout_p, causal, enable_gqa=gqa).transpose(1, 2)
 
 
 @functools.cache
@@ -100,7 +100,7 @@ def as_e4m3(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def fp8_without_float32_sums(quantized: QuantizedFP8) -> Tensor:
-    """attention_fp8 with all of P V left to the tensor cores' accumulator, as the official FA3 has it."""
+    """Run attention_fp8 without two-level accumulation: as in the official FA3, the tensor cores sum all of P V."""
     from flashtrio.v3.fp8.launch import forward_blocks
 
     head_dim, seqlens = quantized._head_dim, (quantized._seqlen_q, quantized._seqlen_k)
@@ -110,7 +110,7 @@ def fp8_without_float32_sums(quantized: QuantizedFP8) -> Tensor:
     )[0]
 
 
-CONTENDERS: dict[str, Attend] = {
+IMPLEMENTATIONS: dict[str, Attend] = {
     "v1": partial(ours, 1),
     "v2": partial(ours, 2),
     "v3": partial(ours, 3),
@@ -120,4 +120,4 @@ CONTENDERS: dict[str, Attend] = {
     "fa3": official_fa3,
     "standard": standard_attention,  # last, so that the others' small tensors do not split its huge cached blocks
 }
-RIVALS = ("fa2", "cudnn", "efficient", "flex", "fa3")  # these decline a card or a shape with a plain RuntimeError
+RIVALS = ("fa2", "cudnn", "efficient", "flex", "fa3")  # these decline a card or a shape with a bare RuntimeError

@@ -1,4 +1,4 @@
-"""Checking contenders against float64, then timing them side by side."""
+"""The benchmark checks each implementation against float64, and then times them all side by side."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -68,7 +68,7 @@ def prepare(attend: Attend, direction: str, tensors: list[Tensor], **options: An
 def checker(direction: str, tensors: list[Tensor], exact: Attend = exact_attention, **options: Any) -> Check:
     """A check of the last sequence's last head of K and V, and of the query heads that read it, against float64.
 
-    The reference is computed a band of queries at a time. A contender that approximates attention brings its own.
+    The reference is computed a band of queries at a time. An approximate method passes its own as `exact`.
     """
     kv_heads = tensors[1].shape[2]
 
@@ -104,17 +104,17 @@ def judge(name: str, relative_error: Tensor, dropout_p: float = 0.0) -> None:
         raise ArithmeticError(f"{name} is wrong: relative error {error:.3g}, expected {noise:.3g}")
 
 
-def race(
-    contenders: Mapping[str, Attend],
+def run_benchmark(
+    impls: Mapping[str, Attend],
     direction: str,
     tensors: list[Tensor],
     checks: Mapping[str, Check] | None = None,
     /,
     **options: Any,
 ) -> list[Row]:
-    """One row for each contender: its time, or why it has none. A wrong result stops the run.
+    """Return a row for each implementation, with its time or why it has none. A wrong result stops the run.
 
-    `checks` is for the contenders that compute something else than attention with these options.
+    `checks` holds the checks of those that compute something other than exact attention with these options.
     """
     check, work = (
         checker(direction, tensors, **options),
@@ -122,13 +122,13 @@ def race(
     )
     entries = {
         name: Entry(partial(prepare, attend, direction, tensors, **options), (checks or {}).get(name, check), work)
-        for name, attend in contenders.items()
+        for name, attend in impls.items()
     }
-    return [{"pass": direction} | row for row in race_entries(entries)]
+    return [{"pass": direction} | row for row in run_entries(entries)]
 
 
-def race_entries(entries: Mapping[str, Entry]) -> list[Row]:
-    """The same for contenders that need not share their inputs."""
+def run_entries(entries: Mapping[str, Entry]) -> list[Row]:
+    """Benchmark implementations that need not share their inputs, and return a row for each."""
     calls, rows = admitted(entries)
     for name, ms in rested(calls).items():
         rows[name] = {"outcome": "ok", "ms": ms, "tflops": entries[name].flops / ms / 1e9}

@@ -14,7 +14,7 @@ import torch
 from flashtrio import BlockMask
 
 from . import benchmark
-from .baselines import CONTENDERS, UnavailableError
+from .baselines import IMPLEMENTATIONS, UnavailableError
 from .store import WarmUp
 
 GIB_FOR_A_WORKER = 5  # FlexAttention compiles for each shape, so it must run the real ones
@@ -40,7 +40,7 @@ class Variant:
         if self.block_size:
             options["block_mask"] = BlockMask.local(self.seqlen, block_size=self.block_size, device=benchmark.DEVICE)
         tensors = benchmark.random_inputs(2, self.seqlen, 2, self.head_dim, self.dtype)
-        benchmark.prepare(CONTENDERS[self.impl], benchmark.BOTH, tensors, **options)()
+        benchmark.prepare(IMPLEMENTATIONS[self.impl], benchmark.BOTH, tensors, **options)()
 
 
 def in_processes(warm_ups: Sequence[WarmUp], imports: Iterable[str] = ()) -> None:
@@ -48,10 +48,10 @@ def in_processes(warm_ups: Sequence[WarmUp], imports: Iterable[str] = ()) -> Non
     room = torch.cuda.mem_get_info()[0] // 2**30 // GIB_FOR_A_WORKER
     workers = max(min(14, len(warm_ups), (os.cpu_count() or 1) - 1, room), 1)
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        jobs = pool.map(_run, warm_ups)
+        results = pool.map(_run, warm_ups)
         for module in imports:
             importlib.import_module(module)
-        list(jobs)
+        list(results)
 
 
 def _run(warm_up: WarmUp) -> None:

@@ -5,7 +5,7 @@ from functools import partial
 from ..harness.store import Experiment, Row
 from ..harness.warm_up import Variant
 from .attentions import NONE
-from .steps import PARTS, race
+from .steps import PARTS, benchmark_steps
 from .workloads import IMPORTS, Bert, Size
 
 SIZES = {"large": Size(24, 1024, 16, vocabulary=30528)}
@@ -14,7 +14,9 @@ FUSED = ["cudnn", "efficient"]  # the backends of SDPA that take a mask
 
 
 def measure(model: str, seqlen: int) -> list[Row]:
-    return race(partial(Bert, SIZES[model], BATCH, seqlen, DROPOUT), ["v1", "v2", NONE, *FUSED, "eager"], "eager")
+    return benchmark_steps(
+        partial(Bert, SIZES[model], BATCH, seqlen, DROPOUT), ["v1", "v2", NONE, *FUSED, "eager"], "eager"
+    )
 
 
 CASES = [{"model": "large", "seqlen": 512}]

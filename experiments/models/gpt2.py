@@ -7,7 +7,7 @@ import torch
 from ..harness.store import Experiment, Row
 from ..harness.warm_up import Variant
 from .attentions import NONE, OURS
-from .steps import PARTS, race
+from .steps import PARTS, benchmark_steps
 from .workloads import IMPORTS, Gpt, Size
 
 SIZES = {"small": Size(12, 768, 12), "medium": Size(24, 1024, 16)}
@@ -19,7 +19,7 @@ def measure(model: str, seqlen: int, dropout: bool) -> list[Row]:
     """`dropout` is attention's. The other layers always have theirs."""
     names = [*OURS, *[NONE] * dropout, "megatron", "eager"]
     build = partial(Gpt, SIZES[model], TOKENS[model] // seqlen, seqlen, torch.float32, DROPOUT * dropout, DROPOUT)
-    return race(build, names, "eager")
+    return benchmark_steps(build, names, "eager")
 
 
 CASES = [

@@ -10,7 +10,7 @@ import torch
 from ..harness.store import Experiment, Row
 from ..harness.warm_up import Variant
 from .attentions import OURS
-from .steps import PARTS, race
+from .steps import PARTS, benchmark_steps
 from .workloads import IMPORTS, Gpt, Size
 
 SIZES = {"1.3B": Size(24, 2048, 16), "2.7B": Size(32, 2560, 32)}
@@ -25,7 +25,7 @@ def flops_per_token(size: Size, parameters: int, seqlen: int) -> int:
 
 def measure(model: str, seqlen: int) -> list[Row]:
     build = partial(Gpt, SIZES[model], BATCHES[model, seqlen], seqlen, torch.bfloat16, 0.0, 0.0)
-    rows = race(build, ["v1", "v2", "v3", "standard"], "standard")
+    rows = benchmark_steps(build, ["v1", "v2", "v3", "standard"], "standard")
     for row in (row for row in rows if row["outcome"] == "ok"):
         row["tflops"] = row["tokens_per_s"] * flops_per_token(SIZES[model], row["parameters"], seqlen) / 1e12
     return rows

@@ -21,7 +21,7 @@ TIMED_STEPS = 2
 MEMORY_SHARE = 0.97  # CUDA loads each kernel at its first launch, and needs room outside torch's cache for that
 
 
-def race(build: Callable[[], Workload], names: Sequence[str], baseline: str) -> list[Row]:
+def benchmark_steps(build: Callable[[], Workload], names: Sequence[str], baseline: str) -> list[Row]:
     """One row for each attention: its step, or why it has none. One that differs from the baseline stops the run."""
     rows: dict[str, Row] = {}
     gc.collect()  # the last case's model

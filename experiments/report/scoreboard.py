@@ -23,6 +23,7 @@ from ..variants.findings import rates as feature_rates
 from .claims import Claim, Finding, load_claims
 from .findings import findings, fp8_rates, grid_rates, typical, wins_from
 
+# NAMES and FEATURES map the values that the results store to the words that tables and figures show.
 NAMES = {
     "standard": "standard",
     "v1": "our v1",
@@ -37,13 +38,13 @@ NAMES = {
     "linear": "linear attention",
     "gemm": "cuBLAS GEMM",
     "v3 fp8": "our FP8",
-    "v3 fp8 plain": "our FP8, plain e4m3",
+    "v3 fp8 plain": "our FP8, per-head scales",
     "v3 fp8 with quantiser": "our FP8 with its quantiser",
     "fa3 fp8": "official FA3's FP8",
 }
 MASKS = {False: "no mask", True: "causal"}
 FEATURES = {name: name for name in speed.RIVALS_FOR} | {
-    "packed": "packed sequences",
+    "packed": "varlen",
     "window": "window of 1,024",
     "alibi": "ALiBi",
     "192 with 128": "head dims 192, 128",
@@ -117,7 +118,7 @@ def fp8_standings(gpu: str | None = None) -> pd.DataFrame:
     long = rates.query("head_dim >= 128 and seqlen >= 8192")
     gains = {
         "`attention_fp8` over the official FA3's FP8": rates["v3 fp8"] / rates["fa3 fp8"],
-        "The same on plain e4m3 tensors, as FA3 takes them": rates["v3 fp8 plain"] / rates["fa3 fp8"],
+        "The same with per-head scales, as FA3 has them": rates["v3 fp8 plain"] / rates["fa3 fp8"],
         "With the quantiser, over our bfloat16, for d >= 128 and N >= 8k": long["v3 fp8 with quantiser"] / long.v3,
     }
     rows = {name: _shown(typical(gain, measured.card), "x") for name, gain in gains.items()}
@@ -150,7 +151,7 @@ def feature_standings(gpu: str | None = None) -> pd.DataFrame:
         ours, rivals = rate[speed.OURS], rate[list(speed.RIVALS_FOR[feature])].dropna().astype(float)
         gain = f"{ours / rivals.max():.2f}x {NAMES[rivals.idxmax()]}" if len(rivals) else "not run"
         rows.append((FEATURES[feature], rate.kernel, f"{ours:.0f}", f"{ours / rate[speed.DENSE]:.0%}", gain))
-    return pd.DataFrame(rows, columns=["feature", "kernel", "TFLOP/s", "of our plain rate", "over the fastest rival"])
+    return pd.DataFrame(rows, columns=["feature", "kernel", "TFLOP/s", "of our dense rate", "over the fastest rival"])
 
 
 def decoding_standings(gpu: str | None = None) -> pd.DataFrame:

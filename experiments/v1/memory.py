@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..harness.baselines import CONTENDERS, Attend
+from ..harness.baselines import IMPLEMENTATIONS, Attend
 from ..harness.benchmark import BOTH, checker, prepare, random_inputs
 from ..harness.store import Experiment, Row
 
@@ -21,7 +21,7 @@ def peak_mib(attend: Attend, tensors: list[Tensor]) -> tuple[float, object]:
 def measure(seqlen: int, impl: str) -> list[Row]:
     try:
         tensors = random_inputs(BATCH, seqlen, HEADS, HEAD_DIM, torch.float16)
-        mib, gradients = peak_mib(CONTENDERS[impl], tensors)
+        mib, gradients = peak_mib(IMPLEMENTATIONS[impl], tensors)
     except torch.OutOfMemoryError:
         return [{"outcome": "out of memory"}]
     checker(BOTH, tensors)(impl, gradients)

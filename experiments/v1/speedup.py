@@ -2,8 +2,8 @@
 
 import torch
 
-from ..harness.baselines import CONTENDERS
-from ..harness.benchmark import BOTH, padding_mask, race, random_inputs
+from ..harness.baselines import IMPLEMENTATIONS
+from ..harness.benchmark import BOTH, padding_mask, random_inputs, run_benchmark
 from ..harness.store import Experiment, Row
 from ..harness.warm_up import Variant
 
@@ -13,7 +13,7 @@ BATCH, HEADS, HEAD_DIM, DROPOUT = 16, 8, 64, 0.1
 def measure(mask: bool, dropout: bool, seqlen: int) -> list[Row]:
     tensors = random_inputs(BATCH, seqlen, HEADS, HEAD_DIM, torch.float16)
     options = {"mask": padding_mask(BATCH, seqlen) if mask else None, "dropout_p": DROPOUT * dropout}
-    return race({name: CONTENDERS[name] for name in ("standard", "v1")}, BOTH, tensors, **options)
+    return run_benchmark({name: IMPLEMENTATIONS[name] for name in ("standard", "v1")}, BOTH, tensors, **options)
 
 
 CASES = [

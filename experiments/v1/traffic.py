@@ -13,8 +13,8 @@ from flashtrio.v1 import io_model
 from flashtrio.v1.config import backward_tiles, forward_tiles
 
 from ..harness import counters
-from ..harness.baselines import CONTENDERS, Attend
-from ..harness.benchmark import BOTH, FORWARD, flops, padding_mask, prepare, race, random_inputs
+from ..harness.baselines import IMPLEMENTATIONS, Attend
+from ..harness.benchmark import BOTH, FORWARD, flops, padding_mask, prepare, random_inputs, run_benchmark
 from ..harness.store import Experiment, Row
 from ..harness.timer import Call
 
@@ -49,7 +49,7 @@ def _with_block_size(block_k: int, q: Tensor, k: Tensor, v: Tensor, **_: Any) ->
 
 
 def _call_of(setup: Setup) -> tuple[Attend, dict[str, Any]]:
-    attend = partial(_with_block_size, setup.block_k) if setup.block_k else CONTENDERS[setup.impl]
+    attend = partial(_with_block_size, setup.block_k) if setup.block_k else IMPLEMENTATIONS[setup.impl]
     return attend, {"mask": padding_mask(BATCH, SEQLEN) if setup.mask else None, "dropout_p": DROPOUT * setup.dropout}
 
 
@@ -88,7 +88,9 @@ def _read_counters() -> dict[Setup, Row]:
 def measure(direction: str, mask: bool, dropout: bool) -> list[Row]:
     setups = [setup for setup in _setups() if setup[1:4] == (direction, mask, dropout)]
     tensors = random_inputs(BATCH, SEQLEN, HEADS, HEAD_DIM, torch.float16)
-    timed = race({str(setup): _call_of(setup)[0] for setup in setups}, direction, tensors, **_call_of(setups[0])[1])
+    timed = run_benchmark(
+        {str(setup): _call_of(setup)[0] for setup in setups}, direction, tensors, **_call_of(setups[0])[1]
+    )
     rows = []
     for setup, row in zip(setups, timed, strict=True):
         # Two matmuls forward and four backward. v1 adds a fifth, to recompute S.

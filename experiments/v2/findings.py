@@ -14,7 +14,7 @@ def by_heads(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def mma_peak(table: pd.DataFrame) -> float:
-    """The best of the readings of `v2_warps`, which takes one beside each race."""
+    """Return the best reading of the mma.sync peak. `v2_warps` takes one for each head dim."""
     return by_impl(table, ["head_dim"], "tflops")[warp_split.PEAK].max()
 
 

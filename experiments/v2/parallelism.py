@@ -9,10 +9,10 @@ from flashtrio.api import platform
 from flashtrio.triton_common.config import TileConfig
 from flashtrio.v2.config import forward_tiles
 
-from ..harness.baselines import CONTENDERS, Attend
-from ..harness.benchmark import FORWARD, race, random_inputs
+from ..harness.baselines import IMPLEMENTATIONS, Attend
+from ..harness.benchmark import FORWARD, random_inputs, run_benchmark
 from ..harness.store import Experiment, Row
-from .late_normalisation import PARTS, study
+from .late_normalisation import PARTS, ablation_forward
 
 HEADS, HEAD_DIM, SEQLEN, DTYPE = 4, 128, 4096, torch.bfloat16
 # v2's tiles count on several programs sharing an SM. A program that has one to itself does better with more warps.
@@ -28,16 +28,16 @@ def busy_share(programs: int, sms: int) -> float:
 def measure(batch: int, heads: int, seqlen: int) -> list[Row]:
     tensors = random_inputs(batch, seqlen, heads, HEAD_DIM, DTYPE)
     hopper = platform.is_hopper(tensors[0].device)
-    contenders: dict[str, Attend] = {
-        "v2": CONTENDERS["v2"],
-        "by block": study,
-        "by head": partial(study, parallel=False),
-        "by head, wide": partial(study, parallel=False, tiles=HOPPER_WIDE if hopper else GENERAL_WIDE),
+    impls: dict[str, Attend] = {
+        "v2": IMPLEMENTATIONS["v2"],
+        "by block": ablation_forward,
+        "by head": partial(ablation_forward, parallel=False),
+        "by head, wide": partial(ablation_forward, parallel=False, tiles=HOPPER_WIDE if hopper else GENERAL_WIDE),
     }
     blocks = seqlen // forward_tiles(HEAD_DIM, DTYPE, hopper, False).block_q
     return [
         row | {"programs": batch * heads * (1 if row["impl"].startswith("by head") else blocks)}
-        for row in race(contenders, FORWARD, tensors)
+        for row in run_benchmark(impls, FORWARD, tensors)
     ]
 
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import torch
 
-from ..harness.baselines import CONTENDERS
-from ..harness.benchmark import BACKWARD, FORWARD, prepare, race
+from ..harness.baselines import IMPLEMENTATIONS
+from ..harness.benchmark import BACKWARD, FORWARD, prepare, run_benchmark
 from ..harness.store import Experiment, Row
 from ..harness.timer import rested, sustained
 from ..v3 import grid
@@ -37,12 +37,12 @@ def measure(head_dim: int) -> list[Row]:
         "sustained_tflops": work / sustained(lambda: a @ b),
     }
 
-    rows = race({name: CONTENDERS[name] for name in ("v2", "v3", "cudnn", "fa3")}, FORWARD, tensors)
+    rows = run_benchmark({name: IMPLEMENTATIONS[name] for name in ("v2", "v3", "cudnn", "fa3")}, FORWARD, tensors)
     if head_dim == BACKWARD_HEAD_DIM:
-        rows += race({name: CONTENDERS[name] for name in ("v3", "cudnn", "fa3")}, BACKWARD, tensors)
+        rows += run_benchmark({name: IMPLEMENTATIONS[name] for name in ("v3", "cudnn", "fa3")}, BACKWARD, tensors)
     for row in rows:
         if row["outcome"] == "ok":
-            ms = sustained(prepare(CONTENDERS[row["impl"]], row["pass"], tensors))
+            ms = sustained(prepare(IMPLEMENTATIONS[row["impl"]], row["pass"], tensors))
             row["sustained_tflops"] = row["tflops"] * row["ms"] / ms
     return [*rows, {"pass": FORWARD, "impl": "gemm", "outcome": "ok"} | rates]
 

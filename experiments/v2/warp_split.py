@@ -11,8 +11,8 @@ from flashtrio.api import platform
 from flashtrio.v2.ablation.config import GENERAL, HEAD_DIMS, HOPPER, Split, WarpTiles
 
 from ..harness import counters
-from ..harness.baselines import CONTENDERS, UnavailableError
-from ..harness.benchmark import FORWARD, prepare, race
+from ..harness.baselines import IMPLEMENTATIONS, UnavailableError
+from ..harness.benchmark import FORWARD, prepare, run_benchmark
 from ..harness.store import Experiment, Row
 from ..harness.timer import Call, rested
 from ..v3 import grid
@@ -84,8 +84,8 @@ def _read_counters() -> dict[tuple[int, str], Row]:
 def measure(head_dim: int, seqlen: int) -> list[Row]:
     tensors, ours = grid.inputs(head_dim, seqlen), _settings_here(head_dim)
     batch, _, heads, _ = tensors[0].shape
-    contenders = {name: partial(attend, tiles) for name, tiles in ours.items()}
-    rows = race(contenders | {"fa2": CONTENDERS["fa2"]}, FORWARD, tensors)
+    impls = {name: partial(attend, tiles) for name, tiles in ours.items()}
+    rows = run_benchmark(impls | {"fa2": IMPLEMENTATIONS["fa2"]}, FORWARD, tensors)
     for row, (name, tiles) in zip(rows, ours.items(), strict=False):
         traffic = tiles.traffic(head_dim, seqlen, seqlen)._asdict()
         row |= {"block_q": tiles.block_q, "block_k": tiles.block_k, "warps": tiles.warps}

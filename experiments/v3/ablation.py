@@ -9,7 +9,7 @@ from torch import Tensor
 from flashtrio.params import AttentionParams
 from flashtrio.v3.forward.config import TileConfig, forward_tiles
 
-from ..harness.benchmark import FORWARD, race, random_inputs
+from ..harness.benchmark import FORWARD, random_inputs, run_benchmark
 from ..harness.store import Experiment, Row
 
 DTYPE = torch.float16
@@ -45,7 +45,7 @@ def attend(switches: Switches, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 def measure(batch: int, seqlen: int, heads: int, head_dim: int) -> list[Row]:
     tensors = random_inputs(batch, seqlen, heads, head_dim, DTYPE)
-    rows = race({name: partial(attend, switches) for name, switches in VARIANTS.items()}, FORWARD, tensors)
+    rows = run_benchmark({name: partial(attend, switches) for name, switches in VARIANTS.items()}, FORWARD, tensors)
     return [VARIANTS[row["impl"]]._asdict() | row for row in rows]
 
 

@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import flashtrio
 
-from ..harness.baselines import CONTENDERS, UnavailableError, fa3_function
+from ..harness.baselines import IMPLEMENTATIONS, UnavailableError, fa3_function
 from ..harness.benchmark import BACKWARD, BOTH, FORWARD, checker, outcome_of, prepare, random_inputs
 from ..harness.store import Experiment, Row
 from ..harness.timer import Call
@@ -70,7 +70,7 @@ def peak_memory() -> list[Row]:
         for name in COMPARED:
             row = {"pass": BOTH, "seqlen": seqlen, "impl": name}
             try:
-                mib = _peak_mib(prepare(CONTENDERS[name], BOTH, tensors), partial(check, name))
+                mib = _peak_mib(prepare(IMPLEMENTATIONS[name], BOTH, tensors), partial(check, name))
                 rows.append(row | {"outcome": "ok", "mib": mib})
             except (RuntimeError, UnavailableError) as error:
                 rows.append(row | {"outcome": outcome_of(name, error)})

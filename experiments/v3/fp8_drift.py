@@ -1,4 +1,7 @@
-"""What Hopper's short FP8 accumulator does to long sums, and two cures: centring V, and adding into float32."""
+"""This experiment measures how Hopper's short FP8 accumulator spoils long sums, and tests two cures.
+
+One cure centres V. The other is two-level accumulation, which the stored results call "float32 sums".
+"""
 
 from collections.abc import Callable
 
@@ -34,6 +37,7 @@ def centred(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return uncured(q.half(), k.half(), (v - mean).half()) + mean  # bfloat16 would round a small mean away
 
 
+# The keys are stored in the results. "plain" stands for e4m3 inputs with per-head scales.
 CURES: dict[str, Callable[..., Tensor]] = {
     "no cure": uncured,
     "centred V": centred,

@@ -1,4 +1,4 @@
-"""The third paper's Table 3, emulated in plain PyTorch on a CPU: numbers are rounded as a kernel would round them.
+"""The third paper's Table 3, emulated in eager PyTorch on a CPU: numbers are rounded as a kernel would round them.
 
 No FP8 kernel runs here. Sums are in float32, so the emulation leaves out the bits that Hopper's FP8 accumulator
 loses. The paper states no shape, block size or scaling of P, so the choices below are ours.
@@ -77,21 +77,21 @@ def table_3(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    turn: Tensor,
+    rotation_matrix: Tensor,
     variants: Mapping[str, tuple[bool, bool]] = FP8_VARIANTS,
     block: int = BLOCK,
     band: int = BAND,
 ) -> dict[str, Tensor]:
-    """The output for each row of the table, from the inputs rounded to float16. `turn` is the rotation."""
-    plain, banded = (half(q), half(k), half(v)), partial(in_bands, band=band)
-    rotated = (plain[0] @ turn, plain[1] @ turn, plain[2])
+    """The output for each row of the table, from the inputs rounded to float16. `rotation_matrix` is the rotation."""
+    unrotated, banded = (half(q), half(k), half(v)), partial(in_bands, band=band)
+    rotated = (unrotated[0] @ rotation_matrix, unrotated[1] @ rotation_matrix, unrotated[2])
     outputs = {
-        "fp16 standard": banded(standard, *plain),
-        "fp16 fused": banded(partial(fused, fp8=False), *plain),
-        "fp8 per-tensor baseline": banded(standard, *(quantised(x, None) for x in plain)),
+        "fp16 standard": banded(standard, *unrotated),
+        "fp16 fused": banded(partial(fused, fp8=False), *unrotated),
+        "fp8 per-tensor baseline": banded(standard, *(quantised(x, None) for x in unrotated)),
     }
     for name, (blocks, rotate) in variants.items():
-        rounded = (quantised(x, block if blocks else None) for x in (rotated if rotate else plain))
+        rounded = (quantised(x, block if blocks else None) for x in (rotated if rotate else unrotated))
         outputs[name] = banded(partial(fused, fp8=True), *rounded)
     return outputs
 

@@ -14,19 +14,21 @@ from ..harness.timer import Call, rested
 from . import grid
 
 TOLERANCE = 0.1  # relative; e4m3 gives about 0.055 on normal inputs, and a wrong kernel about 1
-# The float32 sums are priced where they cost most. Short sequences never reach them, and causal rows half as often.
+# The cost of two-level accumulation ("float32 sums") is measured where it is highest. Short sequences never reach the
+# second level, and causal rows reach it half as often.
 SUMS_PRICED_FROM = 2048
 
 
-def contenders(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> dict[str, Call]:
+def timed_calls(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> dict[str, Call]:
     quantized = flashtrio.quantize_fp8(q, k, v)
-    plain = as_e4m3(q, k, v)
+    e4m3 = as_e4m3(q, k, v)
+    # The keys are stored in the results. "plain" stands for e4m3 inputs with per-head scales.
     calls: dict[str, Call] = {
         "v3": partial(flashtrio.attention, q, k, v, causal=causal, version=3),
         "v3 fp8": partial(flashtrio.attention_fp8, quantized, causal=causal),
         "v3 fp8 with quantiser": partial(flashtrio.attention, q, k, v, causal=causal, fp8=True),
-        "v3 fp8 plain": partial(flashtrio.attention_fp8, plain, causal=causal),
-        "fa3 fp8": partial(official_fa3, *plain, causal),
+        "v3 fp8 plain": partial(flashtrio.attention_fp8, e4m3, causal=causal),
+        "fa3 fp8": partial(official_fa3, *e4m3, causal),
     }
     if not causal and k.shape[1] >= SUMS_PRICED_FROM:
         calls["v3 fp8 without float32 sums"] = partial(fp8_without_float32_sums, quantized)
@@ -38,7 +40,7 @@ def measure(head_dim: int, causal: bool, seqlen: int) -> list[Row]:
     checked = (slice(-1, None), slice(-CHECKED_ROWS, None), slice(-1, None))  # the last queries of the last head
     expected = exact_attention(q[checked], k[-1:, :, -1:], v[-1:, :, -1:], causal=causal)
     assert isinstance(expected, Tensor)
-    calls, rows = contenders(q, k, v, causal), dict[str, Row]()
+    calls, rows = timed_calls(q, k, v, causal), dict[str, Row]()
     for name, call in list(calls.items()):
         try:
             out = call()
@@ -58,7 +60,7 @@ def measure(head_dim: int, causal: bool, seqlen: int) -> list[Row]:
 
 def _run_once(head_dim: int, causal: bool, seqlen: int) -> None:
     q, k, v, _ = grid.inputs(head_dim, seqlen)
-    for name, call in contenders(q, k, v, causal).items():
+    for name, call in timed_calls(q, k, v, causal).items():
         if name.startswith("v3 fp8"):
             call()
 

@@ -4,8 +4,8 @@ from functools import partial
 
 import torch
 
-from ..harness.baselines import CONTENDERS, FLEX_IMPORTS
-from ..harness.benchmark import BACKWARD, FORWARD, prepare, race, random_inputs
+from ..harness.baselines import FLEX_IMPORTS, IMPLEMENTATIONS
+from ..harness.benchmark import BACKWARD, FORWARD, prepare, random_inputs, run_benchmark
 from ..harness.store import Experiment, Row, WarmUp
 
 TOKENS, HIDDEN = 16384, 2048
@@ -21,24 +21,24 @@ def inputs(head_dim: int, seqlen: int) -> list[torch.Tensor]:
     return random_inputs(TOKENS // seqlen, seqlen, HIDDEN // head_dim, head_dim, torch.bfloat16)
 
 
-def backward_contenders(head_dim: int) -> list[str]:
+def backward_impls(head_dim: int) -> list[str]:
     """Head dim 256 is only in the third paper, which has no v1 and no backward at that size."""
     return ["v2", "v3", "fa2", "cudnn", "fa3"] + (["v1", "flex", "standard"] if head_dim < 256 else [])
 
 
 def measure(head_dim: int, causal: bool, seqlen: int) -> list[Row]:
     tensors = inputs(head_dim, seqlen)
-    forward = [name for name in CONTENDERS if name != "v1" or head_dim < 256]
+    forward = [name for name in IMPLEMENTATIONS if name != "v1" or head_dim < 256]
     rows = []
-    for direction, names in ((FORWARD, forward), (BACKWARD, backward_contenders(head_dim))):
-        rows += race({name: CONTENDERS[name] for name in names}, direction, tensors, causal=causal)
+    for direction, names in ((FORWARD, forward), (BACKWARD, backward_impls(head_dim))):
+        rows += run_benchmark({name: IMPLEMENTATIONS[name] for name in names}, direction, tensors, causal=causal)
     return [{"batch": TOKENS // seqlen, "heads": HIDDEN // head_dim} | row for row in rows]
 
 
 def _run_once(name: str, head_dim: int, causal: bool, seqlen: int) -> None:
     tensors = inputs(head_dim, seqlen)
-    for direction in [FORWARD, BACKWARD] if name in backward_contenders(head_dim) else [FORWARD]:
-        prepare(CONTENDERS[name], direction, tensors, causal=causal)()
+    for direction in [FORWARD, BACKWARD] if name in backward_impls(head_dim) else [FORWARD]:
+        prepare(IMPLEMENTATIONS[name], direction, tensors, causal=causal)()
 
 
 WARM_UPS: list[WarmUp] = [

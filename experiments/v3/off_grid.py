@@ -4,8 +4,8 @@ from functools import partial
 
 import torch
 
-from ..harness.baselines import CONTENDERS
-from ..harness.benchmark import BACKWARD, FORWARD, prepare, race, random_inputs
+from ..harness.baselines import IMPLEMENTATIONS
+from ..harness.benchmark import BACKWARD, FORWARD, prepare, random_inputs, run_benchmark
 from ..harness.store import Experiment, Row
 
 FA3_HEAD_DIMS = (64, 128, 256)
@@ -52,11 +52,11 @@ def left_out(head_dim: int, deterministic: bool) -> dict[str, str]:
 def measure(case: str, dtype: str, causal: bool, deterministic: bool, **shape: int) -> list[Row]:
     tensors = random_inputs(dtype=getattr(torch, dtype), **shape)
     reasons = left_out(shape["head_dim"], deterministic)
-    contenders = {name: CONTENDERS[name] for name in ("v3", "cudnn", "fa3") if name not in reasons}
+    impls = {name: IMPLEMENTATIONS[name] for name in ("v3", "cudnn", "fa3") if name not in reasons}
     options = {"deterministic": True} if deterministic else {}
     rows = []
     for direction in [BACKWARD] if deterministic else [FORWARD, BACKWARD]:  # the forward's bits always repeat
-        rows += race(contenders, direction, tensors, causal=causal, **options)
+        rows += run_benchmark(impls, direction, tensors, causal=causal, **options)
         rows += [{"pass": direction, "impl": name, "outcome": f"skipped: {why}"} for name, why in reasons.items()]
     return rows
 
@@ -66,7 +66,7 @@ def _run_once(name: str, case: str, dtype: str, causal: bool, deterministic: boo
         tensors = random_inputs(dtype=getattr(torch, dtype), **shape)
         options = {"deterministic": True} if deterministic else {}
         for direction in (FORWARD, BACKWARD):
-            prepare(CONTENDERS[name], direction, tensors, causal=causal, **options)()
+            prepare(IMPLEMENTATIONS[name], direction, tensors, causal=causal, **options)()
 
 
 WARM_UPS = [partial(_run_once, name, **case) for case in CASES for name in ("v3", "cudnn")]

@@ -5,7 +5,8 @@ from .findings import goals, rates
 from .speed import EXPERIMENT
 
 measured = store.load(EXPERIMENT)
-print(measured.caption, rates(measured.table).round().to_string(na_rep="-"), sep="\n")
-print(goals(measured.table).round(3).to_string(index=False))
+shown_as = {"packed": "varlen"}
+print(measured.caption, rates(measured.table).rename(index=shown_as).round().to_string(na_rep="-"), sep="\n")
+print(goals(measured.table).replace({"feature": shown_as}).round(3).to_string(index=False))
 for row in measured.table.query("outcome != 'ok'").itertuples():
-    print(f"{row.feature}, causal {row.causal}, {row.impl}: {row.outcome}")
+    print(f"{shown_as.get(row.feature, row.feature)}, causal {row.causal}, {row.impl}: {row.outcome}")

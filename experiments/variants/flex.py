@@ -78,7 +78,7 @@ def mask_rule(work: Workload) -> Rule | None:
 
 
 def block_mask(rule: Rule, tokens: int, device: torch.device) -> BlockMask:
-    """What create_block_mask gives, a band at a time: uncompiled, it needs tens of GB for the packed tokens."""
+    """Build what create_block_mask would, a band of rows at a time. Uncompiled, it needs tens of GB for varlen."""
     places = torch.arange(tokens, dtype=torch.int32, device=device)
     some, every = [], []
     for rows in places.split(BAND):

@@ -1,4 +1,4 @@
-"""Forward + backward with each feature: ours, the rivals that have it, and ours without it, all in one race."""
+"""This experiment times forward + backward with each feature: ours, the rivals that have it, and ours without it."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend
 import flashtrio
 
 from ..harness import benchmark
-from ..harness.baselines import CONTENDERS, FLEX_IMPORTS, RIVALS, Attend, UnavailableError, sdpa
+from ..harness.baselines import FLEX_IMPORTS, IMPLEMENTATIONS, RIVALS, Attend, UnavailableError, sdpa
 from ..harness.store import Experiment, Row
 from ..harness.timer import Call
 from .flex import flex
@@ -32,35 +32,35 @@ RIVALS_FOR = {
 }
 
 
-def _on_packed(attend: Attend, work: Workload) -> Attend:
-    """For a function of (tokens, heads, head_dim), two sets of bounds and two longest lengths."""
+def _with_varlen_arguments(attend: Attend, work: Workload) -> Attend:
+    """Adapt a varlen function, which takes (tokens, heads, head_dim) tensors, two cu_seqlens and two max_seqlens."""
     bounds, longest = work.cu_seqlens, max(work.lengths, default=work.dout.shape[1])
 
-    def packed(*qkv: Tensor, **options: Any) -> Tensor:
+    def varlen(*qkv: Tensor, **options: Any) -> Tensor:
         return attend(*(x.flatten(0, 1) for x in qkv), bounds, bounds, longest, longest, **options).view_as(work.dout)
 
-    return packed
+    return varlen
 
 
 def _varlen_fa2(*arguments: Any, causal: bool, window: tuple[int, int] | None = None) -> Any:
-    """PyTorch's own entry to FA2's packed sequences and windows, which SDPA lacks."""
+    """Call FA2 through PyTorch's varlen interface, because SDPA offers neither varlen nor windows."""
     from torch.nn.attention.varlen import varlen_attn
 
     return varlen_attn(*arguments, window_size=window or (-1, 0 if causal else -1))
 
 
-def contender(name: str, work: Workload) -> Attend:
+def implementation(name: str, work: Workload) -> Attend:
     if name in (OURS, DENSE):
-        return _on_packed(flashtrio.attention_varlen, work) if work.lengths else flashtrio.attention
+        return _with_varlen_arguments(flashtrio.attention_varlen, work) if work.lengths else flashtrio.attention
     if name == "fa2" and (work.lengths or "window" in work.options):
-        return _on_packed(_varlen_fa2, work)
+        return _with_varlen_arguments(_varlen_fa2, work)
     if name == "efficient":
         return partial(sdpa, SDPBackend.EFFICIENT_ATTENTION)
-    return flex(work) if name == "flex" else CONTENDERS[name]
+    return flex(work) if name == "flex" else IMPLEMENTATIONS[name]
 
 
 def prepare(name: str, work: Workload) -> Call:
-    attend, trained = contender(name, work), list(work.inputs)[3:]
+    attend, trained = implementation(name, work), list(work.inputs)[3:]
 
     def by_position(q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> Tensor:
         return attend(q, k, v, **dict(zip(trained, others, strict=True)), **work.options)
@@ -86,15 +86,15 @@ def _entries(names: tuple[str, ...], work: Workload) -> dict[str, benchmark.Entr
 
 
 def kernel(work: Workload) -> str:
-    """Packing does not change the choice."""
+    """Return the name of the kernel that flashtrio chooses, which is the same for varlen and dense inputs."""
     arguments: dict[str, Any] = work.inputs | work.options
     return flashtrio.explain(**arguments).split()[1]
 
 
 def measure(feature: str, causal: bool) -> list[Row]:
-    work, plain = workload(feature, causal, SHAPE), baseline(feature, causal, SHAPE)
-    kernels = {OURS: kernel(work), DENSE: kernel(plain)}
-    rows = benchmark.race_entries(_entries((OURS, *RIVALS_FOR[feature]), work) | _entries((DENSE,), plain))
+    work, without_feature = workload(feature, causal, SHAPE), baseline(feature, causal, SHAPE)
+    kernels = {OURS: kernel(work), DENSE: kernel(without_feature)}
+    rows = benchmark.run_entries(_entries((OURS, *RIVALS_FOR[feature]), work) | _entries((DENSE,), without_feature))
     return [{"impl": row["impl"], "kernel": kernels.get(row["impl"])} | row for row in rows]
 
 

@@ -16,6 +16,7 @@ from ..harness.store import SEED
 DTYPE, HEAD_DIM, WIDE_HEAD_DIM = torch.bfloat16, 128, 192
 SEQUENCES, FLEX_BLOCK, DROPOUT = 16, 128, 0.1
 SOFTCAP = 5.0  # Gemma 2's 50 would hardly change normal scores, and the check could not tell whether it was applied
+# These names are stored in the results, where varlen is called "packed".
 FEATURES = ("packed", "window", "softcap", "alibi", "sinks", "dropout", "192 with 128", "frozen bias", "trained bias")
 HEAD_AXES = {"bias": 1, "sinks": 0, "alibi_slopes": 0}
 
@@ -30,7 +31,7 @@ class Workload(NamedTuple):
     inputs: dict[str, Tensor]  # what gets a gradient: q, k and v, then any bias or sinks
     dout: Tensor
     options: dict[str, Any]  # the other arguments of flashtrio.attention
-    lengths: Sequence[int] = ()  # of packed sequences, which share a batch of 1
+    lengths: Sequence[int] = ()  # for varlen, where the sequences lie end to end in a batch of 1
 
     @property
     def bounds(self) -> list[int]:
@@ -53,7 +54,7 @@ class Workload(NamedTuple):
         return 2 * batch * heads * pairs * (4 * self.inputs["q"].shape[3] + 3 * value_dim)
 
 
-def packed_lengths(longest: int) -> list[int]:
+def varlen_lengths(longest: int) -> list[int]:
     """Uniform from a sixteenth of `longest`. One is trimmed to give FlexAttention the whole blocks it is fastest on."""
     lengths = torch.randint(longest // 16, longest + 1, (SEQUENCES,), generator=torch.Generator().manual_seed(SEED))
     lengths[lengths.argmax()] -= lengths.sum() % FLEX_BLOCK
@@ -73,7 +74,7 @@ def baseline(feature: str, causal: bool, shape: Shape) -> Workload:
 def workload(feature: str, causal: bool, shape: Shape) -> Workload:
     _, seqlen, heads = shape
     if feature == "packed":
-        lengths = packed_lengths(seqlen)
+        lengths = varlen_lengths(seqlen)
         return dense(Shape(1, sum(lengths), heads), causal)._replace(lengths=lengths)
     work = dense(shape, causal, WIDE_HEAD_DIM if feature == "192 with 128" else HEAD_DIM)
     match feature:

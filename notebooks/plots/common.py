@@ -72,7 +72,7 @@ def verdicts(gpu: str | None, *ids: str) -> Markdown:
 
 
 def refusals(table: pd.DataFrame) -> list[Markdown]:
-    """Why each contender that has no result in some row has none."""
+    """Give the reason for each implementation that has no result in some row."""
     reasons = table.query("outcome != 'ok'")[["impl", "outcome"]].drop_duplicates()
     return [Markdown(f"{NAMES.get(impl, impl)}: {why}") for impl, why in reasons.to_numpy()]
 

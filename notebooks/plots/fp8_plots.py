@@ -21,10 +21,11 @@ CURES = {
     "no cure": {"label": "ours, no cure", "color": COLOURS["standard"], "linewidth": 4},
     "fa3 fp8": {"label": NAMES["fa3 fp8"], "color": COLOURS["fa3 fp8"], "linestyle": "--"},
     "centred V": {"label": "ours, V centred", "color": "#8c510a", "marker": "s"},
-    "float32 sums": {"label": "ours, float32 sums (the default)", "color": COLOURS["v3 fp8"], "marker": "o"},
+    "float32 sums": {"label": "ours, two-level accumulation (the default)", "color": COLOURS["v3 fp8"], "marker": "o"},
 }
+CURE_NAMES = NAMES | {"float32 sums": "two-level", "float32 sums, plain": "two-level, per-head scales"}
 MEANS = {"zero": "0", "one": "1", "ramp": "climbs from -2 to 4", "step": "jumps from 0 to 4"}
-RACED = ["v3", "fa3 fp8", "v3 fp8 plain", "v3 fp8", "v3 fp8 with quantiser"]
+PLOTTED = ["v3", "fa3 fp8", "v3 fp8 plain", "v3 fp8", "v3 fp8 with quantiser"]
 
 
 def table_3(rmse: pd.DataFrame) -> Figure:
@@ -93,6 +94,6 @@ def drift(table: pd.DataFrame) -> Figure:
 def speed(table: pd.DataFrame, marks: dict) -> Figure:
     """Rates on the grid. The legend gives each one's median error."""
     errors = table.groupby("impl").error.median()
-    names = {impl: f"{NAMES[impl]}\nerror {errors[impl]:.1%}" for impl in RACED}
+    names = {impl: f"{NAMES[impl]}\nerror {errors[impl]:.1%}" for impl in PLOTTED}
     names["v3"] = names["v3"].replace("\n", ", bfloat16\n")
-    return grid_bars(fp8_rates(table), RACED, marks, "the paper's FP8 bar (H100)", names)
+    return grid_bars(fp8_rates(table), PLOTTED, marks, "the paper's FP8 bar (H100)", names)

@@ -11,7 +11,7 @@ from experiments.report.findings import by_impl
 
 from .common import COLOURS, NAMES, PAPER, legend_below, short, side_by_side
 
-RACED = ["cudnn", "fa3", "v3"]
+PLOTTED = ["cudnn", "fa3", "v3"]
 
 
 def ablation(table: pd.DataFrame, paper: Mapping[str, float]) -> Figure:
@@ -74,7 +74,7 @@ def costs(table: pd.DataFrame, predicted_mib: pd.Series) -> Figure:
 
 def _bars(axes: Axes, values: pd.DataFrame, groups: list, labelled: bool = False) -> None:
     """A bar for each implementation, at the place that each row of `values` has in `groups`."""
-    width, offsets = side_by_side(RACED)
+    width, offsets = side_by_side(PLOTTED)
     for impl, offset in offsets.items():
         x = [groups.index(group) + offset for group in values.index]
         bars = axes.bar(x, values[impl], width, color=COLOURS[impl], linewidth=0, label=NAMES[impl])

@@ -15,7 +15,7 @@ from support.backends import DEVICE, GPU, needs_hopper, needs_model, needs_packa
 
 from experiments import __main__ as command
 from experiments.harness import benchmark, counters, store
-from experiments.harness.baselines import CONTENDERS, UnavailableError
+from experiments.harness.baselines import IMPLEMENTATIONS, UnavailableError
 from experiments.report.claims import Claim, Finding, load_claims
 from experiments.report.findings import wins_from
 from experiments.report.scoreboard import (
@@ -153,11 +153,13 @@ def untimed(monkeypatch):
 
 @pytest.mark.parametrize("direction", benchmark.WORK)
 @pytest.mark.parametrize("options", [{"causal": True}, {"dropout_p": 0.1}], ids=str)
-def test_a_contender_that_skips_work_is_never_timed(untimed, direction, options):
-    (row,) = benchmark.race({"honest": standard_attention}, direction, untimed, **options)
+def test_an_implementation_that_skips_work_is_never_timed(untimed, direction, options):
+    (row,) = benchmark.run_benchmark({"honest": standard_attention}, direction, untimed, **options)
     assert row["outcome"] == "ok"
     with pytest.raises(ArithmeticError, match=r"lazy .* is wrong"):
-        benchmark.race({"lazy": lambda q, k, v, **_: standard_attention(q, k, v)}, direction, untimed, **options)
+        benchmark.run_benchmark(
+            {"lazy": lambda q, k, v, **_: standard_attention(q, k, v)}, direction, untimed, **options
+        )
 
 
 @pytest.mark.parametrize(
@@ -167,27 +169,30 @@ def test_what_cannot_run_is_recorded(untimed, error, outcome):
     def failing(*_):
         raise error
 
-    assert benchmark.race({"x": failing}, benchmark.FORWARD, untimed) == [
+    assert benchmark.run_benchmark({"x": failing}, benchmark.FORWARD, untimed) == [
         {"pass": "forward", "impl": "x", "outcome": outcome}
     ]
 
 
 @pytest.mark.parametrize("kv_heads", [1, 2])
-def test_grouped_heads_are_checked_over_the_whole_group(untimed, kv_heads):
+def test_gqa_is_checked_over_the_whole_group(untimed, kv_heads):
     def first_of_each_group_learns_nothing(q, k, v):
         k, v = (x.repeat_interleave(4 // kv_heads, 2) for x in (k, v))
         learns = (torch.arange(4) % (4 // kv_heads) > 0)[:, None]
         return standard_attention(q, k.where(learns, k.detach()), v.where(learns, v.detach()))
 
     tensors = [torch.randn(2, 100, heads, 64) for heads in (4, kv_heads, kv_heads, 4)]
-    assert benchmark.race({"fa2": CONTENDERS["fa2"]}, benchmark.BACKWARD, tensors, causal=True)[0]["outcome"] == "ok"
+    assert (
+        benchmark.run_benchmark({"fa2": IMPLEMENTATIONS["fa2"]}, benchmark.BACKWARD, tensors, causal=True)[0]["outcome"]
+        == "ok"
+    )
     with pytest.raises(ArithmeticError, match=r"lazy .* is wrong"):
-        benchmark.race({"lazy": first_of_each_group_learns_nothing}, benchmark.BACKWARD, tensors)
+        benchmark.run_benchmark({"lazy": first_of_each_group_learns_nothing}, benchmark.BACKWARD, tensors)
 
 
 @pytest.fixture
 def stand_ins(monkeypatch, untimed):
-    """Standard attention on the CPU under each contender's name. The list gathers who was called, and how."""
+    """Standard attention on the CPU under each implementation's name. The list gathers who was called, and how."""
     calls = []
 
     def attend(name, q, k, v, causal=False, deterministic=False):
@@ -195,8 +200,8 @@ def stand_ins(monkeypatch, untimed):
         return standard_attention(q.float(), k.float(), v.float(), causal=causal)
 
     monkeypatch.setattr(benchmark, "DEVICE", "cpu")
-    for name in CONTENDERS:
-        monkeypatch.setitem(CONTENDERS, name, partial(attend, name))
+    for name in IMPLEMENTATIONS:
+        monkeypatch.setitem(IMPLEMENTATIONS, name, partial(attend, name))
     return calls
 
 

@@ -44,4 +44,4 @@ def test_each_time_comes_with_its_error_and_a_wrong_kernel_has_none(monkeypatch)
 )
 def test_the_float32_sums_are_priced_only_where_they_cost_most(causal, seqlen, priced):
     q, k, v = (torch.randn(1, rows, 1, 128, device=DEVICE).bfloat16() for rows in (16, seqlen, seqlen))
-    assert ("v3 fp8 without float32 sums" in fp8_speed.contenders(q, k, v, causal)) == priced
+    assert ("v3 fp8 without float32 sums" in fp8_speed.timed_calls(q, k, v, causal)) == priced

@@ -11,7 +11,7 @@ from support.backends import DEVICE, GPU, needs_gpu, runs_triton
 
 import flashtrio
 from experiments.harness import benchmark, store
-from experiments.harness.baselines import CONTENDERS
+from experiments.harness.baselines import IMPLEMENTATIONS
 from experiments.models.long_range import attentions, encoder, findings, listops, steps, training
 from experiments.models.long_range.tasks import ARENA, TASKS, Task
 from flashtrio.reference import standard_attention
@@ -101,7 +101,7 @@ def test_a_right_attention_passes_the_check(impl, seqlen):
     ids=["dense", "unmasked", "no dropout", "no dK"],
 )
 def test_a_wrong_attention_fails_the_check(monkeypatch, fault):
-    monkeypatch.setitem(CONTENDERS, "v1", fault)
+    monkeypatch.setitem(IMPLEMENTATIONS, "v1", fault)
     with pytest.raises(ArithmeticError, match="v1 sparse is wrong at length 512"):
         attentions.check("v1 sparse", 512, 0.1)
 
@@ -138,7 +138,7 @@ def test_a_step_is_warmed_up_and_timed_whole(monkeypatch, slow_from, lengths):
     monkeypatch.setattr(steps, "rested", lambda calls: {name: float(call()) for name, call in calls.items()})
     monkeypatch.setattr(steps, "SLOW_FROM", slow_from)
     monkeypatch.setattr(steps, "WARM_UP_TOKENS", 16)
-    monkeypatch.setitem(CONTENDERS, "v1", attend)
+    monkeypatch.setitem(IMPLEMENTATIONS, "v1", attend)
     monkeypatch.setitem(TASKS, "toy", Task(32, 2, 8, 2, documents=2))
     (row,) = steps.measure("toy", "v1")
     assert (row["outcome"], row["mib"], row["density"]) == ("ok", 3, 1)

@@ -92,7 +92,7 @@ def test_each_experiment_times_its_attentions(monkeypatch, module, case, ran):
 @needs_transformers
 def test_sdpa_is_given_the_padding_and_scale(monkeypatch):
     monkeypatch.setitem(attentions.BASELINES, "math", partial(attentions.BASELINES["cudnn"].func, SDPBackend.MATH))
-    (row,) = steps.race(TOY_BERT, ["math"], "eager")
+    (row,) = steps.benchmark_steps(TOY_BERT, ["math"], "eager")
     assert row["outcome"] == "ok" and row["error"] < steps.TOLERANCE / 2
 
 
@@ -120,7 +120,7 @@ def changed(**changes):
 def test_a_wrong_attention_stops_the_run(monkeypatch, build, wrong):
     monkeypatch.setitem(attentions.BASELINES, "wrong", wrong)
     with pytest.raises(ArithmeticError, match="wrong is wrong: the model's gradients differ"):
-        steps.race(build, ["standard", "wrong", "eager"], "eager")
+        steps.benchmark_steps(build, ["standard", "wrong", "eager"], "eager")
 
 
 @needs_transformers
@@ -134,7 +134,7 @@ def test_timed_steps_train_the_whole_model_with_dropout(monkeypatch, build):
         return standard_attention(q, k, v, **options)
 
     monkeypatch.setitem(attentions.BASELINES, "spy", spy)
-    steps.race(lambda: workload, ["spy"], "eager")
+    steps.benchmark_steps(lambda: workload, ["spy"], "eager")
     assert calls == [(2, 0.0)] * steps.CHECKED_LAYERS + [(4, 0.1)] * 3 * (1 + steps.TIMED_STEPS)
     moved = [(new - old).abs().max() for new, old in zip(workload.model.parameters(), before, strict=True)]
     assert sum(distance > 5e-6 for distance in moved) > 0.7 * len(moved)  # weight decay alone moves less
@@ -162,7 +162,7 @@ def test_what_does_not_fit_shrinks_and_leaves_nothing_behind(monkeypatch, room, 
     monkeypatch.setitem(attentions.BASELINES, "hungry", hungry)
     if recomputable:
         monkeypatch.setitem(attentions.RECOMPUTED, "hungry", attentions.RECOMPUTED["standard"])
-    first, second = steps.race(TOY_GPT, ["hungry", "eager"], "eager")
+    first, second = steps.benchmark_steps(TOY_GPT, ["hungry", "eager"], "eager")
     assert expected.items() <= first.items()
     assert (second["outcome"], second["batch"]) == ("ok", 4)
     assert held and all(storage() is None for storage in held)
@@ -172,7 +172,7 @@ def test_a_model_that_does_not_fit_is_recorded():
     def build():
         raise torch.OutOfMemoryError
 
-    assert steps.race(build, ["v1"], "eager") == [{"impl": "v1", "outcome": "out of memory"}]
+    assert steps.benchmark_steps(build, ["v1"], "eager") == [{"impl": "v1", "outcome": "out of memory"}]
 
 
 def test_findings_read_the_cases_that_the_claims_name(monkeypatch):

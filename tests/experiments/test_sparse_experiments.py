@@ -18,7 +18,7 @@ def on_the_cpu(monkeypatch):
     monkeypatch.setattr(benchmark, "CHECKED_ROWS", 48)
     monkeypatch.setattr(benchmark, "rested", lambda calls: dict.fromkeys(calls, 1.0))
     for name in ("v1", "v2", "v3", "flex"):
-        monkeypatch.setitem(baselines.CONTENDERS, name, flashtrio.attention)
+        monkeypatch.setitem(baselines.IMPLEMENTATIONS, name, flashtrio.attention)
     monkeypatch.setattr(density, "SPARSE", {"v1": flashtrio.attention})
 
 
@@ -35,7 +35,7 @@ def test_flex_is_given_the_same_blocks_and_all_of_them_full():
     assert (theirs.seq_lengths, theirs.kv_num_blocks.sum()) == ((1024, 1024), 0)
 
 
-def test_a_sparse_contender_is_checked_against_its_own_pattern(on_the_cpu, monkeypatch):
+def test_a_sparse_implementation_is_checked_against_its_own_pattern(on_the_cpu, monkeypatch):
     case = {"batch": 1, "heads": 1, "seqlen": 128, "head_dim": 16, "block_size": 16}
     rows = [(row["impl"], row["density"], row["outcome"]) for row in density.measure(**case)]
     assert rows == [("v1", None, "ok"), ("v2", None, "ok"), ("v3", None, "ok"), ("v1", 1 / 8, "ok")]

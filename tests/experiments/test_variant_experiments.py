@@ -6,7 +6,7 @@ import torch
 from torch.nn.attention.flex_attention import AuxOutput, create_block_mask
 
 from experiments.harness import benchmark
-from experiments.harness.baselines import CONTENDERS
+from experiments.harness.baselines import IMPLEMENTATIONS
 from experiments.variants import findings, flex, speed, workloads
 from flashtrio.reference import standard_attention
 
@@ -37,7 +37,7 @@ def toy(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")  # SDPA says why it declines
 @pytest.mark.parametrize("case", speed.CASES, ids=lambda case: "-".join(map(str, case.values())))
-def test_ours_and_flex_compute_the_feature_and_plain_attention_is_caught(case):
+def test_ours_and_flex_compute_the_feature_and_dense_attention_is_caught(case):
     rows = {row["impl"]: row for row in speed.measure(**case)}
     assert {rows[name]["outcome"] for name in ("ours", "dense", "flex") if name in rows} == {"ok"}
     assert rows["ours"]["kernel"] == "portable"
@@ -45,15 +45,15 @@ def test_ours_and_flex_compute_the_feature_and_plain_attention_is_caught(case):
         work = workloads.workload(**case, shape=SHAPE)
         tensors = [*list(work.inputs.values())[:3], work.dout]
         gradients = benchmark.prepare(standard_attention, benchmark.BOTH, tensors, causal=case["causal"])()
-        with pytest.raises(ArithmeticError, match=r"plain \(dq\) is wrong"):
-            workloads.checker(work)("plain", gradients)
+        with pytest.raises(ArithmeticError, match=r"dense \(dq\) is wrong"):
+            workloads.checker(work)("dense", gradients)
 
 
 def test_a_wrong_rival_is_recorded_and_a_wrong_kernel_of_ours_stops_the_run(monkeypatch):
     def without_dropout(q, k, v, **_):
         return standard_attention(q, k, v)
 
-    monkeypatch.setitem(CONTENDERS, "fa2", without_dropout)
+    monkeypatch.setitem(IMPLEMENTATIONS, "fa2", without_dropout)
     (row,) = (row for row in speed.measure("dropout", False) if row["impl"] == "fa2")
     assert row["outcome"].startswith("skipped: fa2 (dq) is wrong")
     monkeypatch.setattr("flashtrio.attention", without_dropout)

@@ -12,7 +12,7 @@ from flashtrio.portable.dropout import kept
 from flashtrio.reference import exact_attention
 
 from ...harness import benchmark
-from ...harness.baselines import CONTENDERS, Attend
+from ...harness.baselines import IMPLEMENTATIONS, Attend
 from .encoder import DTYPE
 from .tasks import HEAD_DIM, HEADS
 
@@ -28,7 +28,7 @@ def attention(impl: str, blocks: BlockMask | None) -> Attend:
     """With "none", each token keeps its own value, which leaves the cost of the rest of the model."""
     if impl == "none":
         return lambda q, k, v, **options: v
-    attend = CONTENDERS[impl.removesuffix(" sparse")]
+    attend = IMPLEMENTATIONS[impl.removesuffix(" sparse")]
     return attend if blocks is None else partial(attend, block_mask=blocks)
 
 

@@ -1,4 +1,4 @@
-"""The classifier and its training step, in plain PyTorch. Token 0 is padding, which no query sees."""
+"""The classifier and its training step are eager PyTorch. Token 0 is padding, which no query sees."""
 
 from typing import Literal
 

@@ -12,13 +12,15 @@ from flashtrio.v1 import io_model
 from flashtrio.v1.config import backward_tiles, forward_tiles
 
 from ...harness import benchmark, counters
-from ...harness.baselines import CONTENDERS, FLEX_IMPORTS, Attend, ours
+from ...harness.baselines import FLEX_IMPORTS, IMPLEMENTATIONS, Attend, ours
 from ...harness.store import Experiment, Row, WarmUp
 from ...harness.warm_up import Variant
 
 DENSITIES = (1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 1.0)
 DENSE = ("v1", "v2", "v3")
-SPARSE: dict[str, Attend] = {name: CONTENDERS[name] for name in ("v1", "v2", "flex")} | {"default": partial(ours, None)}
+SPARSE: dict[str, Attend] = {name: IMPLEMENTATIONS[name] for name in ("v1", "v2", "flex")} | {
+    "default": partial(ours, None)
+}
 # The shape of the paper's Figure 2 at the 4k of its right panel, where HBM bytes are read too. Then its appendix's.
 PAPERS = {"batch": 64, "heads": 16, "seqlen": 4096, "head_dim": 64, "block_size": 128}
 LONG = [
@@ -51,7 +53,7 @@ def _profiled_calls() -> Iterator[Any]:
         block_mask = (
             scattered(PAPERS["seqlen"], PAPERS["block_size"], density).to(benchmark.DEVICE) if density else None
         )
-        yield benchmark.prepare(CONTENDERS["v1"], benchmark.BOTH, tensors, block_mask=block_mask)
+        yield benchmark.prepare(IMPLEMENTATIONS["v1"], benchmark.BOTH, tensors, block_mask=block_mask)
 
 
 def _traffic() -> dict[float | None, Row]:
@@ -68,15 +70,15 @@ def measure(**case: int) -> list[Row]:
     """A row with no density is the dense kernel."""
     traffic = _traffic() if case == PAPERS else {}
     tensors, checks = _inputs(case), {}
-    contenders = {name: CONTENDERS[name] for name in DENSE}
+    impls = {name: IMPLEMENTATIONS[name] for name in DENSE}
     labels: list[tuple[str, float | None]] = [(name, None) for name in DENSE]
     for density in DENSITIES if case["head_dim"] == 64 else (1 / 8,):
         block_mask = scattered(case["seqlen"], case["block_size"], density).to(benchmark.DEVICE)
         check = benchmark.checker(benchmark.BOTH, tensors, block_mask=block_mask)
         for name, attend in SPARSE.items():
-            contenders[f"{name} {density}"], checks[f"{name} {density}"] = partial(attend, block_mask=block_mask), check
+            impls[f"{name} {density}"], checks[f"{name} {density}"] = partial(attend, block_mask=block_mask), check
             labels.append((name, density))
-    rows = benchmark.race(contenders, benchmark.BOTH, tensors, checks)
+    rows = benchmark.run_benchmark(impls, benchmark.BOTH, tensors, checks)
     return [
         {"impl": name, "density": density, "outcome": row["outcome"], "ms": row.get("ms")}
         | (traffic.get(density, {}) if name == "v1" else {})

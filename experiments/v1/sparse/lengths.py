@@ -7,7 +7,7 @@ import torch
 from flashtrio import BlockMask
 
 from ...harness import benchmark
-from ...harness.baselines import CONTENDERS, flex
+from ...harness.baselines import IMPLEMENTATIONS, flex
 from ...harness.store import Experiment, Row
 from ..memory import BATCH, HEAD_DIM, HEADS, peak_mib
 from .approximations import linear_attention, linformer
@@ -22,15 +22,15 @@ def _inputs(seqlen: int) -> tuple[list[torch.Tensor], BlockMask]:
 
 def measure(seqlen: int) -> list[Row]:
     tensors, butterfly = _inputs(seqlen)
-    sparse = {f"{name} sparse": partial(CONTENDERS[name], block_mask=butterfly) for name in ("v1", "v2", "flex")}
+    sparse = {f"{name} sparse": partial(IMPLEMENTATIONS[name], block_mask=butterfly) for name in ("v1", "v2", "flex")}
     checks = dict.fromkeys(sparse, benchmark.checker(benchmark.BOTH, tensors, block_mask=butterfly))
     checks |= {name: benchmark.checker(benchmark.BOTH, tensors, attend) for name, attend in APPROXIMATE.items()}
-    contenders = sparse | APPROXIMATE | {name: CONTENDERS[name] for name in ("v1", "standard")}
+    impls = sparse | APPROXIMATE | {name: IMPLEMENTATIONS[name] for name in ("v1", "standard")}
     rows = []
-    for row in benchmark.race(contenders, benchmark.BOTH, tensors, checks):
+    for row in benchmark.run_benchmark(impls, benchmark.BOTH, tensors, checks):
         name, ran = row["impl"], row["outcome"] == "ok"
         density = butterfly.blocks.float().mean().item() if name in sparse else None
-        mib = peak_mib(contenders[name], tensors)[0] if ran else None
+        mib = peak_mib(impls[name], tensors)[0] if ran else None
         rows.append({"impl": name, "density": density, "outcome": row["outcome"], "ms": row.get("ms"), "mib": mib})
     return rows
 
