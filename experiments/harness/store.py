@@ -6,8 +6,6 @@ import json
 import os
 import re
 import subprocess
-import sys
-import time
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,6 +16,7 @@ from typing import Any, Literal
 
 import pandas as pd
 import torch
+from tqdm import tqdm  # type: ignore[import-untyped]
 
 import flashtrio
 
@@ -75,7 +74,7 @@ def source_hash() -> str:
 
 
 def fingerprints() -> Row:
-    return json.loads(FINGERPRINTS.read_text(encoding="utf-8"))
+    return _read_json(FINGERPRINTS, "Restore it from git, then run `make fingerprint`")
 
 
 def kernel_hash(experiment: Experiment, known: Row) -> str:
@@ -90,7 +89,7 @@ def update_kernel_hashes(experiment: Experiment, old: Row, new: Row, results: Pa
     They were measured on this very text, or they were fresh and only the compilers have changed.
     """
     for path in results.glob(f"*/{experiment.name}.json"):
-        record = json.loads(path.read_text(encoding="utf-8"))
+        record = _read_record(path)
         was_fresh = record.get("kernel_hash") == kernel_hash(experiment, old)
         if new["source_hash"] in (record["source_hash"], old["source_hash"] if was_fresh else None):
             write_atomically(path, json.dumps(record | {"kernel_hash": kernel_hash(experiment, new)}, indent=2) + "\n")
@@ -107,18 +106,18 @@ def run(experiment: Experiment, results: Path = RESULTS, scratch: Path = SCRATCH
     """Measure every case on this machine. Cases that an interrupted run of the same code finished are reused."""
     record = _record(experiment)
     progress = scratch_file(experiment, scratch)
-    finished: dict[str, list[Row]] = json.loads(progress.read_text()) if progress.exists() else {}
-    for number, case in enumerate(experiment.cases, 1):
-        label, start = ", ".join(f"{name} {value}" for name, value in case.items()), time.monotonic()
-        if label not in finished:
-            torch.cuda.empty_cache()
-            torch.manual_seed(SEED)
-            finished[label] = [case | row for row in experiment.measure(**case)]
-            write_atomically(progress, json.dumps(finished))
-        took = time.monotonic() - start
-        print(
-            f"{experiment.name} {number}/{len(experiment.cases)}: {label} ({took:.1f} s)", file=sys.stderr, flush=True
-        )
+    finished: dict[str, list[Row]] = {}
+    if progress.exists():
+        finished = _read_json(progress, f"Delete it, and {experiment.name} starts again from its first case")
+    with tqdm(experiment.cases, experiment.name, unit="case") as cases:
+        for case in cases:
+            label = ", ".join(f"{name} {value}" for name, value in case.items())
+            cases.set_postfix_str(label)
+            if label not in finished:
+                torch.cuda.empty_cache()
+                torch.manual_seed(SEED)
+                finished[label] = [case | row for row in experiment.measure(**case)]
+                write_atomically(progress, json.dumps(finished))
 
     table = pd.DataFrame([row for rows in finished.values() for row in rows])
     text = table.to_csv(index=False, float_format="%.6g", lineterminator="\n")
@@ -158,7 +157,7 @@ def load(experiment: Experiment, gpu: str | None = None, results: Path = RESULTS
     if path is None:
         known = sorted(found.parent.name for found in results.glob(f"*/{experiment.name}.csv"))
         raise FileNotFoundError(f"{paths[0]} does not exist. Folders that hold {experiment.name}: {known}")
-    record = json.loads(path.with_suffix(".json").read_text(encoding="utf-8"))
+    record = _read_record(path.with_suffix(".json"))
     if record["format_version"] != FORMAT_VERSION:
         raise ValueError(f"{path} has format {record['format_version']}, and this checkout reads {FORMAT_VERSION}")
     if record["table_hash"] != _hash(path.read_text(encoding="utf-8")):
@@ -169,6 +168,17 @@ def load(experiment: Experiment, gpu: str | None = None, results: Path = RESULTS
 
 def source_of_experiments() -> str:
     return _hash("".join(path.read_text(encoding="utf-8") for path in sorted(HERE.rglob("*.py"))))
+
+
+def _read_record(path: Path) -> Row:
+    return _read_json(path, f"Measure again with `python -m experiments {path.stem}`, or restore it from git")
+
+
+def _read_json(path: Path, cure: str) -> Row:
+    try:
+        return json.loads(path.read_text(encoding="utf-8"))
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise ValueError(f"{path} is empty, cut short or otherwise not valid JSON. {cure}") from error
 
 
 def _hash(text: str) -> str:

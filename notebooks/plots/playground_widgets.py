@@ -3,6 +3,7 @@
 from dataclasses import asdict, replace
 from typing import Any
 
+import ipywidgets as widgets
 import pandas as pd
 from IPython import get_ipython
 from IPython.display import Image, Markdown, display
@@ -13,11 +14,6 @@ from experiments.v2.tile_model import CARDS, MASKS, V2_CACHED, Setting, costs
 from .common import shown
 from .playground_lessons import LESSONS, Lesson
 from .playground_plots import ALARM, LENGTHS, png, size
-
-try:
-    import ipywidgets as widgets
-except ImportError:
-    widgets = None
 
 BLOCKS = {str(2**power): 2**power for power in range(4, 11)}
 SLIDERS = {  # each field's label, and its values by name
@@ -134,9 +130,8 @@ def attended() -> bool:
 
 def play(start: Setting) -> None:
     """Widgets are dead on a stored page, and their ids are random, so a batch run gets the still view."""
-    if widgets and attended():
+    if attended():
         display(Playground(start).box)
         return
-    how = "run this notebook in JupyterLab (`make lab`), with ipywidgets installed (`pip install ipywidgets`)"
-    note = f"A still view of {described(start)}. For the controls, {how}."
+    note = f"A still view of {described(start)}. For the controls, run this notebook in JupyterLab (`make lab`)."
     display(Markdown(note), Markdown(headline(start)), Image(png(start)), shown(summary(start)))

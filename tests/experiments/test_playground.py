@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.backends import needs_package
 
 from experiments.v2.tile_model import CARDS, KB, V2_CACHED, Setting, costs, paper_blocks, walk
 from flashtrio.api.platform import installed
@@ -18,15 +17,14 @@ sys.path.append(str(NOTEBOOKS))
 
 from plots.playground_lessons import LESSONS  # noqa: E402
 
-needs_widgets = needs_package(installed("ipywidgets"), "needs ipywidgets")
 TILES = pytest.mark.parametrize("tile", [(16, 16), (32, 128), (128, 32), (64, 256)], ids=str)
 
 
 @pytest.fixture
 def page():
     """Imported late, since every test worker would otherwise load the plotting libraries."""
-    if not installed("IPython") and not os.environ.get("CI"):
-        pytest.skip("needs IPython")
+    if not installed("ipywidgets") and not os.environ.get("CI"):
+        pytest.skip("needs ipywidgets")
     from plots import playground_widgets
 
     return playground_widgets
@@ -122,7 +120,6 @@ def test_v1_goes_down_columns_and_v2_along_rows(page):
     assert visiting_order(visited, "v2").tolist() == [[1, 0, 0], [1, 2, 0], [1, 2, 3]]
 
 
-@needs_widgets
 def test_the_figure_follows_the_controls_and_keeps_no_trace(page):
     board = page.Playground(Setting())
     first = bytes(board.picture.value)
@@ -133,7 +130,6 @@ def test_the_figure_follows_the_controls_and_keeps_no_trace(page):
     assert bytes(board.picture.value) == first
 
 
-@needs_widgets
 def test_the_rule_and_the_lessons_move_the_controls(page, monkeypatch):
     drawn = []
     monkeypatch.setattr(page, "png", lambda setting: drawn.append(setting) or b"")
@@ -156,14 +152,13 @@ def test_the_advice_for_tiles_that_do_not_fit_would_work(page):
     assert "more SRAM" in page.headline(Setting(head_dim=256, sram_kb=32))
 
 
-def test_without_ipywidgets_a_reader_gets_the_still_view(page, monkeypatch):
+def test_a_batch_run_gets_the_still_view(page, monkeypatch):
     outputs = []
-    monkeypatch.setattr(page, "widgets", None)
-    monkeypatch.setattr(page, "attended", lambda: True)
+    monkeypatch.setattr(page, "attended", lambda: False)
     monkeypatch.setattr(page, "display", lambda *shown: outputs.extend(each.data for each in shown))
     page.play(Setting(65536, mask="causal butterfly"))
     note, _, picture, table = outputs
-    assert "pip install ipywidgets" in note and picture.startswith(b"\x89PNG") and "| standard | 48 GB |" in table
+    assert "make lab" in note and picture.startswith(b"\x89PNG") and "| standard | 48 GB |" in table
 
 
 def test_the_stored_page_has_a_picture_and_no_widget():

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -85,6 +86,30 @@ def test_an_edited_table_is_refused(results):
     (results / "cpu/squares.csv").write_text("n,square\n2,5\n")
     with pytest.raises(ValueError, match="not the table that its record describes"):
         store.load(SQUARES, results=results)
+
+
+@pytest.mark.parametrize("kept", [0, 40], ids=["empty", "cut"])
+def test_a_damaged_record_is_named_with_its_cure(results: Path, kept: int) -> None:
+    record = results / "cpu/squares.json"
+    record.write_text(record.read_text()[:kept])
+    message = f"{re.escape(str(record))} is empty, cut short .* `python -m experiments squares`"
+    with pytest.raises(ValueError, match=message):
+        store.load(SQUARES, results=results)
+    with pytest.raises(ValueError, match=message):
+        store.update_kernel_hashes(SQUARES, store.fingerprints(), store.fingerprints(), results)
+    measure([SQUARES], results, results / "scratch")
+    assert store.load(SQUARES, results=results).table.square.tolist() == [4, 9]
+
+
+@pytest.mark.parametrize("text", ["", '{"n 2": [{"n": 2, "squ'], ids=["empty", "cut"])
+def test_a_damaged_progress_file_is_named_with_its_cure(tmp_path: Path, text: str) -> None:
+    progress = store.scratch_file(SQUARES, tmp_path)
+    progress.write_text(text)
+    with pytest.raises(ValueError, match=f"{re.escape(str(progress))} is empty, cut short .* Delete it"):
+        store.run(SQUARES, tmp_path, tmp_path)
+    progress.unlink()
+    store.run(SQUARES, tmp_path, tmp_path)
+    assert store.load(SQUARES, results=tmp_path).table.square.tolist() == [4, 9]
 
 
 def test_a_result_stored_in_format_1_opens_whole():
