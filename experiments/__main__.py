@@ -48,7 +48,8 @@ def unsupported_reason(experiment: store.Experiment) -> str | None:
 
 def measure(experiments: list[store.Experiment], results: Path = store.RESULTS, scratch: Path = store.SCRATCH) -> None:
     """Until all are done, a copy of each finished one's record marks it, so that a second attempt can skip it."""
-    marks, pending = {}, []
+    marks = {}
+    pending = []
     for experiment in experiments:
         if why := unsupported_reason(experiment):
             _say_not_measured(experiment, why)

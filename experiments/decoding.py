@@ -17,11 +17,16 @@ from .harness.store import Experiment, Row
 from .harness.timer import Call, rested, sustained
 from .report.findings import by_impl
 
-HEADS, KV_HEADS, HEAD_DIM, LAYERS = 32, 8, 128, 4
+HEADS = 32
+KV_HEADS = 8
+HEAD_DIM = 128
+LAYERS = 4
 REPEATS = 8
-GOAL_AT_BATCH_1, PAGING_GOAL = 1.15, 1.05
+GOAL_AT_BATCH_1 = 1.15
+PAGING_GOAL = 1.05
 SHAPES = ((1, 32768), (16, 8192), (64, 2048))
-OURS, PAGED = "ours", {f"pages of {size}": size for size in (16, 256)}
+OURS = "ours"
+PAGED = {f"pages of {size}": size for size in (16, 256)}
 COMPARED = (OURS, *PAGED, "cudnn", "fa2")
 
 
@@ -40,7 +45,8 @@ def prepare(name: str, q: Tensor, k: Tensor, v: Tensor) -> Call:
     """Ours reads the lengths from the device, as a server's would. Pages are shuffled over the whole cache."""
     if name in IMPLEMENTATIONS:
         return partial(IMPLEMENTATIONS[name], q, k, v)
-    lengths, table = torch.full((len(q),), k.shape[1], dtype=torch.int32, device=q.device), None
+    lengths = torch.full((len(q),), k.shape[1], dtype=torch.int32, device=q.device)
+    table = None
     if size := PAGED.get(name):
         order = torch.randperm(len(k) * k.shape[1] // size, device=q.device)
         k, v = (x.reshape(-1, size, *x.shape[2:])[order] for x in (k, v))
@@ -66,13 +72,15 @@ def in_a_graph(calls: list[Call]) -> Callable[[], None]:
 def measure(batch: int, seqlen: int) -> list[Row]:
     """`ms` is one call after L2 was filled with writes. `layer_ms` is a call among others, each with its own cache."""
     layers = [layer(batch, seqlen) for _ in range(LAYERS)]
-    check, flops = checker(*layers[0]), 4.0 * batch * HEADS * seqlen * HEAD_DIM
+    check = checker(*layers[0])
+    flops = 4.0 * batch * HEADS * seqlen * HEAD_DIM
     entries = {name: benchmark.Entry(partial(prepare, name, *layers[0]), check, flops) for name in COMPARED}
     calls, rows = benchmark.admitted(entries)
     # These differ by a few parts in a thousand, which one timing cannot tell from noise.
     repeats = pd.DataFrame([rested(calls) for _ in range(REPEATS)])
     for name, first in calls.items():
-        ms, in_turn = repeats[name].mean(), [first, *(prepare(name, *each) for each in layers[1:])]
+        ms = repeats[name].mean()
+        in_turn = [first, *(prepare(name, *each) for each in layers[1:])]
         layer_ms = sustained(in_a_graph(in_turn), seconds=0.2) / LAYERS
         rows[name] = {"outcome": "ok", "ms": ms, "tflops": flops / ms / 1e9, "ms_error": repeats[name].sem()}
         rows[name] |= {"layer_ms": layer_ms, "cache_bytes": 2 * layers[0].k.nbytes}
@@ -81,7 +89,8 @@ def measure(batch: int, seqlen: int) -> list[Row]:
 
 def standings(table: pd.DataFrame) -> pd.DataFrame:
     """For each shape and each way of timing: microseconds, our rate, and the ratios that we are judged by."""
-    parts, shape = {}, ["batch", "seqlen"]
+    parts = {}
+    shape = ["batch", "seqlen"]
     cache_bytes = by_impl(table, shape, "cache_bytes")[OURS]
     for timing, column in (("alone", "ms"), ("among layers", "layer_ms")):
         times = by_impl(table, shape, column).reindex(columns=list(COMPARED)) * 1e3
@@ -94,7 +103,8 @@ def goals(table: pd.DataFrame) -> pd.DataFrame:
     """Judged on a call alone, and before rounding: near the rate of HBM, kernels differ by under 1%."""
     rows = []
     for (batch, seqlen), row in standings(table).loc["alone"].iterrows():
-        speed, paged = row["over cudnn"], 1 + row.paging
+        speed = row["over cudnn"]
+        paged = 1 + row.paging
         floors = (1, GOAL_AT_BATCH_1) if batch == 1 else (1,)
         judged = [(f"at least {floor:g}x cuDNN's speed", speed, speed >= floor) for floor in floors]
         judged.append((f"paged, under {PAGING_GOAL:g}x our time", paged, paged < PAGING_GOAL))

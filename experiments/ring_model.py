@@ -19,10 +19,16 @@ from .v3 import grid
 LINKS = {"NVLink": 450e9, "InfiniBand": 50e9}
 LATENCY = 20e-6  # of a transfer, in seconds
 MEMORY_RATE = 2e12  # of an elementwise kernel, in bytes a second
-HEADS, KV_HEADS, HEAD_DIM = 32, 8, 128  # one causal sequence in bfloat16
+# one causal sequence in bfloat16
+HEADS = 32
+KV_HEADS = 8
+HEAD_DIM = 128
 
-RANKS, SHARDS = (8, 64), (2048, 4096, 8192, 16384, 32768)
-NARROW, WIDE = 2, 4  # bytes in bfloat16 and float32
+RANKS = (8, 64)
+SHARDS = (2048, 4096, 8192, 16384, 32768)
+# bytes in bfloat16 and float32
+NARROW = 2
+WIDE = 4
 ADD = NARROW + 2 * WIDE  # read a share, and read and write its sum
 MERGE = ADD + 2 * WIDE  # the forward scales the sum first
 
@@ -50,7 +56,8 @@ def kernel_seconds(rates: Rates, direction: str, rows: int, keys: int, causal: b
 
 
 def work_of(part: Part, rates: Rates, direction: str, tokens: int) -> Work:
-    rows, keys = len(range(tokens)[part.rows]), len(range(tokens)[part.keys])
+    rows = len(range(tokens)[part.rows])
+    keys = len(range(tokens)[part.keys])
     moved = rows * HEADS * MERGE if direction == FORWARD else (rows * HEADS + 2 * keys * KV_HEADS) * ADD
     return Work(kernel_seconds(rates, direction, rows, keys, part.causal), moved * HEAD_DIM / MEMORY_RATE)
 

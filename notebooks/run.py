@@ -42,7 +42,8 @@ def main() -> None:
     parser.add_argument("--gpu", help="a folder of experiments/results; by default this card's, else the H100's")
     parser.add_argument("--into", type=Path, help="write notebooks, figures and pages here, not into the checkout")
     arguments = parser.parse_args()
-    parameters, targets = {"gpu": arguments.gpu} if arguments.gpu else {}, HERE
+    parameters = {"gpu": arguments.gpu} if arguments.gpu else {}
+    targets = HERE
     if arguments.into:
         targets = arguments.into.resolve()
         for page in PAGES:

@@ -18,7 +18,9 @@ from .timer import Call, rested
 DEVICE = "cuda"
 CHECKED_ROWS = 2048
 TOLERANCE = 0.02  # relative; bfloat16 rounding gives under 0.01, and a wrong kernel about 1
-FORWARD, BACKWARD, BOTH = "forward", "backward", "both"
+FORWARD = "forward"
+BACKWARD = "backward"
+BOTH = "both"
 WORK = {FORWARD: 1.0, BACKWARD: 2.5, BOTH: 3.5}  # the papers' convention, in units of the forward's FLOPs
 Check = Callable[[str, Any], None]
 
@@ -77,9 +79,12 @@ def checker(direction: str, tensors: list[Tensor], exact: Attend = exact_attenti
 
     q, k, v, dout = (last_group(x).double() for x in tensors)
     leaves = [x.requires_grad_(direction != FORWARD) for x in (q, k, v)]
-    mask, causal, outs = options.get("mask"), options.get("causal", False), []
+    mask = options.get("mask")
+    causal = options.get("causal", False)
+    outs = []
     for row in range(0, q.shape[1], CHECKED_ROWS):
-        rows, cols = slice(row, row + CHECKED_ROWS), slice(row + CHECKED_ROWS if causal else None)
+        rows = slice(row, row + CHECKED_ROWS)
+        cols = slice(row + CHECKED_ROWS if causal else None)
         band_mask = None if mask is None else mask[-1:, ..., cols]
         if block_mask := options.get("block_mask"):
             listed = spelled_out(block_mask, q.shape[1], rows, cols)
@@ -99,7 +104,8 @@ def checker(direction: str, tensors: list[Tensor], exact: Attend = exact_attenti
 
 def judge(name: str, relative_error: Tensor, dropout_p: float = 0.0) -> None:
     """Dropout leaves the mean alone and adds noise of a known relative size, whatever it draws."""
-    error, noise = relative_error.item(), (dropout_p / (1 - dropout_p)) ** 0.5
+    error = relative_error.item()
+    noise = (dropout_p / (1 - dropout_p)) ** 0.5
     if not abs(error - noise) < TOLERANCE + 0.3 * noise:
         raise ArithmeticError(f"{name} is wrong: relative error {error:.3g}, expected {noise:.3g}")
 
@@ -116,10 +122,8 @@ def run_benchmark(
 
     `checks` holds the checks of those that compute something other than exact attention with these options.
     """
-    check, work = (
-        checker(direction, tensors, **options),
-        WORK[direction] * flops(tensors[0], options.get("causal", False)),
-    )
+    check = checker(direction, tensors, **options)
+    work = WORK[direction] * flops(tensors[0], options.get("causal", False))
     entries = {
         name: Entry(partial(prepare, attend, direction, tensors, **options), (checks or {}).get(name, check), work)
         for name, attend in impls.items()

@@ -77,7 +77,8 @@ def sums_between_dividers(report: str, metrics: Sequence[str]) -> list[dict[str,
     """Each launch has one line for each metric, in an order of the profiler's choosing."""
     totals: dict[str, list[float]] = {metric: [0.0] for metric in metrics}
     for row in csv.DictReader(line for line in report.splitlines() if line.startswith('"')):
-        metric, value = row["Metric Name"], row["Metric Value"]
+        metric = row["Metric Name"]
+        value = row["Metric Value"]
         if value == "n/a":
             raise NoCountersError(f"this card has no counter {metric}")
         if DIVIDER in row["Kernel Name"]:

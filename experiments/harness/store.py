@@ -23,7 +23,8 @@ import flashtrio
 FORMAT_VERSION = 1
 SEED = 0
 HERE = Path(__file__).parents[1]
-RESULTS, SCRATCH = HERE / "results", HERE / "scratch"
+RESULTS = HERE / "results"
+SCRATCH = HERE / "scratch"
 LIBRARY = Path(flashtrio.__file__).parent
 FINGERPRINTS = HERE / "fingerprints.json"
 DEFAULT_GPU = "h100-80gb-hbm3"

@@ -8,7 +8,8 @@ import torch
 
 Call = Callable[[], object]
 REST_CYCLES = 30_000_000  # about 15 ms
-BURST_MS, LONG_MS = 12, 50
+BURST_MS = 12
+LONG_MS = 50
 
 
 @functools.cache

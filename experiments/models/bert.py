@@ -9,7 +9,9 @@ from .steps import PARTS, benchmark_steps
 from .workloads import IMPORTS, Bert, Size
 
 SIZES = {"large": Size(24, 1024, 16, vocabulary=30528)}
-BATCH, DROPOUT = 56, 0.1  # the paper has 448 sequences on eight GPUs
+# the paper has 448 sequences on eight GPUs
+BATCH = 56
+DROPOUT = 0.1
 FUSED = ["cudnn", "efficient"]  # the backends of SDPA that take a mask
 
 

@@ -38,7 +38,8 @@ def _bert(measured: store.Measured) -> dict[str, Finding]:
 
 
 def _gpt3(measured: store.Measured) -> dict[str, Finding]:
-    rates, card = shared.by_impl(measured.table, ["model", "seqlen"], "tflops"), measured.card
+    rates = shared.by_impl(measured.table, ["model", "seqlen"], "tflops")
+    card = measured.card
     return {
         "v2-gpt3": Finding(rates.v2["2.7B", 8192], card),
         "v2-gpt3-2k": shared.typical((rates.v2 / rates.standard).xs(2048, level="seqlen"), card),

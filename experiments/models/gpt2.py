@@ -12,7 +12,8 @@ from .workloads import IMPORTS, Gpt, Size
 
 SIZES = {"small": Size(12, 768, 12), "medium": Size(24, 1024, 16)}
 TOKENS = {"small": 32768, "medium": 16384}  # the largest power of two with which eager attention at 1k fits 80 GB
-DROPOUT, CONTEXT = 0.1, 1024
+DROPOUT = 0.1
+CONTEXT = 1024
 
 
 def measure(model: str, seqlen: int, dropout: bool) -> list[Row]:

@@ -48,8 +48,10 @@ def softmax_backward(
 
 def _launch(kernel: Any, scale: float, *inputs: Tensor) -> Tensor:
     inputs = tuple(x.contiguous() for x in inputs)
-    out, seqlen = torch.empty_like(inputs[0]), inputs[0].shape[-1]
-    count, width = out.numel() // seqlen, triton.next_power_of_2(seqlen)
+    out = torch.empty_like(inputs[0])
+    seqlen = inputs[0].shape[-1]
+    count = out.numel() // seqlen
+    width = triton.next_power_of_2(seqlen)
     rows = max(TILE // width, 1)
     warps = min(4 * rows * width // TILE, 32)
     kernel[(triton.cdiv(count, rows),)](*inputs, out, scale, count, seqlen, rows, width, num_warps=warps)

@@ -50,14 +50,17 @@ def download() -> str:
 @torch.no_grad()
 def compare(model: Any, windows: torch.Tensor, impls: tuple[str, ...], precision: str) -> list[store.Row]:
     """Each one's loss on the windows of tokens, and the largest gap from the first one's on any token."""
-    dtype, losses, rows = getattr(torch, precision), [], []
+    dtype = getattr(torch, precision)
+    losses = []
+    rows = []
     for block in model.transformer.h:
         block.attn.c_attn.register_forward_hook(lambda _, inputs, qkv: qkv.to(dtype))
         block.attn.c_proj.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
     for impl in impls:
         model.set_attn_implementation(implementation(impl))
         losses.append(torch.cat([next_token_losses(model, window) for window in windows.split(1)]))
-        loss, gap = losses[-1].double().mean().item(), (losses[-1] - losses[0]).abs().max().item()
+        loss = losses[-1].double().mean().item()
+        gap = (losses[-1] - losses[0]).abs().max().item()
         row = {"impl": impl, "precision": precision, "tokens": len(losses[-1]), "perplexity": math.exp(loss)}
         rows.append(row | {"loss_gap": loss - losses[0].double().mean().item(), "largest_token_gap": gap})
     return rows

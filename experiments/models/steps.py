@@ -15,7 +15,8 @@ from .attentions import NONE, OURS, RECOMPUTED, REFUSALS, use
 from .workloads import Workload
 
 PARTS = ("transformers", "v1", "v2", "v3", "v3_variants")
-CHECKED_LAYERS, CHECKED_TOKENS = 2, 8192
+CHECKED_LAYERS = 2
+CHECKED_TOKENS = 8192
 TOLERANCE = 0.05  # relative; bfloat16 rounding gives about 0.01, and a wrong scale or mask over 0.2
 TIMED_STEPS = 2
 MEMORY_SHARE = 0.97  # CUDA loads each kernel at its first launch, and needs room outside torch's cache for that

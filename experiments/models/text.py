@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 VARIABLE = "FLASHTRIO_TEXT"
-FEWEST_BYTES, MOST_BYTES = 500_000, 2**25  # less would be learnt by heart, and more is not needed
+# less would be learnt by heart, and more is not needed
+FEWEST_BYTES = 500_000
+MOST_BYTES = 2**25
 
 
 class Text(NamedTuple):

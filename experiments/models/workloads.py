@@ -70,7 +70,8 @@ class Gpt(Workload):
         with torch.device(benchmark.DEVICE):
             self.model = AutoModelForCausalLM.from_config(config, dtype=weights)
             text = torch.randint(size.vocabulary, (batch, seqlen + 1))
-        self.tokens, self.targets = text[:, :-1].contiguous(), text[:, 1:].contiguous()
+        self.tokens = text[:, :-1].contiguous()
+        self.targets = text[:, 1:].contiguous()
         self.stack = self.model.transformer, "h"
 
     def predict(self, batch: int) -> tuple[Tensor, Tensor]:

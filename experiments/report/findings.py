@@ -67,7 +67,8 @@ def _first_paper(gpu: str | None) -> dict[str, Finding]:
     io, speed, peak = (store.load(module.EXPERIMENT, gpu) for module in (traffic, speedup, memory))
     figure_2 = io.table.query("direction == 'both' and dropout").set_index("impl")
     ms = by_impl(speed.table, ["mask", "dropout", "seqlen"], "ms")
-    gain, mib = ms.standard / ms.v1, by_impl(peak.table, ["seqlen"], "mib")
+    gain = ms.standard / ms.v1
+    mib = by_impl(peak.table, ["seqlen"], "mib")
     return {
         "v1-traffic": Finding(figure_2.measured_gb["standard"] / figure_2.measured_gb["v1"], io.card),
         "v1-time": Finding(figure_2.ms["standard"] / figure_2.ms["v1"], io.card),
@@ -80,7 +81,8 @@ def _first_paper(gpu: str | None) -> dict[str, Finding]:
 
 def _on_the_grid(gpu: str | None) -> dict[str, Finding]:
     measured = store.load(grid.EXPERIMENT, gpu)
-    card, percent = measured.card, 100 / data_sheet_tflops(measured.card)
+    card = measured.card
+    percent = 100 / data_sheet_tflops(measured.card)
     forward = grid_rates(measured.table, FORWARD)
     # The second paper stops at head dim 128.
     fwd, bwd, both = (grid_rates(measured.table, direction).query("head_dim <= 128") for direction in WORK)
@@ -117,7 +119,8 @@ def _ablation(gpu: str | None) -> dict[str, Finding]:
 def _fp8(gpu: str | None) -> dict[str, Finding]:
     speed, errors = (store.load(module.EXPERIMENT, gpu) for module in (fp8_speed, fp8_error))
     rmse = table_3(errors.table)
-    ours, baseline = rmse.kernel, rmse.emulation["fp8 per-tensor baseline"]
+    ours = rmse.kernel
+    baseline = rmse.emulation["fp8 per-tensor baseline"]
     return {
         "v3-fp8-rate": Finding(fp8_rates(speed.table)["v3 fp8"].max(), speed.card),
         "v3-fp16-error": Finding(ours["fp16 standard"] / ours["fp16 fused"], errors.card),

@@ -90,7 +90,8 @@ def standings(gpu: str | None = None) -> pd.DataFrame:
 
     The last column takes the faster of cuDNN and FA3 in each cell, and so needs both.
     """
-    measured, rows = store.load(grid.EXPERIMENT, gpu), []
+    measured = store.load(grid.EXPERIMENT, gpu)
+    rows = []
     for ours, direction in itertools.product(("v3", "v2"), (FORWARD, BACKWARD)):
         rates = grid_rates(measured.table, direction)
         rivals = {NAMES[rival]: rates[rival] for rival in ("fa2", "cudnn", "fa3")}
@@ -148,7 +149,8 @@ def feature_standings(gpu: str | None = None) -> pd.DataFrame:
     """Forward + backward with each feature, causal, beside ours without it and the fastest rival that has it."""
     rows = []
     for feature, rate in feature_rates(store.load(speed.EXPERIMENT, gpu).table).xs(True, level="causal").iterrows():
-        ours, rivals = rate[speed.OURS], rate[list(speed.RIVALS_FOR[feature])].dropna().astype(float)
+        ours = rate[speed.OURS]
+        rivals = rate[list(speed.RIVALS_FOR[feature])].dropna().astype(float)
         gain = f"{ours / rivals.max():.2f}x {NAMES[rivals.idxmax()]}" if len(rivals) else "not run"
         rows.append((FEATURES[feature], rate.kernel, f"{ours:.0f}", f"{ours / rate[speed.DENSE]:.0%}", gain))
     return pd.DataFrame(rows, columns=["feature", "kernel", "TFLOP/s", "of our dense rate", "over the fastest rival"])
@@ -175,7 +177,8 @@ def markdown(table: pd.DataFrame) -> str:
 
 def fill_in(page: Path, section: str, text: str) -> None:
     """Replace what stands between <!-- section --> and <!-- /section -->."""
-    start, end = f"<!-- {section} -->", f"<!-- /{section} -->"
+    start = f"<!-- {section} -->"
+    end = f"<!-- /{section} -->"
     pattern = re.compile(f"{start}.*?{end}", re.DOTALL)
     filled, count = pattern.subn(lambda _: f"{start}\n{text}\n{end}", page.read_text(encoding="utf-8"))
     if count != 1:

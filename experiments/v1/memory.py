@@ -7,7 +7,9 @@ from ..harness.baselines import IMPLEMENTATIONS, Attend
 from ..harness.benchmark import BOTH, checker, prepare, random_inputs
 from ..harness.store import Experiment, Row
 
-BATCH, HEADS, HEAD_DIM = 16, 8, 64
+BATCH = 16
+HEADS = 8
+HEAD_DIM = 64
 
 
 def peak_mib(attend: Attend, tensors: list[Tensor]) -> tuple[float, object]:

@@ -7,7 +7,10 @@ from ..harness.benchmark import BOTH, padding_mask, random_inputs, run_benchmark
 from ..harness.store import Experiment, Row
 from ..harness.warm_up import Variant
 
-BATCH, HEADS, HEAD_DIM, DROPOUT = 16, 8, 64, 0.1
+BATCH = 16
+HEADS = 8
+HEAD_DIM = 64
+DROPOUT = 0.1
 
 
 def measure(mask: bool, dropout: bool, seqlen: int) -> list[Row]:

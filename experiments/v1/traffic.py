@@ -18,7 +18,11 @@ from ..harness.benchmark import BOTH, FORWARD, flops, padding_mask, prepare, ran
 from ..harness.store import Experiment, Row
 from ..harness.timer import Call
 
-BATCH, SEQLEN, HEADS, HEAD_DIM, DROPOUT = 64, 1024, 16, 64, 0.1
+BATCH = 64
+SEQLEN = 1024
+HEADS = 16
+HEAD_DIM = 64
+DROPOUT = 0.1
 BLOCK_SIZES = (32, 64, 128, 256, 512)
 
 

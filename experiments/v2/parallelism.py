@@ -14,7 +14,10 @@ from ..harness.benchmark import FORWARD, random_inputs, run_benchmark
 from ..harness.store import Experiment, Row
 from .late_normalisation import PARTS, ablation_forward
 
-HEADS, HEAD_DIM, SEQLEN, DTYPE = 4, 128, 4096, torch.bfloat16
+HEADS = 4
+HEAD_DIM = 128
+SEQLEN = 4096
+DTYPE = torch.bfloat16
 # v2's tiles count on several programs sharing an SM. A program that has one to itself does better with more warps.
 HOPPER_WIDE = TileConfig(block_q=128, block_k=64, warps=8, stages=3)
 GENERAL_WIDE = TileConfig(block_q=128, block_k=32, warps=8, stages=3)

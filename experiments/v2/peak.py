@@ -10,7 +10,8 @@ from ..harness.store import Experiment, Row
 from ..harness.timer import rested, sustained
 from ..v3 import grid
 
-GEMM_SIZE, SEQLEN = 8192, 16384
+GEMM_SIZE = 8192
+SEQLEN = 16384
 BACKWARD_HEAD_DIM = 128
 # Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first pattern found in the card's name applies.
 DATA_SHEET: Mapping[str, float] = {

@@ -125,7 +125,9 @@ class Walk(NamedTuple):
 
 
 def walk(setting: Setting) -> Walk:
-    (block_q, block_k), mask, size = setting.tile, MASKS[setting.mask], setting.pattern_block
+    block_q, block_k = setting.tile
+    mask = MASKS[setting.mask]
+    size = setting.pattern_block
     rows, cols = (np.arange(0, setting.seqlen, block, dtype=np.int32) for block in setting.tile)
     visited = np.ones((len(rows), len(cols)), bool)
     if mask.pattern:
@@ -156,8 +158,12 @@ class Cost(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def costs(setting: Setting) -> dict[str, Cost]:
-    seqlen, head_dim, (block_q, block_k) = setting.seqlen, setting.head_dim, setting.tile
-    visited, tile, matrix = walk(setting).visited, setting.on_chip, seqlen * head_dim * HALF
+    seqlen = setting.seqlen
+    head_dim = setting.head_dim
+    block_q, block_k = setting.tile
+    visited = walk(setting).visited
+    tile = setting.on_chip
+    matrix = seqlen * head_dim * HALF
     steps, rows, cols = (int(np.count_nonzero(x)) for x in (visited, visited.any(1), visited.any(0)))
     flops = 4 * steps * block_q * block_k * head_dim
 

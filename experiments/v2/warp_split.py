@@ -18,7 +18,8 @@ from ..harness.timer import Call, rested
 from ..v3 import grid
 
 SEQLEN = 4096
-PEAK, PEAK_ROUNDS = "mma.sync peak", 4096
+PEAK = "mma.sync peak"
+PEAK_ROUNDS = 4096
 PEAK_BLOCKS_PER_SM = (1, 2, 4, 8)
 # A wavefront is one cycle of shared memory, which moves up to 128 bytes. Neither kind counts what cp.async writes.
 METRICS = {
@@ -62,7 +63,8 @@ def peak(device: torch.device) -> Row:
         call = partial(repeated_product, a, b, PEAK_ROUNDS)
         # The tensor cores cut their sums short, by up to 2^-23 of the sum in each round.
         torch.testing.assert_close(call().double() / PEAK_ROUNDS, a.double() @ b.double().mT, rtol=0.005, atol=0.02)
-        calls[str(blocks)], work[str(blocks)] = call, 2 * a.numel() * PEAK_B[0] * PEAK_ROUNDS
+        calls[str(blocks)] = call
+        work[str(blocks)] = 2 * a.numel() * PEAK_B[0] * PEAK_ROUNDS
     tflops, ms = max((work[name] / ms / 1e9, ms) for name, ms in rested(calls).items())
     return {"outcome": "ok", "ms": ms, "tflops": tflops}
 
@@ -82,7 +84,8 @@ def _read_counters() -> dict[tuple[int, str], Row]:
 
 
 def measure(head_dim: int, seqlen: int) -> list[Row]:
-    tensors, ours = grid.inputs(head_dim, seqlen), _settings_here(head_dim)
+    tensors = grid.inputs(head_dim, seqlen)
+    ours = _settings_here(head_dim)
     batch, _, heads, _ = tensors[0].shape
     impls = {name: partial(attend, tiles) for name, tiles in ours.items()}
     rows = run_benchmark(impls | {"fa2": IMPLEMENTATIONS["fa2"]}, FORWARD, tensors)

@@ -19,9 +19,15 @@ from ..harness.store import Experiment, Row
 from ..harness.timer import Call
 
 COMPARED = ("v3", "cudnn", "fa3")
-HEAD_DIM, DTYPE = 128, torch.bfloat16
-HOST_SEQLEN, ROUNDS, CALLS = 256, 5, 200  # a round's launches fit in the driver's queue, so the host never waits
-MEMORY_BATCH, MEMORY_HEADS, MEMORY_SEQLENS = 1, 16, (2048, 4096, 8192, 16384)
+HEAD_DIM = 128
+DTYPE = torch.bfloat16
+# a round's launches fit in the driver's queue, so the host never waits
+HOST_SEQLEN = 256
+ROUNDS = 5
+CALLS = 200
+MEMORY_BATCH = 1
+MEMORY_HEADS = 16
+MEMORY_SEQLENS = (2048, 4096, 8192, 16384)
 
 
 def host_microseconds(calls: Mapping[str, Call]) -> dict[str, float]:
@@ -49,7 +55,8 @@ def host_time() -> list[Row]:
     rows: list[Row] = []
     for requires_grad in (False, True):
         q, k, v, _ = (x.requires_grad_(requires_grad) for x in random_inputs(1, HOST_SEQLEN, 1, HEAD_DIM, DTYPE))
-        calls, case = {}, {"pass": FORWARD, "seqlen": HOST_SEQLEN, "requires_grad": requires_grad}
+        calls = {}
+        case = {"pass": FORWARD, "seqlen": HOST_SEQLEN, "requires_grad": requires_grad}
         for name in COMPARED:
             try:
                 call = bare_call(name, q, k, v)

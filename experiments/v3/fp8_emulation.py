@@ -83,7 +83,8 @@ def table_3(
     band: int = BAND,
 ) -> dict[str, Tensor]:
     """The output for each row of the table, from the inputs rounded to float16. `rotation_matrix` is the rotation."""
-    unrotated, banded = (half(q), half(k), half(v)), partial(in_bands, band=band)
+    unrotated = (half(q), half(k), half(v))
+    banded = partial(in_bands, band=band)
     rotated = (unrotated[0] @ rotation_matrix, unrotated[1] @ rotation_matrix, unrotated[2])
     outputs = {
         "fp16 standard": banded(standard, *unrotated),

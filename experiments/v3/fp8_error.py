@@ -61,7 +61,8 @@ def measure(head_dim: int, seqlen: int, outliers: float, block: int) -> list[Row
     for source, run in (("kernel", from_kernels), ("emulation", emulated)):
         for variant, out in run(q.half(), k.half(), v.half(), block).items():
             error = out.reshape(expected.shape) - expected
-            rmse, by_row = error.square().mean().sqrt(), error.norm(dim=1) / expected.norm(dim=1)
+            rmse = error.square().mean().sqrt()
+            by_row = error.norm(dim=1) / expected.norm(dim=1)
             rows.append(
                 {"source": source, "variant": variant, "rmse": rmse.item(), "median_row": by_row.median().item()}
             )

@@ -40,7 +40,8 @@ def measure(head_dim: int, causal: bool, seqlen: int) -> list[Row]:
     checked = (slice(-1, None), slice(-CHECKED_ROWS, None), slice(-1, None))  # the last queries of the last head
     expected = exact_attention(q[checked], k[-1:, :, -1:], v[-1:, :, -1:], causal=causal)
     assert isinstance(expected, Tensor)
-    calls, rows = timed_calls(q, k, v, causal), dict[str, Row]()
+    calls = timed_calls(q, k, v, causal)
+    rows = dict[str, Row]()
     for name, call in list(calls.items()):
         try:
             out = call()

@@ -8,7 +8,8 @@ from ..harness.baselines import FLEX_IMPORTS, IMPLEMENTATIONS
 from ..harness.benchmark import BACKWARD, FORWARD, prepare, random_inputs, run_benchmark
 from ..harness.store import Experiment, Row, WarmUp
 
-TOKENS, HIDDEN = 16384, 2048
+TOKENS = 16384
+HIDDEN = 2048
 CASES: list[Row] = [
     {"head_dim": head_dim, "causal": causal, "seqlen": 2**power}
     for head_dim in (64, 128, 256)

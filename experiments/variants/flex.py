@@ -65,7 +65,8 @@ def score_rule(
 
 
 def mask_rule(work: Workload) -> Rule | None:
-    causal, window = work.options["causal"], work.options.get("window")
+    causal = work.options["causal"]
+    window = work.options.get("window")
     if work.lengths:
         owner = torch.repeat_interleave(work.cu_seqlens.diff())
         if causal:
@@ -80,7 +81,8 @@ def mask_rule(work: Workload) -> Rule | None:
 def block_mask(rule: Rule, tokens: int, device: torch.device) -> BlockMask:
     """Build what create_block_mask would, a band of rows at a time. Uncompiled, it needs tens of GB for varlen."""
     places = torch.arange(tokens, dtype=torch.int32, device=device)
-    some, every = [], []
+    some = []
+    every = []
     for rows in places.split(BAND):
         visible = rule(0, 0, rows[:, None], places).view(-1, FLEX_BLOCK, tokens // FLEX_BLOCK, FLEX_BLOCK)
         some.append(visible.any(3).any(1))

@@ -17,7 +17,8 @@ from .flex import flex
 from .workloads import FEATURES, Shape, Workload, baseline, checker, workload
 
 SHAPE = Shape()
-OURS, DENSE = "ours", "dense"
+OURS = "ours"
+DENSE = "dense"
 FUSED = ("flex", "cudnn", "efficient")
 RIVALS_FOR = {
     "packed": ("flex", "fa2"),
@@ -34,7 +35,8 @@ RIVALS_FOR = {
 
 def _with_varlen_arguments(attend: Attend, work: Workload) -> Attend:
     """Adapt a varlen function, which takes (tokens, heads, head_dim) tensors, two cu_seqlens and two max_seqlens."""
-    bounds, longest = work.cu_seqlens, max(work.lengths, default=work.dout.shape[1])
+    bounds = work.cu_seqlens
+    longest = max(work.lengths, default=work.dout.shape[1])
 
     def varlen(*qkv: Tensor, **options: Any) -> Tensor:
         return attend(*(x.flatten(0, 1) for x in qkv), bounds, bounds, longest, longest, **options).view_as(work.dout)
@@ -60,7 +62,8 @@ def implementation(name: str, work: Workload) -> Attend:
 
 
 def prepare(name: str, work: Workload) -> Call:
-    attend, trained = implementation(name, work), list(work.inputs)[3:]
+    attend = implementation(name, work)
+    trained = list(work.inputs)[3:]
 
     def by_position(q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> Tensor:
         return attend(q, k, v, **dict(zip(trained, others, strict=True)), **work.options)
@@ -92,7 +95,8 @@ def kernel(work: Workload) -> str:
 
 
 def measure(feature: str, causal: bool) -> list[Row]:
-    work, without_feature = workload(feature, causal, SHAPE), baseline(feature, causal, SHAPE)
+    work = workload(feature, causal, SHAPE)
+    without_feature = baseline(feature, causal, SHAPE)
     kernels = {OURS: kernel(work), DENSE: kernel(without_feature)}
     rows = benchmark.run_entries(_entries((OURS, *RIVALS_FOR[feature]), work) | _entries((DENSE,), without_feature))
     return [{"impl": row["impl"], "kernel": kernels.get(row["impl"])} | row for row in rows]

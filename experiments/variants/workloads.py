@@ -13,8 +13,12 @@ from flashtrio.reference import exact_attention
 from ..harness import benchmark
 from ..harness.store import SEED
 
-DTYPE, HEAD_DIM, WIDE_HEAD_DIM = torch.bfloat16, 128, 192
-SEQUENCES, FLEX_BLOCK, DROPOUT = 16, 128, 0.1
+DTYPE = torch.bfloat16
+HEAD_DIM = 128
+WIDE_HEAD_DIM = 192
+SEQUENCES = 16
+FLEX_BLOCK = 128
+DROPOUT = 0.1
 SOFTCAP = 5.0  # Gemma 2's 50 would hardly change normal scores, and the check could not tell whether it was applied
 # These names are stored in the results, where varlen is called "packed".
 FEATURES = ("packed", "window", "softcap", "alibi", "sinks", "dropout", "192 with 128", "frozen bias", "trained bias")
@@ -107,7 +111,10 @@ def checker(work: Workload) -> benchmark.Check:
     """A check of every gradient of the last head, in every sequence."""
     leaves = {name: _last_head(name, x).double().requires_grad_() for name, x in work.inputs.items()}
     options = {name: _last_head(name, x) for name, x in work.options.items()} | leaves
-    q, k, v, dropout_p = options.pop("q"), options.pop("k"), options.pop("v"), options.pop("dropout_p", 0.0)
+    q = options.pop("q")
+    k = options.pop("k")
+    v = options.pop("v")
+    dropout_p = options.pop("dropout_p", 0.0)
     for row, span in itertools.product(range(len(q)), itertools.pairwise(work.bounds)):
         part = slice(row, row + 1), slice(*span)
         out: Any = exact_attention(q[part], k[part], v[part], **options)

@@ -53,7 +53,8 @@ def sweep(table: pd.DataFrame) -> Figure:
         cases = along(table, name).pivot(index=name, columns=["source", "variant"], values=["rmse", "median_row"])
         ticks = [short(value) for value in cases.index]
         for source, style in (("emulation", "-"), ("kernel", "o")):
-            rmse, median = cases.rmse[source], 100 * cases.median_row[source]
+            rmse = cases.rmse[source]
+            median = 100 * cases.median_row[source]
             for variant, colour in ({"fp8 neither": COLOURS["standard"]} | VARIANTS).items():
                 wide = variant == "fp8 rotation only"  # it mostly lies under the next
                 look = {"color": colour, "linewidth": 4 if wide else 1.5, "markersize": 8 if wide else 4.5}

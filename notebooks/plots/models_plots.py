@@ -81,7 +81,8 @@ def split_steps(steps: dict[str, pd.Series]) -> Figure:
     """Each step as the time that it takes with no attention, and what attention adds."""
     figure, panels = plt.subplots(1, len(steps), figsize=(4 + 4 * len(steps), 3.6), squeeze=False)
     for axes, (title, ms) in zip(panels[0], steps.items(), strict=True):
-        rest, added = ms["none"], ms.drop("none") - ms["none"]
+        rest = ms["none"]
+        added = ms.drop("none") - ms["none"]
         names = [LABELS[impl] for impl in added.index]
         axes.barh(names, rest, color=SHADES["none"], linewidth=0)
         bars = axes.barh(names, added, left=rest, color=[SHADES[impl] for impl in added.index], linewidth=0)

@@ -27,8 +27,14 @@ from experiments.v2.tile_model import CARDS, KB, MASKS, V2_CACHED, Setting, Walk
 from .common import COLOURS
 
 LENGTHS = [2**power for power in range(8, 17)]
-MOST_CELLS, MOST_RULED, MOST_NUMBERED = 128, 32, 8  # along one side of the map of tiles
-CUT, SKIPPED, ALARM, INK = "#4a4a68", "#f1f1f1", "#c1121f", "#262626"
+# along one side of the map of tiles
+MOST_CELLS = 128
+MOST_RULED = 32
+MOST_NUMBERED = 8
+CUT = "#4a4a68"
+SKIPPED = "#f1f1f1"
+ALARM = "#c1121f"
+INK = "#262626"
 PARTS = {"Q": "#8ecae6", "K, V": "#3a6ea5", "output": "#222222", "running O, m, l": "#b56576", "S, P": "#cdb4db"}
 INTENSITIES = (3, 6e4)  # the roofline's axis
 LINES = {name: {"color": COLOURS[name]} for name in ("standard", "v1", "v2")}
@@ -63,7 +69,8 @@ def _subtitle(axes: Axes, text: str, colour: str = INK) -> None:
 def _key(axes: Axes, left: float, colours: list[str], labels: list[str]) -> None:
     """A legend from the bottom up, as bars are stacked."""
     for place, (colour, label) in enumerate(zip(colours, labels, strict=True)):
-        height, beside = 0.06 + 0.11 * place, {"transform": axes.transAxes, "clip_on": False}
+        height = 0.06 + 0.11 * place
+        beside = {"transform": axes.transAxes, "clip_on": False}
         axes.plot(left, height, "s", color=colour, markersize=10, markeredgecolor="#999999", **beside)
         axes.text(left + 0.06, height, label, va="center", fontsize=10, **beside)
 
@@ -76,21 +83,26 @@ def _numeral(number: int) -> Path:
 
 
 def _tiles(axes: Axes, setting: Setting, tiles: Walk, version: str) -> None:
-    visited, cut = _pooled(tiles.visited), _pooled(tiles.cut)
-    order, (rows, cols) = visiting_order(visited, version), visited.shape
+    visited = _pooled(tiles.visited)
+    cut = _pooled(tiles.cut)
+    order = visiting_order(visited, version)
+    rows, cols = visited.shape
     strength = (0.4 + 0.6 * order / order.max())[..., None]
     picture = 1 - strength * (1 - np.array(to_rgb(COLOURS[version])))
-    picture[cut], picture[~visited] = to_rgb(CUT), to_rgb(SKIPPED)
+    picture[cut] = to_rgb(CUT)
+    picture[~visited] = to_rgb(SKIPPED)
     axes.imshow(picture, extent=(0, 1, 1, 0), interpolation="nearest", aspect="auto")
     if max(rows, cols) <= MOST_RULED:
         for rule, count in ((axes.hlines, rows), (axes.vlines, cols)):
             rule(np.arange(1, count) / count, 0, 1, color="white", linewidth=0.8)
     if max(rows, cols) <= MOST_NUMBERED:
-        centres, paths = (np.argwhere(visited) + 0.5) / (rows, cols), [_numeral(step) for step in order[visited]]
+        centres = (np.argwhere(visited) + 0.5) / (rows, cols)
+        paths = [_numeral(step) for step in order[visited]]
         placed = {"offsets": centres[:, ::-1], "offset_transform": axes.transData, "transform": IdentityTransform()}
         axes.add_collection(PathCollection(paths, facecolors=np.where(cut[visited], "white", INK), lw=0, **placed))
 
-    steps, cuts = np.count_nonzero(tiles.visited), np.count_nonzero(tiles.cut)
+    steps = np.count_nonzero(tiles.visited)
+    cuts = np.count_nonzero(tiles.cut)
     if version == "v1":
         _subtitle(axes, f"1 program of {_counted(steps, 'step')}")
         counts = [f"{tiles.visited.size - steps:,} skipped", f"{cuts:,} cut by the mask", f"{steps - cuts:,} whole"]
@@ -103,8 +115,11 @@ def _tiles(axes: Axes, setting: Setting, tiles: Walk, version: str) -> None:
 
 
 def _on_chip(axes: Axes, setting: Setting) -> None:
-    parts, sram, colour = setting.on_chip, setting.sram_kb * KB, INK if setting.fits else ALARM
-    need, colours = sum(parts.values()), [PARTS[part] for part in parts]
+    parts = setting.on_chip
+    sram = setting.sram_kb * KB
+    colour = INK if setting.fits else ALARM
+    need = sum(parts.values())
+    colours = [PARTS[part] for part in parts]
     top = 1.12 * max(need, sram)
     heights = np.array(list(parts.values())) / top
     axes.bar(0.13, heights, 0.22, heights.cumsum() - heights, color=colours, linewidth=0)
@@ -119,14 +134,16 @@ def _by_part(axes: Axes, setting: Setting) -> None:
     found = costs(setting).values()
     right = 1.4 * max(cost.moved for cost in found)
     for place, cost in enumerate(found):
-        widths, colours = np.array(list(cost.parts.values())) / right, [PARTS[part] for part in cost.parts]
+        widths = np.array(list(cost.parts.values())) / right
+        colours = [PARTS[part] for part in cost.parts]
         axes.barh(place, widths, 0.6, widths.cumsum() - widths, color=colours, linewidth=0)
         axes.text(widths.sum(), place, f" {size(cost.moved)}", va="center")
 
 
 def _by_length(axes: Axes, setting: Setting) -> None:
     lengths = sorted({*LENGTHS, setting.seqlen})
-    sweep, now = [costs(replace(setting, seqlen=length)) for length in lengths], [lengths.index(setting.seqlen)]
+    sweep = [costs(replace(setting, seqlen=length)) for length in lengths]
+    now = [lengths.index(setting.seqlen)]
     for name, look in LINES.items():
         axes.plot(lengths, [found[name].moved for found in sweep], marker="o", markevery=now, **look)
 
@@ -134,7 +151,8 @@ def _by_length(axes: Axes, setting: Setting) -> None:
 def _roofline(axes: Axes, setting: Setting) -> None:
     left, right = INTENSITIES
     for name, card in CARDS.items():
-        colour, corners = INK if name == setting.card else "#aaaaaa", [left, card.ridge, right]
+        colour = INK if name == setting.card else "#aaaaaa"
+        corners = [left, card.ridge, right]
         axes.plot(corners, [card.roof(x) for x in corners], color=colour, linewidth=1.2)
         axes.text(0.9 * right, 0.78 * card.tflops, name, color=colour, ha="right", va="top")
     # Markers shrink as they are laid down, so that none hides another.

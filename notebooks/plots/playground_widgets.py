@@ -80,7 +80,9 @@ class Playground:
         self.controls["mask"] = widgets.Dropdown(description="mask", options=list(MASKS), **look)
         self.controls["card"] = widgets.Dropdown(description="card", options=list(CARDS), **look)
         self.lesson = widgets.Dropdown(description="things to try", options=["(free play)", *LESSONS], **look)
-        self.advice, self.headline, self.table = widgets.HTML(), widgets.HTML(), widgets.HTML()
+        self.advice = widgets.HTML()
+        self.headline = widgets.HTML()
+        self.table = widgets.HTML()
         self.picture = widgets.Image(layout={"width": "100%", "max_width": "1150px"})
         columns = {"grid_template_columns": "repeat(auto-fit, minmax(300px, 1fr))", "max_width": "1150px"}
         grid = widgets.GridBox([*self.controls.values(), self.lesson], layout=columns)
@@ -107,7 +109,8 @@ class Playground:
         finally:
             self._showing = False
         self.controls["block_q"].disabled = self.controls["block_k"].disabled = setting.by_rule
-        self.headline.value, self.picture.value = headline(setting), png(setting)
+        self.headline.value = headline(setting)
+        self.picture.value = png(setting)
         table = summary(setting).to_html(index=False, border=0)
         self.table.value = f'<div class="jp-RenderedHTMLCommon">{table}</div>'
 

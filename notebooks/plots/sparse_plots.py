@@ -29,7 +29,8 @@ def by_density(table: pd.DataFrame) -> Figure:
     shapes = dense.query("head_dim == 64").index
     figure, (left, *panels) = plt.subplots(1, 1 + len(shapes), figsize=(14, 4.4), sharex=True)
     traffic = table.dropna(subset="counted_gb")
-    listed, whole = traffic[traffic.density.notna()], traffic[traffic.density.isna()].iloc[0]
+    listed = traffic[traffic.density.notna()]
+    whole = traffic[traffic.density.isna()].iloc[0]
     left.plot(listed.density, listed.counted_gb, color=COLOURS["v1"], label="our v1, counted")
     left.plot(listed.density, listed.measured_gb, "o", color="black", markersize=4, label="hardware counters")
     left.axhline(whole.counted_gb, color=COLOURS["v1"], linestyle=":", label="dense, counted")

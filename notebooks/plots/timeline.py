@@ -12,7 +12,8 @@ from experiments.v3.ablation import Switches
 from .common import COLOURS
 
 LANES = ("producer", "consumer 1", "consumer 2")
-STEPS, SHOWN_STEPS = 8, 3
+STEPS = 8
+SHOWN_STEPS = 3
 LOOKS = {  # the legend's text, and the colour
     "scores": ("$QK^T$ (tensor cores)", COLOURS["v3"]),
     "values": ("$PV$ of the block before (tensor cores)", COLOURS["cudnn"]),
@@ -43,7 +44,9 @@ class Span(NamedTuple):
 def schedule(switches: Switches, clocks: Clocks) -> Iterator[Span]:
     """With ping-pong the consumers take turns. Without it they run in step, sharing each unit at half its speed."""
     teams = [(1,), (2,)] if switches.pingpong else [(1, 2)]
-    ready, tensor_cores_free, exponentials_free = dict.fromkeys(teams, 0), 0, 0
+    ready = dict.fromkeys(teams, 0)
+    tensor_cores_free = 0
+    exponentials_free = 0
     for _ in range(STEPS):
         for team in teams:
             own = Clocks(*(len(team) * count for count in clocks))

@@ -32,7 +32,8 @@ def sustained(table: pd.DataFrame) -> Figure:
     cases = sorted(ran.groupby(["pass", "head_dim"]), key=lambda case: case[0][0] == "backward")
     figure, panels = plt.subplots(1, len(cases), figsize=(13, 3.6), sharey=True, sharex=True)
     for axes, ((direction, head_dim), rows) in zip(panels, cases, strict=True):
-        names, colours = rows.impl.map(NAMES), [COLOURS.get(impl, "#444444") for impl in rows.impl]
+        names = rows.impl.map(NAMES)
+        colours = [COLOURS.get(impl, "#444444") for impl in rows.impl]
         axes.bar_label(axes.barh(names, rows.tflops, color=colours, alpha=0.35), fmt="%.0f", padding=2)
         dark = axes.barh(names, rows.sustained_tflops, color=colours)
         axes.bar_label(dark, fmt="%.0f", label_type="center", color="white")

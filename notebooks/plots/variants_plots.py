@@ -20,13 +20,16 @@ def feature_bars(table: pd.DataFrame) -> Figure:
     """A group of bars for each feature, crossed by a line at our rate without it."""
     found = rates(table)
     figure, panels = plt.subplots(1, 2, figsize=(12, 8.4), sharex=True, sharey=True)
-    top, middles, drawn = 0.0, {}, set()
+    top = 0.0
+    middles = {}
+    drawn = set()
     for feature in found.index.unique("feature"):
         impls = [OURS, *(name for name in RIVALS_FOR[feature] if found.loc[feature][name].notna().any())]
         for causal, rate in found.loc[feature].iterrows():
             axes = panels[int(causal)]
             for place, impl in enumerate(impls):
-                name, value = rate.kernel if impl == OURS else impl, rate[impl]
+                name = rate.kernel if impl == OURS else impl
+                value = rate[impl]
                 axes.barh(top + place, value, 0.92, color=COLOURS[name], linewidth=0)
                 text = "no result" if pd.isna(value) else f"{value:.0f}"
                 style = {"color": "black"} if pd.isna(value) else {"color": "white", "fontweight": "bold"}

@@ -42,7 +42,8 @@ def check(impl: str, seqlen: int, dropout_p: float) -> None:
     tensors = [qkv[:, :rows, 0], qkv[:, :, 1], qkv[:, :, 2], torch.randn_like(qkv[:, :rows, 0])]
     visible = mask = torch.rand(2, 1, 1, seqlen, device=benchmark.DEVICE) < 0.7
     if (blocks := pattern(impl, seqlen)) is not None:
-        visible, size = mask & benchmark.spelled_out(blocks, seqlen, slice(rows)), blocks.block_size
+        visible = mask & benchmark.spelled_out(blocks, seqlen, slice(rows))
+        size = blocks.block_size
         blocks = BlockMask(blocks.blocks[..., : -(-rows // size), :], size)
     dropout_p = 0.0 if impl == "standard" else dropout_p  # torch's own draw cannot be replayed
     keep = _next_draw(dropout_p, rows, seqlen) if dropout_p else None

@@ -16,7 +16,8 @@ DTYPE = torch.bfloat16  # of matmuls and attention. Weights and the residual str
 class Layer(nn.Module):
     def __init__(self, attend: Attend, dropout: float) -> None:
         super().__init__()
-        self.attend, self.drop = attend, nn.Dropout(dropout)
+        self.attend = attend
+        self.drop = nn.Dropout(dropout)
         self.qkv = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH))
         self.project = nn.Linear(WIDTH, WIDTH)
         self.mlp = nn.Sequential(
@@ -36,7 +37,8 @@ class Classifier(nn.Module):
 
     def __init__(self, task: Task, attend: Attend, dropout: float, readout: Literal["mean", "first"]) -> None:
         super().__init__()
-        self.readout, self.drop = readout, nn.Dropout(dropout)
+        self.readout = readout
+        self.drop = nn.Dropout(dropout)
         self.words = nn.Embedding.from_pretrained(0.02 * torch.randn(task.vocabulary, WIDTH), freeze=False)
         self.places = nn.Parameter(0.02 * torch.randn(task.seqlen, WIDTH))
         self.layers = nn.ModuleList(Layer(attend, dropout) for _ in range(LAYERS))

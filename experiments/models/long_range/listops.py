@@ -10,7 +10,9 @@ import numpy as np
 
 VOCABULARY = ("<pad>", *"0123456789", "[MIN", "[MAX", "[MED", "[SM", "]")
 ZERO, MIN, CLOSE = (VOCABULARY.index(word) for word in ("0", "[MIN", "]"))
-MAX_DEPTH, MAX_ARGUMENTS, OPERATOR_CHANCE = 10, 10, 0.25
+MAX_DEPTH = 10
+MAX_ARGUMENTS = 10
+OPERATOR_CHANCE = 0.25
 LENGTHS = range(501, 2000)
 TREES_AT_ONCE = 512  # their arrays stay in the cache
 
@@ -42,7 +44,8 @@ def guesses(train: Examples, held_out: Examples) -> dict[str, float]:
 
 def _grow(rng: np.random.Generator, lengths: range) -> list[np.ndarray]:
     """The levels of the trees that came out with a wanted length. A lone digit never does, so roots are operators."""
-    levels, length = [], np.zeros(TREES_AT_ONCE, dtype=int)
+    levels = []
+    length = np.zeros(TREES_AT_ONCE, dtype=int)
     tree = np.arange(TREES_AT_ONCE)  # of each node
     for chance in (1, *[OPERATOR_CHANCE] * (MAX_DEPTH - 2), 0):
         operators = np.flatnonzero(rng.random(len(tree)) < chance)
@@ -61,15 +64,18 @@ def _write(levels: list[np.ndarray], width: int, rng: np.random.Generator) -> Ex
     value = size = np.zeros(0, dtype=int)
     for arity in reversed(levels):
         operators = np.flatnonzero(arity)
-        counts, kinds = arity[operators], rng.integers(4, size=len(operators))
+        counts = arity[operators]
+        kinds = rng.integers(4, size=len(operators))
         first = counts.cumsum() - counts
         results = _apply(kinds, value, first, counts)
         before = np.append(0, size.cumsum())
         offsets = 1 + before[:-1] - before[first].repeat(counts)  # of each argument from its operator
 
-        value, size = rng.integers(10, size=len(arity)), np.ones_like(arity)
+        value = rng.integers(10, size=len(arity))
+        size = np.ones_like(arity)
         symbol = ZERO + value
-        symbol[operators], value[operators] = MIN + kinds, results
+        symbol[operators] = MIN + kinds
+        value[operators] = results
         size[operators] = 2 + before[first + counts] - before[first]
         nodes.append((symbol, size, operators, counts, offsets))
 

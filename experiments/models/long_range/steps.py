@@ -15,7 +15,8 @@ from .encoder import Classifier, adamw, train_step
 from .tasks import DROPOUT, HEADS, TASKS, Task
 
 IMPLS = ("standard", "v1", "v1 sparse", "v2", "v2 sparse", "none")
-SLOW_FROM, WARM_UP_TOKENS = 2**16, 1024
+SLOW_FROM = 2**16
+WARM_UP_TOKENS = 1024
 
 
 def random_batch(task: Task) -> tuple[Tensor, Tensor]:
@@ -49,7 +50,8 @@ def _time_step(task: Task, impl: str) -> Row:
     others = torch.cuda.memory_allocated()
     blocks = pattern(impl, task.seqlen)
     model = Classifier(task, attention(impl, blocks), DROPOUT, "mean").to(benchmark.DEVICE)
-    optimizer, (documents, labels) = adamw(model, 1e-4), random_batch(task)
+    optimizer = adamw(model, 1e-4)
+    documents, labels = random_batch(task)
     step = partial(train_step, model, optimizer, documents, labels)
 
     torch.cuda.reset_peak_memory_stats()

@@ -7,7 +7,12 @@ lra_benchmarks/image/configs/pathfinder128 and pathfinder256 in google-research/
 
 from typing import NamedTuple
 
-LAYERS, HEADS, HEAD_DIM, HIDDEN, DROPOUT = 2, 2, 32, 128, 0.1  # of every task's model
+# of every task's model
+LAYERS = 2
+HEADS = 2
+HEAD_DIM = 32
+HIDDEN = 128
+DROPOUT = 0.1
 
 
 class Task(NamedTuple):

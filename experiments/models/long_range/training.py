@@ -20,7 +20,10 @@ from .tasks import ARENA, Task
 
 TASK = ARENA["ListOps"]
 IMPLS = ("standard", "v1", "v1 sparse")
-STEPS, WARM_UP, RATE, HELD_OUT = 500, 20, 1e-3, 2000
+STEPS = 500
+WARM_UP = 20
+RATE = 1e-3
+HELD_OUT = 2000
 JUDGED_AT = (0, 10, 20, 40, 80, 160, 320)  # and at the end
 JUDGED_AT_ONCE = 64
 
@@ -49,7 +52,9 @@ def curve(task: Task, attend: Attend, train: Examples, held_out: Examples) -> li
     """One pass over `train`. The rate rises, then falls linearly to 0."""
     torch.manual_seed(SEED)
     model = Classifier(task, attend, 0.0, "first").to(benchmark.DEVICE)
-    optimizer, batches, rows = adamw(model, RATE), _batches(train, task.batch), []
+    optimizer = adamw(model, RATE)
+    batches = _batches(train, task.batch)
+    rows = []
     for step, batch in enumerate(batches):
         if step in JUDGED_AT:
             rows.append({"step": step} | _judge(model, held_out))

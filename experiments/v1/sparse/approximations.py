@@ -34,5 +34,6 @@ def linear_attention(q: Tensor, k: Tensor, v: Tensor, **_: object) -> Tensor:
     Means stand for the sums, which would overflow float16.
     """
     q, k = (elu(x).add(1).transpose(1, 2) for x in (q, k))
-    summary, total = k.mT @ v.transpose(1, 2) / k.shape[2], k.mean(2, keepdim=True)
+    summary = k.mT @ v.transpose(1, 2) / k.shape[2]
+    total = k.mean(2, keepdim=True)
     return (q @ summary / (q @ total.mT)).transpose(1, 2)

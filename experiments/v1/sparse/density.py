@@ -38,7 +38,8 @@ def scattered(seqlen: int, block_size: int, density: float) -> BlockMask:
 
 def counted_bytes(seqlen: int, head_dim: int, block_size: int | None, density: float | None, hopper: bool) -> int:
     """Of v1, for one head."""
-    forward, backward = forward_tiles(head_dim, hopper, True, block_size), backward_tiles(head_dim, hopper, block_size)
+    forward = forward_tiles(head_dim, hopper, True, block_size)
+    backward = backward_tiles(head_dim, hopper, block_size)
     total = io_model.forward_bytes(seqlen, head_dim, forward.block_k, density)
     return total + io_model.backward_bytes(seqlen, head_dim, backward.block_k, density)
 
@@ -58,7 +59,8 @@ def _profiled_calls() -> Iterator[Any]:
 
 def _traffic() -> dict[float | None, Row]:
     read = counters.hbm_rows(__name__, 1 + len(DENSITIES))
-    hopper, rows = platform.is_hopper(torch.device("cuda")), {}
+    hopper = platform.is_hopper(torch.device("cuda"))
+    rows = {}
     for density, row in zip((None, *DENSITIES), read, strict=True):
         block_size = PAPERS["block_size"] if density else None
         count = counted_bytes(PAPERS["seqlen"], PAPERS["head_dim"], block_size, density, hopper)
@@ -69,14 +71,16 @@ def _traffic() -> dict[float | None, Row]:
 def measure(**case: int) -> list[Row]:
     """A row with no density is the dense kernel."""
     traffic = _traffic() if case == PAPERS else {}
-    tensors, checks = _inputs(case), {}
+    tensors = _inputs(case)
+    checks = {}
     impls = {name: IMPLEMENTATIONS[name] for name in DENSE}
     labels: list[tuple[str, float | None]] = [(name, None) for name in DENSE]
     for density in DENSITIES if case["head_dim"] == 64 else (1 / 8,):
         block_mask = scattered(case["seqlen"], case["block_size"], density).to(benchmark.DEVICE)
         check = benchmark.checker(benchmark.BOTH, tensors, block_mask=block_mask)
         for name, attend in SPARSE.items():
-            impls[f"{name} {density}"], checks[f"{name} {density}"] = partial(attend, block_mask=block_mask), check
+            impls[f"{name} {density}"] = partial(attend, block_mask=block_mask)
+            checks[f"{name} {density}"] = check
             labels.append((name, density))
     rows = benchmark.run_benchmark(impls, benchmark.BOTH, tensors, checks)
     return [

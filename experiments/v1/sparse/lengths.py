@@ -28,7 +28,8 @@ def measure(seqlen: int) -> list[Row]:
     impls = sparse | APPROXIMATE | {name: IMPLEMENTATIONS[name] for name in ("v1", "standard")}
     rows = []
     for row in benchmark.run_benchmark(impls, benchmark.BOTH, tensors, checks):
-        name, ran = row["impl"], row["outcome"] == "ok"
+        name = row["impl"]
+        ran = row["outcome"] == "ok"
         density = butterfly.blocks.float().mean().item() if name in sparse else None
         mib = peak_mib(impls[name], tensors)[0] if ran else None
         rows.append({"impl": name, "density": density, "outcome": row["outcome"], "ms": row.get("ms"), "mib": mib})
