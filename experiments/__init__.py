@@ -1,1 +1,1 @@
-"""One module for each table or figure. Notebooks call `store.load` on them and draw."""
+"""Each table or figure is measured by one module. The notebooks read its results with `store.load` and draw them."""

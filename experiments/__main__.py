@@ -32,7 +32,7 @@ KERNELS = [name for name, experiment in EXPERIMENTS.items() if not experiment.on
 
 
 def unsupported_reason(experiment: store.Experiment) -> str | None:
-    """Why this machine cannot measure it, if it cannot."""
+    """Return the reason why this machine cannot measure the experiment, or None if it can."""
     if experiment in (module.EXPERIMENT for module in OF_TRANSFORMERS) and not platform.installed("transformers"):
         return "it needs the transformers package"
     if experiment.needs == "cpu":
@@ -47,7 +47,10 @@ def unsupported_reason(experiment: store.Experiment) -> str | None:
 
 
 def measure(experiments: list[store.Experiment], results: Path = store.RESULTS, scratch: Path = store.SCRATCH) -> None:
-    """Until all are done, a copy of each finished one's record marks it, so that a second attempt can skip it."""
+    """Measure the experiments that this machine supports, and skip those that an interrupted run has finished.
+
+    A finished experiment is marked by a copy of its record in `scratch`. The marks are deleted when all are done.
+    """
     marks = {}
     pending = []
     for experiment in experiments:
@@ -95,7 +98,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in EXPERIMENTS]:
         parser.error(f"no experiment is called {', '.join(unknown)}. There are: {', '.join(EXPERIMENTS)}")
-    warnings.filterwarnings("ignore", "Attempting to run cuBLAS")  # autograd's thread then sets its context itself
+    # The warning is harmless, because autograd's thread then sets its CUDA context itself.
+    warnings.filterwarnings("ignore", "Attempting to run cuBLAS")
     measure([EXPERIMENTS[name] for name in arguments.names or (EXPERIMENTS if arguments.all else KERNELS)])
 
 

@@ -42,7 +42,10 @@ def layer(batch: int, seqlen: int) -> Layer:
 
 
 def prepare(name: str, q: Tensor, k: Tensor, v: Tensor) -> Call:
-    """Ours reads the lengths from the device, as a server's would. Pages are shuffled over the whole cache."""
+    """Return the call to time.
+
+    Our kernel reads the lengths from the device, as it would in a server. Pages are shuffled over the whole cache.
+    """
     if name in IMPLEMENTATIONS:
         return partial(IMPLEMENTATIONS[name], q, k, v)
     lengths = torch.full((len(q),), k.shape[1], dtype=torch.int32, device=q.device)
@@ -61,7 +64,10 @@ def checker(q: Tensor, k: Tensor, v: Tensor) -> benchmark.Check:
 
 
 def in_a_graph(calls: list[Call]) -> Callable[[], None]:
-    """The graph holds only addresses: `calls` must outlive it, as they own the paged caches."""
+    """Capture the calls in a CUDA graph, and return the function that replays it.
+
+    The graph holds only addresses, so `calls`, which own the paged caches, must outlive it.
+    """
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for call in calls:
@@ -70,13 +76,17 @@ def in_a_graph(calls: list[Call]) -> Callable[[], None]:
 
 
 def measure(batch: int, seqlen: int) -> list[Row]:
-    """`ms` is one call after L2 was filled with writes. `layer_ms` is a call among others, each with its own cache."""
+    """Time one shape in two ways.
+
+    `ms` is the time of a single call after L2 has been filled with writes. `layer_ms` is the time of a call among other
+    layers, each of which has its own cache.
+    """
     layers = [layer(batch, seqlen) for _ in range(LAYERS)]
     check = checker(*layers[0])
     flops = 4.0 * batch * HEADS * seqlen * HEAD_DIM
     entries = {name: benchmark.Entry(partial(prepare, name, *layers[0]), check, flops) for name in COMPARED}
     calls, rows = benchmark.admitted(entries)
-    # These differ by a few parts in a thousand, which one timing cannot tell from noise.
+    # The implementations differ by a few parts in a thousand, which one timing cannot tell from noise.
     repeats = pd.DataFrame([rested(calls) for _ in range(REPEATS)])
     for name, first in calls.items():
         ms = repeats[name].mean()
@@ -88,7 +98,7 @@ def measure(batch: int, seqlen: int) -> list[Row]:
 
 
 def standings(table: pd.DataFrame) -> pd.DataFrame:
-    """For each shape and each way of timing: microseconds, our rate, and the ratios that we are judged by."""
+    """Return the microseconds, our rate and the ratios that the goals use, for each shape and way of timing."""
     parts = {}
     shape = ["batch", "seqlen"]
     cache_bytes = by_impl(table, shape, "cache_bytes")[OURS]
@@ -100,7 +110,10 @@ def standings(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def goals(table: pd.DataFrame) -> pd.DataFrame:
-    """Judged on a call alone, and before rounding: near the rate of HBM, kernels differ by under 1%."""
+    """Judge each goal on the time of a single call.
+
+    The ratios are not rounded first, because near the rate of HBM the kernels differ by less than 1%.
+    """
     rows = []
     for (batch, seqlen), row in standings(table).loc["alone"].iterrows():
         speed = row["over cudnn"]

@@ -1,4 +1,4 @@
-"""Ring attention's scaling, on paper: v3's measured rates on one card, and assumed links between cards.
+"""This models ring attention's scaling, from v3's measured rates on one card and assumed links between cards.
 
 A step takes the longer of its kernels and its transfer, and then the time to add the results to their float32 sums.
 """
@@ -15,22 +15,22 @@ from .report.findings import grid_rates
 from .report.scoreboard import markdown, short
 from .v3 import grid
 
-# Assumptions, none of them measured. The links have their nominal rates, in bytes a second each way for one card.
+# These are assumptions, not measurements. Links have their nominal rates, in bytes a second each way for one card.
 LINKS = {"NVLink": 450e9, "InfiniBand": 50e9}
-LATENCY = 20e-6  # of a transfer, in seconds
-MEMORY_RATE = 2e12  # of an elementwise kernel, in bytes a second
-# one causal sequence in bfloat16
+LATENCY = 20e-6  # Each transfer takes this many seconds more.
+MEMORY_RATE = 2e12  # An elementwise kernel moves this many bytes a second.
+# The workload is one causal sequence in bfloat16.
 HEADS = 32
 KV_HEADS = 8
 HEAD_DIM = 128
 
 RANKS = (8, 64)
 SHARDS = (2048, 4096, 8192, 16384, 32768)
-# bytes in bfloat16 and float32
+# These are the bytes of a number in bfloat16 and in float32.
 NARROW = 2
 WIDE = 4
-ADD = NARROW + 2 * WIDE  # read a share, and read and write its sum
-MERGE = ADD + 2 * WIDE  # the forward scales the sum first
+ADD = NARROW + 2 * WIDE  # Adding reads a partial result, and reads and writes its sum.
+MERGE = ADD + 2 * WIDE  # The forward also rescales the sum first.
 
 Rates = dict[tuple[str, bool, int], float]  # FLOP/s by pass, causal and length
 
@@ -49,7 +49,7 @@ def measured_rates(table: pd.DataFrame) -> Rates:
 
 
 def kernel_seconds(rates: Rates, direction: str, rows: int, keys: int, causal: bool) -> float:
-    """At the rate of the longest measured square that fits in the part."""
+    """Return the time of a kernel call, at the rate of the longest measured square that fits in its rows and keys."""
     length = max(seqlen for _, _, seqlen in rates if seqlen <= min(rows, keys))
     scores = rows * keys - (rows * rows / 2 if causal else 0)
     return WORK[direction] * 4 * HEADS * HEAD_DIM * scores / rates[direction, causal, length]
@@ -63,10 +63,10 @@ def work_of(part: Part, rates: Rates, direction: str, tokens: int) -> Work:
 
 
 def ring_seconds(rates: Rates, direction: str, ranks: int, tokens: int, link: float) -> float:
-    """With `tokens` on each rank. Every step waits for its slowest rank."""
+    """Return the time of one pass with `tokens` on each rank. Every step waits for its slowest rank."""
     parts = zip(*(schedule(rank, ranks, tokens, causal=True, layout="zigzag") for rank in range(ranks)), strict=True)
     steps = [max((work_of(part, rates, direction, tokens) for part in step), key=sum) for step in parts]
-    if direction == FORWARD:  # both parts of the rank's own keys come first
+    if direction == FORWARD:  # Both parts of the rank's own keys come first.
         first, *visitors, last = steps
         steps = [Work(first.kernel + last.kernel, first.sums + last.sums), *visitors]
     seconds = 0.0
@@ -79,7 +79,7 @@ def ring_seconds(rates: Rates, direction: str, ranks: int, tokens: int, link: fl
 
 
 def scaling(rates: Rates) -> pd.DataFrame:
-    """Forward + backward: the ring's time, and its speed-up over one card that has the whole sequence."""
+    """Return the ring's time for forward + backward, and its speed-up over one card that has the whole sequence."""
     rows = []
     for ranks in RANKS:
         for tokens in SHARDS:
@@ -95,7 +95,7 @@ def scaling(rates: Rates) -> pd.DataFrame:
 
 
 def scaling_text(gpu: str | None = None) -> str:
-    """The table and its assumptions, in Markdown. Where the card `gpu` cannot run v3, the H100 stands in."""
+    """Return the table and its assumptions, in Markdown. Where the card `gpu` cannot run v3, the H100 stands in."""
     measured = store.load(grid.EXPERIMENT, gpu)
     if not measured.table.query("impl == 'v3'").outcome.eq("ok").all():
         measured = store.load(grid.EXPERIMENT, store.DEFAULT_GPU)

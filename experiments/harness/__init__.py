@@ -1,1 +1,1 @@
-"""What every experiment uses: timing, the baselines, stored results and the fingerprints of the kernels."""
+"""The harness holds what all experiments share: the timer, the baselines, stored results and kernel fingerprints."""

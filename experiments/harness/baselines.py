@@ -1,4 +1,4 @@
-"""Everything that gets timed, under one signature: attend(q, k, v, causal=...) in flashtrio's layout."""
+"""Our kernels and their baselines share one signature here: attend(q, k, v, causal=...), in flashtrio's layout."""
 
 import functools
 from collections.abc import Callable
@@ -50,9 +50,10 @@ def sdpa(
 
 @functools.cache
 def compiled(function: Attend) -> Attend:
-    """Compiled for each shape, as its users get it fastest. It fails rather than fall back to eager mode."""
+    """Compile the function for each shape, which is fastest. It fails rather than fall back to eager mode."""
     torch._dynamo.config.recompile_limit = 256
-    torch._functorch.config.donated_buffer = False  # its backward is timed repeatedly on one graph
+    # The backward is timed repeatedly on one graph, so it must not overwrite its saved tensors.
+    torch._functorch.config.donated_buffer = False
     return torch.compile(function, dynamic=False, fullgraph=True)
 
 
@@ -63,13 +64,13 @@ def _causal_blocks(seqlen: int) -> BlockMask:
 
 @functools.lru_cache(maxsize=16)
 def _whole_blocks(block_mask: flashtrio.BlockMask) -> BlockMask:
-    """Every listed block is declared full, which spares FlexAttention its mask function."""
+    """Convert a block mask for FlexAttention. Every block is declared full, so that no mask function is evaluated."""
     counts, order = listed(block_mask.blocks)
     return BlockMask.from_kv_blocks(0 * counts, 0 * order, counts, order, block_mask.block_size)
 
 
 def listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    """A boolean matrix as FlexAttention takes it: how many blocks each row has, and which."""
+    """Convert a boolean matrix to FlexAttention's form: the number of blocks in each row, and their indices."""
     blocks = blocks[None, None].int()
     return blocks.sum(3).int(), blocks.argsort(dim=3, descending=True, stable=True).int()
 
@@ -77,7 +78,7 @@ def listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
 def flex(
     q: Tensor, k: Tensor, v: Tensor, causal: bool = False, block_mask: flashtrio.BlockMask | None = None
 ) -> Tensor:
-    """Causal or block-sparse, not both."""
+    """Run compiled FlexAttention, which here can be causal or block-sparse, but not both."""
     blocks = _whole_blocks(block_mask) if block_mask else _causal_blocks(q.shape[1]) if causal else None
     return compiled(flex_attention)(*(x.transpose(1, 2) for x in (q, k, v)), block_mask=blocks).transpose(1, 2)
 
@@ -91,7 +92,7 @@ def fa3_function() -> Attend:
 
 
 def official_fa3(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, deterministic: bool = False) -> Tensor:
-    """In FP8 if the tensors are."""
+    """Run the official FA3, which computes in FP8 if the tensors are FP8."""
     return fa3_function()(q, k, v, causal=causal, deterministic=deterministic)
 
 
@@ -118,6 +119,8 @@ IMPLEMENTATIONS: dict[str, Attend] = {
     "cudnn": partial(sdpa, SDPBackend.CUDNN_ATTENTION),
     "flex": flex,
     "fa3": official_fa3,
-    "standard": standard_attention,  # last, so that the others' small tensors do not split its huge cached blocks
+    # This one runs last, so that the others' small tensors do not split its huge cached blocks.
+    "standard": standard_attention,
 }
-RIVALS = ("fa2", "cudnn", "efficient", "flex", "fa3")  # these decline a card or a shape with a bare RuntimeError
+# Rivals are the baselines from other libraries. They refuse a card or a shape with a bare RuntimeError.
+RIVALS = ("fa2", "cudnn", "efficient", "flex", "fa3")

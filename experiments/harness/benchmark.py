@@ -17,11 +17,13 @@ from .timer import Call, rested
 
 DEVICE = "cuda"
 CHECKED_ROWS = 2048
-TOLERANCE = 0.02  # relative; bfloat16 rounding gives under 0.01, and a wrong kernel about 1
+# The tolerance is relative. Rounding to bfloat16 gives an error under 0.01, and a wrong kernel about 1.
+TOLERANCE = 0.02
 FORWARD = "forward"
 BACKWARD = "backward"
 BOTH = "both"
-WORK = {FORWARD: 1.0, BACKWARD: 2.5, BOTH: 3.5}  # the papers' convention, in units of the forward's FLOPs
+# The papers count the work of each pass in units of the forward's FLOPs.
+WORK = {FORWARD: 1.0, BACKWARD: 2.5, BOTH: 3.5}
 Check = Callable[[str, Any], None]
 
 
@@ -34,19 +36,19 @@ class Entry(NamedTuple):
 def random_inputs(
     batch: int, seqlen: int, heads: int, head_dim: int, dtype: torch.dtype, kv_heads: int | None = None
 ) -> list[Tensor]:
-    """q, k, v and the incoming gradient."""
+    """Return q, k, v and the incoming gradient."""
     counts = heads, kv_heads or heads, kv_heads or heads, heads
     return [torch.randn(batch, seqlen, count, head_dim, dtype=dtype, device=DEVICE) for count in counts]
 
 
 def padding_mask(batch: int, seqlen: int) -> Tensor:
-    """As in the first paper: each sequence loses up to 20 keys at its end."""
+    """Return the first paper's padding mask, in which each sequence loses up to 20 keys at its end."""
     lengths = torch.randint(seqlen - 20, seqlen + 1, (batch, 1, 1, 1), device=DEVICE)
     return torch.arange(seqlen, device=DEVICE) < lengths
 
 
 def spelled_out(block_mask: BlockMask, seqlen: int, rows: slice, cols: slice = slice(None)) -> Tensor:
-    """That part of a square pattern, as a mask over single scores."""
+    """Expand the given rows and columns of a square block mask to a mask over single scores."""
     blocks = block_mask.blocks
     block_of = torch.arange(seqlen, device=blocks.device) // block_mask.block_size
     return blocks[block_of[rows, None], block_of[cols]]
@@ -57,7 +59,7 @@ def flops(q: Tensor, causal: bool = False) -> float:
 
 
 def prepare(attend: Attend, direction: str, tensors: list[Tensor], **options: Any) -> Call:
-    """The call to time. It returns the output, or the three gradients."""
+    """Return the call to time, which gives the output or the three gradients."""
     *inputs, dout = tensors
     if direction == FORWARD:
         return lambda: (attend(*inputs, **options),)
@@ -68,7 +70,7 @@ def prepare(attend: Attend, direction: str, tensors: list[Tensor], **options: An
 
 
 def checker(direction: str, tensors: list[Tensor], exact: Attend = exact_attention, **options: Any) -> Check:
-    """A check of the last sequence's last head of K and V, and of the query heads that read it, against float64.
+    """Return a check against float64 of the last sequence's last KV head, and of the query heads that read it.
 
     The reference is computed a band of queries at a time. An approximate method passes its own as `exact`.
     """
@@ -103,7 +105,10 @@ def checker(direction: str, tensors: list[Tensor], exact: Attend = exact_attenti
 
 
 def judge(name: str, relative_error: Tensor, dropout_p: float = 0.0) -> None:
-    """Dropout leaves the mean alone and adds noise of a known relative size, whatever it draws."""
+    """Raise an ArithmeticError unless the relative error is the expected one.
+
+    Whatever dropout draws, it leaves the mean alone and adds noise of a known relative size.
+    """
     error = relative_error.item()
     noise = (dropout_p / (1 - dropout_p)) ** 0.5
     if not abs(error - noise) < TOLERANCE + 0.3 * noise:
@@ -140,14 +145,14 @@ def run_entries(entries: Mapping[str, Entry]) -> list[Row]:
 
 
 def admitted(entries: Mapping[str, Entry]) -> tuple[dict[str, Call], dict[str, Row]]:
-    """The calls that ran and were right, and a row for each other entry."""
+    """Run and check each entry. Return the calls that were right, and a row for each entry that could not run."""
     calls: dict[str, Call] = {}
     rows: dict[str, Row] = {}
     for name, entry in entries.items():
         try:
             calls[name] = entry.prepare()
             entry.check(name, calls[name]())
-            calls[name]()  # again, now that the allocator holds what the check left behind
+            calls[name]()  # Warm up again, now that the allocator holds what the check left behind.
         except (RuntimeError, UnavailableError) as error:
             rows[name] = {"outcome": outcome_of(name, error)}
             calls.pop(name, None)
@@ -159,5 +164,6 @@ def outcome_of(name: str, error: Exception) -> str:
         return "out of memory"
     if isinstance(error, UnavailableError) or name.split()[0] in RIVALS:
         reason = str(error).strip().partition("\n")[0]
-        return "skipped: " + re.sub(r"(?<!\S)/\S*/", "", reason)  # a rival's errors name the folder it was built in
+        # A rival's errors name the folder that it was built in, which does not belong in the results.
+        return "skipped: " + re.sub(r"(?<!\S)/\S*/", "", reason)
     raise error

@@ -1,4 +1,4 @@
-"""Reading the hardware counters, by running a module of this package under Nsight Compute."""
+"""The hardware counters are read by running a module of this package under Nsight Compute."""
 
 import csv
 import shutil
@@ -13,7 +13,7 @@ import torch
 from .store import Row
 
 HBM_METRICS = {"read": "dram__bytes_read.sum", "written": "dram__bytes_write.sum"}
-DIVIDER = "spin_kernel"  # what torch.cuda._sleep launches, here to mark where one call's kernels end
+DIVIDER = "spin_kernel"  # torch.cuda._sleep launches this kernel, which here marks where one call's kernels end.
 
 
 class NoCountersError(Exception):
@@ -21,7 +21,7 @@ class NoCountersError(Exception):
 
 
 def profile(calls: Iterable[Callable[[], object]]) -> None:
-    """The profiled module's side: run each call once unobserved, and once under the counters."""
+    """Run each call once to warm up, and once under the counters. The profiled module calls this."""
     for call in calls:
         call()
         torch.cuda.synchronize()
@@ -32,7 +32,10 @@ def profile(calls: Iterable[Callable[[], object]]) -> None:
 
 
 def rows(module: str, calls: int, metrics: Mapping[str, str]) -> list[Row]:
-    """A row for each of the module's calls, with a column for each metric. "counters" says why, if they are empty."""
+    """Return a row for each of the module's calls, with a column for each metric.
+
+    If the counters cannot be read, those columns are empty and the column "counters" says why.
+    """
     try:
         found = read(module, list(metrics.values()))
     except NoCountersError as reason:
@@ -41,7 +44,7 @@ def rows(module: str, calls: int, metrics: Mapping[str, str]) -> list[Row]:
 
 
 def hbm_rows(module: str, calls: int) -> list[Row]:
-    """The same for the gigabytes read and written."""
+    """Return a row for each of the module's calls, with the gigabytes that it read from and wrote to HBM."""
     return [
         {
             "measured_gb": None if row["read"] is None else (row["read"] + row["written"]) / 1e9,
@@ -52,7 +55,7 @@ def hbm_rows(module: str, calls: int) -> list[Row]:
 
 
 def read(module: str, metrics: Sequence[str]) -> list[dict[str, float]]:
-    """Each metric, for each call that `python -m module` passes to `profile`."""
+    """Return each metric, for each call that `python -m module` passes to `profile`."""
     return sums_between_dividers(_report(module, metrics), metrics)
 
 
@@ -60,7 +63,7 @@ def _report(module: str, metrics: Sequence[str]) -> str:
     ncu = shutil.which("ncu") or shutil.which("ncu", path="/usr/local/cuda/bin")
     if ncu is None:
         raise NoCountersError("Nsight Compute (ncu) is not installed")
-    torch.cuda.empty_cache()  # the other process needs the room
+    torch.cuda.empty_cache()  # The profiled process needs the memory.
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "counters.csv")
         options = ["--csv", "--print-units=base", "--clock-control=none", "--profile-from-start=off"]
@@ -74,7 +77,10 @@ def _report(module: str, metrics: Sequence[str]) -> str:
 
 
 def sums_between_dividers(report: str, metrics: Sequence[str]) -> list[dict[str, float]]:
-    """Each launch has one line for each metric, in an order of the profiler's choosing."""
+    """Sum each metric over the kernels of each call.
+
+    The report has one line for each launch and metric, in an order that the profiler chooses.
+    """
     totals: dict[str, list[float]] = {metric: [0.0] for metric in metrics}
     for row in csv.DictReader(line for line in report.splitlines() if line.startswith('"')):
         metric = row["Metric Name"]

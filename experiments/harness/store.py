@@ -1,4 +1,4 @@
-"""Running experiments, and keeping their results: results/<gpu>/<name>.csv, with a record in <name>.json."""
+"""This module runs experiments and stores their results in results/<gpu>/<name>.csv, with a record in <name>.json."""
 
 import functools
 import hashlib
@@ -36,20 +36,20 @@ WarmUp = Callable[[], object]
 @dataclass(frozen=True)
 class Experiment:
     name: str
-    cases: Sequence[Row]  # the units that a run saves, and resumes after
-    measure: Callable[..., list[Row]]  # takes one case as keywords
-    parts: tuple[str, ...]  # of the library that it runs, as fingerprint.py names them
-    needs: Literal["cpu", "ampere", "hopper"] = "ampere"  # "ampere" is any GPU from Ampere on
-    warm_ups: Sequence[WarmUp] = ()  # run in other processes first, to compile what `measure` needs
-    imports: Sequence[str] = ()  # slow ones that `measure` will need, made while the warm-ups run
-    on_request: bool = False  # too slow for `make reproduce`
+    cases: Sequence[Row]  # A run saves its progress after each case.
+    measure: Callable[..., list[Row]]  # It takes one case as keyword arguments.
+    parts: tuple[str, ...]  # These are the parts of the library that it runs, as fingerprint.py names them.
+    needs: Literal["cpu", "ampere", "hopper"] = "ampere"  # "ampere" means any GPU from Ampere on.
+    warm_ups: Sequence[WarmUp] = ()  # These run first, in other processes, to compile what `measure` needs.
+    imports: Sequence[str] = ()  # These slow modules are imported for `measure` while the warm-ups run.
+    on_request: bool = False  # This is set if it is too slow for `make reproduce`.
 
 
 @dataclass(frozen=True)
 class Measured:
     table: pd.DataFrame
     record: Row
-    stale: bool  # the kernels have changed since
+    stale: bool  # This is set if the kernels have changed since the measurement.
 
     @property
     def card(self) -> str:
@@ -69,7 +69,7 @@ def folder_name(card: str) -> str:
 
 
 def source_hash() -> str:
-    """A hash of the library's whole text."""
+    """Return a hash of the library's whole text."""
     paths = sorted(path for path in LIBRARY.rglob("*") if path.suffix in (".py", ".cu", ".cuh"))
     return _hash("".join(path.read_text(encoding="utf-8") for path in paths))
 
@@ -79,7 +79,7 @@ def fingerprints() -> Row:
 
 
 def kernel_hash(experiment: Experiment, known: Row) -> str:
-    """A hash of the parts that the experiment runs, from the fingerprints `known`."""
+    """Return a hash of the parts that the experiment runs, from the fingerprints `known`."""
     parts = [known["parts"].get(name, {}) for name in sorted(experiment.parts)]
     return _hash(json.dumps([[part.get("code"), part.get("launches")] for part in parts]))
 
@@ -129,19 +129,22 @@ def run(experiment: Experiment, results: Path = RESULTS, scratch: Path = SCRATCH
 
 
 def record_file(experiment: Experiment, results: Path = RESULTS) -> Path:
-    """Where this machine writes the record."""
+    """Return the path to which this machine writes the experiment's record."""
     return results / folder_name(_card(experiment)) / f"{experiment.name}.json"
 
 
 def scratch_file(experiment: Experiment, scratch: Path = SCRATCH) -> Path:
-    """Named for the card, the code, the cases and the settings, so that nothing else resumes from it."""
+    """Return the path of the experiment's progress file.
+
+    Its name depends on the card, the code, the cases and the settings, so that only the same run resumes from it.
+    """
     settings = sorted(item for item in os.environ.items() if item[0].startswith("FLASHTRIO_"))
     identity = [_record(experiment) | {"date": None}, list(experiment.cases), settings, source_of_experiments()]
     return scratch / f"{experiment.name}-{_hash(json.dumps(identity))}.json"
 
 
 def load(experiment: Experiment, gpu: str | None = None, results: Path = RESULTS) -> Measured:
-    """The results in the folder `gpu`. By default: this machine's if there are any, else the H100's.
+    """Load the results in the folder `gpu`. The default is this machine's if there are any, and else the H100's.
 
     Only Hopper can measure what needs Hopper, and whole models are measured on request, so for those the H100's also
     stand in for a folder that has none.
@@ -199,7 +202,7 @@ def _record(experiment: Experiment) -> Row:
         "source_hash": source_hash(),
         "versions": {"flashtrio": flashtrio.__version__, "torch": torch.__version__},
     }
-    if (known := fingerprints())["source_hash"] == record["source_hash"]:  # or else `make fingerprint` will add it
+    if (known := fingerprints())["source_hash"] == record["source_hash"]:  # Otherwise `make fingerprint` will add it.
         record["kernel_hash"] = kernel_hash(experiment, known)
     if experiment.needs != "cpu":
         record["sms"] = torch.cuda.get_device_properties(0).multi_processor_count

@@ -1,4 +1,4 @@
-"""The one timer. An H100 slows by a tenth or more at its power limit, so there are two ways to read it."""
+"""A call can be timed rested or sustained, because an H100 slows by a tenth or more at its power limit."""
 
 import functools
 import statistics
@@ -18,7 +18,10 @@ def _larger_than_l2() -> torch.Tensor:
 
 
 def _burst(call: Call, count: int) -> list[float]:
-    """The GPU idles while the host queues the calls, so host time is left out. Each call finds L2 flushed."""
+    """Return the milliseconds of `count` calls in a row, each of which finds L2 flushed.
+
+    The GPU idles while the host queues the calls, so the host's time is left out.
+    """
     marks = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
     torch.cuda._sleep(REST_CYCLES)
     for start, end in marks:
@@ -31,7 +34,7 @@ def _burst(call: Call, count: int) -> list[float]:
 
 
 def rested(calls: Mapping[str, Call]) -> dict[str, float]:
-    """Median milliseconds of calls that have run before. Rivals take turns, in three rounds of short bursts.
+    """Return the median milliseconds of calls that are warmed up. They take turns, in three rounds of short bursts.
 
     A call of over 50 ms outlasts any rest, and is timed once.
     """
@@ -46,7 +49,7 @@ def rested(calls: Mapping[str, Call]) -> dict[str, float]:
 
 
 def sustained(call: Call, seconds: float = 1.5) -> float:
-    """Mean milliseconds over the second half of an unbroken run."""
+    """Return the mean milliseconds over the second half of an unbroken run."""
     count = max(int(seconds * 500 / _burst(call, 1)[0]), 2)
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     for mark in (start, end):

@@ -1,4 +1,4 @@
-"""Compiling on many cores, before any measuring. A kernel takes seconds, and then stays in a cache on disk."""
+"""Kernels are compiled on many cores before any measuring. Each takes seconds, and then stays in a cache on disk."""
 
 import contextlib
 import importlib
@@ -17,12 +17,15 @@ from . import benchmark
 from .baselines import IMPLEMENTATIONS, UnavailableError
 from .store import WarmUp
 
-GIB_FOR_A_WORKER = 5  # FlexAttention compiles for each shape, so it must run the real ones
+GIB_FOR_A_WORKER = 5  # FlexAttention compiles for each shape, so a worker must run it at full size.
 
 
 @dataclass(frozen=True)
 class Variant:
-    """A small call that needs the same kernels as a measured one. What none covers is compiled when it is met."""
+    """This is a small call that needs the same kernels as a measured one.
+
+    A kernel that no warm-up covers is compiled when it is first used.
+    """
 
     impl: str
     head_dim: int
@@ -58,6 +61,7 @@ def _run(warm_up: WarmUp) -> None:
     from torch._inductor import config
 
     config.compile_threads = 1
-    with contextlib.suppress(RuntimeError, ArithmeticError, UnavailableError):  # measuring will meet the same error
+    # An error is ignored here, because the measurement will meet it again and report it.
+    with contextlib.suppress(RuntimeError, ArithmeticError, UnavailableError):
         warm_up()
     torch.cuda.empty_cache()

@@ -1,1 +1,1 @@
-"""Whole models with only their attention swapped: step times and perplexity."""
+"""These experiments measure the step time and perplexity of whole models in which only the attention is swapped."""

@@ -1,4 +1,4 @@
-"""The attentions that take turns in one transformers model."""
+"""These are the attentions that can be swapped into one transformers model."""
 
 import functools
 from functools import partial
@@ -15,13 +15,14 @@ from flashtrio.reference import standard_attention
 from ..harness.baselines import Attend
 
 OURS: dict[str, Any] = {"v1": 1, "v2": 2, "v3": 3}
-NONE = "none"  # the rest of the model, whose time no attention can save
+NONE = "none"  # With no attention, a step times the rest of the model, which no attention can speed up.
 RECOMPUTED = {"standard": "standard-recomputed"}
-REFUSALS = dict.fromkeys(OURS, ValueError) | dict.fromkeys(("cudnn", "efficient"), RuntimeError)  # of a card or a call
+# Each attention raises this exception when it refuses a card or a call.
+REFUSALS = dict.fromkeys(OURS, ValueError) | dict.fromkeys(("cudnn", "efficient"), RuntimeError)
 
 
 def _megatron(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-    from .megatron import attention  # stored results are drawn without Triton
+    from .megatron import attention  # The import is late, so that stored results can be drawn without Triton.
 
     return attention(q, k, v, **options)
 
@@ -33,7 +34,7 @@ def _sdpa(backend: SDPBackend, *qkv: Tensor, causal: bool, mask: Tensor | None, 
 
 
 class _PassThrough(autograd.Function):
-    """It gives q and k a gradient too, so that their projections still do their work."""
+    """This stand-in for attention returns v. It gives q and k a gradient too, so that their projections still work."""
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -63,7 +64,7 @@ def _layer(
 
 
 def _key_mask(attention_mask: Tensor | None = None, **_: Any) -> Tensor | None:
-    """One flag for each key, as our kernels get it. transformers would give SDPA one for each score."""
+    """Return one flag for each key, as our kernels get it. transformers would give SDPA one for each score."""
     return None if attention_mask is None else attention_mask[:, None, None]
 
 

@@ -1,4 +1,7 @@
-"""BERT-large's training step (first paper, Table 1). PyTorch's fused kernels stand for MLPerf 1.1's Apex FMHA."""
+"""This experiment times BERT-large's training step (first paper, Table 1).
+
+PyTorch's fused kernels stand for MLPerf 1.1's Apex FMHA.
+"""
 
 from functools import partial
 
@@ -9,10 +12,10 @@ from .steps import PARTS, benchmark_steps
 from .workloads import IMPORTS, Bert, Size
 
 SIZES = {"large": Size(24, 1024, 16, vocabulary=30528)}
-# the paper has 448 sequences on eight GPUs
+# The paper has 448 sequences on eight GPUs.
 BATCH = 56
 DROPOUT = 0.1
-FUSED = ["cudnn", "efficient"]  # the backends of SDPA that take a mask
+FUSED = ["cudnn", "efficient"]  # These are the backends of SDPA that take a mask.
 
 
 def measure(model: str, seqlen: int) -> list[Row]:

@@ -1,4 +1,4 @@
-"""Our figure for each claim about training speed, computed from stored results."""
+"""This module computes our figure for each claim about training speed, computed from stored results."""
 
 import pandas as pd
 
@@ -9,7 +9,7 @@ from . import bert, gpt2, gpt3
 
 
 def speeds(table: pd.DataFrame) -> pd.DataFrame:
-    """Tokens a second, by case and attention. Step times would not compare, as batches may differ."""
+    """Return the tokens a second, by case and attention. Step times would not compare, as batches may differ."""
     return shared.by_impl(table, [name for name in ("dropout", "model", "seqlen") if name in table], "tokens_per_s")
 
 
@@ -32,7 +32,7 @@ def _gpt2(measured: store.Measured) -> dict[str, Finding]:
 
 
 def _bert(measured: store.Measured) -> dict[str, Finding]:
-    """Against the faster of the fused baselines."""
+    """Compare v1 with the faster of the fused baselines."""
     speed = speeds(measured.table).iloc[0]
     return {"v1-bert": Finding(speed.v1 / speed[bert.FUSED].max(), measured.card)}
 

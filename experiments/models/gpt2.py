@@ -1,4 +1,7 @@
-"""GPT-2's training step (first paper, Tables 2 and 4). As there, weights are float32 and autocast does the rest."""
+"""This experiment times GPT-2's training step (first paper, Tables 2 and 4).
+
+As in the paper, the weights are float32 and the step runs under autocast.
+"""
 
 from functools import partial
 
@@ -11,13 +14,14 @@ from .steps import PARTS, benchmark_steps
 from .workloads import IMPORTS, Gpt, Size
 
 SIZES = {"small": Size(12, 768, 12), "medium": Size(24, 1024, 16)}
-TOKENS = {"small": 32768, "medium": 16384}  # the largest power of two with which eager attention at 1k fits 80 GB
+# A step has the largest power of two of tokens with which eager attention at 1k fits in 80 GB.
+TOKENS = {"small": 32768, "medium": 16384}
 DROPOUT = 0.1
 CONTEXT = 1024
 
 
 def measure(model: str, seqlen: int, dropout: bool) -> list[Row]:
-    """`dropout` is attention's. The other layers always have theirs."""
+    """`dropout` switches attention's dropout. The other layers always have theirs."""
     names = [*OURS, *[NONE] * dropout, "megatron", "eager"]
     build = partial(Gpt, SIZES[model], TOKENS[model] // seqlen, seqlen, torch.float32, DROPOUT * dropout, DROPOUT)
     return benchmark_steps(build, names, "eager")

@@ -1,4 +1,4 @@
-"""GPT-3's training step (second paper, Table 1), without dropout.
+"""This experiment times GPT-3's training step (second paper, Table 1), without dropout.
 
 Weights, gradients and AdamW's moments are all bfloat16. With float32 ones the 2.7B model would take half the card.
 """
@@ -19,7 +19,7 @@ BATCHES = {("1.3B", 2048): 8, ("1.3B", 8192): 4, ("2.7B", 2048): 4, ("2.7B", 819
 
 
 def flops_per_token(size: Size, parameters: int, seqlen: int) -> int:
-    """The paper's count. Attention is not halved for its causal mask, and nothing recomputed is counted."""
+    """Count FLOPs as the paper does: attention is not halved for its causal mask, and recomputation is left out."""
     return 6 * parameters + 12 * size.layers * size.hidden * seqlen
 
 

@@ -1,4 +1,4 @@
-"""A causal baseline in the style of Megatron-LM: S and P go to HBM, but scale, mask and softmax are one kernel.
+"""This causal baseline follows Megatron-LM: S and P go to HBM, but scale, mask and softmax are one kernel.
 
 Megatron-LM's kernel is CUDA, with a row in a warp's registers, and its backward works in place. Its sequence-first
 layout also spares the copies of Q, K and V that the matmuls here begin with. Dropout is a kernel of its own in both.
@@ -11,12 +11,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-TILE = 4096  # scores for each program: 32 a thread
+TILE = 4096  # Each program takes this many scores, which is 32 for each thread.
 
 
 @triton.jit
 def _rows(count: tl.tensor, seqlen: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """This program's offsets, then which of them exist, are visible, and are worth reading."""
+    """Return this program's offsets, then which of them exist, are visible, and are worth reading."""
     rows, cols = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
     query, exists = rows % seqlen, (rows < count) & (cols < seqlen)
     # Reading on to a multiple of 16 keeps the loads vectorised.
@@ -74,9 +74,10 @@ class CausalSoftmax(torch.autograd.Function):
 def attention(
     q: Tensor, k: Tensor, v: Tensor, *, causal: bool, scale: float, mask: Tensor | None = None, dropout_p: float = 0.0
 ) -> Tensor:
-    """In flashtrio's layout."""
+    """Compute causal attention on tensors in flashtrio's layout."""
     if not causal or mask is not None or q.shape[1] != k.shape[1]:
         raise ValueError("the Megatron-style baseline takes only causal self-attention, with no other mask")
-    q, k, v = (x.transpose(1, 2).contiguous() for x in (q, k, v))  # copied row by row: the matmul transposes K for free
+    # The copies go row by row, because the matmul transposes K for free.
+    q, k, v = (x.transpose(1, 2).contiguous() for x in (q, k, v))
     p = CausalSoftmax.apply(q @ k.mT, scale)
     return (torch.nn.functional.dropout(p, dropout_p) @ v).transpose(1, 2)

@@ -1,4 +1,4 @@
-"""The first paper's Table 2 and Figure 4, in small: GPT-2 learns the same, whichever kernel computes its attention."""
+"""A small GPT-2 should learn the same whichever kernel computes its attention (first paper, Table 2 and Figure 4)."""
 
 from typing import Any, NamedTuple
 
@@ -17,11 +17,11 @@ from .text import bigram_entropy, training_text
 
 HEAD_DIM = 64
 VERSIONS: dict[str, Any] = {"v1": 1, "v2": 2, "v3": 3, "portable": "portable"}
-RUNS = (("standard", 0), ("v1", 0), ("v2", 0), ("v3", 0), ("standard", 1))  # the attention, and the seed
+RUNS = (("standard", 0), ("v1", 0), ("v2", 0), ("v3", 0), ("standard", 1))  # Each run is an attention and a seed.
 
 
 class Recipe(NamedTuple):
-    """A gentle rate that ends at zero, so that two runs stay on one path although they round differently."""
+    """The learning rate is gentle and ends at zero, so that two runs stay close although they round differently."""
 
     layers: int = 4
     heads: int = 4
@@ -37,7 +37,7 @@ RECIPE = Recipe()
 
 
 def implementation(impl: str) -> str:
-    """The `attn_implementation` for "standard", or for one of our versions."""
+    """Return the `attn_implementation` for "standard", or for one of our versions."""
     if impl == "standard":
         return "eager"
     register(f"trio_{impl}", version=VERSIONS[impl])
@@ -53,7 +53,7 @@ def small_gpt2(impl: str, recipe: Recipe) -> torch.nn.Module:
         n_embd=recipe.heads * HEAD_DIM,
         n_layer=recipe.layers,
         n_head=recipe.heads,
-        activation_function="gelu_pytorch_tanh",  # GPT-2's function, in one kernel
+        activation_function="gelu_pytorch_tanh",  # This is GPT-2's activation, in one kernel.
         resid_pdrop=0.0,
         embd_pdrop=0.0,
         attn_pdrop=0.0,
@@ -61,7 +61,8 @@ def small_gpt2(impl: str, recipe: Recipe) -> torch.nn.Module:
         eos_token_id=None,
     )
     model = AutoModelForCausalLM.from_config(config, attn_implementation=implementation(impl))
-    # Positions start as waves, where "one back" is the same linear map everywhere. That is learnt a little sooner.
+    # Position embeddings start as sinusoids, so that looking one token back is the same linear map at every position.
+    # The model then learns to do so a little sooner.
     angles = torch.arange(recipe.context)[:, None] * torch.logspace(0.3, -1.7, config.n_embd // 2)
     model.transformer.wpe.weight.data = 0.04 * torch.cat([angles.sin(), angles.cos()], 1)
     return model
@@ -73,7 +74,10 @@ def next_token_losses(model: torch.nn.Module, windows: Tensor) -> Tensor:
 
 
 def train(impl: str, seed: int, tokens: Tensor, held_out: Tensor, recipe: Recipe) -> dict[int, float]:
-    """The loss on the windows `held_out`, by step. The seed fixes the first weights and the batches."""
+    """Train, and return the loss on the windows `held_out`, by step.
+
+    The seed fixes the first weights and the batches.
+    """
     torch.manual_seed(seed)
     model = small_gpt2(impl, recipe).to(tokens.device)
     windows = tokens.unfold(0, recipe.context + 1, 1)
@@ -126,14 +130,17 @@ def measure(runs: tuple[tuple[str, int], ...] = RUNS, recipe: Recipe = RECIPE, d
 
 
 def curves(table: pd.DataFrame) -> pd.DataFrame:
-    """The loss by step, with a column for each run that was made. The second seed's is "second seed"."""
+    """Return the loss by step, with a column for each run that was made.
+
+    The run with seed 1 is called "second seed".
+    """
     made = table.query("outcome == 'ok'")
     runs = made.impl.where(made.seed == 0, "second seed")
     return made.assign(run=runs).astype({"step": int}).pivot(index="step", columns="run", values="loss")[runs.unique()]
 
 
 def furthest(gaps: pd.Series) -> float:
-    """The ratio of perplexities for the largest of these gaps in loss. A loss of NaN is infinitely far."""
+    """Return the ratio of perplexities for the largest of these gaps in loss. A loss of NaN is infinitely far."""
     return float(np.exp(max(gaps.fillna(np.inf), key=abs, default=np.nan)))
 
 

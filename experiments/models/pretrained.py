@@ -21,7 +21,8 @@ FILES = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config
 
 class Sample(NamedTuple):
     impls: tuple[str, ...]
-    precision: str  # of q, k and v. The rest of the model stays in float32, so that only attention differs
+    # This is the dtype of q, k and v. The rest of the model stays in float32, so that only attention differs.
+    precision: str
     windows: int
     context: int
 
@@ -34,13 +35,13 @@ SAMPLES = {
 
 
 def download() -> str:
-    """The model's folder. Where it is not cached and cannot be fetched, this fails at the first attempt."""
+    """Return the model's folder. If the model is not cached and cannot be fetched, this fails without retrying."""
     try:
         import transformers  # noqa: F401
         from huggingface_hub import snapshot_download
 
         folder = snapshot_download(MODEL, allow_patterns=FILES)
-    except Exception as error:  # each of the hub's HTTP clients has errors of its own
+    except Exception as error:  # Each of the hub's HTTP clients has errors of its own.
         raise UnavailableError(f"{MODEL} cannot be loaded ({type(error).__name__}: {error})") from error
     if missing := [name for name in FILES if not os.path.exists(os.path.join(folder, name))]:
         raise UnavailableError(f"{MODEL} cannot be loaded: the cached copy lacks {', '.join(missing)}")
@@ -49,7 +50,7 @@ def download() -> str:
 
 @torch.no_grad()
 def compare(model: Any, windows: torch.Tensor, impls: tuple[str, ...], precision: str) -> list[store.Row]:
-    """Each one's loss on the windows of tokens, and the largest gap from the first one's on any token."""
+    """Return each attention's loss on the windows of tokens, and its largest gap from the first one's on any token."""
     dtype = getattr(torch, precision)
     losses = []
     rows = []
@@ -77,7 +78,7 @@ def evaluate(folder: str, sample: Sample) -> list[store.Row]:
 
 
 def measure(sample: str) -> list[store.Row]:
-    """In a process of its own, because the interpreter must be chosen before Triton is imported."""
+    """Measure in a new process, because the interpreter must be chosen before Triton is imported."""
     paths = os.pathsep.join([str(store.LIBRARY.parent), str(store.HERE.parent), os.environ.get("PYTHONPATH", "")])
     environment = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": paths}
     command = [sys.executable, "-m", __name__, download(), sample]
@@ -88,7 +89,7 @@ def measure(sample: str) -> list[store.Row]:
 
 
 def _answer(folder: str, sample: Sample) -> list[store.Row] | str:
-    """The rows, or why a version cannot run here."""
+    """Return the rows, or the reason why a version cannot run here."""
     probe = torch.randn(1, 1, 1, 64, dtype=torch.float16)
     try:
         for impl in sample.impls[1:]:

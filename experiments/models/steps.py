@@ -1,4 +1,4 @@
-"""Checking attentions inside a model, then timing its training step with each."""
+"""This module checks attentions inside a model, and then times the model's training step with each."""
 
 import contextlib
 import gc
@@ -17,15 +17,19 @@ from .workloads import Workload
 PARTS = ("transformers", "v1", "v2", "v3", "v3_variants")
 CHECKED_LAYERS = 2
 CHECKED_TOKENS = 8192
-TOLERANCE = 0.05  # relative; bfloat16 rounding gives about 0.01, and a wrong scale or mask over 0.2
+# The tolerance is relative. Rounding to bfloat16 gives about 0.01, and a wrong scale or mask over 0.2.
+TOLERANCE = 0.05
 TIMED_STEPS = 2
-MEMORY_SHARE = 0.97  # CUDA loads each kernel at its first launch, and needs room outside torch's cache for that
+MEMORY_SHARE = 0.97  # CUDA loads each kernel at its first launch, and needs room outside torch's cache for that.
 
 
 def benchmark_steps(build: Callable[[], Workload], names: Sequence[str], baseline: str) -> list[Row]:
-    """One row for each attention: its step, or why it has none. One that differs from the baseline stops the run."""
+    """Return a row for each attention, with its step time or why it has none.
+
+    An attention whose gradients differ from the baseline's stops the run.
+    """
     rows: dict[str, Row] = {}
-    gc.collect()  # the last case's model
+    gc.collect()  # Free the previous case's model.
     with _headroom(), _recording_failure(rows, *names):
         workload = build()
         expected = _gradients(workload, baseline)
@@ -69,7 +73,7 @@ def _backward(workload: Workload, name: str, batch: int) -> Tensor:
 
 
 def _gradients(workload: Workload, name: str) -> list[Tensor]:
-    """Without dropout. A new model's loss hardly depends on its attention, but these gradients do."""
+    """Return attention's gradients, without dropout. A new model's loss hardly depends on attention, but these do."""
     batch, seqlen = workload.tokens.shape
     workload.model.eval().zero_grad()
     with workload.cut_to(CHECKED_LAYERS):
@@ -85,7 +89,7 @@ def _checked(name: str, gradients: list[Tensor], expected: list[Tensor]) -> floa
 
 
 def _optimiser(workload: Workload) -> torch.optim.Optimizer:
-    """With its state made, so that the first attention to run finds no more room than the others."""
+    """Return AdamW with its state allocated, so that the first attention to run finds no more room than the others."""
     optimiser = torch.optim.AdamW(workload.model.train().parameters(), lr=1e-5, weight_decay=0.1, fused=True)
     optimiser.zero_grad()
     torch.cuda.empty_cache()
@@ -98,14 +102,18 @@ def _optimiser(workload: Workload) -> torch.optim.Optimizer:
 
 
 def _largest_that_fits(workload: Workload, optimiser: torch.optim.Optimizer, name: str) -> Row:
-    """As a user would, halve a batch that does not fit. Recomputing attention costs more, so it comes last."""
+    """Time the largest batch that fits, halving it as a user would.
+
+    Recomputing attention costs more, so it comes last.
+    """
     full, seqlen = workload.tokens.shape
     attempts = [(name, full >> halvings) for halvings in range(full.bit_length())]
     for variant, batch in attempts + ([(RECOMPUTED[name], 1)] if name in RECOMPUTED else []):
         with contextlib.suppress(torch.OutOfMemoryError):
             ms, gib = _time(workload, optimiser, variant, batch)
             if name not in OURS:
-                torch.cuda.empty_cache()  # or the next one's small tensors would split the huge blocks of S and P
+                # Otherwise the next attention's small tensors would split the huge cached blocks of S and P.
+                torch.cuda.empty_cache()
             row = {"outcome": "ok", "batch": batch, "recomputed": variant != name, "ms": ms, "gib": gib}
             return row | {"tokens_per_s": batch * seqlen / ms * 1e3, "parameters": workload.model.num_parameters()}
         optimiser.zero_grad()
@@ -115,14 +123,14 @@ def _largest_that_fits(workload: Workload, optimiser: torch.optim.Optimizer, nam
 
 
 def _time(workload: Workload, optimiser: torch.optim.Optimizer, name: str, batch: int) -> tuple[float, float]:
-    """Milliseconds of the fastest step after a warm-up, by the wall clock, and the peak of memory in GiB."""
+    """Return the wall-clock milliseconds of the fastest step after a warm-up, and the peak memory in GiB."""
 
     def step() -> float:
         start = time.perf_counter()
         loss = _backward(workload, name, batch)
         optimiser.step()
         optimiser.zero_grad()
-        if not loss.isfinite():  # waits for the GPU
+        if not loss.isfinite():  # This waits for the GPU.
             raise ArithmeticError(f"{name} is wrong: the loss is {loss.item()}")
         return (time.perf_counter() - start) * 1e3
 

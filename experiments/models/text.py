@@ -1,4 +1,4 @@
-"""Real text to train and test on, with no download."""
+"""This module provides real text to train and test on, without a download."""
 
 import hashlib
 import os
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 VARIABLE = "FLASHTRIO_TEXT"
-# less would be learnt by heart, and more is not needed
+# A shorter text would be learnt by heart, and a longer one is not needed.
 FEWEST_BYTES = 500_000
 MOST_BYTES = 2**25
 
@@ -25,14 +25,14 @@ class Text(NamedTuple):
         return {"text": self.name, "text_hash": "sha256:" + hashlib.sha256(self.content).hexdigest()[:16]}
 
     def split(self) -> tuple[Tensor, Tensor]:
-        """The bytes to train on, and the last tenth, which is held out."""
+        """Return the bytes to train on, and the last tenth, which is held out."""
         tokens = torch.frombuffer(bytearray(self.content), dtype=torch.uint8).long()
         cut = len(tokens) * 9 // 10
         return tokens[:cut], tokens[cut:]
 
 
 def training_text() -> Text:
-    """The start of the file that $FLASHTRIO_TEXT names, or else the standard library's top-level modules."""
+    """Return the start of the file that $FLASHTRIO_TEXT names, or else the standard library's top-level modules."""
     if chosen := os.environ.get(VARIABLE):
         path = Path(chosen).expanduser()
         if not path.is_file():
@@ -52,7 +52,7 @@ def training_text() -> Text:
 
 
 def english() -> Text:
-    """The pages behind Python's `help()`, without their line breaks and indentation."""
+    """Return the pages behind Python's `help()`, without their line breaks and indentation."""
     from pydoc_data.topics import topics
 
     words = " ".join(topics[name] for name in sorted(topics)).split()
@@ -60,6 +60,6 @@ def english() -> Text:
 
 
 def bigram_entropy(windows: Tensor) -> float:
-    """In nats: the lowest loss on these rows of bytes for any prediction from the previous byte alone."""
+    """Return the lowest loss, in nats, that a prediction from the previous byte alone can have on these rows."""
     pairs = torch.bincount((windows[:, :-1] * 256 + windows[:, 1:]).flatten(), minlength=256**2).view(256, 256).double()
     return float(-pairs.xlogy(pairs / pairs.sum(1, keepdim=True).clamp(min=1)).sum() / pairs.sum())

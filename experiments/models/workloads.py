@@ -1,4 +1,4 @@
-"""A transformers model with random weights, a random batch for it, and its loss."""
+"""A workload is a transformers model with random weights, a random batch for it, and its loss."""
 
 import contextlib
 from abc import ABC, abstractmethod
@@ -18,26 +18,26 @@ class Size(NamedTuple):
     layers: int
     hidden: int
     heads: int
-    vocabulary: int = 50304  # GPT-2's, padded to a multiple of 64 for the matmul's sake
+    vocabulary: int = 50304  # This is GPT-2's, padded to a multiple of 64 to speed up the matmul.
 
 
 class Workload(ABC):
-    """Matmuls are in bfloat16: by autocast if the weights are float32."""
+    """Matmuls run in bfloat16, through autocast if the weights are float32."""
 
     model: Any
     tokens: Tensor  # (batch, seqlen)
-    stack: tuple[torch.nn.Module, str]  # the module that holds the layers, and their attribute
+    stack: tuple[torch.nn.Module, str]  # These are the module that holds the layers and the name of that attribute.
 
     @abstractmethod
     def predict(self, batch: int) -> tuple[Tensor, Tensor]:
-        """Logits and their targets, for the first `batch` sequences."""
+        """Return the logits and their targets, for the first `batch` sequences."""
 
     @abstractmethod
     def attention_gradients(self) -> list[Tensor]:
-        """Of the first layer's projections for Q, K, V and the output."""
+        """Return the gradients of the first layer's projections for Q, K, V and the output."""
 
     def backward(self, batch: int) -> Tensor:
-        """The loss, whose gradients are added to the model's."""
+        """Return the loss, and add its gradients to the model's."""
         with torch.autocast(benchmark.DEVICE, torch.bfloat16, enabled=self.model.dtype == torch.float32):
             logits, targets = self.predict(batch)
         # The models' own loss first copies the logits to float32, which more than doubles the bytes that it moves.
@@ -83,7 +83,10 @@ class Gpt(Workload):
 
 
 class Bert(Workload):
-    """Masked LM. Real lengths run from half of `seqlen` to all of it, and the rest is padding."""
+    """BERT trains as a masked language model.
+
+    Real lengths run from half of `seqlen` to all of it, and the rest is padding.
+    """
 
     MASKED_SHARE = 0.15
 

@@ -1,1 +1,1 @@
-"""From stored results to a verdict on each of the papers' claims."""
+"""This package turns stored results into a verdict on each of the papers' claims."""

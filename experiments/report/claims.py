@@ -1,4 +1,4 @@
-"""The papers' claims and figures as data, and the rule that turns a measurement into a verdict."""
+"""This module loads the papers' claims and figures, and holds the rule that turns a measurement into a verdict."""
 
 import tomllib
 from dataclasses import dataclass
@@ -9,9 +9,10 @@ PAPERS = Path(__file__).parents[2] / "papers"
 
 
 class Finding(NamedTuple):
-    value: float  # NaN if the results do not hold it
+    value: float  # It is NaN if the results do not hold it.
     card: str
-    spread: tuple[float, float] | None = None  # where the value is a geometric mean: the lowest and highest cell
+    # If the value is a geometric mean, these are its lowest and highest cells.
+    spread: tuple[float, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Claim:
         return self.bounds[0] * (1 - self.tolerance) <= ours <= ceiling
 
     def verdict(self, finding: Finding | None) -> tuple[str, str]:
-        """The verdict, and the note that goes with it."""
+        """Return the verdict, and the note that goes with it."""
         if finding is None or finding.value != finding.value:
             return "not run", f"needs {self.needs or 'a measurement that this card could not make'}"
         if self.analogue or (self.same_card and self.hardware not in finding.card):

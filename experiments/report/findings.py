@@ -1,4 +1,4 @@
-"""Our figure for each claim, computed from stored results."""
+"""A finding is our figure for one claim. These are the findings on the kernels, computed from stored results."""
 
 import numpy as np
 import pandas as pd
@@ -14,48 +14,51 @@ CELL = ["head_dim", "causal", "seqlen", "batch", "heads"]
 
 
 def by_impl(table: pd.DataFrame, index: list[str], values: str) -> pd.DataFrame:
-    """One column for each implementation. What did not run is NaN."""
+    """Pivot the table to one column for each implementation. What did not run is NaN."""
     return (
         table.reindex(columns=[*index, "impl", values]).pivot(index=index, columns="impl", values=values).astype(float)
     )
 
 
 def grid_rates(table: pd.DataFrame, direction: str) -> pd.DataFrame:
-    """TFLOP/s by cell. As in the second paper, "both" adds the separately measured times of the two passes."""
+    """Return the TFLOP/s of each cell.
+
+    As in the second paper, "both" adds the separately measured times of the two passes.
+    """
     if direction == BOTH:
         return WORK[BOTH] / sum(WORK[part] / grid_rates(table, part) for part in (FORWARD, BACKWARD))
     return by_impl(table[table["pass"] == direction], CELL, "tflops")
 
 
 def fp8_rates(table: pd.DataFrame) -> pd.DataFrame:
-    """TFLOP/s by cell, from `fp8_speed`."""
+    """Return the TFLOP/s of each cell of `fp8_speed`."""
     return by_impl(table, ["head_dim", "causal", "seqlen"], "tflops")
 
 
 def ablation_gains(table: pd.DataFrame) -> pd.Series:
-    """How many times faster than each variant of `ablation` the whole kernel is."""
+    """Return how many times faster the whole kernel is than each variant of `ablation`."""
     rates = table.set_index("impl").tflops
     return rates["all three"] / rates
 
 
 def wins_from(gain: pd.Series) -> int | None:
-    """The length from which a gain, indexed by length, stays above 1. None if it ends at or below 1."""
+    """Return the length from which a gain, indexed by length, stays above 1, or None if it ends at or below 1."""
     wins = gain.sort_index(ascending=False).gt(1).cummin()
     return int(wins.index[wins].min()) if wins.any() else None
 
 
 def along(table: pd.DataFrame, *varied: str) -> pd.DataFrame:
-    """The rows of `fp8_error` that leave its central case in nothing but what is `varied`."""
+    """Return the rows of `fp8_error` that differ from its central case only in the `varied` columns."""
     return table.query(" and ".join(f"{name} == {at}" for name, at in fp8_error.CENTRE.items() if name not in varied))
 
 
 def table_3(table: pd.DataFrame) -> pd.DataFrame:
-    """RMSE by variant, from "kernel" and "emulation". The FP8 baseline is no kernel, in the paper or here."""
+    """Return each variant's RMSE from the kernel and the emulation. The FP8 baseline has no kernel, as in the paper."""
     return along(table).pivot(index="variant", columns="source", values="rmse")
 
 
 def typical(ratios: pd.Series, card: str) -> Finding:
-    """The geometric mean of the cells that ran."""
+    """Return the geometric mean of the cells that ran."""
     return Finding(float(np.exp(np.log(ratios).mean())), card, (ratios.min(), ratios.max()))
 
 
@@ -86,14 +89,14 @@ def _on_the_grid(gpu: str | None) -> dict[str, Finding]:
     forward = grid_rates(measured.table, FORWARD)
     # The second paper stops at head dim 128.
     fwd, bwd, both = (grid_rates(measured.table, direction).query("head_dim <= 128") for direction in WORK)
-    figure_6 = bwd.xs(False, level="causal")  # the cells in which the third paper shows its backward
+    figure_6 = bwd.xs(False, level="causal")  # The third paper shows its backward only in these cells.
     busy = both.query(f"batch * heads >= {measured.record['sms']}")
     causal, full = (fwd.v2.xs(flag, level="causal") for flag in (True, False))
     return {
         "v2-over-v1": typical(busy.v2 / busy.v1, card),
         "v2-over-standard": Finding((both.v2 / both.standard).max(), card),
         "v2-over-triton": typical(both.v2 / both.flex, card),
-        "v2-causal": typical(2 * causal / full, card),  # a causal rate counts half the FLOPs
+        "v2-causal": typical(2 * causal / full, card),  # A causal rate counts half the FLOPs.
         "v2-v1-utilisation": typical(busy.v1 * percent, card),
         "v2-forward-utilisation": Finding(fwd.v2.max() * percent, card),
         "v2-backward-utilisation": Finding(bwd.v2.max() * percent, card),

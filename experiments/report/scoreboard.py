@@ -1,4 +1,4 @@
-"""The tables that the README and the docs show: every claim with its verdict, and the library against its rivals."""
+"""These are the tables of the README and the docs: every claim with its verdict, and the library beside its rivals."""
 
 import itertools
 import re
@@ -86,7 +86,7 @@ def _shown(finding: Finding, unit: str) -> str:
 
 
 def standings(gpu: str | None = None) -> pd.DataFrame:
-    """Our speed over each rival's on the grid: the geometric mean, and the worst and best cell.
+    """Return our speed over each rival's on the grid: the geometric mean, and the worst and best cell.
 
     The last column takes the faster of cuDNN and FA3 in each cell, and so needs both.
     """
@@ -103,7 +103,7 @@ def standings(gpu: str | None = None) -> pd.DataFrame:
 
 
 def peak_rates(gpu: str | None = None) -> pd.DataFrame:
-    """TFLOP/s at N 16k without a mask, as "rested / sustained". A dash was not asked to run."""
+    """Return the TFLOP/s at N 16k without a mask, as "rested / sustained". A dash was not asked to run."""
     table = store.load(peak.EXPERIMENT, gpu).table
     text = table.tflops.map("{:.0f} / ".format) + table.sustained_tflops.map("{:.0f}".format)
     table = table.assign(text=text.where(table.outcome == "ok", "not run"))
@@ -113,7 +113,7 @@ def peak_rates(gpu: str | None = None) -> pd.DataFrame:
 
 
 def fp8_standings(gpu: str | None = None) -> pd.DataFrame:
-    """FP8's headline figures. A ratio is the geometric mean on the grid, with the worst and best cell."""
+    """Return FP8's headline figures. A ratio is the geometric mean on the grid, with the worst and best cell."""
     measured = store.load(fp8_speed.EXPERIMENT, gpu)
     rates = fp8_rates(measured.table)
     long = rates.query("head_dim >= 128 and seqlen >= 8192")
@@ -130,7 +130,7 @@ def fp8_standings(gpu: str | None = None) -> pd.DataFrame:
 
 
 def fp8_pays_from(gpu: str | None = None) -> pd.DataFrame:
-    """The length from which FP8, its quantiser included, beats our bfloat16 forward."""
+    """Return the length from which FP8, its quantiser included, beats our bfloat16 forward."""
     rates = fp8_rates(store.load(fp8_speed.EXPERIMENT, gpu).table)
     gain = (rates["v3 fp8 with quantiser"] / rates.v3).unstack(["head_dim", "causal"])
     never = f"not by {short(gain.index.max())}"
@@ -146,7 +146,7 @@ def sparse_standings(gpu: str | None = None) -> pd.DataFrame:
 
 
 def feature_standings(gpu: str | None = None) -> pd.DataFrame:
-    """Forward + backward with each feature, causal, beside ours without it and the fastest rival that has it."""
+    """Compare each feature's causal forward + backward with ours without it, and with the fastest rival that has it."""
     rows = []
     for feature, rate in feature_rates(store.load(speed.EXPERIMENT, gpu).table).xs(True, level="causal").iterrows():
         ours = rate[speed.OURS]
@@ -157,7 +157,7 @@ def feature_standings(gpu: str | None = None) -> pd.DataFrame:
 
 
 def decoding_standings(gpu: str | None = None) -> pd.DataFrame:
-    """Microseconds, then our rate, our speed over cuDNN, and what the dearer page size adds to our time."""
+    """Return the microseconds, our rate, our speed over cuDNN, and what the slower page size adds to our time."""
     table = decoding.standings(store.load(decoding.EXPERIMENT, gpu).table)
     formats = dict.fromkeys(decoding.COMPARED, "{:.1f}")
     formats |= {"TB/s": "{:.2f}", "over cudnn": "{:.3f}x", "paging": "{:+.1%}"}

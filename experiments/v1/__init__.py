@@ -1,1 +1,1 @@
-"""The first paper's tables and figures."""
+"""These experiments reproduce the first paper's tables and figures."""

@@ -1,4 +1,7 @@
-"""Peak memory of forward + backward by length, inputs included (first paper, Figure 3 right and Table 21)."""
+"""This experiment measures the peak memory of forward + backward by length (first paper, Figure 3 and Table 21).
+
+The inputs are included, as in the right panel of that figure.
+"""
 
 import torch
 from torch import Tensor
@@ -13,7 +16,7 @@ HEAD_DIM = 64
 
 
 def peak_mib(attend: Attend, tensors: list[Tensor]) -> tuple[float, object]:
-    """The peak of one forward + backward, and its gradients."""
+    """Return the peak memory of one forward + backward, and its gradients."""
     others = torch.cuda.memory_allocated() - sum(x.nbytes for x in tensors)
     torch.cuda.reset_peak_memory_stats()
     gradients = prepare(attend, BOTH, tensors)()

@@ -1,4 +1,4 @@
-"""v1 against standard attention by length, forward + backward (first paper, Figure 3 left and Tables 11-20)."""
+"""This experiment times forward + backward of v1 and standard attention (first paper, Figure 3 left, Tables 11-20)."""
 
 import torch
 

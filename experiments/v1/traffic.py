@@ -1,4 +1,4 @@
-"""FLOPs, HBM bytes and time at the shape of the first paper's Figure 2: its table, and its sweep of block sizes."""
+"""This experiment measures FLOPs, HBM bytes and time for the table and block sizes of the first paper's Figure 2."""
 
 import functools
 from functools import partial
@@ -31,7 +31,7 @@ class Setup(NamedTuple):
     direction: str
     mask: bool = False
     dropout: bool = False
-    block_k: int | None = None  # None is v1's own choice
+    block_k: int | None = None  # None means v1's own choice.
 
 
 TABLE = [Setup(impl, BOTH, True, dropout) for dropout in (True, False) for impl in ("standard", "v1")]
@@ -97,7 +97,7 @@ def measure(direction: str, mask: bool, dropout: bool) -> list[Row]:
     )
     rows = []
     for setup, row in zip(setups, timed, strict=True):
-        # Two matmuls forward and four backward. v1 adds a fifth, to recompute S.
+        # There are two matmuls in the forward and four in the backward. v1 adds one more, to recompute S.
         matmuls = 2 if direction == FORWARD else 6 + (setup.impl == "v1")
         counts = {"gflops": flops(tensors[0]) / 2 * matmuls / 1e9, "counted_gb": counted_bytes(setup, _hopper()) / 1e9}
         timing = {"impl": setup.impl, "block_k": setup.block_k, "outcome": row["outcome"], "ms": row.get("ms")}

@@ -1,1 +1,1 @@
-"""The second paper's ideas, each measured alone."""
+"""These ablations measure each of the second paper's ideas alone."""

@@ -1,4 +1,7 @@
-"""Our figure for each of the second paper's three ideas. The paper claims a gain, so the smallest gain is judged."""
+"""This module computes our figure for each of the second paper's three ideas.
+
+The paper claims only that there is a gain, so the smallest gain is judged.
+"""
 
 import pandas as pd
 
@@ -9,7 +12,7 @@ from . import late_normalisation, parallelism, warp_split
 
 
 def by_heads(table: pd.DataFrame) -> pd.DataFrame:
-    """The results of `v2_parallel`, with batch x heads as `all_heads`."""
+    """Return the results of `v2_parallel`, with batch x heads as `all_heads`."""
     return table.assign(all_heads=table.batch * table.heads)
 
 

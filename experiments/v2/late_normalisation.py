@@ -1,4 +1,4 @@
-"""The second paper's section 3.1: O normalised once at the end, against O normalised at every step."""
+"""This ablation compares normalising O once at the end with doing so at every step (second paper, section 3.1)."""
 
 from functools import partial
 from typing import Any

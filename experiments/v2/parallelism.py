@@ -1,4 +1,4 @@
-"""The second paper's section 3.2: a program for each block of queries, against a program for each head."""
+"""This ablation compares a program for each block of queries with one for each head (second paper, section 3.2)."""
 
 import math
 from functools import partial
@@ -24,7 +24,10 @@ GENERAL_WIDE = TileConfig(block_q=128, block_k=32, warps=8, stages=3)
 
 
 def busy_share(programs: int, sms: int) -> float:
-    """Equal programs are dealt out to the SMs, and all wait for the SM that got the most."""
+    """Return the share of time that the SMs are busy.
+
+    Equal programs are dealt out to the SMs, and all wait for the SM that got the most.
+    """
     return programs / (sms * math.ceil(programs / sms))
 
 

@@ -1,4 +1,4 @@
-"""The ceiling and the headline: a large GEMM, and attention at 16k, both rested and sustained."""
+"""This experiment times attention at 16k beside a large GEMM, which is its ceiling, both rested and sustained."""
 
 from collections.abc import Mapping
 
@@ -13,7 +13,7 @@ from ..v3 import grid
 GEMM_SIZE = 8192
 SEQLEN = 16384
 BACKWARD_HEAD_DIM = 128
-# Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first pattern found in the card's name applies.
+# These are the dense 16-bit TFLOP/s in NVIDIA's data sheets. The first pattern found in the card's name applies.
 DATA_SHEET: Mapping[str, float] = {
     "H100 PCIe": 756,
     "H100 NVL": 835,

@@ -1,4 +1,4 @@
-"""One head's forward pass as arithmetic: the tiles visited, the bytes moved, the room needed on chip, and the roofline.
+"""This models one head's forward pass: the tiles visited, the bytes moved, the room on chip and the roofline.
 
 The walk is that of v1/forward.py and v2/forward.py with 16-bit inputs, done for all tiles at once.
 """
@@ -18,7 +18,7 @@ from .peak import DATA_SHEET
 
 KB = 1024
 PATTERN_BLOCK = 128  # BlockMask's default
-V2_CACHED = "v2 with L2"  # the same kernel, if L2 serves every read of K and V but the first
+V2_CACHED = "v2 with L2"  # This is the same kernel, if L2 serves every read of K and V but the first.
 
 
 class Card(NamedTuple):
@@ -27,14 +27,14 @@ class Card(NamedTuple):
 
     @property
     def ridge(self) -> float:
-        """The FLOPs for each byte at which HBM stops being the limit."""
+        """Return the FLOPs for each byte at which HBM stops being the limit."""
         return self.tflops / self.terabytes
 
     def roof(self, intensity: float) -> float:
         return min(self.tflops, self.terabytes * intensity)
 
 
-# From NVIDIA's data sheets, for the SXM cards with 80 GB.
+# The figures are from NVIDIA's data sheets, for the SXM cards with 80 GB.
 CARDS = {"A100": Card(DATA_SHEET["A100"], 2.039), "H100": Card(DATA_SHEET["H100"], 3.35)}
 
 
@@ -59,7 +59,7 @@ MASKS = {
 
 
 def paper_blocks(sram_kb: int, head_dim: int) -> tuple[int, int]:
-    """(Br, Bc) by Algorithm 1: Bc = M / 4d and Br = min(Bc, d), rounded down to sizes that the kernels can have.
+    """Return (Br, Bc) by Algorithm 1: Bc = M / 4d and Br = min(Bc, d), rounded down to sizes that the kernels take.
 
     M counts float32 numbers, the widest on chip, so these tiles fit unless the smallest ones do not.
     """
@@ -75,7 +75,7 @@ class Setting:
     block_q: int = 128
     block_k: int = 128
     sram_kb: int = 256
-    by_rule: bool = False  # the first paper's rule takes the place of block_q and block_k
+    by_rule: bool = False  # If set, the first paper's rule takes the place of block_q and block_k.
     mask: str = "none"
     card: str = "H100"
 
@@ -92,7 +92,7 @@ class Setting:
 
     @property
     def tile(self) -> tuple[int, int]:
-        """(queries, keys). No tile is longer than the sequence."""
+        """Return the tile's (queries, keys). No tile is longer than the sequence."""
         block_q, block_k = paper_blocks(self.sram_kb, self.head_dim) if self.by_rule else (self.block_q, self.block_k)
         return min(block_q, self.seqlen), min(block_k, self.seqlen)
 
@@ -103,7 +103,10 @@ class Setting:
 
     @property
     def on_chip(self) -> dict[str, int]:
-        """The bytes that one step holds. v1 and v2 hold the same things, and differ in which of them stay."""
+        """Return the bytes that one step holds.
+
+        v1 and v2 hold the same things, but keep different ones between steps.
+        """
         block_q, block_k = self.tile
         return {
             "Q": block_q * self.head_dim * HALF,
@@ -118,10 +121,10 @@ class Setting:
 
 
 class Walk(NamedTuple):
-    """Both are (blocks of queries, blocks of keys). v1 goes down the columns, and v2 along the rows."""
+    """Both arrays are (blocks of queries, blocks of keys). v1 goes down the columns, and v2 along the rows."""
 
     visited: NDArray[np.bool_]
-    cut: NDArray[np.bool_]  # visited and computed whole, although the mask hides a part
+    cut: NDArray[np.bool_]  # These tiles are computed whole, although the mask hides a part of them.
 
 
 def walk(setting: Setting) -> Walk:
@@ -140,7 +143,7 @@ def walk(setting: Setting) -> Walk:
 
 
 class Cost(NamedTuple):
-    flops: int  # of the two matmuls, on hidden scores too where they are computed
+    flops: int  # The two matmuls are counted, on hidden scores too where those are computed.
     parts: dict[str, int]  # HBM bytes
 
     @property
@@ -152,7 +155,7 @@ class Cost(NamedTuple):
         return self.flops / self.moved
 
     def microseconds(self, card: Card) -> float:
-        """At the roof, with enough heads to fill the card."""
+        """Return the time at the roofline's limit, assuming enough heads to fill the card."""
         return self.flops / card.roof(self.intensity) / 1e6
 
 
@@ -169,12 +172,13 @@ def costs(setting: Setting) -> dict[str, Cost]:
 
     thin = {"Q": matrix, "K, V": 2 * matrix, "output": matrix}
     standard = standard_bytes(seqlen, head_dim, backward=False, mask=setting.mask != "none", dropout=False)
-    writes = 2 if MASKS[setting.mask].pattern else 1  # a sparse v1 clears its results first
+    writes = 2 if MASKS[setting.mask].pattern else 1  # A sparse v1 clears its results first.
     v1 = {
         "Q": steps * tile["Q"],
         "K, V": cols * tile["K, V"],
         "output": writes * (matrix + 3 * seqlen * FLOAT),  # O, LSE, m and l
-        "running O, m, l": 2 * (steps - rows) * tile["running O, m, l"],  # out and back between two steps of a row
+        # They are written out and read back between two steps of a row.
+        "running O, m, l": 2 * (steps - rows) * tile["running O, m, l"],
     }
     v2 = {"Q": matrix, "K, V": steps * tile["K, V"], "output": matrix + seqlen * FLOAT}  # O and LSE
     return {

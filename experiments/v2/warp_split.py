@@ -1,4 +1,7 @@
-"""The second paper's section 3.3: warps that split Q against warps that split K, and the ceiling of mma.sync."""
+"""This ablation compares warps that split Q with warps that split K (second paper, section 3.3).
+
+It also measures the peak rate of mma.sync.
+"""
 
 import functools
 from collections.abc import Iterator
@@ -30,7 +33,10 @@ METRICS = {
 
 
 def settings(head_dim: int, hopper: bool) -> dict[str, WarpTiles]:
-    """Each way of splitting has its best tile. The last repeats split K's, and so its traffic from L2."""
+    """Return the best tile for each way of splitting.
+
+    The last setting has split K's tile, and so its traffic from L2.
+    """
     table = HOPPER if hopper else GENERAL
     q, k, once = (table[split, head_dim] for split in Split)
     alike = WarpTiles(Split.Q, k.block_q, k.block_k, warps=min(k.warps, k.block_q // 16), hold_q=True)
@@ -50,7 +56,7 @@ def attend(tiles: WarpTiles, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def peak(device: torch.device) -> Row:
-    """The best rate over several numbers of warps for each SM."""
+    """Return the best rate of mma.sync alone, over several numbers of warps for each SM."""
     if fault := platform.nvrtc_fault():
         return {"outcome": f"skipped: {fault}"}
     from flashtrio.v2.ablation.warps import PEAK_A, PEAK_B, PEAK_WARPS, repeated_product

@@ -1,1 +1,1 @@
-"""The third paper's tables and figures."""
+"""These experiments reproduce the third paper's tables and figures."""

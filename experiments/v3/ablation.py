@@ -1,4 +1,4 @@
-"""The third paper's Table 2: the float16 forward, with the kernel's own switches turned off in turn."""
+"""This ablation times the float16 forward with the kernel's switches turned off in turn (third paper, Table 2)."""
 
 from functools import partial
 from typing import NamedTuple

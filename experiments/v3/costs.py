@@ -1,4 +1,7 @@
-"""What a rate leaves out: the host's time for a call, peak memory, and the time to compile. All at d 128, bfloat16."""
+"""This experiment measures what a rate leaves out: the host's time for a call, peak memory and compile time.
+
+All three are at head dim 128 in bfloat16.
+"""
 
 import statistics
 import time
@@ -21,7 +24,7 @@ from ..harness.timer import Call
 COMPARED = ("v3", "cudnn", "fa3")
 HEAD_DIM = 128
 DTYPE = torch.bfloat16
-# a round's launches fit in the driver's queue, so the host never waits
+# A round's launches fit in the driver's queue, so the host never waits.
 HOST_SEQLEN = 256
 ROUNDS = 5
 CALLS = 200
@@ -31,7 +34,7 @@ MEMORY_SEQLENS = (2048, 4096, 8192, 16384)
 
 
 def host_microseconds(calls: Mapping[str, Call]) -> dict[str, float]:
-    """The median over rounds, in which rivals take turns."""
+    """Return the host's median time for each call, over rounds in which the implementations take turns."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(ROUNDS):
         for name, call in calls.items():
@@ -44,7 +47,7 @@ def host_microseconds(calls: Mapping[str, Call]) -> dict[str, float]:
 
 
 def bare_call(name: str, q: Tensor, k: Tensor, v: Tensor) -> Call:
-    """Each library's own entry point in its own layout, so that none is charged for a wrapper of ours."""
+    """Call each library's own entry point in its own layout, so that none is charged for a wrapper of ours."""
     if name == "cudnn":
         return partial(scaled_dot_product_attention, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
     return partial(fa3_function(), q, k, v) if name == "fa3" else partial(flashtrio.attention, q, k, v, version=3)
@@ -69,7 +72,7 @@ def host_time() -> list[Row]:
 
 
 def peak_memory() -> list[Row]:
-    """Of forward + backward, beyond q, k, v and the incoming gradient."""
+    """Measure the peak memory of forward + backward, beyond q, k, v and the incoming gradient."""
     rows: list[Row] = []
     for seqlen in MEMORY_SEQLENS:
         tensors = random_inputs(MEMORY_BATCH, seqlen, MEMORY_HEADS, HEAD_DIM, DTYPE)
@@ -85,7 +88,7 @@ def peak_memory() -> list[Row]:
 
 
 def _peak_mib(call: Call, check: Callable[[object], None]) -> float:
-    torch.cuda.empty_cache()  # a cached block that is slightly too large would be counted whole
+    torch.cuda.empty_cache()  # A cached block that is slightly too large would be counted whole.
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     results = call()
@@ -95,7 +98,7 @@ def _peak_mib(call: Call, check: Callable[[object], None]) -> float:
 
 
 def compile_time() -> list[Row]:
-    """Of all the kernels of a pass, past both our cache and NVRTC's own."""
+    """Measure the time to compile all the kernels of each pass, bypassing both our cache and NVRTC's."""
     from flashtrio.jit import compiler
     from flashtrio.v3.backward import launch as backward_source
     from flashtrio.v3.backward.config import backward_tiles

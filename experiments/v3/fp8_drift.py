@@ -17,8 +17,8 @@ from ..harness.store import Experiment, Row
 
 DEVICE = "cuda"
 QUERIES = 256
-# V's mean, by the key's place from 0 to 1. Centred, a ramp's two halves err in opposite directions, and a step's
-# unequal parts do not cancel so.
+# Each function gives V's mean at a key's place, from 0 to 1. After centring, the two halves of a ramp err in
+# opposite directions and cancel, but the unequal parts of a step do not.
 MEANS: dict[str, Callable[[Tensor], Tensor]] = {
     "zero": torch.zeros_like,
     "one": torch.ones_like,

@@ -1,4 +1,4 @@
-"""The third paper's Table 3, emulated in eager PyTorch on a CPU: numbers are rounded as a kernel would round them.
+"""This experiment emulates the third paper's Table 3 in eager PyTorch on a CPU, rounding as a kernel would.
 
 No FP8 kernel runs here. Sums are in float32, so the emulation leaves out the bits that Hopper's FP8 accumulator
 loses. The paper states no shape, block size or scaling of P, so the choices below are ours.
@@ -12,12 +12,12 @@ from torch import Tensor
 
 from ..harness.store import Experiment, Row
 
-BLOCK = 128  # rows that share one scale
+BLOCK = 128  # This many rows share one scale.
 E4M3_MAX = 448.0
-P_GAIN = 256.0  # weights lie in [0, 1], and are moved up into e4m3's range before rounding
-BAND = 128  # queries computed at a time, so that their scores stay in the CPU's cache
-QUERIES = 2048  # of each sequence; rows are independent, so more would only average longer
-FP8_VARIANTS = {  # whether blocks have their own scales, and whether Q and K are rotated
+P_GAIN = 256.0  # Weights lie in [0, 1], and are scaled up into e4m3's range before rounding.
+BAND = 128  # This many queries are computed at a time, so that their scores stay in the CPU's cache.
+QUERIES = 2048  # Each sequence has this many queries. Rows are independent, so more would only smooth the average.
+FP8_VARIANTS = {  # The flags say whether blocks have their own scales, and whether Q and K are rotated.
     "fp8 blocks and rotation": (True, True),
     "fp8 rotation only": (False, True),
     "fp8 blocks only": (True, False),
@@ -25,7 +25,7 @@ FP8_VARIANTS = {  # whether blocks have their own scales, and whether Q and K ar
 
 
 def with_outliers(*shape: int, size: float = 10) -> Tensor:
-    """N(0, 1), and for one entry in a thousand an added N(0, size^2)."""
+    """Draw from N(0, 1), and add a draw from N(0, size^2) to one entry in a thousand."""
     return torch.randn(shape) + size * torch.randn(shape) * (torch.rand(shape) < 0.001)
 
 
@@ -38,14 +38,14 @@ def half(x: Tensor) -> Tensor:
 
 
 def quantised(x: Tensor, block: int | None) -> Tensor:
-    """x (heads, rows, head_dim) after a trip through e4m3, with one scale for each block of rows, or one in all."""
+    """Round x, (heads, rows, head_dim), to e4m3 and back, with one scale for each block of rows or one in all."""
     groups = x.reshape(-1, block * x.shape[-1]) if block else x.reshape(1, -1)
     scale = groups.abs().amax(1, keepdim=True).clamp_min(torch.finfo(torch.float32).tiny) / E4M3_MAX
     return (e4m3(groups / scale) * scale).reshape(x.shape)
 
 
 def rotation(head_dim: int, negated: Tensor | None = None) -> Tensor:
-    """Random signs times a Hadamard matrix. It is orthogonal, so rotating both Q and K leaves Q K^T alone."""
+    """Return random signs times a Hadamard matrix. It is orthogonal, so rotating Q and K leaves Q K^T alone."""
     hadamard = torch.ones(1, 1)
     while len(hadamard) < head_dim:
         hadamard = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), hadamard)
@@ -54,7 +54,7 @@ def rotation(head_dim: int, negated: Tensor | None = None) -> Tensor:
 
 
 def standard(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """As flashtrio.reference.standard_attention runs in float16: the scaled Q, S and P pass through memory."""
+    """Emulate standard attention in float16, where the scaled Q, S and P are each rounded on their way to memory."""
     return half(half(half(half(q * q.shape[-1] ** -0.5) @ k.mT).softmax(-1)) @ v)
 
 
@@ -82,7 +82,7 @@ def table_3(
     block: int = BLOCK,
     band: int = BAND,
 ) -> dict[str, Tensor]:
-    """The output for each row of the table, from the inputs rounded to float16. `rotation_matrix` is the rotation."""
+    """Return the output for each row of the table, from the inputs rounded to float16."""
     unrotated = (half(q), half(k), half(v))
     banded = partial(in_bands, band=band)
     rotated = (unrotated[0] @ rotation_matrix, unrotated[1] @ rotation_matrix, unrotated[2])

@@ -1,4 +1,4 @@
-"""The third paper's Table 3 from the real kernels, beside its emulation on the same inputs and rotation.
+"""This experiment measures the third paper's Table 3 with the kernels, and emulates it on the same inputs.
 
 The sweep varies one thing at a time from head dim 128, 8k tokens, outliers of size 10 and blocks of 128 tokens.
 """
@@ -19,7 +19,7 @@ from ..harness.store import Experiment, Row
 from . import fp8_emulation as emulation
 
 DEVICE = "cuda"
-TOKENS = 2**17  # over all heads. A few rows dominate the RMSE, so it takes many to settle
+TOKENS = 2**17  # These are the tokens of all heads together. A few rows dominate the RMSE, so it takes many to settle.
 FP8_VARIANTS = emulation.FP8_VARIANTS | {"fp8 neither": (False, False)}
 
 Outputs = dict[str, Tensor]
@@ -79,7 +79,7 @@ SWEEP = {
     "head_dim": (64, 256),
     "seqlen": (512, 2048, 16384),
     "outliers": (0, 3, 30, 100, 1000),
-    "block": (8, 32, 512, 2048),  # the kernel has none under SCALE_ROWS
+    "block": (8, 32, 512, 2048),  # The kernel has no blocks smaller than SCALE_ROWS.
 }
 CASES = [CENTRE, *(CENTRE | {name: value} for name, values in SWEEP.items() for value in values)]
 WARM_UPS = [partial(_run_once, head_dim) for head_dim in (CENTRE["head_dim"], *SWEEP["head_dim"])]

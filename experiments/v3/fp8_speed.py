@@ -1,4 +1,4 @@
-"""FP8 throughput on the third paper's grid, with and without the time to quantise, each beside its error."""
+"""This experiment measures FP8's rate and error on the third paper's grid, with and without the time to quantise."""
 
 from functools import partial
 
@@ -13,7 +13,7 @@ from ..harness.store import Experiment, Row
 from ..harness.timer import Call, rested
 from . import grid
 
-TOLERANCE = 0.1  # relative; e4m3 gives about 0.055 on normal inputs, and a wrong kernel about 1
+TOLERANCE = 0.1  # The tolerance is relative. e4m3 gives about 0.055 on normal inputs, and a wrong kernel about 1.
 # The cost of two-level accumulation ("float32 sums") is measured where it is highest. Short sequences never reach the
 # second level, and causal rows reach it half as often.
 SUMS_PRICED_FROM = 2048
@@ -37,7 +37,8 @@ def timed_calls(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> dict[str, Call
 
 def measure(head_dim: int, causal: bool, seqlen: int) -> list[Row]:
     q, k, v, _ = grid.inputs(head_dim, seqlen)
-    checked = (slice(-1, None), slice(-CHECKED_ROWS, None), slice(-1, None))  # the last queries of the last head
+    # Only the last queries of the last head are checked.
+    checked = (slice(-1, None), slice(-CHECKED_ROWS, None), slice(-1, None))
     expected = exact_attention(q[checked], k[-1:, :, -1:], v[-1:, :, -1:], causal=causal)
     assert isinstance(expected, Tensor)
     calls = timed_calls(q, k, v, causal)

@@ -1,4 +1,4 @@
-"""Throughput on the grid of the second and third papers: 16k tokens, hidden size 2048, bfloat16."""
+"""This experiment times the grid of the second and third papers: 16k tokens, hidden size 2048, bfloat16."""
 
 from functools import partial
 

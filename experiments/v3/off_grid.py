@@ -1,4 +1,4 @@
-"""v3 beside cuDNN and the official FA3 where the papers' grid does not look, forward and backward."""
+"""This experiment times both passes of v3, cuDNN and the official FA3 on shapes outside the papers' grid."""
 
 from functools import partial
 
@@ -9,7 +9,7 @@ from ..harness.benchmark import BACKWARD, FORWARD, prepare, random_inputs, run_b
 from ..harness.store import Experiment, Row
 
 FA3_HEAD_DIMS = (64, 128, 256)
-CENTRE = {  # a cell of the grid
+CENTRE = {  # Every case is a change to this cell of the grid.
     "batch": 4,
     "seqlen": 4096,
     "heads": 16,
@@ -40,7 +40,7 @@ CASES: list[Row] = [{"case": name} | CENTRE | changes for name, changes in CHANG
 
 
 def left_out(head_dim: int, deterministic: bool) -> dict[str, str]:
-    """The rivals that would run, but not do the same work, and why."""
+    """Return the rivals that would run, but not do the same work, and why."""
     reasons = {}
     if head_dim not in FA3_HEAD_DIMS:
         reasons["fa3"] = "a build with only head dims 64, 128 and 256 would run the next larger kernel"
@@ -55,7 +55,8 @@ def measure(case: str, dtype: str, causal: bool, deterministic: bool, **shape: i
     impls = {name: IMPLEMENTATIONS[name] for name in ("v3", "cudnn", "fa3") if name not in reasons}
     options = {"deterministic": True} if deterministic else {}
     rows = []
-    for direction in [BACKWARD] if deterministic else [FORWARD, BACKWARD]:  # the forward's bits always repeat
+    # The forward is always deterministic, so those cases time only the backward.
+    for direction in [BACKWARD] if deterministic else [FORWARD, BACKWARD]:
         rows += run_benchmark(impls, direction, tensors, causal=causal, **options)
         rows += [{"pass": direction, "impl": name, "outcome": f"skipped: {why}"} for name, why in reasons.items()]
     return rows

@@ -1,1 +1,1 @@
-"""What real models add to attention, each feature beside the rivals that have it."""
+"""This experiment times the features that real models add to attention, each beside the rivals that have it."""

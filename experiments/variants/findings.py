@@ -1,4 +1,4 @@
-"""The stored rates of each feature, and the ratios that it is judged by."""
+"""This module gives the stored rates of each feature, and the ratios that it is judged by."""
 
 from typing import NamedTuple
 
@@ -13,13 +13,13 @@ class Goal(NamedTuple):
     ratio: float
 
 
-# Set before measuring. They are this library's own, and no paper's.
+# These goals were set before measuring. They are this library's own, and come from no paper.
 GOALS = {"packed": Goal(DENSE, 0.9), "window": Goal(DENSE, 0.8), "dropout": Goal("fa2", 1.4)}
 GOALS |= dict.fromkeys(("softcap", "alibi", "frozen bias", "trained bias"), Goal("flex", 1.0))
 
 
 def rates(table: pd.DataFrame) -> pd.DataFrame:
-    """Useful TFLOP/s by feature and mask, in the order measured, with the kernel that ours was."""
+    """Return the useful TFLOP/s by feature and mask, in the order measured, and which of our kernels ran."""
     ours = table[table.impl == OURS].set_index(["feature", "causal"])
     return by_impl(table, ["feature", "causal"], "tflops").reindex(ours.index).assign(kernel=ours.kernel)
 

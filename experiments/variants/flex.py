@@ -1,4 +1,4 @@
-"""Each feature in compiled FlexAttention. Block masks are made once, outside the timed call."""
+"""This module implements each feature in compiled FlexAttention. Block masks are made once, outside the timed call."""
 
 import functools
 from collections.abc import Callable
@@ -17,7 +17,7 @@ BAND = 16 * FLEX_BLOCK
 
 @functools.cache
 def _fast_tanh() -> Rule:
-    """The card's one instruction. torch.tanh would compile to a routine of many, and hold FlexAttention back."""
+    """Return a tanh that is one GPU instruction. torch.tanh would compile to many, and hold FlexAttention back."""
     from torch._inductor import lowering, virtualized
 
     @torch.library.custom_op("experiments::tanh", mutates_args=())
@@ -92,7 +92,7 @@ def block_mask(rule: Rule, tokens: int, device: torch.device) -> BlockMask:
 
 
 def _with_sinks(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, blocks: BlockMask | None) -> Tensor:
-    """A sink takes its share of each row, which the LSE gives."""
+    """Apply sinks after FlexAttention, using the LSE to find the share of each row that the sink takes."""
     result: Any = flex_attention(q, k, v, block_mask=blocks, return_aux=AuxRequest(lse=True))
     out, aux = result
     return (out * (aux.lse - sinks[:, None]).sigmoid()[..., None]).to(out.dtype)

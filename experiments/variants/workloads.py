@@ -1,4 +1,4 @@
-"""The inputs of each feature, their useful FLOPs, and their check against float64."""
+"""This module gives the inputs of each feature, their useful FLOPs, and their check against float64."""
 
 import itertools
 import math
@@ -19,7 +19,8 @@ WIDE_HEAD_DIM = 192
 SEQUENCES = 16
 FLEX_BLOCK = 128
 DROPOUT = 0.1
-SOFTCAP = 5.0  # Gemma 2's 50 would hardly change normal scores, and the check could not tell whether it was applied
+# Gemma 2's cap of 50 would hardly change normal scores, so the check could not tell whether it was applied.
+SOFTCAP = 5.0
 # These names are stored in the results, where varlen is called "packed".
 FEATURES = ("packed", "window", "softcap", "alibi", "sinks", "dropout", "192 with 128", "frozen bias", "trained bias")
 HEAD_AXES = {"bias": 1, "sinks": 0, "alibi_slopes": 0}
@@ -32,10 +33,10 @@ class Shape(NamedTuple):
 
 
 class Workload(NamedTuple):
-    inputs: dict[str, Tensor]  # what gets a gradient: q, k and v, then any bias or sinks
+    inputs: dict[str, Tensor]  # These get a gradient: q, k and v, then any bias or sinks.
     dout: Tensor
-    options: dict[str, Any]  # the other arguments of flashtrio.attention
-    lengths: Sequence[int] = ()  # for varlen, where the sequences lie end to end in a batch of 1
+    options: dict[str, Any]  # These are the other arguments of flashtrio.attention.
+    lengths: Sequence[int] = ()  # With varlen, sequences of these lengths lie end to end in a batch of 1.
 
     @property
     def bounds(self) -> list[int]:
@@ -49,7 +50,10 @@ class Workload(NamedTuple):
 
     @property
     def flops(self) -> float:
-        """Forward + backward, on visible pairs only. Four matmuls run over K's head dim and three over V's."""
+        """Count the FLOPs of forward + backward on visible pairs.
+
+        Four matmuls run over K's head dim, and three over V's.
+        """
         batch, seqlen, heads, value_dim = self.dout.shape
         if window := self.options.get("window"):
             pairs = seqlen * (window[0] + 1) - window[0] * (window[0] + 1) / 2
@@ -59,7 +63,10 @@ class Workload(NamedTuple):
 
 
 def varlen_lengths(longest: int) -> list[int]:
-    """Uniform from a sixteenth of `longest`. One is trimmed to give FlexAttention the whole blocks it is fastest on."""
+    """Draw lengths uniformly from a sixteenth of `longest` up to `longest`.
+
+    One is trimmed so that the total is a whole number of blocks, on which FlexAttention is fastest.
+    """
     lengths = torch.randint(longest // 16, longest + 1, (SEQUENCES,), generator=torch.Generator().manual_seed(SEED))
     lengths[lengths.argmax()] -= lengths.sum() % FLEX_BLOCK
     return lengths.tolist()
@@ -71,7 +78,10 @@ def dense(shape: Shape, causal: bool, head_dim: int = HEAD_DIM) -> Workload:
 
 
 def baseline(feature: str, causal: bool, shape: Shape) -> Workload:
-    """What the feature's rate is set against. Causal rows of twice a window's length see as many keys as it does."""
+    """Return the dense workload that the feature's rate is compared with.
+
+    For a window it is causal attention at twice the window's length, where a query sees as many keys on average.
+    """
     return dense(Shape(4 * shape.batch, shape.seqlen // 4, shape.heads) if feature == "window" else shape, causal)
 
 
@@ -88,7 +98,7 @@ def workload(feature: str, causal: bool, shape: Shape) -> Workload:
             work.options["softcap"] = SOFTCAP
         case "alibi":
             work.options["alibi_slopes"] = 2 ** (-8 / heads * torch.arange(1, heads + 1, device=benchmark.DEVICE))
-        case "sinks":  # large enough to take a good share of each row
+        case "sinks":  # They are large enough to take a good share of each row.
             work.inputs["sinks"] = _normal(heads).float() + math.log(seqlen)
         case "dropout":
             work.options["dropout_p"] = DROPOUT
@@ -108,7 +118,7 @@ def _last_head(name: str, x: Any) -> Any:
 
 
 def checker(work: Workload) -> benchmark.Check:
-    """A check of every gradient of the last head, in every sequence."""
+    """Return a check of every gradient of the last head, in every sequence."""
     leaves = {name: _last_head(name, x).double().requires_grad_() for name, x in work.inputs.items()}
     options = {name: _last_head(name, x) for name, x in work.options.items()} | leaves
     q = options.pop("q")

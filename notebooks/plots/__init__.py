@@ -1,4 +1,4 @@
-"""The notebooks' plots and widgets. Importing this puts the checkout on the path, so nothing needs installing."""
+"""This package holds the notebooks' plots. Importing it puts the checkout on the path, so nothing needs installing."""
 
 import sys
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What the notebooks share: one plot style, and excerpts from the source."""
+"""The notebooks share one plot style, and one way to show tables and excerpts from the source."""
 
 import re
 import textwrap
@@ -41,7 +41,7 @@ sns.set_theme(style="whitegrid", rc={"figure.dpi": 100, "figure.constrained_layo
 
 
 def excerpt(name: str) -> Markdown:
-    """The source from the comment `[excerpt: name]` to the comment `[end: name]`, or else to the next blank line."""
+    """Show the source from the comment `[excerpt: name]` to `[end: name]`, or else to the next blank line."""
     sources = (file for folder in ("src", "experiments") for file in (ROOT / folder).rglob("*"))
     for file in (file for file in sources if file.suffix in (".py", ".cu", ".cuh")):
         _, found, rest = file.read_text(encoding="utf-8").partition(f"[excerpt: {name}]\n")
@@ -55,7 +55,7 @@ def excerpt(name: str) -> Markdown:
 
 
 def shown(table: pd.DataFrame) -> Markdown:
-    """A table, with three significant digits."""
+    """Show a table, with three significant digits."""
     return Markdown(markdown(table.map(_cell)))
 
 
@@ -89,7 +89,7 @@ def length_axis(axes: Axes, lengths: list[int], label: str = "sequence length (t
 
 
 def side_by_side(impls: Sequence[str]) -> tuple[float, dict[str, float]]:
-    """The width of a bar, and how far each implementation's stands from the middle of its group."""
+    """Return the width of a bar, and how far each implementation's stands from the middle of its group."""
     width = 0.84 / len(impls)
     return width, {impl: (place + 0.5) * width - 0.42 for place, impl in enumerate(impls)}
 
@@ -97,7 +97,7 @@ def side_by_side(impls: Sequence[str]) -> tuple[float, dict[str, float]]:
 def grid_bars(
     rates: pd.DataFrame, impls: list[str], marks: dict | None = None, marks_label: str = "", names: dict = NAMES
 ) -> Figure:
-    """One panel for each head dim and mask, one bar for each implementation, and the paper's values as markers."""
+    """Draw one panel for each head dim and mask, one bar for each implementation, and the paper's values as markers."""
     impls = [impl for impl in impls if rates[impl].notna().any()]
     head_dims = rates.index.unique("head_dim")
     figure, panels = plt.subplots(2, len(head_dims), figsize=(13, 6.4), sharey=True, sharex=True, squeeze=False)

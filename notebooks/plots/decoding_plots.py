@@ -1,4 +1,4 @@
-"""The figure of the notebook on decoding."""
+"""This module draws the figure of the notebook on decoding."""
 
 import matplotlib.pyplot as plt
 import pandas as pd
@@ -13,7 +13,7 @@ HATCHES = dict(zip(PAGED, ("//", ".."), strict=True))
 
 
 def rate_bars(table: pd.DataFrame) -> Figure:
-    """The cache's bytes over the time, in a panel for each way of timing."""
+    """Draw the rate at which the cache is read, with a panel for each way of timing."""
     figure, panels = plt.subplots(1, 2, figsize=(12, 4.4), sharey=True)
     width, offsets = side_by_side(COMPARED)
     for axes, (timing, times) in zip(panels, standings(table).groupby("timing"), strict=True):

@@ -1,4 +1,4 @@
-"""The figures of the third notebook's FP8 sections."""
+"""This module draws the figures of the third notebook's FP8 sections."""
 
 import matplotlib.pyplot as plt
 import pandas as pd
@@ -29,7 +29,7 @@ PLOTTED = ["v3", "fa3 fp8", "v3 fp8 plain", "v3 fp8", "v3 fp8 with quantiser"]
 
 
 def table_3(rmse: pd.DataFrame) -> Figure:
-    """The kernels as bars, with the emulation and the paper as markers. One panel for each precision."""
+    """Draw the kernels as bars, and the emulation and the paper as markers, with a panel for each precision."""
     figure, panels = plt.subplots(1, 2, figsize=(11.5, 3.3))
     colours = {"fp16 standard": COLOURS["standard"], "fp16 v2": COLOURS["v2"], "fp16 fused": COLOURS["v3"]} | VARIANTS
     for axes, precision in zip(panels, ("fp16", "fp8"), strict=True):
@@ -47,7 +47,7 @@ def table_3(rmse: pd.DataFrame) -> Figure:
 
 
 def sweep(table: pd.DataFrame) -> Figure:
-    """One column for each thing varied. Lines are the emulation, and dots the kernel."""
+    """Draw one column for each thing varied. Lines are the emulation, and dots the kernel."""
     figure, panels = plt.subplots(2, len(SWEPT), figsize=(13, 6.4), sharex="col", sharey="row")
     for (top, bottom), (name, label) in zip(panels.T, SWEPT.items(), strict=True):
         cases = along(table, name).pivot(index=name, columns=["source", "variant"], values=["rmse", "median_row"])
@@ -56,7 +56,7 @@ def sweep(table: pd.DataFrame) -> Figure:
             rmse = cases.rmse[source]
             median = 100 * cases.median_row[source]
             for variant, colour in ({"fp8 neither": COLOURS["standard"]} | VARIANTS).items():
-                wide = variant == "fp8 rotation only"  # it mostly lies under the next
+                wide = variant == "fp8 rotation only"  # This line is wider, because it mostly lies under the next one.
                 look = {"color": colour, "linewidth": 4 if wide else 1.5, "markersize": 8 if wide else 4.5}
                 named = f"{variant.removeprefix('fp8 ')}: {source}"
                 top.plot(ticks, rmse["fp8 neither"] / rmse[variant], style, label=named, **look)
@@ -75,7 +75,7 @@ def sweep(table: pd.DataFrame) -> Figure:
 
 
 def drift(table: pd.DataFrame) -> Figure:
-    """One panel for each head dim and kind of mean."""
+    """Draw one panel for each head dim and kind of mean."""
     errors = 100 * by_impl(table, ["head_dim", "mean", "seqlen"], "error")
     head_dims = errors.index.unique("head_dim")
     figure, panels = plt.subplots(len(head_dims), len(MEANS), figsize=(13, 6.2), sharex=True, sharey=True)
@@ -93,7 +93,7 @@ def drift(table: pd.DataFrame) -> Figure:
 
 
 def speed(table: pd.DataFrame, marks: dict) -> Figure:
-    """Rates on the grid. The legend gives each one's median error."""
+    """Draw the rates on the grid. The legend gives each one's median error."""
     errors = table.groupby("impl").error.median()
     names = {impl: f"{NAMES[impl]}\nerror {errors[impl]:.1%}" for impl in PLOTTED}
     names["v3"] = names["v3"].replace("\n", ", bfloat16\n")

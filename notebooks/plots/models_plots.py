@@ -1,4 +1,4 @@
-"""The figures and tables of the notebook on whole models."""
+"""This module makes the figures and tables of the notebook on whole models."""
 
 import matplotlib.pyplot as plt
 import pandas as pd
@@ -22,7 +22,7 @@ def ran(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _bars(axes: Axes, rows: pd.DataFrame, value: str, impls: list[str], marks: dict[str, list[float]]) -> None:
-    """A group for each length. At the foot of a bar is its batch."""
+    """Draw a group of bars for each length, with the batch size at the foot of each bar."""
     lengths = sorted(rows.seqlen.unique())
     width, offsets = side_by_side(impls)
     for impl, offset in offsets.items():
@@ -72,13 +72,13 @@ def gpt3_bars(table: pd.DataFrame, paper: dict) -> Figure:
 
 
 def step_times(rows: pd.DataFrame) -> pd.Series:
-    """Milliseconds for one case's full batch, by attention, slowest first."""
+    """Return the milliseconds for one case's full batch, by attention, slowest first."""
     rows = ran(rows).set_index("impl")
     return (rows.ms * rows.batch.max() / rows.batch).sort_values(ascending=False)
 
 
 def split_steps(steps: dict[str, pd.Series]) -> Figure:
-    """Each step as the time that it takes with no attention, and what attention adds."""
+    """Draw each step as the time that it takes with no attention, and what attention adds."""
     figure, panels = plt.subplots(1, len(steps), figsize=(4 + 4 * len(steps), 3.6), squeeze=False)
     for axes, (title, ms) in zip(panels[0], steps.items(), strict=True):
         rest = ms["none"]
@@ -105,7 +105,7 @@ def amdahl(ms: pd.Series, baseline: str) -> dict[str, float | str]:
 
 
 def details(table: pd.DataFrame) -> pd.DataFrame:
-    """One line for each case, with "batch: milliseconds, GiB" for each attention."""
+    """Return one line for each case, with "batch: milliseconds, GiB" for each attention."""
     rows = ran(table).query("impl != 'none'")
     text = [f"{row.batch}{'R' * row.recomputed}: {row.ms:.0f} ms, {row.gib:.0f} GiB" for row in rows.itertuples()]
     case = [name for name in ("model", "seqlen", "dropout") if name in rows]

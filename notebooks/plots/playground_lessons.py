@@ -1,4 +1,4 @@
-"""Things to try. Each is a setting, one change to it, and the point of the papers that the change shows."""
+"""A lesson is a thing to try: a setting, one change to it, and the point of the papers that the change shows."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""The playground's figure. Axes and legends take most of a drawing's time, so they are painted once and reused."""
+"""This module draws the playground's figure. Axes and legends take most of the time, so they are painted only once."""
 
 import functools
 import io
@@ -27,7 +27,7 @@ from experiments.v2.tile_model import CARDS, KB, MASKS, V2_CACHED, Setting, Walk
 from .common import COLOURS
 
 LENGTHS = [2**power for power in range(8, 17)]
-# along one side of the map of tiles
+# These limits count the tiles along one side of the map.
 MOST_CELLS = 128
 MOST_RULED = 32
 MOST_NUMBERED = 8
@@ -36,25 +36,25 @@ SKIPPED = "#f1f1f1"
 ALARM = "#c1121f"
 INK = "#262626"
 PARTS = {"Q": "#8ecae6", "K, V": "#3a6ea5", "output": "#222222", "running O, m, l": "#b56576", "S, P": "#cdb4db"}
-INTENSITIES = (3, 6e4)  # the roofline's axis
+INTENSITIES = (3, 6e4)  # This is the range of the roofline's x axis.
 LINES = {name: {"color": COLOURS[name]} for name in ("standard", "v1", "v2")}
 LINES[V2_CACHED] = {"color": COLOURS["v2"], "linestyle": "--", "markerfacecolor": "white"}
 
 
 def size(count: float) -> str:
-    """Bytes, in powers of 1024."""
+    """Format a number of bytes, in powers of 1024."""
     unit = max(1, int(np.log2(count / 0.976)) // 10)  # 1000 KB and more are written in MB
     return f"{count / KB**unit:.3g} {' KMGT'[unit]}B"
 
 
 def _pooled(tiles: NDArray) -> NDArray:
-    """Too many tiles to see become fewer cells, each set if any of its tiles is."""
+    """Reduce a map with too many tiles to fewer cells, each of which is set if any of its tiles is."""
     rows, cols = (min(side, MOST_CELLS) for side in tiles.shape)
     return tiles.reshape(rows, -1, tiles.shape[1]).any(1).reshape(rows, cols, -1).any(2)
 
 
 def visiting_order(visited: NDArray, version: str) -> NDArray:
-    """The step of its program at which each tile is visited, or 0. v1 has one program, and v2 one for each row."""
+    """Return the step at which its program visits each tile, or 0. v1 has one program, and v2 one for each row."""
     return visited * (visited.T.cumsum().reshape(visited.T.shape).T if version == "v1" else visited.cumsum(1))
 
 
@@ -67,7 +67,7 @@ def _subtitle(axes: Axes, text: str, colour: str = INK) -> None:
 
 
 def _key(axes: Axes, left: float, colours: list[str], labels: list[str]) -> None:
-    """A legend from the bottom up, as bars are stacked."""
+    """Draw a legend from the bottom up, as bars are stacked."""
     for place, (colour, label) in enumerate(zip(colours, labels, strict=True)):
         height = 0.06 + 0.11 * place
         beside = {"transform": axes.transAxes, "clip_on": False}
@@ -77,7 +77,7 @@ def _key(axes: Axes, left: float, colours: list[str], labels: list[str]) -> None
 
 @functools.cache
 def _numeral(number: int) -> Path:
-    """A centred outline, in pixels. A hundred texts would take longer than all the rest."""
+    """Return a number's centred outline, in pixels. A hundred text objects would take longer than all the rest."""
     outline = TextPath((0, 0), str(number), size=13)
     return Path(outline.vertices - (4.1 * len(str(number)), 4.7), outline.codes)
 
@@ -171,7 +171,7 @@ def _ticks(axis: Axis, labels: dict[float, str]) -> None:
 
 @functools.cache
 def _blank() -> tuple[FigureCanvasAgg, Any]:
-    """The figure with all that no setting changes, and its pixels."""
+    """Return the figure with everything that no setting changes, and a copy of its pixels."""
     figure = Figure((11.5, 6.3), dpi=100, layout="none")
     v1, v2 = (figure.add_axes((left, 0.575, 0.19, 0.347)) for left in (0.05, 0.45))
     chip = figure.add_axes((0.735, 0.575, 0.26, 0.347), frame_on=False, xticks=[], yticks=[])
@@ -212,7 +212,7 @@ def _blank() -> tuple[FigureCanvasAgg, Any]:
 
 
 def _added(panels: list[Axes]) -> list[Artist]:
-    """What a setting has put on the blank figure, from back to front."""
+    """Return what a setting has put on the blank figure, from back to front."""
     return [
         each for axes in panels for each in (*axes.images, *axes.patches, *axes.collections, *axes.lines, *axes.texts)
     ]
@@ -233,7 +233,7 @@ def png(setting: Setting) -> bytes:
                 _warn(axes)
         for artist in _added(panels):
             canvas.figure.draw_artist(artist)
-    finally:  # an interrupted drawing must leave nothing for the next
+    finally:  # An interrupted drawing must leave nothing behind for the next one.
         for artist in _added(panels):
             artist.remove()
         for axes in panels:

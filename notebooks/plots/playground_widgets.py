@@ -1,4 +1,4 @@
-"""The playground's controls, and the still view that stands in for them."""
+"""These are the playground's controls, and the still view that stands in for them."""
 
 from dataclasses import asdict, replace
 from typing import Any
@@ -16,7 +16,7 @@ from .playground_lessons import LESSONS, Lesson
 from .playground_plots import ALARM, LENGTHS, png, size
 
 BLOCKS = {str(2**power): 2**power for power in range(4, 11)}
-SLIDERS = {  # each field's label, and its values by name
+SLIDERS = {  # Each field has a label, and its values by name.
     "seqlen": ("length N", {short(length): length for length in LENGTHS}),
     "head_dim": ("head dim d", {str(dim): dim for dim in (32, 64, 128, 256)}),
     "sram_kb": ("SRAM M", {f"{kb} KB": kb for kb in (16, 32, 64, 96, 128, 192, 256, 384, 512)}),
@@ -57,7 +57,7 @@ def described(setting: Setting) -> str:
 
 
 def headline(setting: Setting) -> str:
-    """In HTML: what the tiles save, or that they do not fit."""
+    """Say in HTML what the tiles save, or that they do not fit."""
     if not setting.fits:
         cure = "smaller tiles" if replace(setting, by_rule=True).fits else "more SRAM, or a smaller head dim"
         fault = f"A tile needs {size(sum(setting.on_chip.values()))}, and does not fit in {setting.sram_kb} KB"
@@ -68,7 +68,7 @@ def headline(setting: Setting) -> str:
 
 
 class Playground:
-    """A control for each field of a Setting, and the views that follow them."""
+    """The playground has a control for each field of a Setting, and the views that follow them."""
 
     def __init__(self, start: Setting) -> None:
         look = {"style": {"description_width": "100px"}, "layout": {"width": "auto"}}
@@ -126,13 +126,16 @@ class Playground:
 
 
 def attended() -> bool:
-    """Whether a person runs this cell. Papermill and nbconvert tell the kernel that nobody can answer it."""
+    """Return whether a person runs this cell. Papermill and nbconvert tell the kernel that nobody can answer it."""
     kernel = getattr(get_ipython(), "kernel", None)
     return kernel is not None and kernel.get_parent()["content"].get("allow_stdin", False)
 
 
 def play(start: Setting) -> None:
-    """Widgets are dead on a stored page, and their ids are random, so a batch run gets the still view."""
+    """Show the controls, or a still view in a batch run.
+
+    Widgets do not work on a stored page, and their random ids would change the file at every run.
+    """
     if attended():
         display(Playground(start).box)
         return

@@ -1,4 +1,4 @@
-"""The figures of block-sparse attention."""
+"""This module draws the figures of block-sparse attention."""
 
 import matplotlib.pyplot as plt
 import pandas as pd

@@ -1,4 +1,7 @@
-"""A schematic of what overlaps in v3's forward under each switch. It is computed from counts of clocks, not traced."""
+"""This schematic shows what overlaps in v3's forward under each switch.
+
+It is computed from clock counts, not traced.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -14,7 +17,7 @@ from .common import COLOURS
 LANES = ("producer", "consumer 1", "consumer 2")
 STEPS = 8
 SHOWN_STEPS = 3
-LOOKS = {  # the legend's text, and the colour
+LOOKS = {  # Each kind of work has a text for the legend and a colour.
     "scores": ("$QK^T$ (tensor cores)", COLOURS["v3"]),
     "values": ("$PV$ of the block before (tensor cores)", COLOURS["cudnn"]),
     "exponentials": ("exponentials", COLOURS["fa3"]),
@@ -25,13 +28,13 @@ MATMULS = ("scores", "values")
 
 
 class Clocks(NamedTuple):
-    """What one step of one consumer takes, if it has each unit to itself."""
+    """These are the clocks that one step of one consumer takes, if it has each unit to itself."""
 
     scores: int
     values: int
     exponentials: int
-    arithmetic: int  # waits for both matmuls, as it rounds P and rescales O
-    loads: int  # once for both consumers
+    arithmetic: int  # This waits for both matmuls, because it rounds P and rescales O.
+    loads: int  # The loads happen once for both consumers.
 
 
 class Span(NamedTuple):
@@ -62,7 +65,7 @@ def schedule(switches: Switches, clocks: Clocks) -> Iterator[Span]:
             ):
                 yield from (Span(lane, work, start, start + count) for lane in team)
         last = teams[-1]
-        if switches.specialised:  # as soon as a buffer is free
+        if switches.specialised:  # The producer loads as soon as a buffer is empty.
             yield Span(0, "loads", tensor_cores_free, tensor_cores_free + clocks.loads)
         else:
             yield Span(last[-1], "loads", ready[last], ready[last] + clocks.loads)
@@ -70,7 +73,7 @@ def schedule(switches: Switches, clocks: Clocks) -> Iterator[Span]:
 
 
 def period(switches: Switches, clocks: Clocks) -> int:
-    """The clocks from one step to the next, once the schedule has settled."""
+    """Return the clocks from one step to the next, once the schedule has settled."""
     *_, before, last = (span.start for span in schedule(switches, clocks) if span.lane == 1 and span.work == "scores")
     return last - before
 
@@ -80,7 +83,7 @@ def busy_share(switches: Switches, clocks: Clocks) -> float:
 
 
 def draw(variants: Mapping[str, Switches], clocks: Clocks) -> Figure:
-    """One panel for each variant. In a consumer's lane its matmuls are above, and what its threads do is below."""
+    """Draw a panel for each variant. A consumer's lane has its matmuls above, and the work of its threads below."""
     figure, panels = plt.subplots(-(-len(variants) // 2), 2, figsize=(13, 7), sharex=True, sharey=True)
     for axes, (name, switches) in zip(panels.T.flat, variants.items(), strict=False):
         for span in schedule(switches, clocks):

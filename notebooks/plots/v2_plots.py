@@ -1,4 +1,4 @@
-"""The figures of v2's three ideas."""
+"""This module draws the figures of v2's three ideas."""
 
 import matplotlib.pyplot as plt
 import pandas as pd
@@ -25,7 +25,7 @@ PARTS = {
 
 
 def by_heads(table: pd.DataFrame, sms: int) -> Figure:
-    """Measured rates, under the ceiling that the share of busy SMs sets."""
+    """Draw the measured rates, under the ceiling that the share of busy SMs sets."""
     table = findings.by_heads(table)
     rates = by_impl(table, ["all_heads"], "tflops")
     figure, axes = plt.subplots(figsize=(10, 4.8))
@@ -51,7 +51,7 @@ def counter_gb(table: pd.DataFrame) -> pd.Series:
 
 
 def warps(table: pd.DataFrame) -> Figure:
-    """For each head dim: the rates beside the traffic in shared memory."""
+    """Draw the rates beside the traffic in shared memory, for each head dim."""
     figure, panels = plt.subplots(table.head_dim.nunique(), 2, figsize=(11, 6), sharey=True, sharex="col")
     for (speed, traffic), (head_dim, rows) in zip(
         panels, table.query("impl != @PEAK").groupby("head_dim"), strict=True

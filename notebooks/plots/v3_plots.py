@@ -1,4 +1,4 @@
-"""The measured figures of the third notebook's 16-bit sections."""
+"""This module draws the measured figures of the third notebook's 16-bit sections."""
 
 from collections.abc import Mapping
 
@@ -27,7 +27,7 @@ def ablation(table: pd.DataFrame, paper: Mapping[str, float]) -> Figure:
 
 
 def sustained(table: pd.DataFrame) -> Figure:
-    """One panel for each pass and head dim. The dark bar is the sustained rate, and the light one the rested."""
+    """Draw one panel for each pass and head dim. The dark bar is the sustained rate, and the light one the rested."""
     ran = table.query("outcome == 'ok'")
     cases = sorted(ran.groupby(["pass", "head_dim"]), key=lambda case: case[0][0] == "backward")
     figure, panels = plt.subplots(1, len(cases), figsize=(13, 3.6), sharey=True, sharex=True)
@@ -43,7 +43,7 @@ def sustained(table: pd.DataFrame) -> Figure:
 
 
 def off_grid(table: pd.DataFrame) -> Figure:
-    """One panel for each pass."""
+    """Draw one panel for each pass."""
     figure, panels = plt.subplots(2, 1, figsize=(13, 7.4), sharex=True, sharey=True)
     cases = table.case.unique()
     for axes, direction in zip(panels, ("forward", "backward"), strict=True):
@@ -55,7 +55,7 @@ def off_grid(table: pd.DataFrame) -> Figure:
 
 
 def costs(table: pd.DataFrame, predicted_mib: pd.Series) -> Figure:
-    """Host time, and peak memory with its prediction by length."""
+    """Draw the host time, and peak memory with its prediction by length."""
     figure, (host, memory) = plt.subplots(1, 2, figsize=(12, 4), width_ratios=[2, 3])
     _bars(host, by_impl(table.query("cost == 'host'"), ["requires_grad"], "us"), [False, True], labelled=True)
     host.set_xticks([0, 1], ["without requires_grad", "with requires_grad"])
@@ -74,7 +74,7 @@ def costs(table: pd.DataFrame, predicted_mib: pd.Series) -> Figure:
 
 
 def _bars(axes: Axes, values: pd.DataFrame, groups: list, labelled: bool = False) -> None:
-    """A bar for each implementation, at the place that each row of `values` has in `groups`."""
+    """Draw a bar for each implementation, at the place that each row of `values` has in `groups`."""
     width, offsets = side_by_side(PLOTTED)
     for impl, offset in offsets.items():
         x = [groups.index(group) + offset for group in values.index]

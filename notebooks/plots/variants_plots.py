@@ -1,4 +1,4 @@
-"""The figure and tables of the notebook on variants."""
+"""This module makes the figure and tables of the notebook on variants."""
 
 import matplotlib.pyplot as plt
 import pandas as pd
@@ -13,11 +13,11 @@ from experiments.variants.speed import DENSE, OURS, RIVALS_FOR
 
 from .common import COLOURS, NAMES, shown
 
-GAP = 0.9  # between features, in bars
+GAP = 0.9  # The gap between two features is measured in bars.
 
 
 def feature_bars(table: pd.DataFrame) -> Figure:
-    """A group of bars for each feature, crossed by a line at our rate without it."""
+    """Draw a group of bars for each feature, crossed by a line at our rate without it."""
     found = rates(table)
     figure, panels = plt.subplots(1, 2, figsize=(12, 8.4), sharex=True, sharey=True)
     top = 0.0
@@ -53,7 +53,7 @@ def feature_bars(table: pd.DataFrame) -> Figure:
 
 
 def feature_tables(table: pd.DataFrame, *features: str) -> list[Markdown]:
-    """The rates of these features, and the verdict on any goal that they have."""
+    """Show the rates of these features, and the verdict on any goal that they have."""
     table = table[table.feature.isin(features)]
     columns = NAMES | {DENSE: "ours without it", "causal": "mask"}
     found = rates(table)[["kernel", *table.impl.unique()]].reset_index()

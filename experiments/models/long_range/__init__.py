@@ -1,1 +1,1 @@
-"""The Long Range Arena (first paper, Tables 3 and 6): one small encoder, in which only the attention is swapped."""
+"""The Long Range Arena (first paper, Tables 3 and 6) runs on one small encoder, whose attention is swapped."""

@@ -1,4 +1,4 @@
-"""The attentions that are swapped, and their check against float64."""
+"""These are the attentions that are swapped, and their check against float64."""
 
 from functools import partial
 from typing import Any
@@ -38,14 +38,16 @@ def check(impl: str, seqlen: int, dropout_p: float) -> None:
     The reference gets the block pattern as a dense mask, and drops the very weights that the kernel drops.
     """
     rows = min(seqlen, CHECKED_QUERIES)
-    qkv = torch.randn(2, seqlen, 3, HEADS, HEAD_DIM, dtype=DTYPE, device=benchmark.DEVICE)  # the model's layout
+    # The inputs have the model's layout.
+    qkv = torch.randn(2, seqlen, 3, HEADS, HEAD_DIM, dtype=DTYPE, device=benchmark.DEVICE)
     tensors = [qkv[:, :rows, 0], qkv[:, :, 1], qkv[:, :, 2], torch.randn_like(qkv[:, :rows, 0])]
     visible = mask = torch.rand(2, 1, 1, seqlen, device=benchmark.DEVICE) < 0.7
     if (blocks := pattern(impl, seqlen)) is not None:
         visible = mask & benchmark.spelled_out(blocks, seqlen, slice(rows))
         size = blocks.block_size
         blocks = BlockMask(blocks.blocks[..., : -(-rows // size), :], size)
-    dropout_p = 0.0 if impl == "standard" else dropout_p  # torch's own draw cannot be replayed
+    # Standard attention is checked without dropout, because torch's own draw cannot be replayed.
+    dropout_p = 0.0 if impl == "standard" else dropout_p
     keep = _next_draw(dropout_p, rows, seqlen) if dropout_p else None
 
     ours = _results(attention(impl, blocks), tensors, mask=mask, dropout_p=dropout_p)
@@ -57,7 +59,7 @@ def check(impl: str, seqlen: int, dropout_p: float) -> None:
 
 
 def _next_draw(dropout_p: float, rows: int, cols: int) -> Tensor:
-    """The weights that flashtrio's next call will keep."""
+    """Return the mask of the weights that the dropout of flashtrio's next call will keep."""
     with torch.random.fork_rng([0] if benchmark.DEVICE == "cuda" else []):
         seed = torch.randint(2**63 - 1, (1,), device=benchmark.DEVICE)
     return kept(AttentionParams(1.0, dropout_p=dropout_p, seed=seed), 2, HEADS, range(rows), range(cols))

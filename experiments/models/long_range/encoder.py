@@ -10,7 +10,7 @@ from ...harness.baselines import Attend
 from .tasks import HEAD_DIM, HEADS, HIDDEN, LAYERS, Task
 
 WIDTH = HEADS * HEAD_DIM
-DTYPE = torch.bfloat16  # of matmuls and attention. Weights and the residual stream are float32
+DTYPE = torch.bfloat16  # Matmuls and attention use this dtype. The weights and the residual stream are float32.
 
 
 class Layer(nn.Module):
@@ -26,14 +26,15 @@ class Layer(nn.Module):
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         q, k, v = self.qkv(x).unflatten(-1, (3, HEADS, HEAD_DIM)).unbind(2)
-        with torch.autocast(x.device.type, enabled=False):  # it would widen standard attention's softmax to float32
+        # Autocast would widen standard attention's softmax to float32.
+        with torch.autocast(x.device.type, enabled=False):
             out = self.attend(q, k, v, mask=mask, dropout_p=self.drop.p if self.training else 0.0)
         x = x + self.drop(self.project(out.flatten(2)))
         return x + self.drop(self.mlp(x))
 
 
 class Classifier(nn.Module):
-    """From tokens, (documents, batch, seqlen), to logits, (batch, classes)."""
+    """The classifier maps tokens, (documents, batch, seqlen), to logits, (batch, classes)."""
 
     def __init__(self, task: Task, attend: Attend, dropout: float, readout: Literal["mean", "first"]) -> None:
         super().__init__()
@@ -53,7 +54,8 @@ class Classifier(nn.Module):
         return self.norm(x[:, 0]) if self.readout == "first" else (self.norm(x) * real[..., None]).mean(1)
 
     def forward(self, documents: Tensor) -> Tensor:
-        with torch.autocast(documents.device.type, DTYPE, cache_enabled=False):  # a CUDA graph allows no cache
+        # Autocast's cache cannot be used inside a CUDA graph.
+        with torch.autocast(documents.device.type, DTYPE, cache_enabled=False):
             return self.head(torch.cat([self.encode(tokens) for tokens in documents], -1)).float()
 
 

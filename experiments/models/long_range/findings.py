@@ -1,4 +1,4 @@
-"""Our figures for the claims on the Long Range Arena."""
+"""This module computes our figures for the claims on the Long Range Arena."""
 
 import pandas as pd
 
@@ -10,13 +10,13 @@ from .tasks import ARENA
 
 
 def speedups(table: pd.DataFrame) -> pd.DataFrame:
-    """How many times faster than with standard attention a step is, by task and attention."""
+    """Return how many times faster a step is than with standard attention, by task and attention."""
     ms = by_impl(table, ["task"], "ms").loc[list(ARENA)]
     return ms.rdiv(ms.standard, axis="index")
 
 
 def final_accuracy(table: pd.DataFrame) -> pd.Series:
-    """In percent, by attention. What did not run is NaN."""
+    """Return each attention's last accuracy, in percent. What did not run is NaN."""
     last = table.drop_duplicates("impl", keep="last").set_index("impl")
     return 100 * last.reindex(columns=["accuracy"]).accuracy
 

@@ -1,4 +1,4 @@
-"""ListOps: nested expressions such as [MAX 2 9 [MIN 4 7 ] 0 ], whose value is one digit.
+"""A ListOps example is a nested expression such as [MAX 2 9 [MIN 4 7 ] 0 ], whose value is one digit.
 
 The rules are those of lra_benchmarks/data/listops.py in google-research/long-range-arena. Here a whole forest grows one
 level at a time. A level is an array of its nodes' argument counts, 0 for a digit, and siblings are neighbours.
@@ -14,7 +14,7 @@ MAX_DEPTH = 10
 MAX_ARGUMENTS = 10
 OPERATOR_CHANCE = 0.25
 LENGTHS = range(501, 2000)
-TREES_AT_ONCE = 512  # their arrays stay in the cache
+TREES_AT_ONCE = 512  # The arrays of this many trees stay in the CPU's cache.
 
 
 class Examples(NamedTuple):
@@ -23,7 +23,7 @@ class Examples(NamedTuple):
 
 
 def generate(count: int, width: int, rng: np.random.Generator, lengths: range = LENGTHS) -> Examples:
-    """Random expressions, of which only those with one of these lengths are kept, padded to `width` tokens."""
+    """Return random expressions whose lengths are in `lengths`, padded to `width` tokens."""
     if max(lengths) > width:
         raise ValueError(f"expressions of up to {max(lengths)} tokens do not fit a width of {width}")
     parts: list[Examples] = []
@@ -33,7 +33,10 @@ def generate(count: int, width: int, rng: np.random.Generator, lengths: range = 
 
 
 def guesses(train: Examples, held_out: Examples) -> dict[str, float]:
-    """Held-out accuracy of the commonest training answer: of all, and of those with the same outermost operator."""
+    """Return the held-out accuracy of two guesses that need no model.
+
+    One is the commonest answer in training, and the other the commonest for the same outermost operator.
+    """
     counts = np.zeros((len(VOCABULARY), 10), dtype=int)
     np.add.at(counts, (train.tokens[:, 0], train.answers), 1)
     return {
@@ -43,10 +46,13 @@ def guesses(train: Examples, held_out: Examples) -> dict[str, float]:
 
 
 def _grow(rng: np.random.Generator, lengths: range) -> list[np.ndarray]:
-    """The levels of the trees that came out with a wanted length. A lone digit never does, so roots are operators."""
+    """Grow random trees, and return the levels of those whose length is in `lengths`.
+
+    A lone digit is always too short, so every root is an operator.
+    """
     levels = []
     length = np.zeros(TREES_AT_ONCE, dtype=int)
-    tree = np.arange(TREES_AT_ONCE)  # of each node
+    tree = np.arange(TREES_AT_ONCE)  # This says which tree each node belongs to.
     for chance in (1, *[OPERATOR_CHANCE] * (MAX_DEPTH - 2), 0):
         operators = np.flatnonzero(rng.random(len(tree)) < chance)
         arity = np.zeros_like(tree)
@@ -59,7 +65,7 @@ def _grow(rng: np.random.Generator, lengths: range) -> list[np.ndarray]:
 
 
 def _write(levels: list[np.ndarray], width: int, rng: np.random.Generator) -> Examples:
-    # From the leaves up: each node's symbol, value and size in tokens.
+    # Going up from the leaves, find each node's symbol, value and size in tokens.
     nodes = []
     value = size = np.zeros(0, dtype=int)
     for arity in reversed(levels):
@@ -69,7 +75,8 @@ def _write(levels: list[np.ndarray], width: int, rng: np.random.Generator) -> Ex
         first = counts.cumsum() - counts
         results = _apply(kinds, value, first, counts)
         before = np.append(0, size.cumsum())
-        offsets = 1 + before[:-1] - before[first].repeat(counts)  # of each argument from its operator
+        # An offset is the distance of an argument from its operator.
+        offsets = 1 + before[:-1] - before[first].repeat(counts)
 
         value = rng.integers(10, size=len(arity))
         size = np.ones_like(arity)
@@ -79,7 +86,7 @@ def _write(levels: list[np.ndarray], width: int, rng: np.random.Generator) -> Ex
         size[operators] = 2 + before[first + counts] - before[first]
         nodes.append((symbol, size, operators, counts, offsets))
 
-    # From the roots down: each node's place in the text.
+    # Going down from the roots, find each node's place in the text.
     tokens = np.zeros(len(value) * width, dtype=np.uint8)
     place = np.arange(len(value)) * width
     for symbol, size, operators, counts, offsets in reversed(nodes):
@@ -90,7 +97,7 @@ def _write(levels: list[np.ndarray], width: int, rng: np.random.Generator) -> Ex
 
 
 def _apply(kinds: np.ndarray, arguments: np.ndarray, first: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Each operator's result on its run of arguments. MED rounds down, and SM is the sum modulo 10."""
+    """Return each operator's result on its run of arguments. MED rounds down, and SM is the sum modulo 10."""
     run = 10 * np.arange(len(counts), dtype=np.int32).repeat(counts)
     ordered = np.sort(run + arguments.astype(np.int32)) - run
     median = (ordered[first + (counts - 1) // 2] + ordered[first + counts // 2]) // 2

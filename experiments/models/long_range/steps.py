@@ -1,4 +1,4 @@
-"""Time and peak memory of a whole training step at each task's shape (first paper, Tables 3 and 6)."""
+"""This experiment measures a training step's time and memory at each task's shape (first paper, Tables 3 and 6)."""
 
 import functools
 from functools import partial
@@ -20,7 +20,7 @@ WARM_UP_TOKENS = 1024
 
 
 def random_batch(task: Task) -> tuple[Tensor, Tensor]:
-    """Documents of which up to half is padding, and labels. No attention here is faster for the padding."""
+    """Return random documents, of which up to half is padding, and labels. Padding speeds up no attention here."""
     shape = task.documents, task.batch
     documents = torch.randint(1, task.vocabulary, (*shape, task.seqlen), device=benchmark.DEVICE)
     lengths = torch.randint(task.seqlen // 2, task.seqlen + 1, (*shape, 1), device=benchmark.DEVICE)
@@ -35,12 +35,13 @@ def _side_stream() -> torch.cuda.Stream:
 
 
 def captured(step: Call, optimizer: torch.optim.Optimizer) -> Call:
-    """A step that has run before, as a CUDA graph. With models this small, the host would set an eager step's time."""
-    optimizer.param_groups[0]["capturable"] = True  # fused AdamW always is, but with the flag it warns of eager steps
+    """Capture a warmed-up step as a CUDA graph. With models this small, the host would set an eager step's time."""
+    # Fused AdamW can always be captured. The flag is set only now, because with it an eager step gives a warning.
+    optimizer.param_groups[0]["capturable"] = True
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=_side_stream()):
         step()
-    graph.replay()  # the first replay also uploads the graph
+    graph.replay()  # The first replay also uploads the graph.
     return graph.replay
 
 
@@ -56,7 +57,8 @@ def _time_step(task: Task, impl: str) -> Row:
 
     torch.cuda.reset_peak_memory_stats()
     if task.seqlen >= SLOW_FROM and blocks is None and impl != "none":
-        # A step takes seconds, so it runs once. A short one loads its kernels, and the host's time is lost in it.
+        # A step takes seconds, so it runs once, and the host's time is negligible. A short step first loads the
+        # kernels.
         train_step(model, optimizer, documents[..., :WARM_UP_TOKENS], labels)
         ms = rested({impl: step})[impl]
         peak = torch.cuda.max_memory_allocated()

@@ -1,4 +1,4 @@
-"""The shapes of the tasks.
+"""These are the shapes of the tasks.
 
 The first five are those of LRA/code/lra_config.py in mlpen/Nystromformer, whose runner rounds lengths up to a power of
 two. It has no Path-X or Path-256. They take Pathfinder's model, as in the paper, and the batch sizes of
@@ -7,7 +7,7 @@ lra_benchmarks/image/configs/pathfinder128 and pathfinder256 in google-research/
 
 from typing import NamedTuple
 
-# of every task's model
+# Every task uses a model of this size.
 LAYERS = 2
 HEADS = 2
 HEAD_DIM = 32
@@ -20,7 +20,7 @@ class Task(NamedTuple):
     batch: int
     vocabulary: int
     classes: int
-    documents: int = 1  # in each example. They pass through the encoder one after the other
+    documents: int = 1  # An example's documents pass through the encoder one after the other.
 
 
 ARENA = {

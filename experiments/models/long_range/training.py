@@ -1,4 +1,4 @@
-"""Held-out accuracy on ListOps as training goes, from one seed with each attention (first paper, Table 3).
+"""This experiment trains on ListOps from one seed with each attention, and tracks accuracy (first paper, Table 3).
 
 The model and batch are the published ones. To need a tenth of their 5,000 steps, the recipe has a higher learning rate,
 no dropout (no example is seen twice), and reads the answer off the first token where they take the mean of all.
@@ -24,7 +24,7 @@ STEPS = 500
 WARM_UP = 20
 RATE = 1e-3
 HELD_OUT = 2000
-JUDGED_AT = (0, 10, 20, 40, 80, 160, 320)  # and at the end
+JUDGED_AT = (0, 10, 20, 40, 80, 160, 320)  # The model is evaluated at these steps, and at the end.
 JUDGED_AT_ONCE = 64
 
 
@@ -49,7 +49,7 @@ def _judge(model: Classifier, held_out: Examples) -> Row:
 
 
 def curve(task: Task, attend: Attend, train: Examples, held_out: Examples) -> list[Row]:
-    """One pass over `train`. The rate rises, then falls linearly to 0."""
+    """Train for one pass over `train`. The learning rate rises, then falls linearly to 0."""
     torch.manual_seed(SEED)
     model = Classifier(task, attend, 0.0, "first").to(benchmark.DEVICE)
     optimizer = adamw(model, RATE)

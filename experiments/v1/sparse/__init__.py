@@ -1,1 +1,1 @@
-"""Block-sparse attention (first paper, section 3.3), and the approximations that it is compared with."""
+"""These experiments compare block-sparse attention (first paper, section 3.3) with approximate attention."""

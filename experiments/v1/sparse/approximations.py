@@ -1,4 +1,4 @@
-"""Two ways to linear time that give up exact attention. In float64, each is also the reference for its own rounding."""
+"""These two methods give up exact attention for linear time. Each is checked against itself in float64."""
 
 import functools
 
@@ -17,7 +17,7 @@ def _projections(seqlen: int, device: torch.device, dtype: torch.dtype) -> Tenso
 
 
 def linformer(q: Tensor, k: Tensor, v: Tensor, **_: object) -> Tensor:
-    """Wang et al., 2020: standard attention over keys and values that two matrices have made few.
+    """Linformer (Wang et al., 2020) is standard attention over keys and values that two matrices have shortened.
 
     The matrices are fixed here. A model would also compute their gradients.
     """
@@ -29,7 +29,7 @@ def linformer(q: Tensor, k: Tensor, v: Tensor, **_: object) -> Tensor:
 
 
 def linear_attention(q: Tensor, k: Tensor, v: Tensor, **_: object) -> Tensor:
-    """Katharopoulos et al., 2020: with f(q) . f(k) in place of exp(q . k), the keys can be summed once for all queries.
+    """Linear attention (Katharopoulos et al., 2020) has f(q) . f(k) for exp(q . k), so the keys are summed only once.
 
     Means stand for the sums, which would overflow float16.
     """

@@ -1,4 +1,4 @@
-"""Time and HBM bytes of forward + backward by the share of blocks listed (first paper, Figure 2 right)."""
+"""This experiment measures time and HBM bytes of forward + backward by block density (first paper, Figure 2 right)."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -21,7 +21,8 @@ DENSE = ("v1", "v2", "v3")
 SPARSE: dict[str, Attend] = {name: IMPLEMENTATIONS[name] for name in ("v1", "v2", "flex")} | {
     "default": partial(ours, None)
 }
-# The shape of the paper's Figure 2 at the 4k of its right panel, where HBM bytes are read too. Then its appendix's.
+# PAPERS is the shape of the paper's Figure 2, at the 4k tokens of its right panel. HBM bytes are read only there. LONG
+# has the shape of the paper's appendix.
 PAPERS = {"batch": 64, "heads": 16, "seqlen": 4096, "head_dim": 64, "block_size": 128}
 LONG = [
     {"batch": 16, "heads": 8, "seqlen": 16384, "head_dim": head_dim, "block_size": block_size}
@@ -37,7 +38,7 @@ def scattered(seqlen: int, block_size: int, density: float) -> BlockMask:
 
 
 def counted_bytes(seqlen: int, head_dim: int, block_size: int | None, density: float | None, hopper: bool) -> int:
-    """Of v1, for one head."""
+    """Return the HBM bytes that v1's forward + backward moves for one head, by the IO model."""
     forward = forward_tiles(head_dim, hopper, True, block_size)
     backward = backward_tiles(head_dim, hopper, block_size)
     total = io_model.forward_bytes(seqlen, head_dim, forward.block_k, density)

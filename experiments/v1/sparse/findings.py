@@ -1,4 +1,4 @@
-"""Our figure for each claim about block-sparse attention."""
+"""This module computes our figure for each claim about block-sparse attention."""
 
 import pandas as pd
 
@@ -11,13 +11,13 @@ SHAPE = ["seqlen", "head_dim", "block_size"]
 
 
 def times_by_density(table: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Milliseconds of the dense kernels by shape, and of the sparse ones by shape and density."""
+    """Return the milliseconds of the dense kernels by shape, and of the sparse ones by shape and density."""
     dense = table.density.isna()
     return by_impl(table[dense], SHAPE, "ms"), by_impl(table[~dense], [*SHAPE, "density"], "ms")
 
 
 def gains_at_an_eighth(table: pd.DataFrame) -> pd.DataFrame:
-    """By shape, how many times faster the sparse kernels are with one block in eight."""
+    """Return how many times faster the sparse kernels are with one block in eight, by shape."""
     dense, sparse = times_by_density(table)
     eighth = sparse.xs(1 / 8, level="density")
     gains = {f"{name} over its dense self": dense[name] / eighth[name] for name in ("v1", "v2")}

@@ -1,4 +1,7 @@
-"""Time and memory of forward + backward up to 64k: exact, block-sparse and approximate (first paper, Figure 3)."""
+"""This experiment compares exact, block-sparse and approximate attention up to 64k tokens (first paper, Figure 3).
+
+It measures the time and the memory of forward + backward.
+"""
 
 from functools import partial
 
