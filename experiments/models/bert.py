@@ -12,8 +12,7 @@ from .steps import PARTS, benchmark_steps
 from .workloads import IMPORTS, Bert, Size
 
 SIZES = {"large": Size(24, 1024, 16, vocabulary=30528)}
-# The paper has 448 sequences on eight GPUs.
-BATCH = 56
+BATCH = 56  # The paper has 448 sequences on eight GPUs.
 DROPOUT = 0.1
 FUSED = ["cudnn", "efficient"]  # These are the backends of SDPA that take a mask.
 

@@ -24,10 +24,9 @@ from ..harness.timer import Call
 COMPARED = ("v3", "cudnn", "fa3")
 HEAD_DIM = 128
 DTYPE = torch.bfloat16
-# A round's launches fit in the driver's queue, so the host never waits.
 HOST_SEQLEN = 256
 ROUNDS = 5
-CALLS = 200
+CALLS = 200  # A round's launches fit in the driver's queue, so the host never waits.
 MEMORY_BATCH = 1
 MEMORY_HEADS = 16
 MEMORY_SEQLENS = (2048, 4096, 8192, 16384)

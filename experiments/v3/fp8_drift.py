@@ -51,9 +51,7 @@ def measure(head_dim: int, mean: str, seqlen: int) -> list[Row]:
     """Errors are relative, against float64 on the bfloat16 inputs, so they include the rounding to e4m3."""
     q, k, v = (torch.randn(1, rows, 1, head_dim, device=DEVICE) for rows in (QUERIES, seqlen, seqlen))
     v += MEANS[mean](torch.linspace(0, 1, seqlen, device=DEVICE))[:, None, None]
-    q = q.bfloat16()
-    k = k.bfloat16()
-    v = v.bfloat16()
+    q, k, v = q.bfloat16(), k.bfloat16(), v.bfloat16()
     expected = exact_attention(q, k, v)
     assert isinstance(expected, Tensor)
     rows: list[Row] = []

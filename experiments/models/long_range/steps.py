@@ -57,8 +57,8 @@ def _time_step(task: Task, impl: str) -> Row:
 
     torch.cuda.reset_peak_memory_stats()
     if task.seqlen >= SLOW_FROM and blocks is None and impl != "none":
-        # A step takes seconds, so it runs once, and the host's time is negligible. A short step first loads the
-        # kernels.
+        # A step takes seconds, so it runs once, and the host's time is negligible.
+        # A short step first loads the kernels.
         train_step(model, optimizer, documents[..., :WARM_UP_TOKENS], labels)
         ms = rested({impl: step})[impl]
         peak = torch.cuda.max_memory_allocated()

@@ -18,11 +18,10 @@ from ...harness.warm_up import Variant
 
 DENSITIES = (1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 1.0)
 DENSE = ("v1", "v2", "v3")
-SPARSE: dict[str, Attend] = {name: IMPLEMENTATIONS[name] for name in ("v1", "v2", "flex")} | {
-    "default": partial(ours, None)
-}
-# PAPERS is the shape of the paper's Figure 2, at the 4k tokens of its right panel. HBM bytes are read only there. LONG
-# has the shape of the paper's appendix.
+SPARSE: dict[str, Attend] = {name: IMPLEMENTATIONS[name] for name in ("v1", "v2", "flex")}
+SPARSE["default"] = partial(ours, None)
+# PAPERS is the shape of the paper's Figure 2, at the 4k tokens of its right panel. HBM bytes are read only there.
+# LONG has the shape of the paper's appendix.
 PAPERS = {"batch": 64, "heads": 16, "seqlen": 4096, "head_dim": 64, "block_size": 128}
 LONG = [
     {"batch": 16, "heads": 8, "seqlen": 16384, "head_dim": head_dim, "block_size": block_size}
