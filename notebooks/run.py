@@ -42,7 +42,8 @@ def main() -> None:
     parser.add_argument("--gpu", help="a folder of experiments/results; by default this card's, else the H100's")
     parser.add_argument("--into", type=Path, help="write notebooks, figures and pages here, not into the checkout")
     arguments = parser.parse_args()
-    parameters, targets = {"gpu": arguments.gpu} if arguments.gpu else {}, HERE
+    parameters = {"gpu": arguments.gpu} if arguments.gpu else {}
+    targets = HERE
     if arguments.into:
         targets = arguments.into.resolve()
         for page in PAGES:
@@ -50,10 +51,10 @@ def main() -> None:
             shutil.copy(HERE.parent / page, targets / page)
         parameters["output"] = str(targets)
     with ProcessPoolExecutor(min(len(NOTEBOOKS), os.cpu_count() or 1)) as pool:
-        for job in [
+        for future in [
             pool.submit(run, HERE / f"{name}.ipynb", targets / f"{name}.ipynb", parameters) for name in NOTEBOOKS
         ]:
-            job.result()
+            future.result()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Running experiments, and keeping their results: results/<gpu>/<name>.csv, with a record in <name>.json."""
+"""This module runs experiments and stores their results in results/<gpu>/<name>.csv, with a record in <name>.json."""
 
 import functools
 import hashlib
@@ -6,8 +6,6 @@ import json
 import os
 import re
 import subprocess
-import sys
-import time
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,13 +16,15 @@ from typing import Any, Literal
 
 import pandas as pd
 import torch
+from tqdm import tqdm  # type: ignore[import-untyped]
 
 import flashtrio
 
 FORMAT_VERSION = 1
 SEED = 0
 HERE = Path(__file__).parents[1]
-RESULTS, SCRATCH = HERE / "results", HERE / "scratch"
+RESULTS = HERE / "results"
+SCRATCH = HERE / "scratch"
 LIBRARY = Path(flashtrio.__file__).parent
 FINGERPRINTS = HERE / "fingerprints.json"
 DEFAULT_GPU = "h100-80gb-hbm3"
@@ -36,20 +36,20 @@ WarmUp = Callable[[], object]
 @dataclass(frozen=True)
 class Experiment:
     name: str
-    cases: Sequence[Row]  # the units that a run saves, and resumes after
-    measure: Callable[..., list[Row]]  # takes one case as keywords
-    parts: tuple[str, ...]  # of the library that it runs, as fingerprint.py names them
-    needs: Literal["cpu", "ampere", "hopper"] = "ampere"  # "ampere" is any GPU from Ampere on
-    warm_ups: Sequence[WarmUp] = ()  # run in other processes first, to compile what `measure` needs
-    imports: Sequence[str] = ()  # slow ones that `measure` will need, made while the warm-ups run
-    on_request: bool = False  # too slow for `make reproduce`
+    cases: Sequence[Row]  # A run saves its progress after each case.
+    measure: Callable[..., list[Row]]  # It takes one case as keyword arguments.
+    parts: tuple[str, ...]  # These are the parts of the library that it runs, as fingerprint.py names them.
+    needs: Literal["cpu", "ampere", "hopper"] = "ampere"  # "ampere" means any GPU from Ampere on.
+    warm_ups: Sequence[WarmUp] = ()  # These run first, in other processes, to compile what `measure` needs.
+    imports: Sequence[str] = ()  # These slow modules are imported for `measure` while the warm-ups run.
+    on_request: bool = False  # This is set if it is too slow for `make reproduce`.
 
 
 @dataclass(frozen=True)
 class Measured:
     table: pd.DataFrame
     record: Row
-    stale: bool  # the kernels have changed since
+    stale: bool  # This is set if the kernels have changed since the measurement.
 
     @property
     def card(self) -> str:
@@ -69,17 +69,17 @@ def folder_name(card: str) -> str:
 
 
 def source_hash() -> str:
-    """A hash of the library's whole text."""
+    """Return a hash of the library's whole text."""
     paths = sorted(path for path in LIBRARY.rglob("*") if path.suffix in (".py", ".cu", ".cuh"))
     return _hash("".join(path.read_text(encoding="utf-8") for path in paths))
 
 
 def fingerprints() -> Row:
-    return json.loads(FINGERPRINTS.read_text(encoding="utf-8"))
+    return _read_json(FINGERPRINTS, "Restore it from git, then run `make fingerprint`")
 
 
 def kernel_hash(experiment: Experiment, known: Row) -> str:
-    """A hash of the parts that the experiment runs, from the fingerprints `known`."""
+    """Return a hash of the parts that the experiment runs, from the fingerprints `known`."""
     parts = [known["parts"].get(name, {}) for name in sorted(experiment.parts)]
     return _hash(json.dumps([[part.get("code"), part.get("launches")] for part in parts]))
 
@@ -90,7 +90,7 @@ def update_kernel_hashes(experiment: Experiment, old: Row, new: Row, results: Pa
     They were measured on this very text, or they were fresh and only the compilers have changed.
     """
     for path in results.glob(f"*/{experiment.name}.json"):
-        record = json.loads(path.read_text(encoding="utf-8"))
+        record = _read_record(path)
         was_fresh = record.get("kernel_hash") == kernel_hash(experiment, old)
         if new["source_hash"] in (record["source_hash"], old["source_hash"] if was_fresh else None):
             write_atomically(path, json.dumps(record | {"kernel_hash": kernel_hash(experiment, new)}, indent=2) + "\n")
@@ -107,18 +107,18 @@ def run(experiment: Experiment, results: Path = RESULTS, scratch: Path = SCRATCH
     """Measure every case on this machine. Cases that an interrupted run of the same code finished are reused."""
     record = _record(experiment)
     progress = scratch_file(experiment, scratch)
-    finished: dict[str, list[Row]] = json.loads(progress.read_text()) if progress.exists() else {}
-    for number, case in enumerate(experiment.cases, 1):
-        label, start = ", ".join(f"{name} {value}" for name, value in case.items()), time.monotonic()
-        if label not in finished:
-            torch.cuda.empty_cache()
-            torch.manual_seed(SEED)
-            finished[label] = [case | row for row in experiment.measure(**case)]
-            write_atomically(progress, json.dumps(finished))
-        took = time.monotonic() - start
-        print(
-            f"{experiment.name} {number}/{len(experiment.cases)}: {label} ({took:.1f} s)", file=sys.stderr, flush=True
-        )
+    finished: dict[str, list[Row]] = {}
+    if progress.exists():
+        finished = _read_json(progress, f"Delete it, and {experiment.name} starts again from its first case")
+    with tqdm(experiment.cases, experiment.name, unit="case") as cases:
+        for case in cases:
+            label = ", ".join(f"{name} {value}" for name, value in case.items())
+            cases.set_postfix_str(label)
+            if label not in finished:
+                torch.cuda.empty_cache()
+                torch.manual_seed(SEED)
+                finished[label] = [case | row for row in experiment.measure(**case)]
+                write_atomically(progress, json.dumps(finished))
 
     table = pd.DataFrame([row for rows in finished.values() for row in rows])
     text = table.to_csv(index=False, float_format="%.6g", lineterminator="\n")
@@ -129,19 +129,22 @@ def run(experiment: Experiment, results: Path = RESULTS, scratch: Path = SCRATCH
 
 
 def record_file(experiment: Experiment, results: Path = RESULTS) -> Path:
-    """Where this machine writes the record."""
+    """Return the path to which this machine writes the experiment's record."""
     return results / folder_name(_card(experiment)) / f"{experiment.name}.json"
 
 
 def scratch_file(experiment: Experiment, scratch: Path = SCRATCH) -> Path:
-    """Named for the card, the code, the cases and the settings, so that nothing else resumes from it."""
+    """Return the path of the experiment's progress file.
+
+    Its name depends on the card, the code, the cases and the settings, so that only the same run resumes from it.
+    """
     settings = sorted(item for item in os.environ.items() if item[0].startswith("FLASHTRIO_"))
     identity = [_record(experiment) | {"date": None}, list(experiment.cases), settings, source_of_experiments()]
     return scratch / f"{experiment.name}-{_hash(json.dumps(identity))}.json"
 
 
 def load(experiment: Experiment, gpu: str | None = None, results: Path = RESULTS) -> Measured:
-    """The results in the folder `gpu`. By default: this machine's if there are any, else the H100's.
+    """Load the results in the folder `gpu`. The default is this machine's if there are any, and else the H100's.
 
     Only Hopper can measure what needs Hopper, and whole models are measured on request, so for those the H100's also
     stand in for a folder that has none.
@@ -158,7 +161,7 @@ def load(experiment: Experiment, gpu: str | None = None, results: Path = RESULTS
     if path is None:
         known = sorted(found.parent.name for found in results.glob(f"*/{experiment.name}.csv"))
         raise FileNotFoundError(f"{paths[0]} does not exist. Folders that hold {experiment.name}: {known}")
-    record = json.loads(path.with_suffix(".json").read_text(encoding="utf-8"))
+    record = _read_record(path.with_suffix(".json"))
     if record["format_version"] != FORMAT_VERSION:
         raise ValueError(f"{path} has format {record['format_version']}, and this checkout reads {FORMAT_VERSION}")
     if record["table_hash"] != _hash(path.read_text(encoding="utf-8")):
@@ -169,6 +172,17 @@ def load(experiment: Experiment, gpu: str | None = None, results: Path = RESULTS
 
 def source_of_experiments() -> str:
     return _hash("".join(path.read_text(encoding="utf-8") for path in sorted(HERE.rglob("*.py"))))
+
+
+def _read_record(path: Path) -> Row:
+    return _read_json(path, f"Measure again with `python -m experiments {path.stem}`, or restore it from git")
+
+
+def _read_json(path: Path, cure: str) -> Row:
+    try:
+        return json.loads(path.read_text(encoding="utf-8"))
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise ValueError(f"{path} is empty, cut short or otherwise not valid JSON. {cure}") from error
 
 
 def _hash(text: str) -> str:
@@ -188,7 +202,7 @@ def _record(experiment: Experiment) -> Row:
         "source_hash": source_hash(),
         "versions": {"flashtrio": flashtrio.__version__, "torch": torch.__version__},
     }
-    if (known := fingerprints())["source_hash"] == record["source_hash"]:  # or else `make fingerprint` will add it
+    if (known := fingerprints())["source_hash"] == record["source_hash"]:  # Otherwise `make fingerprint` will add it.
         record["kernel_hash"] = kernel_hash(experiment, known)
     if experiment.needs != "cpu":
         record["sms"] = torch.cuda.get_device_properties(0).multi_processor_count

@@ -1,4 +1,4 @@
-"""Compiling on many cores, before any measuring. A kernel takes seconds, and then stays in a cache on disk."""
+"""Kernels are compiled on many cores before any measuring. Each takes seconds, and then stays in a cache on disk."""
 
 import contextlib
 import importlib
@@ -14,15 +14,18 @@ import torch
 from flashtrio import BlockMask
 
 from . import benchmark
-from .baselines import CONTENDERS, UnavailableError
+from .baselines import IMPLEMENTATIONS, UnavailableError
 from .store import WarmUp
 
-GIB_FOR_A_WORKER = 5  # FlexAttention compiles for each shape, so it must run the real ones
+GIB_FOR_A_WORKER = 5  # FlexAttention compiles for each shape, so a worker must run it at full size.
 
 
 @dataclass(frozen=True)
 class Variant:
-    """A small call that needs the same kernels as a measured one. What none covers is compiled when it is met."""
+    """This is a small call that needs the same kernels as a measured one.
+
+    A kernel that no warm-up covers is compiled when it is first used.
+    """
 
     impl: str
     head_dim: int
@@ -40,7 +43,7 @@ class Variant:
         if self.block_size:
             options["block_mask"] = BlockMask.local(self.seqlen, block_size=self.block_size, device=benchmark.DEVICE)
         tensors = benchmark.random_inputs(2, self.seqlen, 2, self.head_dim, self.dtype)
-        benchmark.prepare(CONTENDERS[self.impl], benchmark.BOTH, tensors, **options)()
+        benchmark.prepare(IMPLEMENTATIONS[self.impl], benchmark.BOTH, tensors, **options)()
 
 
 def in_processes(warm_ups: Sequence[WarmUp], imports: Iterable[str] = ()) -> None:
@@ -48,16 +51,17 @@ def in_processes(warm_ups: Sequence[WarmUp], imports: Iterable[str] = ()) -> Non
     room = torch.cuda.mem_get_info()[0] // 2**30 // GIB_FOR_A_WORKER
     workers = max(min(14, len(warm_ups), (os.cpu_count() or 1) - 1, room), 1)
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        jobs = pool.map(_run, warm_ups)
+        results = pool.map(_run, warm_ups)
         for module in imports:
             importlib.import_module(module)
-        list(jobs)
+        list(results)
 
 
 def _run(warm_up: WarmUp) -> None:
     from torch._inductor import config
 
     config.compile_threads = 1
-    with contextlib.suppress(RuntimeError, ArithmeticError, UnavailableError):  # measuring will meet the same error
+    # An error is ignored here, because the measurement will meet it again and report it.
+    with contextlib.suppress(RuntimeError, ArithmeticError, UnavailableError):
         warm_up()
     torch.cuda.empty_cache()

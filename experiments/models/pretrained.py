@@ -21,7 +21,8 @@ FILES = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config
 
 class Sample(NamedTuple):
     impls: tuple[str, ...]
-    precision: str  # of q, k and v. The rest of the model stays in float32, so that only attention differs
+    # This is the dtype of q, k and v. The rest of the model stays in float32, so that only attention differs.
+    precision: str
     windows: int
     context: int
 
@@ -34,13 +35,13 @@ SAMPLES = {
 
 
 def download() -> str:
-    """The model's folder. Where it is not cached and cannot be fetched, this fails at the first attempt."""
+    """Return the model's folder. If the model is not cached and cannot be fetched, this fails without retrying."""
     try:
         import transformers  # noqa: F401
         from huggingface_hub import snapshot_download
 
         folder = snapshot_download(MODEL, allow_patterns=FILES)
-    except Exception as error:  # each of the hub's HTTP clients has errors of its own
+    except Exception as error:  # Each of the hub's HTTP clients has errors of its own.
         raise UnavailableError(f"{MODEL} cannot be loaded ({type(error).__name__}: {error})") from error
     if missing := [name for name in FILES if not os.path.exists(os.path.join(folder, name))]:
         raise UnavailableError(f"{MODEL} cannot be loaded: the cached copy lacks {', '.join(missing)}")
@@ -49,15 +50,18 @@ def download() -> str:
 
 @torch.no_grad()
 def compare(model: Any, windows: torch.Tensor, impls: tuple[str, ...], precision: str) -> list[store.Row]:
-    """Each one's loss on the windows of tokens, and the largest gap from the first one's on any token."""
-    dtype, losses, rows = getattr(torch, precision), [], []
+    """Return each attention's loss on the windows of tokens, and its largest gap from the first one's on any token."""
+    dtype = getattr(torch, precision)
+    losses = []
+    rows = []
     for block in model.transformer.h:
         block.attn.c_attn.register_forward_hook(lambda _, inputs, qkv: qkv.to(dtype))
         block.attn.c_proj.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
     for impl in impls:
         model.set_attn_implementation(implementation(impl))
         losses.append(torch.cat([next_token_losses(model, window) for window in windows.split(1)]))
-        loss, gap = losses[-1].double().mean().item(), (losses[-1] - losses[0]).abs().max().item()
+        loss = losses[-1].double().mean().item()
+        gap = (losses[-1] - losses[0]).abs().max().item()
         row = {"impl": impl, "precision": precision, "tokens": len(losses[-1]), "perplexity": math.exp(loss)}
         rows.append(row | {"loss_gap": loss - losses[0].double().mean().item(), "largest_token_gap": gap})
     return rows
@@ -74,7 +78,7 @@ def evaluate(folder: str, sample: Sample) -> list[store.Row]:
 
 
 def measure(sample: str) -> list[store.Row]:
-    """In a process of its own, because the interpreter must be chosen before Triton is imported."""
+    """Measure in a new process, because the interpreter must be chosen before Triton is imported."""
     paths = os.pathsep.join([str(store.LIBRARY.parent), str(store.HERE.parent), os.environ.get("PYTHONPATH", "")])
     environment = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": paths}
     command = [sys.executable, "-m", __name__, download(), sample]
@@ -85,7 +89,7 @@ def measure(sample: str) -> list[store.Row]:
 
 
 def _answer(folder: str, sample: Sample) -> list[store.Row] | str:
-    """The rows, or why a version cannot run here."""
+    """Return the rows, or the reason why a version cannot run here."""
     probe = torch.randn(1, 1, 1, 64, dtype=torch.float16)
     try:
         for impl in sample.impls[1:]:

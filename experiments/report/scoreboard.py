@@ -1,4 +1,4 @@
-"""The tables that the README and the docs show: every claim with its verdict, and the library against its rivals."""
+"""These are the tables of the README and the docs: every claim with its verdict, and the library beside its rivals."""
 
 import itertools
 import re
@@ -23,6 +23,7 @@ from ..variants.findings import rates as feature_rates
 from .claims import Claim, Finding, load_claims
 from .findings import findings, fp8_rates, grid_rates, typical, wins_from
 
+# NAMES and FEATURES map the values that the results store to the words that tables and figures show.
 NAMES = {
     "standard": "standard",
     "v1": "our v1",
@@ -37,13 +38,13 @@ NAMES = {
     "linear": "linear attention",
     "gemm": "cuBLAS GEMM",
     "v3 fp8": "our FP8",
-    "v3 fp8 plain": "our FP8, plain e4m3",
+    "v3 fp8 plain": "our FP8, per-head scales",
     "v3 fp8 with quantiser": "our FP8 with its quantiser",
     "fa3 fp8": "official FA3's FP8",
 }
 MASKS = {False: "no mask", True: "causal"}
 FEATURES = {name: name for name in speed.RIVALS_FOR} | {
-    "packed": "packed sequences",
+    "packed": "varlen",
     "window": "window of 1,024",
     "alibi": "ALiBi",
     "192 with 128": "head dims 192, 128",
@@ -85,11 +86,12 @@ def _shown(finding: Finding, unit: str) -> str:
 
 
 def standings(gpu: str | None = None) -> pd.DataFrame:
-    """Our speed over each rival's on the grid: the geometric mean, and the worst and best cell.
+    """Return our speed over each rival's on the grid: the geometric mean, and the worst and best cell.
 
     The last column takes the faster of cuDNN and FA3 in each cell, and so needs both.
     """
-    measured, rows = store.load(grid.EXPERIMENT, gpu), []
+    measured = store.load(grid.EXPERIMENT, gpu)
+    rows = []
     for ours, direction in itertools.product(("v3", "v2"), (FORWARD, BACKWARD)):
         rates = grid_rates(measured.table, direction)
         rivals = {NAMES[rival]: rates[rival] for rival in ("fa2", "cudnn", "fa3")}
@@ -101,7 +103,7 @@ def standings(gpu: str | None = None) -> pd.DataFrame:
 
 
 def peak_rates(gpu: str | None = None) -> pd.DataFrame:
-    """TFLOP/s at N 16k without a mask, as "rested / sustained". A dash was not asked to run."""
+    """Return the TFLOP/s at N 16k without a mask, as "rested / sustained". A dash was not asked to run."""
     table = store.load(peak.EXPERIMENT, gpu).table
     text = table.tflops.map("{:.0f} / ".format) + table.sustained_tflops.map("{:.0f}".format)
     table = table.assign(text=text.where(table.outcome == "ok", "not run"))
@@ -111,13 +113,13 @@ def peak_rates(gpu: str | None = None) -> pd.DataFrame:
 
 
 def fp8_standings(gpu: str | None = None) -> pd.DataFrame:
-    """FP8's headline figures. A ratio is the geometric mean on the grid, with the worst and best cell."""
+    """Return FP8's headline figures. A ratio is the geometric mean on the grid, with the worst and best cell."""
     measured = store.load(fp8_speed.EXPERIMENT, gpu)
     rates = fp8_rates(measured.table)
     long = rates.query("head_dim >= 128 and seqlen >= 8192")
     gains = {
         "`attention_fp8` over the official FA3's FP8": rates["v3 fp8"] / rates["fa3 fp8"],
-        "The same on plain e4m3 tensors, as FA3 takes them": rates["v3 fp8 plain"] / rates["fa3 fp8"],
+        "The same with per-head scales, as FA3 has them": rates["v3 fp8 plain"] / rates["fa3 fp8"],
         "With the quantiser, over our bfloat16, for d >= 128 and N >= 8k": long["v3 fp8 with quantiser"] / long.v3,
     }
     rows = {name: _shown(typical(gain, measured.card), "x") for name, gain in gains.items()}
@@ -128,7 +130,7 @@ def fp8_standings(gpu: str | None = None) -> pd.DataFrame:
 
 
 def fp8_pays_from(gpu: str | None = None) -> pd.DataFrame:
-    """The length from which FP8, its quantiser included, beats our bfloat16 forward."""
+    """Return the length from which FP8, its quantiser included, beats our bfloat16 forward."""
     rates = fp8_rates(store.load(fp8_speed.EXPERIMENT, gpu).table)
     gain = (rates["v3 fp8 with quantiser"] / rates.v3).unstack(["head_dim", "causal"])
     never = f"not by {short(gain.index.max())}"
@@ -144,17 +146,18 @@ def sparse_standings(gpu: str | None = None) -> pd.DataFrame:
 
 
 def feature_standings(gpu: str | None = None) -> pd.DataFrame:
-    """Forward + backward with each feature, causal, beside ours without it and the fastest rival that has it."""
+    """Compare each feature's causal forward + backward with ours without it, and with the fastest rival that has it."""
     rows = []
     for feature, rate in feature_rates(store.load(speed.EXPERIMENT, gpu).table).xs(True, level="causal").iterrows():
-        ours, rivals = rate[speed.OURS], rate[list(speed.RIVALS_FOR[feature])].dropna().astype(float)
+        ours = rate[speed.OURS]
+        rivals = rate[list(speed.RIVALS_FOR[feature])].dropna().astype(float)
         gain = f"{ours / rivals.max():.2f}x {NAMES[rivals.idxmax()]}" if len(rivals) else "not run"
         rows.append((FEATURES[feature], rate.kernel, f"{ours:.0f}", f"{ours / rate[speed.DENSE]:.0%}", gain))
-    return pd.DataFrame(rows, columns=["feature", "kernel", "TFLOP/s", "of our plain rate", "over the fastest rival"])
+    return pd.DataFrame(rows, columns=["feature", "kernel", "TFLOP/s", "of our dense rate", "over the fastest rival"])
 
 
 def decoding_standings(gpu: str | None = None) -> pd.DataFrame:
-    """Microseconds, then our rate, our speed over cuDNN, and what the dearer page size adds to our time."""
+    """Return the microseconds, our rate, our speed over cuDNN, and what the slower page size adds to our time."""
     table = decoding.standings(store.load(decoding.EXPERIMENT, gpu).table)
     formats = dict.fromkeys(decoding.COMPARED, "{:.1f}")
     formats |= {"TB/s": "{:.2f}", "over cudnn": "{:.3f}x", "paging": "{:+.1%}"}
@@ -174,7 +177,8 @@ def markdown(table: pd.DataFrame) -> str:
 
 def fill_in(page: Path, section: str, text: str) -> None:
     """Replace what stands between <!-- section --> and <!-- /section -->."""
-    start, end = f"<!-- {section} -->", f"<!-- /{section} -->"
+    start = f"<!-- {section} -->"
+    end = f"<!-- /{section} -->"
     pattern = re.compile(f"{start}.*?{end}", re.DOTALL)
     filled, count = pattern.subn(lambda _: f"{start}\n{text}\n{end}", page.read_text(encoding="utf-8"))
     if count != 1:

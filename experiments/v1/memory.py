@@ -1,17 +1,22 @@
-"""Peak memory of forward + backward by length, inputs included (first paper, Figure 3 right and Table 21)."""
+"""This experiment measures the peak memory of forward + backward by length (first paper, Figure 3 and Table 21).
+
+The inputs are included, as in the right panel of that figure.
+"""
 
 import torch
 from torch import Tensor
 
-from ..harness.baselines import CONTENDERS, Attend
+from ..harness.baselines import IMPLEMENTATIONS, Attend
 from ..harness.benchmark import BOTH, checker, prepare, random_inputs
 from ..harness.store import Experiment, Row
 
-BATCH, HEADS, HEAD_DIM = 16, 8, 64
+BATCH = 16
+HEADS = 8
+HEAD_DIM = 64
 
 
 def peak_mib(attend: Attend, tensors: list[Tensor]) -> tuple[float, object]:
-    """The peak of one forward + backward, and its gradients."""
+    """Return the peak memory of one forward + backward, and its gradients."""
     others = torch.cuda.memory_allocated() - sum(x.nbytes for x in tensors)
     torch.cuda.reset_peak_memory_stats()
     gradients = prepare(attend, BOTH, tensors)()
@@ -21,7 +26,7 @@ def peak_mib(attend: Attend, tensors: list[Tensor]) -> tuple[float, object]:
 def measure(seqlen: int, impl: str) -> list[Row]:
     try:
         tensors = random_inputs(BATCH, seqlen, HEADS, HEAD_DIM, torch.float16)
-        mib, gradients = peak_mib(CONTENDERS[impl], tensors)
+        mib, gradients = peak_mib(IMPLEMENTATIONS[impl], tensors)
     except torch.OutOfMemoryError:
         return [{"outcome": "out of memory"}]
     checker(BOTH, tensors)(impl, gradients)

@@ -1,4 +1,4 @@
-"""FLOPs, HBM bytes and time at the shape of the first paper's Figure 2: its table, and its sweep of block sizes."""
+"""This experiment measures FLOPs, HBM bytes and time for the table and block sizes of the first paper's Figure 2."""
 
 import functools
 from functools import partial
@@ -13,12 +13,16 @@ from flashtrio.v1 import io_model
 from flashtrio.v1.config import backward_tiles, forward_tiles
 
 from ..harness import counters
-from ..harness.baselines import CONTENDERS, Attend
-from ..harness.benchmark import BOTH, FORWARD, flops, padding_mask, prepare, race, random_inputs
+from ..harness.baselines import IMPLEMENTATIONS, Attend
+from ..harness.benchmark import BOTH, FORWARD, flops, padding_mask, prepare, random_inputs, run_benchmark
 from ..harness.store import Experiment, Row
 from ..harness.timer import Call
 
-BATCH, SEQLEN, HEADS, HEAD_DIM, DROPOUT = 64, 1024, 16, 64, 0.1
+BATCH = 64
+SEQLEN = 1024
+HEADS = 16
+HEAD_DIM = 64
+DROPOUT = 0.1
 BLOCK_SIZES = (32, 64, 128, 256, 512)
 
 
@@ -27,7 +31,7 @@ class Setup(NamedTuple):
     direction: str
     mask: bool = False
     dropout: bool = False
-    block_k: int | None = None  # None is v1's own choice
+    block_k: int | None = None  # None means v1's own choice.
 
 
 TABLE = [Setup(impl, BOTH, True, dropout) for dropout in (True, False) for impl in ("standard", "v1")]
@@ -49,7 +53,7 @@ def _with_block_size(block_k: int, q: Tensor, k: Tensor, v: Tensor, **_: Any) ->
 
 
 def _call_of(setup: Setup) -> tuple[Attend, dict[str, Any]]:
-    attend = partial(_with_block_size, setup.block_k) if setup.block_k else CONTENDERS[setup.impl]
+    attend = partial(_with_block_size, setup.block_k) if setup.block_k else IMPLEMENTATIONS[setup.impl]
     return attend, {"mask": padding_mask(BATCH, SEQLEN) if setup.mask else None, "dropout_p": DROPOUT * setup.dropout}
 
 
@@ -88,10 +92,12 @@ def _read_counters() -> dict[Setup, Row]:
 def measure(direction: str, mask: bool, dropout: bool) -> list[Row]:
     setups = [setup for setup in _setups() if setup[1:4] == (direction, mask, dropout)]
     tensors = random_inputs(BATCH, SEQLEN, HEADS, HEAD_DIM, torch.float16)
-    timed = race({str(setup): _call_of(setup)[0] for setup in setups}, direction, tensors, **_call_of(setups[0])[1])
+    timed = run_benchmark(
+        {str(setup): _call_of(setup)[0] for setup in setups}, direction, tensors, **_call_of(setups[0])[1]
+    )
     rows = []
     for setup, row in zip(setups, timed, strict=True):
-        # Two matmuls forward and four backward. v1 adds a fifth, to recompute S.
+        # There are two matmuls in the forward and four in the backward. v1 adds one more, to recompute S.
         matmuls = 2 if direction == FORWARD else 6 + (setup.impl == "v1")
         counts = {"gflops": flops(tensors[0]) / 2 * matmuls / 1e9, "counted_gb": counted_bytes(setup, _hopper()) / 1e9}
         timing = {"impl": setup.impl, "block_k": setup.block_k, "outcome": row["outcome"], "ms": row.get("ms")}

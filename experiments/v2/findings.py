@@ -1,4 +1,7 @@
-"""Our figure for each of the second paper's three ideas. The paper claims a gain, so the smallest gain is judged."""
+"""This module computes our figure for each of the second paper's three ideas.
+
+The paper claims only that there is a gain, so the smallest gain is judged.
+"""
 
 import pandas as pd
 
@@ -9,12 +12,12 @@ from . import late_normalisation, parallelism, warp_split
 
 
 def by_heads(table: pd.DataFrame) -> pd.DataFrame:
-    """The results of `v2_parallel`, with batch x heads as `all_heads`."""
+    """Return the results of `v2_parallel`, with batch x heads as `all_heads`."""
     return table.assign(all_heads=table.batch * table.heads)
 
 
 def mma_peak(table: pd.DataFrame) -> float:
-    """The best of the readings of `v2_warps`, which takes one beside each race."""
+    """Return the best reading of the mma.sync peak. `v2_warps` takes one for each head dim."""
     return by_impl(table, ["head_dim"], "tflops")[warp_split.PEAK].max()
 
 

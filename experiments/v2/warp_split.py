@@ -1,4 +1,7 @@
-"""The second paper's section 3.3: warps that split Q against warps that split K, and the ceiling of mma.sync."""
+"""This ablation compares warps that split Q with warps that split K (second paper, section 3.3).
+
+It also measures the peak rate of mma.sync.
+"""
 
 import functools
 from collections.abc import Iterator
@@ -11,14 +14,15 @@ from flashtrio.api import platform
 from flashtrio.v2.ablation.config import GENERAL, HEAD_DIMS, HOPPER, Split, WarpTiles
 
 from ..harness import counters
-from ..harness.baselines import CONTENDERS, UnavailableError
-from ..harness.benchmark import FORWARD, prepare, race
+from ..harness.baselines import IMPLEMENTATIONS, UnavailableError
+from ..harness.benchmark import FORWARD, prepare, run_benchmark
 from ..harness.store import Experiment, Row
 from ..harness.timer import Call, rested
 from ..v3 import grid
 
 SEQLEN = 4096
-PEAK, PEAK_ROUNDS = "mma.sync peak", 4096
+PEAK = "mma.sync peak"
+PEAK_ROUNDS = 4096
 PEAK_BLOCKS_PER_SM = (1, 2, 4, 8)
 # A wavefront is one cycle of shared memory, which moves up to 128 bytes. Neither kind counts what cp.async writes.
 METRICS = {
@@ -29,7 +33,10 @@ METRICS = {
 
 
 def settings(head_dim: int, hopper: bool) -> dict[str, WarpTiles]:
-    """Each way of splitting has its best tile. The last repeats split K's, and so its traffic from L2."""
+    """Return the best tile for each way of splitting.
+
+    The last setting has split K's tile, and so its traffic from L2.
+    """
     table = HOPPER if hopper else GENERAL
     q, k, once = (table[split, head_dim] for split in Split)
     alike = WarpTiles(Split.Q, k.block_q, k.block_k, warps=min(k.warps, k.block_q // 16), hold_q=True)
@@ -49,7 +56,7 @@ def attend(tiles: WarpTiles, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def peak(device: torch.device) -> Row:
-    """The best rate over several numbers of warps for each SM."""
+    """Return the best rate of mma.sync alone, over several numbers of warps for each SM."""
     if fault := platform.nvrtc_fault():
         return {"outcome": f"skipped: {fault}"}
     from flashtrio.v2.ablation.warps import PEAK_A, PEAK_B, PEAK_WARPS, repeated_product
@@ -62,7 +69,8 @@ def peak(device: torch.device) -> Row:
         call = partial(repeated_product, a, b, PEAK_ROUNDS)
         # The tensor cores cut their sums short, by up to 2^-23 of the sum in each round.
         torch.testing.assert_close(call().double() / PEAK_ROUNDS, a.double() @ b.double().mT, rtol=0.005, atol=0.02)
-        calls[str(blocks)], work[str(blocks)] = call, 2 * a.numel() * PEAK_B[0] * PEAK_ROUNDS
+        calls[str(blocks)] = call
+        work[str(blocks)] = 2 * a.numel() * PEAK_B[0] * PEAK_ROUNDS
     tflops, ms = max((work[name] / ms / 1e9, ms) for name, ms in rested(calls).items())
     return {"outcome": "ok", "ms": ms, "tflops": tflops}
 
@@ -82,10 +90,11 @@ def _read_counters() -> dict[tuple[int, str], Row]:
 
 
 def measure(head_dim: int, seqlen: int) -> list[Row]:
-    tensors, ours = grid.inputs(head_dim, seqlen), _settings_here(head_dim)
+    tensors = grid.inputs(head_dim, seqlen)
+    ours = _settings_here(head_dim)
     batch, _, heads, _ = tensors[0].shape
-    contenders = {name: partial(attend, tiles) for name, tiles in ours.items()}
-    rows = race(contenders | {"fa2": CONTENDERS["fa2"]}, FORWARD, tensors)
+    impls = {name: partial(attend, tiles) for name, tiles in ours.items()}
+    rows = run_benchmark(impls | {"fa2": IMPLEMENTATIONS["fa2"]}, FORWARD, tensors)
     for row, (name, tiles) in zip(rows, ours.items(), strict=False):
         traffic = tiles.traffic(head_dim, seqlen, seqlen)._asdict()
         row |= {"block_q": tiles.block_q, "block_k": tiles.block_k, "warps": tiles.warps}

@@ -1,4 +1,4 @@
-"""Each feature in compiled FlexAttention. Block masks are made once, outside the timed call."""
+"""This module implements each feature in compiled FlexAttention. Block masks are made once, outside the timed call."""
 
 import functools
 from collections.abc import Callable
@@ -17,7 +17,7 @@ BAND = 16 * FLEX_BLOCK
 
 @functools.cache
 def _fast_tanh() -> Rule:
-    """The card's one instruction. torch.tanh would compile to a routine of many, and hold FlexAttention back."""
+    """Return a tanh that is one GPU instruction. torch.tanh would compile to many, and hold FlexAttention back."""
     from torch._inductor import lowering, virtualized
 
     @torch.library.custom_op("experiments::tanh", mutates_args=())
@@ -65,7 +65,8 @@ def score_rule(
 
 
 def mask_rule(work: Workload) -> Rule | None:
-    causal, window = work.options["causal"], work.options.get("window")
+    causal = work.options["causal"]
+    window = work.options.get("window")
     if work.lengths:
         owner = torch.repeat_interleave(work.cu_seqlens.diff())
         if causal:
@@ -78,9 +79,10 @@ def mask_rule(work: Workload) -> Rule | None:
 
 
 def block_mask(rule: Rule, tokens: int, device: torch.device) -> BlockMask:
-    """What create_block_mask gives, a band at a time: uncompiled, it needs tens of GB for the packed tokens."""
+    """Build what create_block_mask would, a band of rows at a time. Uncompiled, it needs tens of GB for varlen."""
     places = torch.arange(tokens, dtype=torch.int32, device=device)
-    some, every = [], []
+    some = []
+    every = []
     for rows in places.split(BAND):
         visible = rule(0, 0, rows[:, None], places).view(-1, FLEX_BLOCK, tokens // FLEX_BLOCK, FLEX_BLOCK)
         some.append(visible.any(3).any(1))
@@ -90,7 +92,7 @@ def block_mask(rule: Rule, tokens: int, device: torch.device) -> BlockMask:
 
 
 def _with_sinks(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, blocks: BlockMask | None) -> Tensor:
-    """A sink takes its share of each row, which the LSE gives."""
+    """Apply sinks after FlexAttention, using the LSE to find the share of each row that the sink takes."""
     result: Any = flex_attention(q, k, v, block_mask=blocks, return_aux=AuxRequest(lse=True))
     out, aux = result
     return (out * (aux.lse - sinks[:, None]).sigmoid()[..., None]).to(out.dtype)

@@ -1,4 +1,4 @@
-"""The playground's figure. Axes and legends take most of a drawing's time, so they are painted once and reused."""
+"""This module draws the playground's figure. Axes and legends take most of the time, so they are painted only once."""
 
 import functools
 import io
@@ -27,28 +27,34 @@ from experiments.v2.tile_model import CARDS, KB, MASKS, V2_CACHED, Setting, Walk
 from .common import COLOURS
 
 LENGTHS = [2**power for power in range(8, 17)]
-MOST_CELLS, MOST_RULED, MOST_NUMBERED = 128, 32, 8  # along one side of the map of tiles
-CUT, SKIPPED, ALARM, INK = "#4a4a68", "#f1f1f1", "#c1121f", "#262626"
+# These limits count the tiles along one side of the map.
+MOST_CELLS = 128
+MOST_RULED = 32
+MOST_NUMBERED = 8
+CUT = "#4a4a68"
+SKIPPED = "#f1f1f1"
+ALARM = "#c1121f"
+INK = "#262626"
 PARTS = {"Q": "#8ecae6", "K, V": "#3a6ea5", "output": "#222222", "running O, m, l": "#b56576", "S, P": "#cdb4db"}
-INTENSITIES = (3, 6e4)  # the roofline's axis
+INTENSITIES = (3, 6e4)  # This is the range of the roofline's x axis.
 LINES = {name: {"color": COLOURS[name]} for name in ("standard", "v1", "v2")}
 LINES[V2_CACHED] = {"color": COLOURS["v2"], "linestyle": "--", "markerfacecolor": "white"}
 
 
 def size(count: float) -> str:
-    """Bytes, in powers of 1024."""
+    """Format a number of bytes, in powers of 1024."""
     unit = max(1, int(np.log2(count / 0.976)) // 10)  # 1000 KB and more are written in MB
     return f"{count / KB**unit:.3g} {' KMGT'[unit]}B"
 
 
 def _pooled(tiles: NDArray) -> NDArray:
-    """Too many tiles to see become fewer cells, each set if any of its tiles is."""
+    """Reduce a map with too many tiles to fewer cells, each of which is set if any of its tiles is."""
     rows, cols = (min(side, MOST_CELLS) for side in tiles.shape)
     return tiles.reshape(rows, -1, tiles.shape[1]).any(1).reshape(rows, cols, -1).any(2)
 
 
 def visiting_order(visited: NDArray, version: str) -> NDArray:
-    """The step of its program at which each tile is visited, or 0. v1 has one program, and v2 one for each row."""
+    """Return the step at which its program visits each tile, or 0. v1 has one program, and v2 one for each row."""
     return visited * (visited.T.cumsum().reshape(visited.T.shape).T if version == "v1" else visited.cumsum(1))
 
 
@@ -61,36 +67,42 @@ def _subtitle(axes: Axes, text: str, colour: str = INK) -> None:
 
 
 def _key(axes: Axes, left: float, colours: list[str], labels: list[str]) -> None:
-    """A legend from the bottom up, as bars are stacked."""
+    """Draw a legend from the bottom up, as bars are stacked."""
     for place, (colour, label) in enumerate(zip(colours, labels, strict=True)):
-        height, beside = 0.06 + 0.11 * place, {"transform": axes.transAxes, "clip_on": False}
+        height = 0.06 + 0.11 * place
+        beside = {"transform": axes.transAxes, "clip_on": False}
         axes.plot(left, height, "s", color=colour, markersize=10, markeredgecolor="#999999", **beside)
         axes.text(left + 0.06, height, label, va="center", fontsize=10, **beside)
 
 
 @functools.cache
 def _numeral(number: int) -> Path:
-    """A centred outline, in pixels. A hundred texts would take longer than all the rest."""
+    """Return a number's centred outline, in pixels. A hundred text objects would take longer than all the rest."""
     outline = TextPath((0, 0), str(number), size=13)
     return Path(outline.vertices - (4.1 * len(str(number)), 4.7), outline.codes)
 
 
 def _tiles(axes: Axes, setting: Setting, tiles: Walk, version: str) -> None:
-    visited, cut = _pooled(tiles.visited), _pooled(tiles.cut)
-    order, (rows, cols) = visiting_order(visited, version), visited.shape
+    visited = _pooled(tiles.visited)
+    cut = _pooled(tiles.cut)
+    order = visiting_order(visited, version)
+    rows, cols = visited.shape
     strength = (0.4 + 0.6 * order / order.max())[..., None]
     picture = 1 - strength * (1 - np.array(to_rgb(COLOURS[version])))
-    picture[cut], picture[~visited] = to_rgb(CUT), to_rgb(SKIPPED)
+    picture[cut] = to_rgb(CUT)
+    picture[~visited] = to_rgb(SKIPPED)
     axes.imshow(picture, extent=(0, 1, 1, 0), interpolation="nearest", aspect="auto")
     if max(rows, cols) <= MOST_RULED:
         for rule, count in ((axes.hlines, rows), (axes.vlines, cols)):
             rule(np.arange(1, count) / count, 0, 1, color="white", linewidth=0.8)
     if max(rows, cols) <= MOST_NUMBERED:
-        centres, paths = (np.argwhere(visited) + 0.5) / (rows, cols), [_numeral(step) for step in order[visited]]
+        centres = (np.argwhere(visited) + 0.5) / (rows, cols)
+        paths = [_numeral(step) for step in order[visited]]
         placed = {"offsets": centres[:, ::-1], "offset_transform": axes.transData, "transform": IdentityTransform()}
         axes.add_collection(PathCollection(paths, facecolors=np.where(cut[visited], "white", INK), lw=0, **placed))
 
-    steps, cuts = np.count_nonzero(tiles.visited), np.count_nonzero(tiles.cut)
+    steps = np.count_nonzero(tiles.visited)
+    cuts = np.count_nonzero(tiles.cut)
     if version == "v1":
         _subtitle(axes, f"1 program of {_counted(steps, 'step')}")
         counts = [f"{tiles.visited.size - steps:,} skipped", f"{cuts:,} cut by the mask", f"{steps - cuts:,} whole"]
@@ -103,8 +115,11 @@ def _tiles(axes: Axes, setting: Setting, tiles: Walk, version: str) -> None:
 
 
 def _on_chip(axes: Axes, setting: Setting) -> None:
-    parts, sram, colour = setting.on_chip, setting.sram_kb * KB, INK if setting.fits else ALARM
-    need, colours = sum(parts.values()), [PARTS[part] for part in parts]
+    parts = setting.on_chip
+    sram = setting.sram_kb * KB
+    colour = INK if setting.fits else ALARM
+    need = sum(parts.values())
+    colours = [PARTS[part] for part in parts]
     top = 1.12 * max(need, sram)
     heights = np.array(list(parts.values())) / top
     axes.bar(0.13, heights, 0.22, heights.cumsum() - heights, color=colours, linewidth=0)
@@ -119,14 +134,16 @@ def _by_part(axes: Axes, setting: Setting) -> None:
     found = costs(setting).values()
     right = 1.4 * max(cost.moved for cost in found)
     for place, cost in enumerate(found):
-        widths, colours = np.array(list(cost.parts.values())) / right, [PARTS[part] for part in cost.parts]
+        widths = np.array(list(cost.parts.values())) / right
+        colours = [PARTS[part] for part in cost.parts]
         axes.barh(place, widths, 0.6, widths.cumsum() - widths, color=colours, linewidth=0)
         axes.text(widths.sum(), place, f" {size(cost.moved)}", va="center")
 
 
 def _by_length(axes: Axes, setting: Setting) -> None:
     lengths = sorted({*LENGTHS, setting.seqlen})
-    sweep, now = [costs(replace(setting, seqlen=length)) for length in lengths], [lengths.index(setting.seqlen)]
+    sweep = [costs(replace(setting, seqlen=length)) for length in lengths]
+    now = [lengths.index(setting.seqlen)]
     for name, look in LINES.items():
         axes.plot(lengths, [found[name].moved for found in sweep], marker="o", markevery=now, **look)
 
@@ -134,7 +151,8 @@ def _by_length(axes: Axes, setting: Setting) -> None:
 def _roofline(axes: Axes, setting: Setting) -> None:
     left, right = INTENSITIES
     for name, card in CARDS.items():
-        colour, corners = INK if name == setting.card else "#aaaaaa", [left, card.ridge, right]
+        colour = INK if name == setting.card else "#aaaaaa"
+        corners = [left, card.ridge, right]
         axes.plot(corners, [card.roof(x) for x in corners], color=colour, linewidth=1.2)
         axes.text(0.9 * right, 0.78 * card.tflops, name, color=colour, ha="right", va="top")
     # Markers shrink as they are laid down, so that none hides another.
@@ -153,7 +171,7 @@ def _ticks(axis: Axis, labels: dict[float, str]) -> None:
 
 @functools.cache
 def _blank() -> tuple[FigureCanvasAgg, Any]:
-    """The figure with all that no setting changes, and its pixels."""
+    """Return the figure with everything that no setting changes, and a copy of its pixels."""
     figure = Figure((11.5, 6.3), dpi=100, layout="none")
     v1, v2 = (figure.add_axes((left, 0.575, 0.19, 0.347)) for left in (0.05, 0.45))
     chip = figure.add_axes((0.735, 0.575, 0.26, 0.347), frame_on=False, xticks=[], yticks=[])
@@ -194,7 +212,7 @@ def _blank() -> tuple[FigureCanvasAgg, Any]:
 
 
 def _added(panels: list[Axes]) -> list[Artist]:
-    """What a setting has put on the blank figure, from back to front."""
+    """Return what a setting has put on the blank figure, from back to front."""
     return [
         each for axes in panels for each in (*axes.images, *axes.patches, *axes.collections, *axes.lines, *axes.texts)
     ]
@@ -215,7 +233,7 @@ def png(setting: Setting) -> bytes:
                 _warn(axes)
         for artist in _added(panels):
             canvas.figure.draw_artist(artist)
-    finally:  # an interrupted drawing must leave nothing for the next
+    finally:  # An interrupted drawing must leave nothing behind for the next one.
         for artist in _added(panels):
             artist.remove()
         for axes in panels:

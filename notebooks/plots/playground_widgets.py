@@ -1,8 +1,9 @@
-"""The playground's controls, and the still view that stands in for them."""
+"""These are the playground's controls, and the still view that stands in for them."""
 
 from dataclasses import asdict, replace
 from typing import Any
 
+import ipywidgets as widgets
 import pandas as pd
 from IPython import get_ipython
 from IPython.display import Image, Markdown, display
@@ -14,13 +15,8 @@ from .common import shown
 from .playground_lessons import LESSONS, Lesson
 from .playground_plots import ALARM, LENGTHS, png, size
 
-try:
-    import ipywidgets as widgets
-except ImportError:
-    widgets = None
-
 BLOCKS = {str(2**power): 2**power for power in range(4, 11)}
-SLIDERS = {  # each field's label, and its values by name
+SLIDERS = {  # Each field has a label, and its values by name.
     "seqlen": ("length N", {short(length): length for length in LENGTHS}),
     "head_dim": ("head dim d", {str(dim): dim for dim in (32, 64, 128, 256)}),
     "sram_kb": ("SRAM M", {f"{kb} KB": kb for kb in (16, 32, 64, 96, 128, 192, 256, 384, 512)}),
@@ -61,7 +57,7 @@ def described(setting: Setting) -> str:
 
 
 def headline(setting: Setting) -> str:
-    """In HTML: what the tiles save, or that they do not fit."""
+    """Say in HTML what the tiles save, or that they do not fit."""
     if not setting.fits:
         cure = "smaller tiles" if replace(setting, by_rule=True).fits else "more SRAM, or a smaller head dim"
         fault = f"A tile needs {size(sum(setting.on_chip.values()))}, and does not fit in {setting.sram_kb} KB"
@@ -72,7 +68,7 @@ def headline(setting: Setting) -> str:
 
 
 class Playground:
-    """A control for each field of a Setting, and the views that follow them."""
+    """The playground has a control for each field of a Setting, and the views that follow them."""
 
     def __init__(self, start: Setting) -> None:
         look = {"style": {"description_width": "100px"}, "layout": {"width": "auto"}}
@@ -84,7 +80,9 @@ class Playground:
         self.controls["mask"] = widgets.Dropdown(description="mask", options=list(MASKS), **look)
         self.controls["card"] = widgets.Dropdown(description="card", options=list(CARDS), **look)
         self.lesson = widgets.Dropdown(description="things to try", options=["(free play)", *LESSONS], **look)
-        self.advice, self.headline, self.table = widgets.HTML(), widgets.HTML(), widgets.HTML()
+        self.advice = widgets.HTML()
+        self.headline = widgets.HTML()
+        self.table = widgets.HTML()
         self.picture = widgets.Image(layout={"width": "100%", "max_width": "1150px"})
         columns = {"grid_template_columns": "repeat(auto-fit, minmax(300px, 1fr))", "max_width": "1150px"}
         grid = widgets.GridBox([*self.controls.values(), self.lesson], layout=columns)
@@ -111,7 +109,8 @@ class Playground:
         finally:
             self._showing = False
         self.controls["block_q"].disabled = self.controls["block_k"].disabled = setting.by_rule
-        self.headline.value, self.picture.value = headline(setting), png(setting)
+        self.headline.value = headline(setting)
+        self.picture.value = png(setting)
         table = summary(setting).to_html(index=False, border=0)
         self.table.value = f'<div class="jp-RenderedHTMLCommon">{table}</div>'
 
@@ -127,16 +126,18 @@ class Playground:
 
 
 def attended() -> bool:
-    """Whether a person runs this cell. Papermill and nbconvert tell the kernel that nobody can answer it."""
+    """Return whether a person runs this cell. Papermill and nbconvert tell the kernel that nobody can answer it."""
     kernel = getattr(get_ipython(), "kernel", None)
     return kernel is not None and kernel.get_parent()["content"].get("allow_stdin", False)
 
 
 def play(start: Setting) -> None:
-    """Widgets are dead on a stored page, and their ids are random, so a batch run gets the still view."""
-    if widgets and attended():
+    """Show the controls, or a still view in a batch run.
+
+    Widgets do not work on a stored page, and their random ids would change the file at every run.
+    """
+    if attended():
         display(Playground(start).box)
         return
-    how = "run this notebook in JupyterLab (`make lab`), with ipywidgets installed (`pip install ipywidgets`)"
-    note = f"A still view of {described(start)}. For the controls, {how}."
+    note = f"A still view of {described(start)}. For the controls, run this notebook in JupyterLab (`make lab`)."
     display(Markdown(note), Markdown(headline(start)), Image(png(start)), shown(summary(start)))

@@ -1,4 +1,4 @@
-"""Time and HBM bytes of forward + backward by the share of blocks listed (first paper, Figure 2 right)."""
+"""This experiment measures time and HBM bytes of forward + backward by block density (first paper, Figure 2 right)."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -12,14 +12,16 @@ from flashtrio.v1 import io_model
 from flashtrio.v1.config import backward_tiles, forward_tiles
 
 from ...harness import benchmark, counters
-from ...harness.baselines import CONTENDERS, FLEX_IMPORTS, Attend, ours
+from ...harness.baselines import FLEX_IMPORTS, IMPLEMENTATIONS, Attend, ours
 from ...harness.store import Experiment, Row, WarmUp
 from ...harness.warm_up import Variant
 
 DENSITIES = (1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 1.0)
 DENSE = ("v1", "v2", "v3")
-SPARSE: dict[str, Attend] = {name: CONTENDERS[name] for name in ("v1", "v2", "flex")} | {"default": partial(ours, None)}
-# The shape of the paper's Figure 2 at the 4k of its right panel, where HBM bytes are read too. Then its appendix's.
+SPARSE: dict[str, Attend] = {name: IMPLEMENTATIONS[name] for name in ("v1", "v2", "flex")}
+SPARSE["default"] = partial(ours, None)
+# PAPERS is the shape of the paper's Figure 2, at the 4k tokens of its right panel. HBM bytes are read only there.
+# LONG has the shape of the paper's appendix.
 PAPERS = {"batch": 64, "heads": 16, "seqlen": 4096, "head_dim": 64, "block_size": 128}
 LONG = [
     {"batch": 16, "heads": 8, "seqlen": 16384, "head_dim": head_dim, "block_size": block_size}
@@ -35,8 +37,9 @@ def scattered(seqlen: int, block_size: int, density: float) -> BlockMask:
 
 
 def counted_bytes(seqlen: int, head_dim: int, block_size: int | None, density: float | None, hopper: bool) -> int:
-    """Of v1, for one head."""
-    forward, backward = forward_tiles(head_dim, hopper, True, block_size), backward_tiles(head_dim, hopper, block_size)
+    """Return the HBM bytes that v1's forward + backward moves for one head, by the IO model."""
+    forward = forward_tiles(head_dim, hopper, True, block_size)
+    backward = backward_tiles(head_dim, hopper, block_size)
     total = io_model.forward_bytes(seqlen, head_dim, forward.block_k, density)
     return total + io_model.backward_bytes(seqlen, head_dim, backward.block_k, density)
 
@@ -51,12 +54,13 @@ def _profiled_calls() -> Iterator[Any]:
         block_mask = (
             scattered(PAPERS["seqlen"], PAPERS["block_size"], density).to(benchmark.DEVICE) if density else None
         )
-        yield benchmark.prepare(CONTENDERS["v1"], benchmark.BOTH, tensors, block_mask=block_mask)
+        yield benchmark.prepare(IMPLEMENTATIONS["v1"], benchmark.BOTH, tensors, block_mask=block_mask)
 
 
 def _traffic() -> dict[float | None, Row]:
     read = counters.hbm_rows(__name__, 1 + len(DENSITIES))
-    hopper, rows = platform.is_hopper(torch.device("cuda")), {}
+    hopper = platform.is_hopper(torch.device("cuda"))
+    rows = {}
     for density, row in zip((None, *DENSITIES), read, strict=True):
         block_size = PAPERS["block_size"] if density else None
         count = counted_bytes(PAPERS["seqlen"], PAPERS["head_dim"], block_size, density, hopper)
@@ -67,16 +71,18 @@ def _traffic() -> dict[float | None, Row]:
 def measure(**case: int) -> list[Row]:
     """A row with no density is the dense kernel."""
     traffic = _traffic() if case == PAPERS else {}
-    tensors, checks = _inputs(case), {}
-    contenders = {name: CONTENDERS[name] for name in DENSE}
+    tensors = _inputs(case)
+    checks = {}
+    impls = {name: IMPLEMENTATIONS[name] for name in DENSE}
     labels: list[tuple[str, float | None]] = [(name, None) for name in DENSE]
     for density in DENSITIES if case["head_dim"] == 64 else (1 / 8,):
         block_mask = scattered(case["seqlen"], case["block_size"], density).to(benchmark.DEVICE)
         check = benchmark.checker(benchmark.BOTH, tensors, block_mask=block_mask)
         for name, attend in SPARSE.items():
-            contenders[f"{name} {density}"], checks[f"{name} {density}"] = partial(attend, block_mask=block_mask), check
+            impls[f"{name} {density}"] = partial(attend, block_mask=block_mask)
+            checks[f"{name} {density}"] = check
             labels.append((name, density))
-    rows = benchmark.race(contenders, benchmark.BOTH, tensors, checks)
+    rows = benchmark.run_benchmark(impls, benchmark.BOTH, tensors, checks)
     return [
         {"impl": name, "density": density, "outcome": row["outcome"], "ms": row.get("ms")}
         | (traffic.get(density, {}) if name == "v1" else {})
