@@ -1,1 +1,1 @@
-"""Tiled attention in plain PyTorch, with linear memory, for any device."""
+"""Tiled attention in ordinary PyTorch operations, with linear memory, for any device."""

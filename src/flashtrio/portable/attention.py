@@ -1,4 +1,4 @@
-"""The two passes, for a batch or for varlen sequences."""
+"""The entry points of the forward and the backward. They choose between batched.py and varlen.py."""
 
 from collections.abc import Callable
 from typing import Any
@@ -46,28 +46,31 @@ def _backward(
 
 
 def _needs_single_sequences(params: AttentionParams) -> bool:
-    """The tiles and the order of torch's own sums follow the batch size, which a deterministic result must not.
+    """Whether each sequence must run alone.
 
-    Dropout is drawn by position in the batch, so with it the batch stays whole. varlen.py parts its sequences itself.
+    The tiles and the order of torch's own sums depend on the batch size, and a deterministic result must not. Dropout
+    is drawn by position in the batch, so with it the batch stays whole. varlen.py separates its sequences itself.
     """
     return params.deterministic and params.seed is None and params.varlen is None
 
 
 def _by_sequence(run: Callable[..., Any], inputs: tuple[Any, ...], params: AttentionParams) -> list[Any]:
-    """What `run` returns, from one call for each sequence."""
+    """Calls `run` once for each sequence, and concatenates the results."""
 
-    def part(x: Any, index: int) -> Any:
+    def input_of(x: Any, index: int) -> Any:
         if isinstance(x, Result):
-            return Result(*(part(field, index) for field in x))
-        return None if x is None else x[index : index + 1].clone()  # BLAS also picks its kernel by alignment
+            return Result(*(input_of(field, index) for field in x))
+        # BLAS also picks its kernel by alignment, which a copy makes the same for every sequence.
+        return None if x is None else x[index : index + 1].clone()
 
-    def own(x: Any, index: int) -> Any:
+    def option_of(x: Any, index: int) -> Any:
         if isinstance(x, BlockLists):
-            return BlockLists(own(x.keys, index), own(x.queries, index), x.size)
+            return BlockLists(option_of(x.keys, index), option_of(x.queries, index), x.size)
         return x if x is None or len(x) == 1 else x[index : index + 1]
 
+    names = "mask", "bias", "alibi_slopes", "block_mask"
     results = []
     for index in range(len(inputs[0])):
-        changes = {name: own(getattr(params, name), index) for name in ("mask", "bias", "alibi_slopes", "block_mask")}
-        results.append(run(*(part(x, index) for x in inputs), params._replace(**changes)))
+        options = {name: option_of(getattr(params, name), index) for name in names}
+        results.append(run(*(input_of(x, index) for x in inputs), params._replace(**options)))
     return [None if each[0] is None else torch.cat(each) for each in zip(*results, strict=True)]

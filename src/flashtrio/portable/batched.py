@@ -7,27 +7,28 @@ from torch import Tensor
 
 from ..params import AttentionParams, Gradients, Result
 from .dropout import Places
-from .scores import Tile, part_of, score_tiles, tile_size
+from .scores import Tile, score_tiles, tile_of, tile_size
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, places: Places | None = None) -> Result:
-    """The output is not yet rounded to 16 bits."""
+    """Online softmax over the tiles of scores. The output is not yet rounded to 16 bits."""
     kv_heads = k.shape[2]
     q, k, v = (_by_group(x, kv_heads) for x in (q, k, v))
     o = q.new_zeros(*q.shape[:-1], v.shape[-1])
     m = q.new_full((*q.shape[:-1], 1), -torch.inf)
-    if params.sinks is not None:  # a first key, whose value is zero
+    if params.sinks is not None:  # A sink is a first key, whose value is zero.
         m.copy_(params.sinks.view(kv_heads, -1, 1, 1))
     l = torch.ones_like(m)
 
     for tile in score_tiles(q, k, params, places):
-        i, j, s, _, keep, *_ = tile
+        i, j, s, keep = tile.queries, tile.keys, tile.scores, tile.keep
         m_new = torch.maximum(m[i], s.amax(-1, keepdim=True))
         shift = _finite(m_new)
-        p, shrink = s.sub_(shift).exp_(), (m[i] - shift).exp_()
+        p = s.sub_(shift).exp_()
+        rescale = (m[i] - shift).exp_()
         m[i] = m_new
-        l[i].mul_(shrink).add_(p.sum(-1, keepdim=True))
-        o[i].mul_(shrink).add_(tile.over_keys(p if keep is None else p.mul_(keep), v[j]))
+        l[i].mul_(rescale).add_(p.sum(-1, keepdim=True))
+        o[i].mul_(rescale).add_(tile.over_keys(p if keep is None else p.mul_(keep), v[j]))
 
     out = _by_head(o.div_(l.masked_fill_(l == 0, 1)), o.dtype)
     m, l = (x.flatten(1, 2).squeeze(-1) for x in (m, l))
@@ -39,10 +40,12 @@ def backward(
     params: AttentionParams,
     places: Places | None = None,
 ) -> Gradients:  # fmt: skip
-    dtype, kv_heads, size = q.dtype, k.shape[2], tile_size(q.shape[0] * q.shape[2])
+    dtype = q.dtype
+    kv_heads = k.shape[2]
+    size = tile_size(q.shape[0] * q.shape[2])
     do, o, q, k, v = (_by_group(x, kv_heads) for x in (dout, out, q, k, v))
     m, l = stats.unflatten(1, (kv_heads, -1)).mT.split(1, dim=-1)
-    # By tiles, because on a GPU the order of a sum follows the number of rows.
+    # On a GPU the order of a sum depends on the number of rows, so delta is summed a tile at a time.
     delta = torch.cat([(a * b).sum(-1, True) for a, b in zip(do.split(size, 3), o.split(size, 3), strict=True)], 3)
     if dlse is not None:
         delta -= dlse.reshape(delta.shape)
@@ -51,28 +54,30 @@ def backward(
     dbias = None if bias is None else q.new_zeros(bias.shape)
 
     def recomputed() -> Iterator[tuple[Tile, Tensor, Tensor]]:
-        """Each tile, its P, and its dP - delta."""
+        """Yields each tile with its P and its dP - delta."""
         for tile in score_tiles(q, k, params, places):
-            i, j, s, _, keep, *_ = tile
-            p, dp = s.sub_(m[i]).exp_().div_(l[i]), do[i] @ v[j].mT
+            i, j, s, keep = tile.queries, tile.keys, tile.scores, tile.keep
+            p = s.sub_(m[i]).exp_().div_(l[i])
+            dp = do[i] @ v[j].mT
             yield tile, p, (dp if keep is None else dp.mul_(keep)).sub_(delta[i])
 
-    # A row of dS sums to dLSE, but delta was rounded in another way than dP. In float32 that would show.
-    residue = None
+    # A row of dS should sum to dLSE, but delta was rounded differently from dP. In float32 the error would show, so a
+    # first pass measures it. v2/delta_correction.py does the same.
+    correction = None
     if dtype == torch.float32:
-        residue = torch.zeros_like(delta) if dlse is None else -dlse.reshape(delta.shape)
+        correction = torch.zeros_like(delta) if dlse is None else -dlse.reshape(delta.shape)
         for tile, p, dp in recomputed():
-            residue[tile.queries].add_(tile.only_listed(dp.mul_(p)).sum(-1, keepdim=True))
-        if params.sinks is not None:  # one more key, whose dP is zero
-            residue -= (params.sinks.view(kv_heads, -1, 1, 1) - m).exp_().div_(l).mul_(delta)
+            correction[tile.queries].add_(tile.only_listed(dp.mul_(p)).sum(-1, keepdim=True))
+        if params.sinks is not None:  # A sink is one more key, whose dP is zero.
+            correction -= (params.sinks.view(kv_heads, -1, 1, 1) - m).exp_().div_(l).mul_(delta)
 
     for tile, p, dp in recomputed():
-        i, j, _, tanh, keep, *_ = tile
+        i, j, tanh, keep = tile.queries, tile.keys, tile.tanh, tile.keep
         dv[j].add_(tile.over_queries(p if keep is None else p * keep, do[i]))
-        ds = (dp if residue is None else dp.sub_(residue[i])).mul_(p)
+        ds = (dp if correction is None else dp.sub_(correction[i])).mul_(p)
         if dbias is not None:
-            part = part_of(dbias, i[-1], j[-1])
-            part.add_(tile.only_listed(ds).flatten(1, 2).sum_to_size(part.shape))
+            dbias_tile = tile_of(dbias, i[-1], j[-1])
+            dbias_tile.add_(tile.only_listed(ds).flatten(1, 2).sum_to_size(dbias_tile.shape))
         if tanh is not None:
             ds.mul_(1 - tanh.square_())
         dq[i].add_(tile.over_keys(ds, k[j]))
@@ -80,7 +85,7 @@ def backward(
 
     dq, dk, dv = (_by_head(x, dtype) for x in (dq.mul_(params.scale), dk.mul_(params.scale), dv))
     dbias = None if bias is None or dbias is None else dbias.to(bias.dtype)
-    return Gradients(dq, dk, dv, dbias, (delta if residue is None else delta + residue).flatten(1, 2).squeeze(-1))
+    return Gradients(dq, dk, dv, dbias, (delta if correction is None else delta + correction).flatten(1, 2).squeeze(-1))
 
 
 def _finite(m: Tensor) -> Tensor:
@@ -89,10 +94,11 @@ def _finite(m: Tensor) -> Tensor:
 
 
 def _by_group(x: Tensor, kv_heads: int) -> Tensor:
+    """From (batch, seqlen, heads, head_dim) to this file's layout, in at least float32."""
     wide = torch.promote_types(x.dtype, torch.float32)
     return x.transpose(1, 2).to(wide).contiguous().unflatten(1, (kv_heads, -1))
 
 
 def _by_head(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Always a copy: autograd forbids changing an output in place if it is a view."""
+    """The inverse of `_by_group`. It always copies, because autograd forbids changing a returned view in place."""
     return x.flatten(1, 2).transpose(1, 2).to(dtype, memory_format=torch.contiguous_format, copy=True)

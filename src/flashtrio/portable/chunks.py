@@ -1,10 +1,10 @@
-"""Packed sequences, sorted by length and dealt into chunks that are padded to a batch each.
+"""Varlen sequences, sorted by length and grouped into chunks. Each chunk is padded to an ordinary batch.
 
-Padding goes in front. A query's place is counted from the end, so the causal rule, windows and ALiBi then need no
+The padding goes in front. Queries and keys are aligned at their ends, so a causal mask, a window and ALiBi then need no
 knowledge of the lengths, and tiles are skipped as in any batch.
 
-The CPU reads the lengths. Another device would make the host wait, so there a sequence is padded to the most that it
-can have: max_seqlen, or for the nth longest an nth of all tokens, if that is less.
+On a CPU the lengths are read. On another device that would make the host wait, so there a sequence is padded to the
+most that it can have: max_seqlen, or for the nth longest an nth of all tokens, if that is less.
 """
 
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ class Side(NamedTuple):
         return x[self.tokens].masked_fill_(self.padding.view(*self.padding.shape, *[1] * (x.ndim - 1)), fill)
 
     def scatter(self, x: Tensor, into: Tensor) -> None:
-        """The way back. `into` has one token to spare, which takes the padding."""
+        """The inverse of `gather`. `into` has one spare token at its end, which takes the padding."""
         into[self.tokens.masked_fill(self.padding, len(into) - 1)] = x
 
 
@@ -45,7 +45,9 @@ class Plan:
 
     def __init__(self, q: Tensor, k: Tensor, params: AttentionParams) -> None:
         assert params.varlen is not None
-        self.params, self.heads, self.tokens = params, q.shape[2], (q.shape[1], k.shape[1])
+        self.params = params
+        self.heads = q.shape[2]
+        self.tokens = (q.shape[1], k.shape[1])
         self.longest = [min(*pair) for pair in zip(params.varlen[2:], self.tokens, strict=True)]
         self.bounds = params.varlen.bounds(*self.tokens).long()
         lengths = self.bounds.diff()
@@ -53,20 +55,23 @@ class Plan:
         self.too_long = ((lengths[0] > self.longest[0]) | (lengths[1] > self.longest[1])) & ~empty
         self.lengths = lengths.masked_fill_(empty | self.too_long, 0)[:, LEADING:-LEADING]
 
-    def spoiled(self, side: int) -> Tensor:
+    def invalid(self, side: int) -> Tensor:
         """Which queries (0) or keys (1) belong to a sequence that exceeds max_seqlen."""
         tokens = torch.arange(self.tokens[side], device=self.bounds.device)
         return self.too_long[torch.searchsorted(self.bounds[side], tokens, right=True) - 1]
 
     def __iter__(self) -> Iterator[Chunk]:
         order = self.lengths.amax(0).argsort(descending=True, stable=True)
-        lengths, ends = self.lengths[:, order], self.bounds[:, LEADING + 1 :][:, order]
-        known, first = lengths.tolist() if may_read(lengths) else None, 0
+        lengths = self.lengths[:, order]
+        ends = self.bounds[:, LEADING + 1 :][:, order]
+        known = lengths.tolist() if may_read(lengths) else None
+        first = 0
         while first < len(order):
             sizes = [side[first] for side in known] if known else self._at_most(first)
             if 0 in sizes:
                 return
-            # The order of torch's sums follows the shapes, so equal bits need each sequence alone, in equal tiles.
+            # The order of torch's sums depends on the shapes, so a deterministic call runs each sequence alone, in
+            # tiles of one size.
             count = scores.TILE_ELEMENTS // (self.heads * max(*sizes, scores.SMALLEST_TILE) ** 2)
             members = slice(first, first + (1 if self.params.deterministic else max(count, 1)))
             if known:
@@ -77,8 +82,9 @@ class Plan:
             yield self._chunk(order[members], lengths[:, members], ends[:, members], sizes)
             first = members.stop
 
-    def _at_most(self, rank: int) -> list[int]:
-        return [min(longest, sum(self.tokens) // (rank + 1)) for longest in self.longest]
+    def _at_most(self, longer: int) -> list[int]:
+        """The most queries and keys that a sequence can have if `longer` others are at least as long."""
+        return [min(longest, sum(self.tokens) // (longer + 1)) for longest in self.longest]
 
     def _chunk(self, index: Tensor, lengths: Tensor, ends: Tensor, sizes: list[int]) -> Chunk:
         sides = []
@@ -94,4 +100,5 @@ class Plan:
 
 
 def may_read(x: Tensor) -> bool:
+    """Whether the host can read x without waiting for a device."""
     return x.is_cpu

@@ -1,8 +1,8 @@
-"""Which weights dropout keeps: the definition that the Triton kernels follow bit for bit.
+"""Which weights dropout keeps. This is the definition that the Triton and CUDA kernels follow bit for bit.
 
 Query 16a + 8x + b and key 16c + 8y + d take word 2x + y of the Philox draw whose counter is
 (8c + d, 8a + b, head, batch) and whose key is the seed. One thread holds those four weights in a tensor core's
-accumulator, whichever way round the tile lies. No tile size enters, so a backward pass can replay the choice.
+accumulator, even if the tile is transposed. No tile size enters, so a backward pass can replay the choice.
 """
 
 from functools import partial
@@ -17,7 +17,7 @@ WORD = 0xFFFFFFFF
 
 
 class Places(NamedTuple):
-    """Where the rows of a padded batch came from. Each is int64 (batch,)."""
+    """Where the sequences of a padded varlen chunk came from. Each field is int64 (batch,)."""
 
     sequence: Tensor  # its index among the caller's
     padding_q: Tensor  # tokens put in front of it
@@ -44,7 +44,8 @@ def kept(
         row_pairs, col_pairs = (arange(span.start // 2, -(-span.stop // 16) * 8) for span in (rows, cols))
         return _draw(params, arange(batch), arange(heads), row_pairs, col_pairs)[..., : len(rows), : len(cols)]
 
-    # Padding shifts each sequence by its own amount: draw the whole squares of 16 around its tile, and pick from them.
+    # Padding shifts each sequence by its own amount. So this draws whole squares of 16 around the tile, and picks from
+    # them.
     pairs, picks = [], []
     for span, padding in ((rows, places.padding_q), (cols, places.padding_k)):
         start = span.start - padding[:, None]
@@ -55,7 +56,7 @@ def kept(
 
 
 def _draw(params: AttentionParams, batch: Tensor, heads: Tensor, row_pairs: Tensor, col_pairs: Tensor) -> Tensor:
-    """Whole squares of 16, from the counter's words. The pairs may have a line for each entry of the batch."""
+    """Draws whole squares of 16 x 16 weights. The pairs may have a row for each entry of the batch."""
     assert params.seed is not None
     counter = col_pairs[..., None, None, :], row_pairs[..., None, :, None], heads[:, None, None]
     words = philox(params.seed, *torch.broadcast_tensors(*counter, batch[:, None, None, None]))

@@ -1,4 +1,7 @@
-"""The tiles of scores that both passes walk. q and k are (batch, kv_heads, group, seqlen, head_dim)."""
+"""The tiles of scores that both passes loop over, with every score modification and mask applied.
+
+q and k are (batch, kv_heads, group, seqlen, head_dim).
+"""
 
 import functools
 from collections.abc import Iterator
@@ -15,11 +18,11 @@ SMALLEST_TILE, LARGEST_TILE = 32, 512
 
 
 class Tile(NamedTuple):
-    queries: tuple[slice, ...]
-    keys: tuple[slice, ...]
+    queries: tuple[slice, ...]  # an index into q
+    keys: tuple[slice, ...]  # an index into k
     scores: Tensor  # as the softmax takes them
     tanh: Tensor | None  # softcap's, from which its derivative follows
-    keep: Tensor | None  # dropout's choice
+    keep: Tensor | None  # the weights that dropout keeps
     unlisted: Tensor | None  # under a block mask, the pairs that it leaves out. It broadcasts to the scores
     block_size: int
 
@@ -34,12 +37,15 @@ class Tile(NamedTuple):
         return product.sum(2, keepdim=True)
 
     def only_listed(self, x: Tensor) -> Tensor:
-        """In place."""
+        """Zeroes, in place, what the block mask leaves out."""
         return x if self.unlisted is None else x.masked_fill_(self.unlisted, 0)
 
 
 def _by_blocks(weights: Tensor, x: Tensor, unlisted: Tensor, size: int) -> Tensor:
-    """A weight of zero would not keep out NaN in `x`, so each block has a product of its own, which may be left out."""
+    """weights @ x, without the unlisted blocks.
+
+    A weight of zero would not keep out a NaN in `x`, so each block has a matmul of its own, which can be dropped.
+    """
     starts = range(0, x.shape[-2], size)
     products = (weights[..., at : at + size] @ x[..., at : at + size, :] for at in starts)
     kept = (product.masked_fill_(unlisted[..., at, None], 0) for at, product in zip(starts, products, strict=True))
@@ -52,16 +58,18 @@ def tile_size(matrices: int) -> int:
     return min(max(side, SMALLEST_TILE), LARGEST_TILE)
 
 
-def part_of(x: Tensor, rows: slice, cols: slice) -> Tensor:
+def tile_of(x: Tensor, rows: slice, cols: slice) -> Tensor:
     """One tile of a mask or bias. An axis that broadcasts stays as it is."""
     return x[:, :, rows if x.shape[2] > 1 else slice(1), cols if x.shape[3] > 1 else slice(1)]
 
 
 def score_tiles(q: Tensor, k: Tensor, params: AttentionParams, places: Places | None) -> Iterator[Tile]:
-    """The tiles that may have a visible key."""
+    """Yields the tiles that may have a visible key."""
     batch, kv_heads, group, seqlen_q, _ = q.shape
-    heads, seqlen_k = kv_heads * group, k.shape[3]
-    size, offset = tile_size(batch * heads), seqlen_k - seqlen_q
+    heads = kv_heads * group
+    seqlen_k = k.shape[3]
+    size = tile_size(batch * heads)
+    offset = seqlen_k - seqlen_q
     left, right = params.window or (None, 0 if params.causal else None)
     if blocks := params.block_mask:
         size = min(1 << size.bit_length() - 1, max(blocks.size, 128))  # whole blocks, so that tiles can be skipped
@@ -72,25 +80,26 @@ def score_tiles(q: Tensor, k: Tensor, params: AttentionParams, places: Places | 
         for col in range(first, seqlen_k if right is None else min(rows.stop + offset + right, seqlen_k), size):
             cols = range(col, min(col + size, seqlen_k))
             listed = _listed(blocks, rows, cols) if blocks else None
-            if listed is not None and q.is_cpu and not listed.any():  # any other device would make the host wait
+            if listed is not None and q.is_cpu and not listed.any():  # Any other device would make the host wait.
                 continue
             i, j = ((slice(None),) * 3 + (slice(span.start, span.stop),) for span in (rows, cols))
             # Each score is rounded as in standard attention: q is scaled first, and K is repeated for GQA before it is
             # transposed. matmul would repeat it afterwards, and the BLAS would then sum less accurately.
             keys = k[j] if group == 1 else k[j].repeat(1, 1, group, 1, 1)
             scores, tanh = _capped((q[i] * params.scale) @ keys.mT, params)
-            s, diagonal = scores.view(batch, heads, len(rows), len(cols)), row + offset - col
+            s = scores.view(batch, heads, len(rows), len(cols))
+            diagonal = row + offset - col
             if params.alibi_slopes is not None:
                 s.sub_(params.alibi_slopes[..., None, None] * _ahead(s, diagonal).abs_())
             if params.bias is not None:
-                bias = part_of(params.bias, i[-1], j[-1])
-                s.add_(bias).masked_fill_(bias == -torch.inf, -torch.inf)  # it hides even a score that overflowed
+                bias = tile_of(params.bias, i[-1], j[-1])
+                s.add_(bias).masked_fill_(bias == -torch.inf, -torch.inf)  # -inf hides even a score that overflowed.
             if right is not None and len(cols) - 1 - diagonal > right:
                 s.masked_fill_(_ahead(s, diagonal) > right, -torch.inf)
             if left is not None and len(rows) - 1 + diagonal > left:
                 s.masked_fill_(_ahead(s, diagonal) < -left, -torch.inf)
             if params.mask is not None:
-                s.masked_fill_(~part_of(params.mask, i[-1], j[-1]), -torch.inf)
+                s.masked_fill_(~tile_of(params.mask, i[-1], j[-1]), -torch.inf)
             unlisted = None
             if blocks and listed is not None:
                 for axis, span in ((2, rows), (3, cols)):
@@ -110,7 +119,7 @@ def _capped(scores: Tensor, params: AttentionParams) -> tuple[Tensor, Tensor | N
 
 
 def _ahead(s: Tensor, diagonal: int) -> Tensor:
-    """How far each key of a tile lies past each query's place. The first query stands at column `diagonal`."""
+    """How far each key of a tile lies past each query's position. The first query stands at column `diagonal`."""
     rows, cols = (torch.arange(size, dtype=torch.int32, device=s.device) for size in s.shape[2:])
     return cols - (rows[:, None] + diagonal)
 
