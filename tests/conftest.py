@@ -72,7 +72,7 @@ def hopper_for_v3(request):
 def version(request, monkeypatch):
     """For a KV cache. v2 runs only its Triton kernel, or its CUDA kernel wherever that applies."""
     if request.param == "v2-triton":
-        monkeypatch.setattr("flashtrio.decode.forward.stream_for", lambda work, processors: None)
+        monkeypatch.setattr("flashtrio.decode.forward.cuda_config", lambda problem, sms: None)
     elif request.param == "v2-cuda":
         request.getfixturevalue("hopper")
     return "portable" if request.param == "portable" else 2

@@ -18,7 +18,7 @@ VERSIONS = ("v1", "v2", "v3", "fp8")  # as the tests' names have them
 
 def is_clean(tool, version):
     command = [
-        *(SANITIZER, "--tool", tool, "--error-exitcode", "9", "--kernel-name", "regex=^v[123]_"),
+        *(SANITIZER, "--tool", tool, "--error-exitcode", "9", "--kernel-name", "regex=^(v[123]|decode)_"),
         # cuda-bindings probes for driver functions newer than the driver. Our own calls raise when they fail.
         *("--report-api-errors", "no"),
         *(sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", version),

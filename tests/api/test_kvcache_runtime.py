@@ -170,11 +170,11 @@ def test_a_graph_replays_as_the_lengths_change(version, page_size):
 @runs_triton
 def test_a_growing_length_compiles_only_a_few_kernels():
     from flashtrio.decode import split_kv_cuda
-    from flashtrio.decode.combine import v2_merge
-    from flashtrio.decode.split_kv import v2_split
+    from flashtrio.decode.combine import decode_combine
+    from flashtrio.decode.split_kv import decode_split_kv
 
     def compiled():
-        caches = (cache for kernel in (v2_split, v2_merge) for cache in kernel.device_caches.values())
+        caches = (cache for kernel in (decode_split_kv, decode_combine) for cache in kernel.device_caches.values())
         return sum(len(cache[0]) for cache in caches) + split_kv_cuda._kernel.cache_info().currsize
 
     q, (k, v), before = normal(1, 1, 2, 64), held([5000], 5000), compiled()

@@ -37,8 +37,8 @@ class TestWithCompilers:
         ("file", "before", "after", "stale"),
         [
             ("decode/cuda/split_kv.cu", "\n", "\n// A new comment.\n", False),
-            ("decode/cuda/rows.cuh", "1.4426950409f", "1.44f", True),
-            ("decode/config.py", "PASSING_BYTES = 200", "PASSING_BYTES = 100", True),
+            ("decode/cuda/softmax.cuh", "1.4426950409f", "1.44f", True),
+            ("decode/config.py", "EVICT_FIRST_BYTES = 200", "EVICT_FIRST_BYTES = 100", True),
         ],
         ids=["a comment", "a constant in a kernel", "a constant in a launch"],
     )

@@ -146,11 +146,11 @@ def test_the_decoding_kernel_neither_spills_nor_loses_its_eviction_policy(dtype,
     import triton
 
     from flashtrio.decode import split_kv_cuda
-    from flashtrio.decode.config import Work, stream_for
+    from flashtrio.decode.config import Problem, cuda_config
     from flashtrio.jit.cache import cached_cubin
 
     for heads, rows in itertools.product((8, 512), (4, 16)):
-        sizes, _ = stream_for(Work(head_dim, dtype, heads, rows, 4096, None), 132)
+        sizes, _ = cuda_config(Problem(head_dim, dtype, heads, rows, 4096, None), 132)
         program = split_kv_cuda.program(split_kv_cuda.Variant(dtype, head_dim, sizes, *[features] * 4))
         assert_compiles_cleanly(program)
         (cubin := tmp_path / "stream.cubin").write_bytes(cached_cubin(program))

@@ -98,10 +98,11 @@ def test_only_split_k_exchanges_at_every_step():
 
 @needs_model
 @pytest.mark.parametrize(
-    ("file", "step"), [("exchange.cuh", "if (slab > 0) __syncthreads();"), ("warps.cu", "  await_own_copies();\n")]
+    ("file", "step"),
+    [("exchange.cuh", "if (slab > 0) {\n      __syncthreads();\n    }"), ("warps.cu", "  await_own_copies();\n")],
 )
 def test_the_model_notices_a_missing_wait(warps, monkeypatch, file, step):
-    files = warps.codegen.cuda_files(*warps.codegen.PACKAGES)
+    files = warps.codegen.cuda_files(*warps.codegen.FOLDERS)
     assert files[file].count(step) == 1
     monkeypatch.setattr(warps.codegen, "cuda_files", lambda *_: files | {file: files[file].replace(step, "")})
     monkeypatch.setattr(warps, "_warps_kernel", warps._warps_kernel.__wrapped__)

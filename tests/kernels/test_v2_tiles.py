@@ -18,25 +18,24 @@ if installed("triton"):
 
     from flashtrio.triton_common.block_info import key_span, query_span, token_at
     from flashtrio.triton_common.grid import Sizes
-    from flashtrio.triton_common.scores import rules_of, scene_of
-    from flashtrio.triton_common.tanh import exact_tanh
+    from flashtrio.triton_common.scores import exact_tanh, score_mod_of, seqlen_info
 
     @triton.jit
-    def count_visits(Visits, Cases, rules, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr):
+    def count_visits(Visits, Cases, score_mod, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr):
         """Visits is (case, pass, EDGE, query block, key block), with room for 8 blocks a side."""
         case, visits = Cases + 4 * tl.program_id(0), Visits + 256 * tl.program_id(0)
         sizes = Sizes(1, 1, 1, tl.load(case), tl.load(case + 1), tl.load(case + 2), tl.load(case + 3))
-        scene = scene_of(rules, None, sizes, 0, 0)
+        info = seqlen_info(score_mod, None, sizes, 0, 0)
         for EDGE in tl.static_range(2):
             for row in range(0, sizes.seqlen_q, BLOCK_Q):
-                keys = key_span(rules, None, scene, row, EDGE, BLOCK_Q, BLOCK_K)
+                keys = key_span(score_mod, None, info, row, EDGE, BLOCK_Q, BLOCK_K)
                 for at in range(keys.start, keys.stop, BLOCK_K):
-                    key_block = token_at(keys, None, scene, row, at) // BLOCK_K
+                    key_block = token_at(keys, None, info, row, at) // BLOCK_K
                     tl.atomic_add(visits + 64 * EDGE + row // BLOCK_Q * 8 + key_block, 1)
             for col in range(0, sizes.seqlen_k, BLOCK_K):
-                queries = query_span(rules, None, scene, col, EDGE, BLOCK_Q, BLOCK_K)
+                queries = query_span(score_mod, None, info, col, EDGE, BLOCK_Q, BLOCK_K)
                 for at in range(queries.start, queries.stop, BLOCK_Q):
-                    query_block = token_at(queries, None, scene, col, at) // BLOCK_Q
+                    query_block = token_at(queries, None, info, col, at) // BLOCK_Q
                     tl.atomic_add(visits + 128 + 64 * EDGE + query_block * 8 + col // BLOCK_K, 1)
 
     @triton.jit
@@ -50,8 +49,10 @@ def test_a_window_visits_each_seen_block_once_and_no_other(block_q, block_k):
     lengths, windows = [(12, 12), (15, 6), (3, 15)], [(0, 0), (1, 4), (9, 0), (7, 6), (15, 2), (2, 15)]
     cases = [(sq, sk, min(left, sk), min(right, sq)) for (sq, sk), (left, right) in itertools.product(lengths, windows)]
     visits = torch.zeros(len(cases), 2, 2, 8, 8, dtype=torch.int32, device=DEVICE)
-    rules, _ = rules_of(AttentionParams(1.0, causal=True, window=(0, 0)), torch.float16)
-    count_visits[(len(cases),)](visits, torch.tensor(cases, dtype=torch.int32, device=DEVICE), rules, block_q, block_k)
+    score_mod, _ = score_mod_of(AttentionParams(1.0, causal=True, window=(0, 0)), torch.float16)
+    count_visits[(len(cases),)](
+        visits, torch.tensor(cases, dtype=torch.int32, device=DEVICE), score_mod, block_q, block_k
+    )
 
     rows, cols = torch.arange(8 * block_q)[:, None], torch.arange(8 * block_k)
     for (seqlen_q, seqlen_k, left, right), passes in zip(cases, visits.cpu(), strict=True):

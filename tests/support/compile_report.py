@@ -34,14 +34,14 @@ OPTIONS = {
 }
 V1, FORWARD = ("v1_forward", "v1_backward"), ("v2_forward",)
 V2 = (*FORWARD, "v2_backward")
-ALL_OF_V2 = (*V2, "v2_ordered_dq", "v2_bias_gradient")
+ALL_OF_V2 = (*V2, "v2_deterministic_dq", "v2_bias_gradient")
 CASES = [  # kernels, options, head dims, dtype
     (V1, "plain", (64, 128, 256), torch.bfloat16),
     (V2, "plain", (64, 128, 256), torch.bfloat16),
-    (("v1_delta", *V1), "padded", (256,), torch.bfloat16),
+    (("v1_preprocess", *V1), "padded", (256,), torch.bfloat16),
     (V1, "loaded", (64, 256), torch.bfloat16),
     (V1, "sparse", (64, 128), torch.bfloat16),
-    (("v2_prepare", *FORWARD), "packed", (256,), torch.bfloat16),
+    (("v2_preprocess", *FORWARD), "packed", (256,), torch.bfloat16),
     (FORWARD, "key bias", (128, 256), torch.bfloat16),
     (ALL_OF_V2, "half bias", (128,), torch.bfloat16),
     (FORWARD, "half bias", (256,), torch.bfloat16),
@@ -55,10 +55,10 @@ def needs(arch, kernels, options, head_dim, dtype):
     params = OPTIONS[options]._replace(saves_low_bits=dtype != torch.float32)
     forward, backward = (v1_forward, v1_backward) if kernels[0].startswith("v1") else (v2_forward, v2_backward)
     fully = (arch, options, forward) == (90, "plain", v2_forward)  # registers and spills are checked for these alone
-    with compiling_for(arch, set(kernels) - {"v2_ordered_dq"}, fully) as found:
+    with compiling_for(arch, set(kernels) - {"v2_deterministic_dq"}, fully) as found:
         result = forward.forward(x, x, x, params)
         backward.backward(x, None, x, x, x, result, params)
-    with compiling_for(arch, set(kernels) & {"v2_ordered_dq"}) as ordered:
+    with compiling_for(arch, set(kernels) & {"v2_deterministic_dq"}) as ordered:
         backward.backward(x, None, x, x, x, result, params._replace(deterministic=True))
     assert len(found + ordered) == len(kernels)
     return [kernel | {"head_dim": head_dim, "dtype": str(dtype), "options": options} for kernel in found + ordered]
@@ -68,7 +68,7 @@ def decoding_needs(arch, head_dim, dtype, queries, page_size=16, paged=True):
     x, table = torch.zeros(1, page_size, 1, head_dim, dtype=dtype), torch.zeros(1, 1024 // page_size, dtype=torch.int32)
     params = CHANGED._replace(alibi_slopes=None, sinks=None, window=None)
     cache = Cache(table[:, 0], None, table if paged else None)
-    with compiling_for(arch, ["v2_split", "v2_merge"]) as found:
+    with compiling_for(arch, ["decode_split_kv", "decode_combine"]) as found:
         decoding.forward(x.new_zeros(1, queries, 1, head_dim), x, x, params, cache)
     assert len(found) == 2
     return [kernel | {"head_dim": head_dim, "dtype": str(dtype), "options": "cache"} for kernel in found]

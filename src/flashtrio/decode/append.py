@@ -1,4 +1,4 @@
-"""Before decoding: write the new keys and values into the cache, and turn them and the queries by their places."""
+"""Before decoding: write the new keys and values into the cache, and apply RoPE to those keys and to the queries."""
 
 from typing import Any, NamedTuple
 
@@ -9,45 +9,49 @@ from torch import Tensor
 from ..params import Cache, Rotary
 from ..triton_common.config import tile_width
 from ..triton_common.memory import Strided, by_pointer
-from .pages import Pages, channels_at, held, page_of, pages_of, real_channels
+from .pages import Pages, cached_length, channels_at, page_of, pages_of, real_channels
 
 BLOCK_HEADS = 8
 
 
-class Angles(NamedTuple):
+class Rope(NamedTuple):
+    """`params.Rotary` as a kernel argument."""
+
     cos: Any
     sin: Any
     PAIRS: Any
     INTERLEAVED: Any
-    SAME_PLACE: Any
+    SAME_POSITION: Any
 
 
 @triton.jit
-def turned(addresses: tl.tensor, inside: tl.tensor, angles: Angles, place: tl.tensor) -> tl.tensor:
-    """Loads rows of channels. A pair (a, b) becomes (a cos - b sin, b cos + a sin)."""
+def load_with_rope(addresses: tl.tensor, inside: tl.tensor, rope: Rope, position: tl.tensor) -> tl.tensor:
+    """Loads rows of channels, and rotates each pair (a, b) to (a cos - b sin, b cos + a sin) if there is RoPE."""
     x = tl.load(addresses, inside)
-    if angles is not None:
+    if rope is not None:
         channels = tl.arange(0, x.shape[1])[None, :]
-        if angles.INTERLEAVED:
+        if rope.INTERLEAVED:
             pair, second, apart = channels // 2, channels % 2 == 1, 1
         else:
-            pair, second, apart = channels % angles.PAIRS, channels >= angles.PAIRS, angles.PAIRS
-        turns, at = channels < 2 * angles.PAIRS, place.to(tl.int64) * angles.PAIRS + pair
-        cos, sin = tl.load(angles.cos + at, turns).to(tl.float32), tl.load(angles.sin + at, turns).to(tl.float32)
-        other = tl.load(addresses + tl.where(second, -apart, apart), inside & turns).to(tl.float32)
-        x = tl.where(turns, (x.to(tl.float32) * cos + tl.where(second, other, -other) * sin).to(x.dtype), x)
+            pair, second, apart = channels % rope.PAIRS, channels >= rope.PAIRS, rope.PAIRS
+        rotates = channels < 2 * rope.PAIRS
+        at = position.to(tl.int64) * rope.PAIRS + pair
+        cos = tl.load(rope.cos + at, rotates).to(tl.float32)
+        sin = tl.load(rope.sin + at, rotates).to(tl.float32)
+        other = tl.load(addresses + tl.where(second, -apart, apart), inside & rotates).to(tl.float32)
+        x = tl.where(rotates, (x.to(tl.float32) * cos + tl.where(second, other, -other) * sin).to(x.dtype), x)
     return x
 
 
-@triton.jit(do_not_specialize=["heads", "kv_heads", "tokens", "seqlen_q", "seqlen", "added", "capacity", "cache_rows"])
-def v2_append(
+@triton.jit(do_not_specialize=["heads", "kv_heads", "tokens", "seqlen_q", "seqlen", "added", "capacity", "num_pages"])
+def decode_append(
     Q: Strided,
     K: Strided,
     V: Strided,
-    TurnedQ: Strided,
+    RotatedQ: Strided,
     KCache: Strided,
     VCache: Strided,
-    angles: Angles,
+    rope: Rope,
     pages: Pages,
     heads: tl.tensor,
     kv_heads: tl.tensor,
@@ -56,29 +60,31 @@ def v2_append(
     seqlen: tl.tensor,
     added: tl.tensor,
     capacity: tl.tensor,
-    cache_rows: tl.tensor,
+    num_pages: tl.tensor,
     HEAD_DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     V_DIM: tl.constexpr,
     V_WIDTH: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
 ) -> None:
-    """A program takes a few heads of one token. A sequence that does not fit is left as it is."""
+    """One program takes a few heads of one token. Nothing is written for an invalid sequence."""
     blocks = tl.cdiv(heads, BLOCK_HEADS)
-    batch, token = tl.program_id(0) // blocks // tokens, tl.program_id(0) // blocks % tokens
+    batch = tl.program_id(0) // blocks // tokens
+    token = tl.program_id(0) // blocks % tokens
     head = (tl.program_id(0) % blocks * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
-    length, fits = held(pages, batch, seqlen, added, capacity)
-    length = tl.where(fits, length, 0)
-    if angles is not None:
+    length, valid = cached_length(pages, batch, seqlen, added, capacity)
+    length = tl.where(valid, length, 0)
+    if rope is not None:
         inside = (token < seqlen_q) & (head < heads) & real_channels(WIDTH, HEAD_DIM)
-        place = tl.minimum(length + (0 if angles.SAME_PLACE else token), capacity - 1)
-        q = turned(channels_at(Q, batch, token, head, WIDTH), inside, angles, place)
-        tl.store(channels_at(TurnedQ, batch, token, head, WIDTH), q, inside)
-    if fits & (token < added):
+        position = tl.minimum(length + (0 if rope.SAME_POSITION else token), capacity - 1)
+        q = load_with_rope(channels_at(Q, batch, token, head, WIDTH), inside, rope, position)
+        tl.store(channels_at(RotatedQ, batch, token, head, WIDTH), q, inside)
+    if valid & (token < added):
         page, slot = page_of(pages, batch, length + token, capacity)
-        written = (page >= 0) & (page < cache_rows) & (head < kv_heads)
-        k_inside, v_inside = written & real_channels(WIDTH, HEAD_DIM), written & real_channels(V_WIDTH, V_DIM)
-        k = turned(channels_at(K, batch, token, head, WIDTH), k_inside, angles, length + token)
+        written = (page >= 0) & (page < num_pages) & (head < kv_heads)
+        k_inside = written & real_channels(WIDTH, HEAD_DIM)
+        v_inside = written & real_channels(V_WIDTH, V_DIM)
+        k = load_with_rope(channels_at(K, batch, token, head, WIDTH), k_inside, rope, length + token)
         v = tl.load(channels_at(V, batch, token, head, V_WIDTH), v_inside)
         tl.store(channels_at(KCache, page, slot, head, WIDTH), k, k_inside)
         tl.store(channels_at(VCache, page, slot, head, V_WIDTH), v, v_inside)
@@ -87,15 +93,21 @@ def v2_append(
 def append(
     q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, cache: Cache, rotary: Rotary | None
 ) -> Tensor:
-    """Returns q, turned. The caches' channels must be contiguous."""
-    (batch, added, kv_heads, head_dim), v_dim = k.shape, v.shape[3]
-    heads, tokens, turned_q, angles = kv_heads, added, q, None
+    """Writes k and v into the caches, whose channels must be contiguous. Returns q, with RoPE applied."""
+    batch, added, kv_heads, head_dim = k.shape
+    v_dim = v.shape[3]
+    heads = kv_heads
+    tokens = added
+    rotated_q = q
+    rope = None
     if rotary is not None:
-        heads, tokens, turned_q = q.shape[2], max(added, q.shape[1]), q.new_empty(q.shape)
-        angles = Angles(*rotary[:2], *map(tl.constexpr, (rotary.cos.shape[1], *rotary[2:])))
-    v2_append[(batch * tokens * -(-heads // BLOCK_HEADS),)](
-        *map(by_pointer, (q, k, v, turned_q, k_cache, v_cache)), angles, pages_of(cache, k_cache),
+        heads = q.shape[2]
+        tokens = max(added, q.shape[1])
+        rotated_q = q.new_empty(q.shape)
+        rope = Rope(*rotary[:2], *map(tl.constexpr, (rotary.cos.shape[1], *rotary[2:])))
+    decode_append[(batch * tokens * -(-heads // BLOCK_HEADS),)](
+        *map(by_pointer, (q, k, v, rotated_q, k_cache, v_cache)), rope, pages_of(cache, k_cache),
         heads, kv_heads, tokens, q.shape[1], cache.seqlen, added, cache.capacity(k_cache), len(k_cache),
         head_dim, tile_width(head_dim), v_dim, tile_width(v_dim), BLOCK_HEADS,
     )  # fmt: skip
-    return turned_q
+    return rotated_q

@@ -1,8 +1,9 @@
-"""The forward pass for few queries, where reading K and V is all the cost.
+"""The forward pass for a few queries, whose whole cost is reading K and V.
 
-The query heads that share a head of K share a tile, so that it is read once. Where that leaves too few programs for the
-SMs, each sequence's keys are split into parts, and merge.py combines those. The launch depends only on shapes: each
-program finds its keys from the lengths on the device, so a CUDA graph can be replayed as they change.
+Under GQA, the query heads that share a KV head also share a tile, so that the head is read once. Where that leaves too
+few programs for the SMs, each sequence's keys are divided into `num_splits` splits (split-KV), and combine.py joins
+their results. The launch depends only on shapes. Each program finds its keys from the lengths on the device, so a CUDA
+graph can be replayed as those change.
 """
 
 from functools import partial
@@ -14,46 +15,53 @@ from ..params import AttentionParams, Cache
 from ..triton_common.scores import factors_of
 from ..triton_common.target import is_hopper, processors
 from . import split_kv
-from .combine import merge
-from .config import Job, Work, plan_for, stream_for
+from .combine import combine
+from .config import LaunchArgs, Problem, cuda_config, triton_config
 from .pages import page_size
 
 
 def forward(
     q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cache: Cache | None = None, cuda: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """The output and the LSE. Of masks it takes only one that all queries and heads share, and no bias or dropout.
+    """Returns the output and the LSE. It takes no bias or dropout, and only a mask that all queries and heads share.
 
-    `cuda` says that this is a Hopper card with NVRTC.
+    `cuda` says that this is a Hopper card with NVRTC, so that the CUDA kernel can run.
     """
-    (batch, seqlen_q, heads, head_dim), (_, _, kv_heads, v_dim) = q.shape, v.shape
+    batch, seqlen_q, heads, head_dim = q.shape
+    _, _, kv_heads, v_dim = v.shape
     cache = Cache(seqlen=k.shape[1]) if cache is None else cache
-    capacity, rows = cache.capacity(k), seqlen_q * heads // kv_heads
+    capacity = cache.capacity(k)
     window = params.window or (capacity, 0 if params.causal else seqlen_q)
+    rows = seqlen_q * heads // kv_heads
     keys = min(capacity if cache.seqlens is not None else cache.seqlen + cache.added, window[0] + seqlen_q)
-    work = Work(max(head_dim, v_dim), q.dtype, batch * kv_heads, rows, keys, page_size(cache, k))
-    room = 0 if params.deterministic else processors(q)  # parts follow the batch size, and change the bits
-    streams = cuda and room and head_dim == v_dim and params.mask is None and all(map(_in_chunks, (q, k, v)))
-    if streams and (streamed := stream_for(work, room)):
-        from . import split_kv_cuda  # needs cuda-bindings
+    problem = Problem(max(head_dim, v_dim), q.dtype, batch * kv_heads, rows, keys, page_size(cache, k))
 
-        launch, parts = partial(split_kv_cuda.launch, streamed[0]), streamed[1]
+    # num_splits depends on the batch size and changes the bits, so a deterministic call is never split.
+    sms = 0 if params.deterministic else processors(q)
+    may_use_cuda = cuda and sms and head_dim == v_dim and params.mask is None and all(map(_is_aligned, (q, k, v)))
+    if may_use_cuda and (choice := cuda_config(problem, sms)):
+        from . import split_kv_cuda  # It needs cuda-bindings.
+
+        config, num_splits = choice
+        launch = partial(split_kv_cuda.launch, config)
     else:
-        tiles, parts = plan_for(work, is_hopper(), room)
+        tiles, num_splits = triton_config(problem, is_hopper(), sms)
         launch = partial(split_kv.launch, tiles)
 
-    out = results = q.new_empty((batch, seqlen_q, heads, v_dim))
-    lse = stats = q.new_empty((batch, heads, seqlen_q), dtype=torch.float32)
-    if parts > 1:
-        results, stats = (lse.new_empty((lse.numel(), parts, size)) for size in (v_dim, 2))
-    unit = factors_of(params).unit
-    launch(q, k, v, params, cache, Job(results, stats, parts, unit, window))
-    if parts > 1:
-        merge(results, stats, out, lse, unit)
+    out = q.new_empty((batch, seqlen_q, heads, v_dim))
+    lse = q.new_empty((batch, heads, seqlen_q), dtype=torch.float32)
+    exp_scale = factors_of(params).exp_scale
+    if num_splits == 1:
+        launch(q, k, v, params, cache, LaunchArgs(out, lse, num_splits, exp_scale, window))
+    else:
+        partial_o = lse.new_empty((lse.numel(), num_splits, v_dim))
+        stats = lse.new_empty((lse.numel(), num_splits, 2))
+        launch(q, k, v, params, cache, LaunchArgs(partial_o, stats, num_splits, exp_scale, window))
+        combine(partial_o, stats, out, lse, exp_scale)
     return out, lse
 
 
-def _in_chunks(x: Tensor) -> bool:
+def _is_aligned(x: Tensor) -> bool:
     """Whether each row of a 16-bit tensor is made of aligned runs of 16 bytes."""
     batch, row, head, channel = x.stride()
     return channel == 1 and x.data_ptr() % 16 == 0 and (batch | row | head) % 8 == 0

@@ -1,4 +1,4 @@
-"""The Triton kernel of forward.py: one program attends over one part of one head of keys."""
+"""Split-KV decoding in Triton, for any card. One program attends over one split of the keys of one KV head."""
 
 import triton
 import triton.language as tl
@@ -7,27 +7,27 @@ from torch import Tensor
 from ..params import AttentionParams, Cache
 from ..triton_common.broadcast import head_of
 from ..triton_common.config import TileConfig, tile_width
+from ..triton_common.mask import visible_keys
 from ..triton_common.memory import Strided, by_pointer
-from ..triton_common.scores import Rules, rules_of, scaled
+from ..triton_common.scores import ScoreMod, scale_scores, score_mod_of
 from ..triton_common.softmax import matmul, nonzero, online_softmax
 from ..triton_common.target import interpreted
-from ..triton_common.visibility import visible_keys
-from .config import Job
-from .pages import Pages, channels_at, held, nearest, page_of, pages_at, pages_of, prefetch, real_channels
+from .config import LaunchArgs
+from .pages import Pages, cached_length, channels_at, clamp_page, page_of, pages_at, pages_of, prefetch, real_channels
 
-SIZES = ("heads", "group", "seqlen_q", "seqlen", "added", "capacity", "cache_rows", "left", "right", "parts")
-GUESSED = tl.constexpr(32)  # keys
+SIZES = ("heads", "group", "seqlen_q", "seqlen", "added", "capacity", "num_pages", "left", "right", "num_splits")
+PREFETCHED_KEYS = tl.constexpr(32)
 
 
 @triton.jit(do_not_specialize=SIZES)
-def v2_split(
+def decode_split_kv(
     Q: Strided,
     K: Strided,
     V: Strided,
-    Out: tl.tensor,  # if SPLIT, each part's O, not normalised
-    Lse: tl.tensor,  # and its m and l
+    Out: tl.tensor,  # if SPLIT, each split's O, not normalised
+    Lse: tl.tensor,  # if SPLIT, each split's m and l
     Sinks: tl.tensor,
-    rules: Rules,
+    score_mod: ScoreMod,
     pages: Pages,
     heads: tl.tensor,
     group: tl.tensor,
@@ -35,10 +35,10 @@ def v2_split(
     seqlen: tl.tensor,
     added: tl.tensor,
     capacity: tl.tensor,
-    cache_rows: tl.tensor,
+    num_pages: tl.tensor,
     left: tl.tensor,
     right: tl.tensor,
-    parts: tl.tensor,
+    num_splits: tl.tensor,
     SPLIT: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -50,88 +50,107 @@ def v2_split(
 ) -> None:
     # [excerpt: decode query rows]
     # A row of the tile is one query of one head. Neighbouring programs read neighbouring heads of the same keys.
-    blocks, kv_heads = tl.cdiv(seqlen_q * group, BLOCK_Q), heads // group
-    row, slot = (blocks - 1 - tl.program_id(0) % blocks) * BLOCK_Q, tl.program_id(0) // blocks
-    kv_head, part, batch = slot % kv_heads, slot // kv_heads % parts, slot // kv_heads // parts
+    num_m_blocks = tl.cdiv(seqlen_q * group, BLOCK_Q)
+    kv_heads = heads // group
+    row = (num_m_blocks - 1 - tl.program_id(0) % num_m_blocks) * BLOCK_Q
+    index = tl.program_id(0) // num_m_blocks
+    kv_head = index % kv_heads
+    split = index // kv_heads % num_splits
+    batch = index // kv_heads // num_splits
     rows = row + tl.arange(0, BLOCK_Q)
-    query, head, exists = rows // group, kv_head * group + rows % group, rows < seqlen_q * group
+    query = rows // group
+    head = kv_head * group + rows % group
+    exists = rows < seqlen_q * group
     # [end: decode query rows]
-    length, fits = held(pages, batch, seqlen, added, capacity)
-    if PREFETCH:  # HBM would idle until the length and q have come, so guess the first keys
-        guess = tl.minimum(part * BLOCK_K + tl.arange(0, GUESSED)[:, None], capacity - 1)
-        early, slots = page_of(pages, batch, guess, capacity)
-        prefetch(K, nearest(early, cache_rows), slots, kv_head, WIDTH, HEAD_DIM)
-        prefetch(V, nearest(early, cache_rows), slots, kv_head, V_WIDTH, V_DIM)
+    length, valid = cached_length(pages, batch, seqlen, added, capacity)
+    if PREFETCH:  # HBM would idle until the length and q have arrived, so this guesses the first keys.
+        guess = tl.minimum(split * BLOCK_K + tl.arange(0, PREFETCHED_KEYS)[:, None], capacity - 1)
+        first_pages, first_slots = page_of(pages, batch, guess, capacity)
+        prefetch(K, clamp_page(first_pages, num_pages), first_slots, kv_head, WIDTH, HEAD_DIM)
+        prefetch(V, clamp_page(first_pages, num_pages), first_slots, kv_head, V_WIDTH, V_DIM)
     q_inside = exists[:, None] & real_channels(WIDTH, HEAD_DIM)
     q = tl.load(channels_at(Q, batch, query[:, None], head[:, None], WIDTH), q_inside, other=0.0)
 
-    # The keys that some row sees. The parts take turns at their blocks.
-    length = tl.where(fits, length + added, 0)
-    places = (query + (length - seqlen_q))[:, None]
+    # Find the keys that some row sees. The splits take those blocks in turn.
+    length = tl.where(valid, length + added, 0)
+    positions = (query + (length - seqlen_q))[:, None]
     begin = tl.maximum(row // group + length - seqlen_q - left, 0)
     end = length - tl.maximum(seqlen_q - 1 - (row + BLOCK_Q - 1) // group - right, 0)
     if pages.starts is not None:
         begin = tl.maximum(begin, tl.minimum(tl.load(pages.starts + batch), length))
-    start, stop, step = begin // BLOCK_K + part, tl.cdiv(end, BLOCK_K), parts if SPLIT else 1
+    start = begin // BLOCK_K + split
+    stop = tl.cdiv(end, BLOCK_K)
+    step = num_splits if SPLIT else 1
 
     o = tl.zeros((BLOCK_Q, V_WIDTH), tl.float32)
     m = tl.full((BLOCK_Q,), float("-inf"), tl.float32)
-    sums = tl.zeros((BLOCK_Q, BLOCK_K), tl.float32)  # whose rows are added up once, as that takes all the warps
-    if Sinks is not None:  # a first key of the first part, whose value is zero
-        m = tl.where(part == 0, tl.load(Sinks + head), m)
-        sums += (part == 0) & (tl.arange(0, BLOCK_K) == 0)[None, :]
-    if rules.slopes is not None:
-        slopes = tl.load(head_of(rules.slopes, batch, head))[:, None]
+    # Summing a row takes all the warps, so P is accumulated elementwise, and l is summed once in the epilogue.
+    sums = tl.zeros((BLOCK_Q, BLOCK_K), tl.float32)
+    if Sinks is not None:  # A sink is a first key of the first split, whose value is zero.
+        m = tl.where(split == 0, tl.load(Sinks + head), m)
+        sums += (split == 0) & (tl.arange(0, BLOCK_K) == 0)[None, :]
+    if score_mod.slopes is not None:
+        slopes = tl.load(head_of(score_mod.slopes, batch, head))[:, None]
 
-    # Each page is looked up a step ahead, or Triton would spend half of the stages on the table.
-    following, wrong = pages_at(pages, batch, start, capacity, BLOCK_K), tl.zeros((BLOCK_K, 1), tl.int1)
-    for block in range(start, stop, step):
-        named = following
-        if pages.SIZE is not None:  # Triton 3.6's pipeliner crashes on a carried load that never changes
-            following = pages_at(pages, batch, block + step, capacity, BLOCK_K)
-        cols = block * BLOCK_K + tl.arange(0, BLOCK_K)
-        inside = (cols >= begin) & (cols < end)  # the slots around those may hold NaN, and are never read
-        page, place = named, cols[:, None] if pages.SIZE is None else cols[:, None] % pages.SIZE
+    # Triton would spend half of the pipeline's stages on the page table, so each entry is loaded a step ahead.
+    next_entry = pages_at(pages, batch, start, capacity, BLOCK_K)
+    met_bad_page = tl.zeros((BLOCK_K, 1), tl.int1)
+    for n_block in range(start, stop, step):
+        entry = next_entry
+        if pages.SIZE is not None:  # Triton 3.6's pipeliner crashes on a carried load that never changes.
+            next_entry = pages_at(pages, batch, n_block + step, capacity, BLOCK_K)
+        cols = n_block * BLOCK_K + tl.arange(0, BLOCK_K)
+        inside = (cols >= begin) & (cols < end)  # The slots around these may hold NaN, and are never read.
+        page = entry
+        slots = cols[:, None] if pages.SIZE is None else cols[:, None] % pages.SIZE
         if pages.table is not None:
-            page = nearest(named, cache_rows)
-            wrong |= (page != named) & inside[:, None]
-        k_inside, v_inside = real_channels(WIDTH, HEAD_DIM), real_channels(V_WIDTH, V_DIM)
-        k = tl.load(channels_at(K, page, place, kv_head, WIDTH), inside[:, None] & k_inside, other=0.0)
-        v = tl.load(channels_at(V, page, place, kv_head, V_WIDTH), inside[:, None] & v_inside, other=0.0)
+            page = clamp_page(entry, num_pages)
+            met_bad_page |= (page != entry) & inside[:, None]
+        k_inside = real_channels(WIDTH, HEAD_DIM)
+        v_inside = real_channels(V_WIDTH, V_DIM)
+        k = tl.load(channels_at(K, page, slots, kv_head, WIDTH), inside[:, None] & k_inside, other=0.0)
+        v = tl.load(channels_at(V, page, slots, kv_head, V_WIDTH), inside[:, None] & v_inside, other=0.0)
 
-        s, ahead = matmul(q, k.T), cols[None, :] - places
-        s = scaled(s, rules)
-        if rules.slopes is not None:
+        s = matmul(q, k.T)
+        ahead = cols[None, :] - positions
+        s = scale_scores(s, score_mod)
+        if score_mod.slopes is not None:
             s -= slopes * tl.abs(ahead).to(tl.float32)
-        keys = inside & visible_keys(rules.key_mask, batch, 0, cols, end)
+        keys = inside & visible_keys(score_mod.key_mask, batch, 0, cols, end)
         s = tl.where(keys[None, :] & (ahead >= -left) & (ahead <= right), s, float("-inf"))
-        p, m, shrink = online_softmax(s, m, rules.unit)
-        sums = sums * shrink[:, None] + p
-        o = matmul(p, v, o * shrink[:, None])
+        p, m, rescale = online_softmax(s, m, score_mod.exp_scale)
+        sums = sums * rescale[:, None] + p
+        o = matmul(p, v, o * rescale[:, None])
 
+    # Epilogue. An invalid sequence gets l = NaN, which spreads to its output.
     if pages.table is not None:
-        fits &= tl.max(wrong.to(tl.int32)) == 0
-    l = tl.where(fits, tl.sum(sums, 1), float("nan"))
+        valid &= tl.max(met_bad_page.to(tl.int32)) == 0
+    l = tl.where(valid, tl.sum(sums, 1), float("nan"))
     at = (batch.to(tl.int64) * seqlen_q + query) * heads + head
     if SPLIT:
-        at = at * parts + part
+        at = at * num_splits + split
         tl.store(Lse + 2 * at, m, exists)
         tl.store(Lse + 2 * at + 1, l, exists)
     else:
         o *= (1 / nonzero(l))[:, None]
-        lse = m * rules.unit + tl.log(nonzero(l))
+        lse = m * score_mod.exp_scale + tl.log(nonzero(l))
         tl.store(Lse + (batch.to(tl.int64) * heads + head) * seqlen_q + query, lse, exists)
     addresses = Out + at[:, None] * V_DIM + tl.arange(0, V_WIDTH)[None, :]
     tl.store(addresses, o.to(Out.dtype.element_ty), exists[:, None] & real_channels(V_WIDTH, V_DIM))
 
 
-def launch(tiles: TileConfig, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cache: Cache, job: Job) -> None:
-    (batch, seqlen_q, heads, head_dim), (cache_rows, _, kv_heads, v_dim) = q.shape, v.shape
-    (block_q, block_k, warps, stages), group, parts = tiles, heads // kv_heads, job.parts
-    rules = rules_of(params._replace(causal=False, window=None), q.dtype)[0]  # these two need no kernel of their own
-    v2_split[(batch * parts * kv_heads * -(-seqlen_q * group // block_q),)](
-        by_pointer(q), by_pointer(k), by_pointer(v), job.out, job.lse, params.sinks, rules, pages_of(cache, k),
-        heads, group, seqlen_q, cache.seqlen, cache.added, cache.capacity(k), cache_rows, *job.window, parts,
-        parts > 1, head_dim, tile_width(head_dim), v_dim, tile_width(v_dim), block_q, block_k, not interpreted(),
-        num_warps=warps, num_stages=stages,
+def launch(
+    tiles: TileConfig, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cache: Cache, args: LaunchArgs
+) -> None:
+    batch, seqlen_q, heads, head_dim = q.shape
+    num_pages, _, kv_heads, v_dim = v.shape
+    group = heads // kv_heads
+    num_m_blocks = -(-seqlen_q * group // tiles.block_q)
+    # The window is a run-time argument that also expresses a causal mask, so neither needs a kernel of its own.
+    score_mod, _ = score_mod_of(params._replace(causal=False, window=None), q.dtype)
+    decode_split_kv[(batch * args.num_splits * kv_heads * num_m_blocks,)](
+        by_pointer(q), by_pointer(k), by_pointer(v), args.out, args.lse, params.sinks, score_mod, pages_of(cache, k),
+        heads, group, seqlen_q, cache.seqlen, cache.added, cache.capacity(k), num_pages, *args.window, args.num_splits,
+        args.num_splits > 1, head_dim, tile_width(head_dim), v_dim, tile_width(v_dim), tiles.block_q, tiles.block_k,
+        not interpreted(), num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip

@@ -1,4 +1,7 @@
-"""split.py's commonest work in CUDA, for Hopper. Triton's pipelined loads cannot tell L2 what to evict first."""
+"""The launch of cuda/split_kv.cu, which takes the commonest decoding calls on Hopper.
+
+The kernel is written in CUDA as well because Triton's pipelined loads cannot tell L2 what to evict first.
+"""
 
 import functools
 from typing import NamedTuple
@@ -13,7 +16,7 @@ from ..jit.sources import cuda_files, variant_header
 from ..jit.structs import address, packer
 from ..params import AttentionParams, Cache
 from ..triton_common.scores import factors_of
-from .config import PASSING_BYTES, STREAM_KEYS, Job, Stream
+from .config import CUDA_BLOCK_K, EVICT_FIRST_BYTES, CudaConfig, LaunchArgs
 
 FOLDERS = "cuda_common", "decode/cuda"
 pack_divisor = packer("Divisor", "decode/cuda")
@@ -23,46 +26,78 @@ pack_arguments = packer("Arguments", "decode/cuda", main="split_kv.cu")
 
 
 class Variant(NamedTuple):
+    """What the kernel is compiled for. Each int and flag becomes a constant in variant.cuh."""
+
     dtype: torch.dtype
     head_dim: int
-    stream: Stream
+    config: CudaConfig
     paged: bool = False
-    skips: bool = False  # whether keys before some place may be unseen
+    skips_start: bool = False  # whether a window or left padding may hide the first keys
     capped: bool = False
     alibi: bool = False
 
     @property
     def shared_bytes(self) -> int:
-        return self.stream.warps * self.stream.stages * STREAM_KEYS * 4 * self.head_dim
+        return self.config.warps * self.config.stages * CUDA_BLOCK_K * 4 * self.head_dim
 
 
 def program(variant: Variant) -> Program:
-    constants = {name: x for name, x in (variant._asdict() | variant.stream._asdict()).items() if isinstance(x, int)}
-    return Program(
-        "split_kv.cu", cuda_files(*FOLDERS) | {"variant.cuh": variant_header(variant.dtype, constants)}, "sm_90"
+    constants = {name: x for name, x in (variant._asdict() | variant.config._asdict()).items() if isinstance(x, int)}
+    files = cuda_files(*FOLDERS) | {"variant.cuh": variant_header(variant.dtype, constants)}
+    return Program("split_kv.cu", files, "sm_90")
+
+
+def launch(
+    config: CudaConfig, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cache: Cache, args: LaunchArgs
+) -> None:
+    batch, seqlen_q, heads, head_dim = q.shape
+    num_pages, page_size, kv_heads, _ = k.shape
+    capacity = cache.capacity(k)
+    slopes = params.alibi_slopes
+    factors = factors_of(params)
+    variant = Variant(
+        q.dtype,
+        head_dim,
+        config,
+        paged=cache.page_table is not None,
+        skips_start=params.window is not None or cache.starts is not None,
+        capped=factors.cap != 0,
+        alibi=slopes is not None,
     )
-
-
-def launch(stream: Stream, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cache: Cache, job: Job) -> None:
-    (batch, seqlen_q, heads, head_dim), (cache_rows, page_size, kv_heads, _) = q.shape, k.shape
-    capacity, device, slopes, factors = cache.capacity(k), q.get_device(), params.alibi_slopes, factors_of(params)
-    paged, skips = cache.page_table is not None, params.window is not None or cache.starts is not None
-    variant = Variant(q.dtype, head_dim, stream, paged, skips, capped=factors.cap != 0, alibi=slopes is not None)
     cache_arguments = pack_cache(
-        k=_strided(k), v=_strided(v),
-        seqlens=address(cache.seqlens), starts=address(cache.starts), table=address(cache.page_table),
-        page_size=_divisor(page_size), seqlen=cache.seqlen, added=cache.added, capacity=capacity, rows=cache_rows,
-        pages=capacity // page_size, passing_keys=PASSING_BYTES // (batch * kv_heads * 4 * head_dim),
-    )  # fmt: skip
+        k=_strided(k),
+        v=_strided(v),
+        seqlens=address(cache.seqlens),
+        starts=address(cache.starts),
+        page_table=address(cache.page_table),
+        page_size=_divisor(page_size),
+        seqlen=cache.seqlen,
+        added=cache.added,
+        capacity=capacity,
+        num_pages=num_pages,
+        pages_per_sequence=capacity // page_size,
+        evict_first_keys=EVICT_FIRST_BYTES // (batch * kv_heads * 4 * head_dim),
+    )
     arguments = pack_arguments(
-        cache=cache_arguments, q=_strided(q), out=job.out.data_ptr(), lse=job.lse.data_ptr(),
-        sinks=address(params.sinks), slopes=address(slopes),
-        kv_heads=_divisor(kv_heads), group=_divisor(heads // kv_heads), parts=_divisor(job.parts),
-        seqlen_q=seqlen_q, left=job.window[0], right=job.window[1],
+        cache=cache_arguments,
+        q=_strided(q),
+        out=args.out.data_ptr(),
+        lse=args.lse.data_ptr(),
+        sinks=address(params.sinks),
+        slopes=address(slopes),
+        kv_heads=_divisor(kv_heads),
+        group=_divisor(heads // kv_heads),
+        num_splits=_divisor(args.num_splits),
+        seqlen_q=seqlen_q,
+        left=args.window[0],
+        right=args.window[1],
         slope_stride=0 if slopes is None or len(slopes) == 1 else heads,
-        gain=factors.gain, cap=factors.cap, unit=factors.unit,
-    )  # fmt: skip
-    _kernel(variant, device).launch(batch * job.parts * kv_heads, arguments, current_stream(device))
+        gain=factors.gain,
+        cap=factors.cap,
+        exp_scale=factors.exp_scale,
+    )
+    device = q.get_device()
+    _kernel(variant, device).launch(batch * args.num_splits * kv_heads, arguments, current_stream(device))
 
 
 def divisor(value: int) -> tuple[int, int]:
@@ -84,4 +119,4 @@ def _strided(x: Tensor) -> bytes:
 
 @functools.cache
 def _kernel(variant: Variant, device: int) -> driver.Kernel:
-    return driver.Kernel(program(variant), "v2_stream", 32 * variant.stream.warps, variant.shared_bytes)
+    return driver.Kernel(program(variant), "decode_split_kv_cuda", 32 * variant.config.warps, variant.shared_bytes)

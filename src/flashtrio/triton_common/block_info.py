@@ -1,7 +1,8 @@
-"""The blocks that v2's inner loops visit, under the causal rule, a window and a block mask.
+"""The blocks that v2's inner loops visit, under a causal mask, a window and a block mask.
 
-Each loop is compiled twice: for the blocks in plain sight, and for the EDGE blocks, which a diagonal or the end cuts.
-A window has edges on both sides, and one loop takes them all by leaping over the blocks between.
+An edge block is one that the causal diagonal, a side of the window or the end of the keys cuts through. The others are
+interior blocks, and need no check of positions. So each loop is compiled twice, once with EDGE and once without.
+A window has edge blocks on both sides. One loop takes them all, by skipping the interior blocks between them.
 """
 
 from typing import Any, NamedTuple
@@ -9,87 +10,106 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from .blocks import Lists, packed, unpacked
-from .scores import Rules, Scene
-from .visibility import key_range, query_range
+from .blocks import Lists, from_compact, to_compact
+from .mask import key_range, query_range
+from .scores import ScoreMod, SeqlenInfo
 
 
 class Span(NamedTuple):
-    """In the packed positions of `blocks.py`."""
+    """A loop's bounds, in the compact positions of blocks.py. At `skip_at` the loop jumps `skip` tokens ahead."""
 
     start: Any
     stop: Any
-    leap_at: Any
-    leap: Any
+    skip_at: Any
+    skip: Any
 
 
 @triton.jit
 def key_span(
-    rules: Rules,
+    score_mod: ScoreMod,
     lists: Lists,
-    scene: Scene,
+    info: SeqlenInfo,
     row: tl.tensor,
     EDGE: tl.constexpr,
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> Span:
-    seqlen_q, seqlen_k = scene.q.seqlen, scene.kv.seqlen
-    if rules.WINDOW:
-        cut, end = key_range(row + tl.minimum(scene.right, seqlen_q - row), seqlen_q, seqlen_k, True, BLOCK_Q, BLOCK_K)
-        lowest = row + seqlen_k - seqlen_q - scene.left  # the first key of the first query
+    """The edge blocks, or else the interior blocks, of the keys that the queries from `row` on see."""
+    seqlen_q, seqlen_k = info.q.seqlen, info.kv.seqlen
+    if score_mod.WINDOW:
+        # The window's right side is a causal mask for queries that stand further on.
+        shifted_row = row + tl.minimum(info.right, seqlen_q - row)
+        interior_end, end = key_range(shifted_row, seqlen_q, seqlen_k, True, BLOCK_Q, BLOCK_K)
+        lowest = row + seqlen_k - seqlen_q - info.left  # the first key that the first query sees
         begin = tl.maximum(lowest, 0) // BLOCK_K * BLOCK_K
-        clear = tl.cdiv(tl.maximum(lowest + BLOCK_Q - 1, 0), BLOCK_K) * BLOCK_K
-        span = _banded(lists, scene, row, begin, clear, tl.minimum(cut, seqlen_k // BLOCK_K * BLOCK_K), end, EDGE)
+        interior_begin = tl.cdiv(tl.maximum(lowest + BLOCK_Q - 1, 0), BLOCK_K) * BLOCK_K
+        interior_end = tl.minimum(interior_end, seqlen_k // BLOCK_K * BLOCK_K)
+        span = _window_span(lists, info, row, begin, interior_begin, interior_end, end, EDGE)
     else:
-        cut, end = key_range(row, seqlen_q, seqlen_k, rules.CAUSAL, BLOCK_Q, BLOCK_K)
-        cut, end = packed(lists, scene.q, row, cut), packed(lists, scene.q, row, end)
-        span = Span(cut if EDGE else 0, end if EDGE else cut, 0, 0)
+        interior_end, end = key_range(row, seqlen_q, seqlen_k, score_mod.CAUSAL, BLOCK_Q, BLOCK_K)
+        interior_end = to_compact(lists, info.q, row, interior_end)
+        end = to_compact(lists, info.q, row, end)
+        span = Span(interior_end if EDGE else 0, end if EDGE else interior_end, 0, 0)
     return span
 
 
 @triton.jit
 def query_span(
-    rules: Rules,
+    score_mod: ScoreMod,
     lists: Lists,
-    scene: Scene,
+    info: SeqlenInfo,
     col: tl.tensor,
     EDGE: tl.constexpr,
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> Span:
-    seqlen_q, seqlen_k = scene.q.seqlen, scene.kv.seqlen
-    if rules.WINDOW:
-        begin, clear = query_range(col - scene.right, seqlen_q, seqlen_k, True, BLOCK_Q, BLOCK_K)
-        highest = col - seqlen_k + seqlen_q + tl.minimum(scene.left, seqlen_k - col)  # the last query of the first key
-        cut, end = tl.maximum(highest + 1, 0) // BLOCK_Q * BLOCK_Q, tl.minimum(highest + BLOCK_K, seqlen_q)
-        span = _banded(lists, scene, col, begin, tl.where(col + BLOCK_K > seqlen_k, end, clear), cut, end, EDGE)
+    """The edge blocks, or else the interior blocks, of the queries that see the keys from `col` on."""
+    seqlen_q, seqlen_k = info.q.seqlen, info.kv.seqlen
+    if score_mod.WINDOW:
+        begin, interior_begin = query_range(col - info.right, seqlen_q, seqlen_k, True, BLOCK_Q, BLOCK_K)
+        # The last query that sees the first key.
+        highest = col - seqlen_k + seqlen_q + tl.minimum(info.left, seqlen_k - col)
+        interior_end = tl.maximum(highest + 1, 0) // BLOCK_Q * BLOCK_Q
+        end = tl.minimum(highest + BLOCK_K, seqlen_q)
+        interior_begin = tl.where(col + BLOCK_K > seqlen_k, end, interior_begin)
+        span = _window_span(lists, info, col, begin, interior_begin, interior_end, end, EDGE)
     else:
-        begin, clear = query_range(col, seqlen_q, seqlen_k, rules.CAUSAL, BLOCK_Q, BLOCK_K)
-        begin, clear = packed(lists, scene.q, col, begin), packed(lists, scene.q, col, clear)
-        span = Span(begin if EDGE else clear, clear if EDGE else packed(lists, scene.q, col, seqlen_q), 0, 0)
+        begin, interior_begin = query_range(col, seqlen_q, seqlen_k, score_mod.CAUSAL, BLOCK_Q, BLOCK_K)
+        begin = to_compact(lists, info.q, col, begin)
+        interior_begin = to_compact(lists, info.q, col, interior_begin)
+        if EDGE:
+            span = Span(begin, interior_begin, 0, 0)
+        else:
+            span = Span(interior_begin, to_compact(lists, info.q, col, seqlen_q), 0, 0)
     return span
 
 
 @triton.jit
-def _banded(
+def _window_span(
     lists: Lists,
-    scene: Scene,
+    info: SeqlenInfo,
     own: tl.tensor,
     begin: tl.tensor,
-    clear: tl.tensor,
-    cut: tl.tensor,
+    interior_begin: tl.tensor,
+    interior_end: tl.tensor,
     end: tl.tensor,
     EDGE: tl.constexpr,
 ) -> Span:
-    """The tokens from `begin` to `end` are seen, and those from `clear` to `cut`, if any, are in plain sight."""
+    """The window covers the tokens from `begin` to `end`. Its interior, which may be empty, lies within those."""
     end = tl.maximum(end, begin)
-    clear = tl.minimum(tl.maximum(clear, begin), end)
-    cut = packed(lists, scene.q, own, tl.minimum(tl.maximum(cut, clear), end))
-    begin, clear = packed(lists, scene.q, own, begin), packed(lists, scene.q, own, clear)
-    end = packed(lists, scene.q, own, end)
-    return Span(begin, end - (cut - clear), clear, cut - clear) if EDGE else Span(clear, cut, 0, 0)
+    interior_begin = tl.minimum(tl.maximum(interior_begin, begin), end)
+    interior_end = to_compact(lists, info.q, own, tl.minimum(tl.maximum(interior_end, interior_begin), end))
+    begin = to_compact(lists, info.q, own, begin)
+    interior_begin = to_compact(lists, info.q, own, interior_begin)
+    end = to_compact(lists, info.q, own, end)
+    if EDGE:
+        span = Span(begin, end - (interior_end - interior_begin), interior_begin, interior_end - interior_begin)
+    else:
+        span = Span(interior_begin, interior_end, 0, 0)
+    return span
 
 
 @triton.jit
-def token_at(span: Span, lists: Lists, scene: Scene, own: tl.tensor, at: tl.tensor) -> tl.tensor:
-    return unpacked(lists, scene.q, own, at + tl.where(at >= span.leap_at, span.leap, 0))
+def token_at(span: Span, lists: Lists, info: SeqlenInfo, own: tl.tensor, at: tl.tensor) -> tl.tensor:
+    """The first token of the block at which a loop over `span` stands."""
+    return from_compact(lists, info.q, own, at + tl.where(at >= span.skip_at, span.skip, 0))

@@ -1,11 +1,11 @@
-"""Loops that visit only the blocks that a block mask lists.
+"""Block-sparse loops, which visit only the blocks that a block mask lists.
 
-Think of the listed blocks of one line as pushed together. A loop runs over those packed positions, and looks up the
-token at each. Packing keeps the order, so a range of tokens, such as the causal rule gives, stays one range. Without
-a block mask both directions are the identity, and cost nothing.
+Think of the listed blocks of one line of the mask as pushed together. A token's index there is its compact position.
+A loop runs over compact positions, and looks up the token at each. Compacting keeps the order, so a range of tokens,
+such as a causal mask gives, stays one range. Without a block mask both conversions are the identity, and cost nothing.
 
 The lists have 16 bits because Triton cannot copy so narrow a number asynchronously. It would give a wider one a
-pipeline stage of its own, at the tiles' expense: v2 then takes up to a quarter longer.
+pipeline stage of its own, at the tiles' expense, and v2 would take up to a quarter longer.
 """
 
 from typing import Any, NamedTuple
@@ -20,17 +20,17 @@ from .memory import Head
 
 
 class Lists(NamedTuple):
-    """One half of `params.BlockLists`, and its strides, which are 0 along a broadcast axis."""
+    """One tensor of `params.BlockLists` and its strides, which are 0 along a broadcast axis."""
 
     base: Any
     batch: Any
     head: Any
-    plane: Any
-    SIZE: Any
+    plane: Any  # from a line's counts to its indices
+    SIZE: Any  # tokens in a block
 
 
 def lists_of(params: AttentionParams) -> tuple[Lists | None, Lists | None]:
-    """(key_lists, query_lists): the keys of each block of queries, and the queries of each block of keys."""
+    """The lists of the keys that each block of queries sees, and of the queries that see each block of keys."""
     if params.block_mask is None:
         return None, None
     keys, queries, size = params.block_mask
@@ -49,10 +49,11 @@ def _line(lists: Lists, head: Head, own: tl.tensor) -> tl.tensor:
 
 # [excerpt: block list]
 @triton.jit
-def packed(lists: Lists, head: Head, own: tl.tensor, token: tl.tensor) -> tl.tensor:
-    """How many tokens before `token` are listed for the block that holds token `own` of the other axis."""
+def to_compact(lists: Lists, head: Head, own: tl.tensor, token: tl.tensor) -> tl.tensor:
+    """How many tokens before `token` are listed, for the block that holds token `own` of the other axis."""
     if lists is not None:
-        counts, token = _line(lists, head, own), tl.maximum(token, 0)
+        counts = _line(lists, head, own)
+        token = tl.maximum(token, 0)
         before = tl.load(counts + token // lists.SIZE).to(tl.int32)
         listed = tl.load(counts + (token + lists.SIZE - 1) // lists.SIZE).to(tl.int32) - before
         token = before * lists.SIZE + listed * (token % lists.SIZE)
@@ -60,8 +61,8 @@ def packed(lists: Lists, head: Head, own: tl.tensor, token: tl.tensor) -> tl.ten
 
 
 @triton.jit
-def unpacked(lists: Lists, head: Head, own: tl.tensor, at: tl.tensor) -> tl.tensor:
-    """The token at a packed position."""
+def from_compact(lists: Lists, head: Head, own: tl.tensor, at: tl.tensor) -> tl.tensor:
+    """The token at a compact position."""
     if lists is not None:
         entry = at // lists.SIZE
         at += (tl.load(_line(lists, head, own) + lists.plane + entry).to(tl.int32) - entry) * lists.SIZE
@@ -69,3 +70,9 @@ def unpacked(lists: Lists, head: Head, own: tl.tensor, at: tl.tensor) -> tl.tens
 
 
 # [end: block list]
+
+
+@triton.jit
+def is_listed(key_lists: Lists, head: Head, row: tl.tensor, col: tl.tensor) -> tl.tensor:
+    """Whether the block mask lists the block that holds query `row` and key `col`."""
+    return to_compact(key_lists, head, row, col + 1) > to_compact(key_lists, head, row, col)

@@ -1,4 +1,8 @@
-"""Tensors that broadcast to (batch, heads, seqlen_q, seqlen_k), such as a mask or a bias. None is ever expanded."""
+"""Tensors that broadcast to (batch, heads, seqlen_q, seqlen_k), such as a mask or a bias. They are never expanded.
+
+Such a tensor is "per key" if all queries share it, as they do a padding mask. Otherwise it is "per pair" of a query
+and a key.
+"""
 
 from typing import Any, NamedTuple
 
@@ -28,7 +32,7 @@ def broadcast_strides(x: Tensor) -> list[int]:
 
 
 def by_key_or_pair(x: Tensor | None) -> tuple[Broadcast | None, Broadcast | None]:
-    """(x, None) if all queries share it, so that it is read once for each key. Else (None, x)."""
+    """Returns (x, None) if x is per key, so that a kernel reads it once for each key, and otherwise (None, x)."""
     if x is None:
         return None, None
     strided = Broadcast(x, *broadcast_strides(x))
@@ -36,7 +40,7 @@ def by_key_or_pair(x: Tensor | None) -> tuple[Broadcast | None, Broadcast | None
 
 
 def by_pair_tile(x: Broadcast | None, tiles: TileConfig) -> Broadcast | TensorDescriptor | None:
-    """`x` as the kernel argument that moves a tile of pairs fastest."""
+    """A per-pair tensor as a kernel argument: a TMA descriptor where that is possible, and otherwise `x` itself."""
     if x is None or not is_hopper():
         return x
     shape = [size if stride else 1 for size, stride in zip(x.base.shape, x[1:], strict=True)]
@@ -55,7 +59,8 @@ def _addresses(
 ) -> tuple[tl.tensor, tl.tensor]:
     rows, cols = tl.arange(0, BLOCK_Q)[:, None], tl.arange(0, BLOCK_K)[None, :]
     first = head_of(x, head.batch, head.index) + tl.cast(row, tl.int64) * x.row
-    first += tl.cast(col // BLOCK_K, tl.int64) * BLOCK_K * x.col  # shows the compiler that the tile is aligned
+    # Dividing and multiplying again shows the compiler that the tile is aligned.
+    first += tl.cast(col // BLOCK_K, tl.int64) * BLOCK_K * x.col
     return first + (rows.to(tl.int64) * x.row + cols.to(tl.int64) * x.col), row + rows < head.seqlen
 
 
@@ -66,10 +71,11 @@ def load_pairs(
     row: tl.tensor,
     col: tl.tensor,
     seqlen_k: tl.tensor,
-    EDGE: tl.constexpr,  # whether the tile may reach past the last key. Checking for that makes the loads narrow
+    EDGE: tl.constexpr,
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
+    """One tile of a per-pair tensor. Checking for the last key makes the loads narrow, so only an EDGE tile does."""
     if isinstance(x, tl.tensor_descriptor):
         corner = [tl.minimum(head.batch, x.shape[0] - 1), tl.minimum(head.index, x.shape[1] - 1), row, col]
         tile = x.load(corner).reshape(BLOCK_Q, BLOCK_K)

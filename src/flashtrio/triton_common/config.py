@@ -1,4 +1,4 @@
-"""The record that tile tables are made of. Importing it needs no Triton."""
+"""The record that the config.py of each Triton package is made of. Importing it needs no Triton."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ class TileConfig(NamedTuple):
     stages: int  # how many iterations' loads are in flight
 
     def within(self, block_size: int | None) -> "TileConfig":
-        """Cut down so that no tile straddles two blocks of a block mask, if there is one."""
+        """This config, cut down so that no tile straddles two blocks of a block mask, if there is one."""
         if block_size is None:
             return self
         return self._replace(block_q=min(self.block_q, block_size), block_k=min(self.block_k, block_size))

@@ -1,4 +1,4 @@
-"""Dropout's choice for one tile, drawn on chip. `portable/dropout.py` defines which bits go to which weight."""
+"""Dropout's mask for one tile, drawn on chip. portable/dropout.py defines which random bits go to which weight."""
 
 from typing import Any, NamedTuple
 
@@ -9,8 +9,9 @@ from ..params import AttentionParams
 
 
 class Dropout(NamedTuple):
-    seed: Any
-    limit: Any  # 2 * drop_below + 1 as an int32. Triton would compile anew for a multiple of 16, even when told not to
+    seed: Any  # a pointer to it, until `with_seed_loaded`
+    # 2 * drop_below + 1 as an int32. It is odd because Triton would compile a new variant for a multiple of 16.
+    limit: Any
 
 
 def dropout_of(params: AttentionParams) -> Dropout | None:
@@ -35,7 +36,7 @@ def dropout_factor(
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    """For each weight of the tile whose corner is (row, col): 0 if it is dropped, else 1."""
+    """Returns 0 for each dropped weight of the tile at (row, col), and 1 for each kept one."""
     row_pairs = row // 2 + tl.arange(0, BLOCK_Q // 2)[:, None]
     col_pairs = col // 2 + tl.arange(0, BLOCK_K // 2)[None, :]
     row_pairs, col_pairs = tl.broadcast(row_pairs, col_pairs)

@@ -1,6 +1,7 @@
-"""Which block a program owns, and where its sequence lies: in a batch, or packed as `sequences.py` describes.
+"""Which block a program owns, and where that block's sequence lies, in a batch or in varlen tensors.
 
-`Bounds` is the table of packed sequences, or None. With it, `batch` is a sequence's place in that table.
+`Bounds` is None for a batch. In a varlen call it is the table of sequence bounds that `params.Varlen` describes, and
+`batch` is a sequence's index in that table.
 """
 
 from typing import Any, NamedTuple
@@ -13,31 +14,35 @@ from ..params import AttentionParams
 from .memory import Head
 
 QUERIES, KEYS = tl.constexpr(0), tl.constexpr(1)
-TOGETHER = tl.constexpr(4)  # sequences whose programs take turns, so that one read of a shared bias serves them all
+# This many sequences take turns in the grid, so that one read of a bias that they share serves them all from L2.
+BIAS_GROUP = tl.constexpr(4)
 
 
 class Sizes(NamedTuple):
-    """Kernels take these one by one, because Triton compiles anew for some values of an int inside a tuple."""
+    """Kernels take these as separate arguments, because Triton specialises on the value of an int inside a tuple."""
 
-    count: Any  # sequences in the batch or the table
+    count: Any  # sequences in the batch, or in `Bounds`
     heads: Any
-    group: Any
-    seqlen_q: Any  # of the tensors, so all the tokens if they are packed
+    group: Any  # query heads for each KV head, which is above 1 under GQA
+    seqlen_q: Any  # of the tensors, so all tokens together in a varlen call
     seqlen_k: Any
     left: Any  # the window's sides, if there is one
     right: Any
 
 
 def sizes_of(q: Tensor, k: Tensor, params: AttentionParams) -> tuple[Tensor | None, Sizes]:
-    """Bounds and sizes."""
-    (count, seqlen_q, heads, _), (_, seqlen_k, kv_heads, _), bounds = q.shape, k.shape, None
+    """The kernel arguments `Bounds` and `Sizes`."""
+    count, seqlen_q, heads, _ = q.shape
+    _, seqlen_k, kv_heads, _ = k.shape
+    bounds = None
     if params.varlen is not None:
-        count, bounds = params.varlen.rows, params.varlen.bounds(seqlen_q, seqlen_k)
+        count = params.varlen.rows
+        bounds = params.varlen.bounds(seqlen_q, seqlen_k)
     return bounds, Sizes(count, heads, heads // kv_heads, seqlen_q, seqlen_k, *params.window or (0, 0))
 
 
 def block_count(x: Tensor, block: int, params: AttentionParams) -> int:
-    """The programs that give each block of each head of `x` an owner."""
+    """The size of a grid that has a program for each block of each head of `x`."""
     batch, seqlen, heads, _ = x.shape
     if params.varlen is not None:
         return heads * params.varlen.slots(seqlen, block)
@@ -48,30 +53,37 @@ def block_count(x: Tensor, block: int, params: AttentionParams) -> int:
 def own_block(
     Bounds: tl.tensor, sizes: Sizes, AXIS: tl.constexpr, BLOCK: tl.constexpr, SHARED_BIAS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's (first token, batch, head). The token is negative in a slot that no packed sequence needs.
+    """This program's first token, batch and head. The token is negative if no varlen sequence needs the program.
 
-    A head's last queries, and its first keys, start first: under a causal mask they take longest.
+    A head's last queries, and its first keys, start first, because under a causal mask they take longest.
     """
     heads = sizes.heads if AXIS == QUERIES else sizes.heads // sizes.group
     seqlen = sizes.seqlen_q if AXIS == QUERIES else sizes.seqlen_k
-    blocks, program = tl.cdiv(seqlen, BLOCK), tl.program_id(0)
-    if Bounds is not None:
-        starts, slots = Bounds + AXIS * (sizes.count + 1), seqlen // BLOCK + sizes.count
-        head, slot = program // slots, program % slots
+    blocks = tl.cdiv(seqlen, BLOCK)
+    program = tl.program_id(0)
+    if Bounds is not None:  # A binary search finds the varlen sequence that has this slot of the grid.
+        starts = Bounds + AXIS * (sizes.count + 1)
+        slots = seqlen // BLOCK + sizes.count
+        head = program // slots
+        slot = program % slots
         batch, beyond = 0, sizes.count
         while beyond - batch > 1:
             middle = (batch + beyond) // 2
             reached = tl.load(starts + middle) // BLOCK + middle <= slot
             batch, beyond = tl.where(reached, middle, batch), tl.where(reached, beyond, middle)
         start = tl.load(starts + batch)
-        block, blocks = slot - start // BLOCK - batch, tl.cdiv(tl.load(starts + batch + 1) - start, BLOCK)
+        block = slot - start // BLOCK - batch
+        blocks = tl.cdiv(tl.load(starts + batch + 1) - start, BLOCK)
         if AXIS == KEYS:
             block = tl.where(block < blocks, block, -1)
-    elif SHARED_BIAS:
-        head, rest = program // (sizes.count * blocks), program % (sizes.count * blocks)
-        first = rest // blocks // TOGETHER * TOGETHER
-        rest, together = rest - first * blocks, tl.minimum(sizes.count - first, TOGETHER)
-        batch, block = first + rest % together, rest // together
+    elif SHARED_BIAS:  # Within a group of sequences, the batch is the fastest axis.
+        head = program // (sizes.count * blocks)
+        rest = program % (sizes.count * blocks)
+        first = rest // blocks // BIAS_GROUP * BIAS_GROUP
+        rest = rest - first * blocks
+        members = tl.minimum(sizes.count - first, BIAS_GROUP)
+        batch = first + rest % members
+        block = rest // members
     else:
         batch, head, block = program // blocks // heads, program // blocks % heads, program % blocks
     return (blocks - 1 - block if AXIS == QUERIES else block) * BLOCK, batch, head
@@ -79,6 +91,7 @@ def own_block(
 
 @triton.jit
 def head_at(Bounds: tl.tensor, sizes: Sizes, AXIS: tl.constexpr, batch: tl.tensor, index: tl.tensor) -> Head:
+    """Where one head of a sequence's queries or keys lies."""
     seqlen = sizes.seqlen_q if AXIS == QUERIES else sizes.seqlen_k
     if Bounds is not None:
         bounds = Bounds + AXIS * (sizes.count + 1) + batch

@@ -1,7 +1,7 @@
 """Moving tiles of a (batch, seqlen, heads, head_dim) tensor between HBM and the chip.
 
-A kernel gets each tensor as a TMA descriptor where the card and the strides allow it, and as a pointer with
-strides elsewhere. Either way, what lies past the last row or channel reads as zero and is never written.
+A kernel gets each tensor as a TMA descriptor where the card and the strides allow it, and as a pointer with strides
+elsewhere. Either way, what lies past the last row or channel reads as zero and is never written.
 """
 
 from typing import Any, NamedTuple
@@ -23,21 +23,24 @@ class Strided(NamedTuple):
     head: Any
 
 
-def by_pointer(x: Tensor, packed: bool = False) -> Strided:
-    """A `packed` sequence's place in the batch is its first token."""
+def by_pointer(x: Tensor, varlen: bool = False) -> Strided:
+    """`x` as a pointer with strides. A varlen sequence is addressed by its first token, so it has the rows' stride."""
     if x.stride(3) != 1:
         x = x.contiguous()
     batch, row, head, _ = x.stride()
-    return Strided(x, row if packed else batch, row, head)
+    return Strided(x, row if varlen else batch, row, head)
 
 
-def by_tile(x: Tensor, rows: int, packed: bool = False) -> Strided | TensorDescriptor:
-    """`x` as the kernel argument that moves `rows` rows at a time fastest. TMA would run past a sequence's end."""
+def by_tile(x: Tensor, rows: int, varlen: bool = False) -> Strided | TensorDescriptor:
+    """`x` as the kernel argument that moves `rows` rows at a time fastest.
+
+    A varlen tensor never goes by TMA, which would read on into the next sequence.
+    """
     if x.stride(3) != 1:
         x = x.contiguous()
-    strides = tma_strides(x) if not packed and is_hopper() else None
+    strides = tma_strides(x) if not varlen and is_hopper() else None
     if strides is None:
-        return by_pointer(x, packed)
+        return by_pointer(x, varlen)
     batch, seqlen, heads, head_dim = x.shape
     box = [1, 1, rows, tile_width(head_dim)]
     return TensorDescriptor(x, [batch, heads, seqlen, head_dim], [strides[0], strides[2], strides[1], 1], box)
@@ -46,7 +49,7 @@ def by_tile(x: Tensor, rows: int, packed: bool = False) -> Strided | TensorDescr
 class Head(NamedTuple):
     """One head of one sequence."""
 
-    batch: Any
+    batch: Any  # in a varlen call, the sequence's first token
     index: Any
     seqlen: Any
 

@@ -1,7 +1,8 @@
 """From a tile of products q . k to its scores: scale, softcap, ALiBi, bias and masks, each compiled only if used.
 
-Where nothing but masks applies, the products stay unscaled and the softmax scales them, which saves an operation.
-Otherwise scores are in natural units. Converting a bias to any other would overflow at its dtype's lowest number.
+If there are only masks, the products stay unscaled and the scale goes into the softmax's exponent, which saves an
+operation. Otherwise the scores are prescaled. They are never converted to base 2, because a bias that holds its dtype's
+lowest number would overflow.
 """
 
 from typing import Any, NamedTuple
@@ -13,97 +14,110 @@ import triton.language as tl
 from ..params import LEADING, AttentionParams
 from .broadcast import Broadcast, broadcast_strides, by_key_or_pair, head_of, load_pairs
 from .grid import KEYS, QUERIES, Sizes, head_at
-from .tanh import exact_tanh, quick_tanh
+from .mask import visible_keys, visible_pairs
 from .target import interpreted
-from .visibility import visible_keys, visible_pairs
 
-EXTRA = tl.constexpr(LEADING)  # sequences at each end of the table of bounds that are not the caller's
-FLAGS = tl.constexpr(False), tl.constexpr(True)
+EXTRA = tl.constexpr(LEADING)  # Each end of `Bounds` has this many sequences that are not the caller's.
+FLAGS = tl.constexpr(False), tl.constexpr(True)  # Indexed by a bool, so that no launch builds a constexpr.
 
 
 class Softcap(NamedTuple):
     cap: Any
     inner: Any  # scale / cap
-    QUICK: Any
+    QUICK: Any  # whether the approximate tanh will do
 
 
-class Rules(NamedTuple):
-    """A call's params. A bias over pairs goes beside it as `Bias`, since a TMA descriptor cannot be in a tuple."""
+class ScoreMod(NamedTuple):
+    """All that changes or masks a score. Like FlexAttention's score_mod, it masks by giving -inf.
+
+    A per-pair bias is a separate kernel argument, `Bias`, because a TMA descriptor cannot be inside a tuple.
+    """
 
     scale: Any
-    unit: Any  # what turns a score into natural units
+    exp_scale: Any  # what the softmax multiplies a score by: 1 if PRESCALED, and otherwise the scale
     softcap: Any
     slopes: Any
     key_bias: Any
     key_mask: Any
     pair_mask: Any
-    NATURAL: Any
+    PRESCALED: Any
     CAUSAL: Any
     WINDOW: Any
-    SHARED_BIAS: Any  # whether all sequences read the same bias over pairs
+    SHARED_BIAS: Any  # whether all sequences read the same per-pair bias
 
 
-def is_natural(params: AttentionParams) -> bool:
-    """Whether scores are scaled at once. Otherwise the scale is left to the exponent."""
+def is_prescaled(params: AttentionParams) -> bool:
+    """Whether the scale is applied to the scores. Otherwise it is left to the softmax's exponent."""
     return not (params.softcap is None and params.alibi_slopes is None and params.bias is None and params.sinks is None)
 
 
 class Factors(NamedTuple):
-    """A score is gain * q . k, or cap * tanh of that if the cap is not 0. `unit` takes it to natural units."""
+    """For a CUDA kernel: a score is gain * q . k, or cap * tanh of that if the cap is not 0."""
 
     gain: float
     cap: float
-    unit: float
+    exp_scale: float
 
 
 def factors_of(params: AttentionParams) -> Factors:
-    unit = 1.0 if is_natural(params) else params.scale
-    return Factors(gain=params.scale / (params.softcap or unit), cap=params.softcap or 0, unit=unit)
+    exp_scale = 1.0 if is_prescaled(params) else params.scale
+    return Factors(gain=params.scale / (params.softcap or exp_scale), cap=params.softcap or 0, exp_scale=exp_scale)
 
 
-def rules_of(params: AttentionParams, dtype: torch.dtype) -> tuple[Rules, Broadcast | None]:
-    """The rules, and the bias over pairs."""
-    scale, cap, slopes, (key_bias, bias) = (
-        params.scale,
-        params.softcap,
-        params.alibi_slopes,
-        by_key_or_pair(params.bias),
+def score_mod_of(params: AttentionParams, dtype: torch.dtype) -> tuple[ScoreMod, Broadcast | None]:
+    """The kernel arguments `score_mod` and `Bias`."""
+    key_bias, bias = by_key_or_pair(params.bias)
+    key_mask, pair_mask = by_key_or_pair(params.mask)
+    prescaled = is_prescaled(params)
+    softcap = slopes = None
+    if params.softcap is not None:
+        quick = dtype != torch.float32 and not interpreted()
+        softcap = Softcap(params.softcap, params.scale / params.softcap, FLAGS[quick])
+    if params.alibi_slopes is not None:
+        slopes = Broadcast(params.alibi_slopes, *broadcast_strides(params.alibi_slopes))
+    score_mod = ScoreMod(
+        scale=params.scale,
+        exp_scale=1.0 if prescaled else params.scale,
+        softcap=softcap,
+        slopes=slopes,
+        key_bias=key_bias,
+        key_mask=key_mask,
+        pair_mask=pair_mask,
+        PRESCALED=FLAGS[prescaled],
+        CAUSAL=FLAGS[params.causal],
+        WINDOW=FLAGS[params.window is not None],
+        SHARED_BIAS=FLAGS[bias is not None and bias.batch == 0],
     )
-    natural = is_natural(params)
-    return Rules(
-        scale, 1.0 if natural else scale,
-        None if cap is None else Softcap(cap, scale / cap, FLAGS[dtype != torch.float32 and not interpreted()]),
-        None if slopes is None else Broadcast(slopes, *broadcast_strides(slopes)),
-        key_bias, *by_key_or_pair(params.mask), FLAGS[natural], FLAGS[params.causal],
-        FLAGS[params.window is not None], FLAGS[bias is not None and bias.batch == 0],
-    ), bias  # fmt: skip
+    return score_mod, bias
 
 
-class Scene(NamedTuple):
-    """One head's queries, the keys that they face, and their part of the rules."""
+class SeqlenInfo(NamedTuple):
+    """Where one head of one sequence lies and how long it is, with what else its scores depend on."""
 
-    q: Any
-    kv: Any
-    batch: Any  # as the caller counts sequences
-    slope: Any
-    left: Any
+    q: Any  # the Head of the queries
+    kv: Any  # the Head of the keys and values
+    batch: Any  # the sequence's index, as the caller counts
+    slope: Any  # ALiBi's
+    left: Any  # the window's sides
     right: Any
 
 
 @triton.jit
-def scene_of(rules: Rules, Bounds: tl.tensor, sizes: Sizes, batch: tl.tensor, head: tl.tensor) -> Scene:
-    q, kv = head_at(Bounds, sizes, QUERIES, batch, head), head_at(Bounds, sizes, KEYS, batch, head // sizes.group)
-    exists, slope = True, 0.0
+def seqlen_info(score_mod: ScoreMod, Bounds: tl.tensor, sizes: Sizes, batch: tl.tensor, head: tl.tensor) -> SeqlenInfo:
+    q = head_at(Bounds, sizes, QUERIES, batch, head)
+    kv = head_at(Bounds, sizes, KEYS, batch, head // sizes.group)
+    exists = True
+    slope = 0.0
     if Bounds is not None:
         batch -= EXTRA
         exists = (batch >= 0) & (batch < sizes.count - 2 * EXTRA)
-    if rules.slopes is not None:
-        slope = tl.load(head_of(rules.slopes, batch, head), exists, other=0.0)
-    return Scene(q, kv, batch, slope, sizes.left, sizes.right)
+    if score_mod.slopes is not None:
+        slope = tl.load(head_of(score_mod.slopes, batch, head), exists, other=0.0)
+    return SeqlenInfo(q, kv, batch, slope, sizes.left, sizes.right)
 
 
 class Keys(NamedTuple):
-    """What all queries share of a block of keys. The tensors are 2-D, and say which way round a tile lies."""
+    """What all queries share of a block of keys. The tensors are 2-D, and are columns if the tile is transposed."""
 
     first: Any
     cols: Any
@@ -112,63 +126,90 @@ class Keys(NamedTuple):
 
 
 @triton.jit
-def keys_at(rules: Rules, scene: Scene, col: tl.tensor, BLOCK_K: tl.constexpr, AXIS: tl.constexpr = 1) -> Keys:
-    cols, bias = col + tl.expand_dims(tl.arange(0, BLOCK_K), 1 - AXIS), 0.0
-    if rules.key_bias is not None:
-        addresses = head_of(rules.key_bias, scene.batch, scene.q.index) + cols.to(tl.int64) * rules.key_bias.col
-        bias = tl.load(addresses, cols < scene.kv.seqlen, other=0.0).to(tl.float32)
-    return Keys(col, cols, visible_keys(rules.key_mask, scene.batch, scene.q.index, cols, scene.kv.seqlen), bias)
+def keys_at(
+    score_mod: ScoreMod, info: SeqlenInfo, col: tl.tensor, BLOCK_K: tl.constexpr, AXIS: tl.constexpr = 1
+) -> Keys:
+    """Loads the per-key mask and bias for the keys from `col` on. AXIS is the tile's axis of keys."""
+    cols = col + tl.expand_dims(tl.arange(0, BLOCK_K), 1 - AXIS)
+    bias = 0.0
+    if score_mod.key_bias is not None:
+        addresses = head_of(score_mod.key_bias, info.batch, info.q.index) + cols.to(tl.int64) * score_mod.key_bias.col
+        bias = tl.load(addresses, cols < info.kv.seqlen, other=0.0).to(tl.float32)
+    return Keys(col, cols, visible_keys(score_mod.key_mask, info.batch, info.q.index, cols, info.kv.seqlen), bias)
 
 
 @triton.jit
-def scores(
-    s: tl.tensor, rules: Rules, Bias: Broadcast, scene: Scene, row: tl.tensor, keys: Keys, EDGE: tl.constexpr
+def apply_score_mod(
+    s: tl.tensor, score_mod: ScoreMod, Bias: Broadcast, info: SeqlenInfo, row: tl.tensor, keys: Keys, EDGE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The scores for the products `s`, and the softcap's derivative. EDGE: a diagonal or the end may cut the tile."""
+    """The scores for the products `s`, and the softcap's derivative. Only an EDGE tile is masked by position."""
     AXIS: tl.constexpr = 1 if keys.cols.shape[0] == 1 else 0  # of the keys
     BLOCK_Q: tl.constexpr = s.shape[1 - AXIS]
     BLOCK_K: tl.constexpr = s.shape[AXIS]
-    seqlen_q, seqlen_k, derivative = scene.q.seqlen, scene.kv.seqlen, 1.0
+    seqlen_q = info.q.seqlen
+    seqlen_k = info.kv.seqlen
+    derivative = 1.0
     rows = row + tl.expand_dims(tl.arange(0, BLOCK_Q), AXIS)
 
-    if rules.NATURAL:
-        gain, addend = rules.scale, keys.bias
-        if rules.softcap is not None:
-            s, gain = s * rules.softcap.inner, rules.softcap.cap
-            s = quick_tanh(s) if rules.softcap.QUICK else exact_tanh(s)
+    if score_mod.PRESCALED:
+        gain = score_mod.scale
+        addend = keys.bias
+        if score_mod.softcap is not None:
+            s = s * score_mod.softcap.inner
+            gain = score_mod.softcap.cap
+            s = quick_tanh(s) if score_mod.softcap.QUICK else exact_tanh(s)
             derivative = 1 - s * s
         if Bias is not None:
-            tile = load_pairs(Bias, scene.q, row, keys.first, seqlen_k, EDGE, BLOCK_Q, BLOCK_K)
+            tile = load_pairs(Bias, info.q, row, keys.first, seqlen_k, EDGE, BLOCK_Q, BLOCK_K)
             addend = (tile if AXIS == 1 else tile.T).to(tl.float32)
-        if rules.slopes is not None:  # counted from the tile's first key, near places are exact in float32
-            places = (rows + (seqlen_k - seqlen_q - keys.first)).to(tl.float32)
-            distances = tl.abs(places - tl.expand_dims(tl.arange(0, BLOCK_K), 1 - AXIS).to(tl.float32))
-            addend = _fma(distances, -scene.slope, addend)
+        if score_mod.slopes is not None:
+            # Positions are counted from the tile's first key, so that the near ones are exact in float32.
+            positions = (rows + (seqlen_k - seqlen_q - keys.first)).to(tl.float32)
+            distances = tl.abs(positions - tl.expand_dims(tl.arange(0, BLOCK_K), 1 - AXIS).to(tl.float32))
+            addend = _fma(distances, -info.slope, addend)
         s = _fma(s, gain, addend)
 
-    if EDGE or rules.key_mask is not None or rules.pair_mask is not None:
-        CAUSAL: tl.constexpr = EDGE and rules.CAUSAL and not rules.WINDOW
-        seen = visible_pairs(rules.pair_mask, scene.batch, scene.q.index, rows, keys.cols, seqlen_q, seqlen_k, CAUSAL)
-        if EDGE and rules.WINDOW:
-            places = rows + (seqlen_k - seqlen_q)
-            seen = seen & (keys.cols >= places - scene.left) & (keys.cols - scene.right <= places)
+    if EDGE or score_mod.key_mask is not None or score_mod.pair_mask is not None:
+        CAUSAL: tl.constexpr = EDGE and score_mod.CAUSAL and not score_mod.WINDOW
+        seen = visible_pairs(score_mod.pair_mask, info.batch, info.q.index, rows, keys.cols, seqlen_q, seqlen_k, CAUSAL)
+        if EDGE and score_mod.WINDOW:
+            positions = rows + (seqlen_k - seqlen_q)
+            seen = seen & (keys.cols >= positions - info.left) & (keys.cols - info.right <= positions)
         s = tl.where(keys.visible & seen, s, float("-inf"))
     return s, derivative
 
 
 @triton.jit
-def scaled(s: tl.tensor, rules: Rules) -> tl.tensor:
-    """Only the scale and the softcap, for a kernel that has no backward and so may round as it likes."""
-    if rules.softcap is not None:
-        s *= rules.softcap.inner
-        s = (quick_tanh(s) if rules.softcap.QUICK else exact_tanh(s)) * rules.softcap.cap
-    elif rules.NATURAL:
-        s *= rules.scale
+def scale_scores(s: tl.tensor, score_mod: ScoreMod) -> tl.tensor:
+    """Applies only the scale and the softcap, for a kernel that has no backward and so may round as it likes."""
+    if score_mod.softcap is not None:
+        s *= score_mod.softcap.inner
+        s = (quick_tanh(s) if score_mod.softcap.QUICK else exact_tanh(s)) * score_mod.softcap.cap
+    elif score_mod.PRESCALED:
+        s *= score_mod.scale
     return s
 
 
 @triton.jit
 def _fma(tile: tl.tensor, factor: tl.tensor, addend: tl.tensor) -> tl.tensor:
-    """The backward must round each score as the forward did, so the compiler is left no choice of what to fuse."""
+    """An explicit fused multiply-add. The backward must round as the forward did, so the compiler gets no choice."""
     addend = tl.broadcast_to(tl.cast(addend, tl.float32), tile.shape)
     return tl.fma(tile, tl.full(tile.shape, factor, tl.float32), addend)
+
+
+@triton.jit
+def quick_tanh(x: tl.tensor) -> tl.tensor:
+    """One instruction, with enough bits for 16-bit inputs. The interpreter cannot run it."""
+    return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [x], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def exact_tanh(x: tl.tensor) -> tl.tensor:
+    """tanh to float32's last bits. Near 0, where 1 - exp(-2x) cancels, it uses five terms of the continued fraction."""
+    size = tl.abs(x)
+    small = tl.minimum(size, 0.75)
+    square = small * small
+    decay = tl.exp(-2 * tl.minimum(size, 20.0))
+    shortfall = square * (315 + 14 * square) / (945 + square * (420 + 15 * square))
+    y = tl.where(size < 0.75, small - small * shortfall, 1 - 2 * decay / (1 + decay))
+    return tl.where(x < 0, -y, tl.where(x > 0, y, x))

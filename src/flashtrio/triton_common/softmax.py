@@ -1,4 +1,4 @@
-"""The arithmetic of online softmax. The row maximum m is kept in units of unscaled scores."""
+"""The arithmetic of online softmax. The row maximum m is one of the scores, so `scale` is not yet applied to it."""
 
 import triton
 import triton.language as tl
@@ -25,14 +25,14 @@ def nonzero(l: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def weigh(s: tl.tensor, m: tl.tensor, scale: tl.tensor) -> tl.tensor:
+def exp_shifted(s: tl.tensor, m: tl.tensor, scale: tl.tensor) -> tl.tensor:
     """exp(scale * (s - m)). Subtracting first gives the largest score exactly 1, however large it is."""
     return tl.exp2((s - m) * (scale * LOG2_E))
 
 
 @triton.jit
 def online_softmax(s: tl.tensor, m: tl.tensor, scale: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Meet a block of scores: its weights, the new row maximum, and the factor that shrinks all earlier weights."""
+    """One step over a block of scores. Returns its P, the new row maximum, and the factor that rescales O and l."""
     m_new = tl.maximum(m, tl.max(s, 1))
     shift = finite(m_new)
-    return weigh(s, shift[:, None], scale), m_new, weigh(m, shift, scale)
+    return exp_shifted(s, shift[:, None], scale), m_new, exp_shifted(m, shift, scale)

@@ -12,7 +12,7 @@ def interpreted() -> bool:
 
 
 def is_hopper() -> bool:
-    """Whether the current device has the shared memory and the copy engine (TMA) that the tuned tiles assume.
+    """Whether the current device has the shared memory and the copy engine (TMA) that the tuned configs assume.
 
     The interpreter counts as one, so that a CPU runs the same tiles.
     """

@@ -1,8 +1,8 @@
 """The backward pass of the first paper (Algorithm 4).
 
-One program owns one head of K and V. For each block of keys it keeps dK and dV on chip, recomputes S and P from
-the saved m and l, and reads and rewrites dQ in HBM. No other program touches that dQ, so the bits always repeat.
-Tiles of S, P and their gradients lie transposed, keys by queries, which is how the products for dK and dV take them.
+One program owns one KV head. For each block of keys it keeps dK and dV on chip, recomputes S and P from the saved m
+and l, and reads and rewrites dQ in HBM. No other program touches that dQ, so the result is deterministic. Tiles of S,
+P and their gradients are transposed, keys by queries, because that is how the matmuls for dK and dV take them.
 """
 
 import torch
@@ -11,20 +11,20 @@ import triton.language as tl
 from torch import Tensor
 
 from ..params import AttentionParams, Gradients, Result
-from ..triton_common.blocks import Lists, lists_of, packed, unpacked
+from ..triton_common.blocks import Lists, from_compact, lists_of, to_compact
 from ..triton_common.broadcast import Broadcast, by_key_or_pair
 from ..triton_common.config import TileConfig, tile_width
 from ..triton_common.dropout import Dropout, dropout_factor, dropout_of, with_seed_loaded
 from ..triton_common.low_bits import with_low_bits
+from ..triton_common.mask import key_range, query_range, visible_keys, visible_pairs
 from ..triton_common.memory import Head, Strided, by_pointer, by_tile, load_tile, store_tile
 from ..triton_common.softmax import LOG2_E, matmul
 from ..triton_common.target import is_hopper
-from ..triton_common.visibility import key_range, query_range, visible_keys, visible_pairs
 from .config import backward_tiles
 
 
 @triton.jit(do_not_specialize=["heads", "seqlen_q"])
-def v1_delta(
+def v1_preprocess(
     Out: Strided,
     LowBits: Strided,
     dOut: Strided,
@@ -36,16 +36,18 @@ def v1_delta(
     WIDTH: tl.constexpr,
     BLOCK_Q: tl.constexpr,
 ) -> None:
-    """delta = rowsum(dO * O) - dLSE, for one block of queries. Algorithm 4 computes it again in every pass."""
+    """delta = rowsum(dO * O) - dLSE, for one block of queries. Algorithm 4 would compute it again in every pass."""
     blocks = tl.cdiv(seqlen_q, BLOCK_Q)
-    slot, row = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK_Q
-    q_head, rows = Head(slot // heads, slot % heads, seqlen_q), row + tl.arange(0, BLOCK_Q)
+    batch_head = tl.program_id(0) // blocks
+    row = tl.program_id(0) % blocks * BLOCK_Q
+    q_head = Head(batch_head // heads, batch_head % heads, seqlen_q)
+    rows = row + tl.arange(0, BLOCK_Q)
     o = load_tile(Out, q_head, row, BLOCK_Q, WIDTH, HEAD_DIM)
     if LowBits is not None:
         o = with_low_bits(o, load_tile(LowBits, q_head, row, BLOCK_Q, WIDTH, HEAD_DIM))
     do = load_tile(dOut, q_head, row, BLOCK_Q, WIDTH, HEAD_DIM)
     delta = tl.sum(do.to(tl.float32) * o.to(tl.float32), 1)
-    at = slot.to(tl.int64) * seqlen_q + rows
+    at = batch_head.to(tl.int64) * seqlen_q + rows
     if dLse is not None:
         delta -= tl.load(dLse + at, rows < seqlen_q, other=0.0)
     tl.store(Delta + at, delta, rows < seqlen_q)
@@ -82,7 +84,7 @@ def v1_backward(
 ) -> None:
     batch = tl.program_id(0) // kv_heads
     kv_head = Head(batch, tl.program_id(0) % kv_heads, seqlen_k)
-    padded = tl.cdiv(seqlen_q, BLOCK_Q) * BLOCK_Q
+    padded_q = tl.cdiv(seqlen_q, BLOCK_Q) * BLOCK_Q
     dq_tile = tl.arange(0, BLOCK_Q)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
     if dropout is not None:
         dropout = with_seed_loaded(dropout)
@@ -91,39 +93,45 @@ def v1_backward(
     for col in range(0, seqlen_k, BLOCK_K):
         k = load_tile(K, kv_head, col, BLOCK_K, WIDTH, HEAD_DIM)
         v = load_tile(V, kv_head, col, BLOCK_K, WIDTH, HEAD_DIM)
-        dk, dv = tl.zeros((BLOCK_K, WIDTH), tl.float32), tl.zeros((BLOCK_K, WIDTH), tl.float32)
+        dk = tl.zeros((BLOCK_K, WIDTH), tl.float32)
+        dv = tl.zeros((BLOCK_K, WIDTH), tl.float32)
         cols = col + tl.arange(0, BLOCK_K)
         begin, _ = query_range(col, seqlen_q, seqlen_k, CAUSAL, BLOCK_Q, BLOCK_K)
-        begin = tl.where(col == 0, 0, begin)  # the first pass also finishes the queries that see no key
+        begin = tl.where(col == 0, 0, begin)  # The first pass also writes the results of queries that see no key.
 
-        for member in range(group):
-            head, slot = kv_head.index * group + member, tl.program_id(0).to(tl.int64) * group + member
+        for member in range(group):  # Under GQA, several query heads add to the same dK and dV.
+            head = kv_head.index * group + member
+            batch_head = tl.program_id(0).to(tl.int64) * group + member
             q_head = Head(batch, head, seqlen_q)
             keys = visible_keys(key_mask, batch, head, cols, seqlen_k)
-            first, last = packed(query_lists, q_head, col, begin), packed(query_lists, q_head, col, seqlen_q)
+            first = to_compact(query_lists, q_head, col, begin)
+            last = to_compact(query_lists, q_head, col, seqlen_q)
 
             # Inner loop: each block of queries comes from HBM with its dO, dQ, m, l and delta. dQ goes back.
-            # Nothing is hoisted out of it (disable_licm): recomputing is cheaper than the spills that would follow.
+            # Recomputing is cheaper than the spills that hoisting would cause, so disable_licm turns that off.
             for at in tl.range(first, last, BLOCK_Q, num_stages=STAGES, disable_licm=True):
-                row = unpacked(query_lists, q_head, col, at)
-                rows, seen = row + tl.arange(0, BLOCK_Q), packed(key_lists, q_head, row, col)  # keys met so far
-                running_dq = RunningdQ + (slot * padded + row) * WIDTH + dq_tile
+                row = from_compact(query_lists, q_head, col, at)
+                rows = row + tl.arange(0, BLOCK_Q)
+                keys_done = to_compact(key_lists, q_head, row, col)  # how many keys these queries have met
+                running_dq = RunningdQ + (batch_head * padded_q + row) * WIDTH + dq_tile
                 q = load_tile(Q, q_head, row, BLOCK_Q, WIDTH, HEAD_DIM)
                 do = load_tile(dOut, q_head, row, BLOCK_Q, WIDTH, HEAD_DIM)
-                dq = tl.load(running_dq, seen > 0, other=0.0)
-                m = tl.load(Stats + slot * 2 * seqlen_q + rows, rows < seqlen_q, other=0.0)
-                log2_l = tl.load(Stats + (slot * 2 + 1) * seqlen_q + rows, rows < seqlen_q, other=0.0)
-                delta = tl.load(Delta + slot * seqlen_q + rows, rows < seqlen_q, other=0.0)
+                dq = tl.load(running_dq, keys_done > 0, other=0.0)
+                m = tl.load(Stats + batch_head * 2 * seqlen_q + rows, rows < seqlen_q, other=0.0)
+                log2_l = tl.load(Stats + (batch_head * 2 + 1) * seqlen_q + rows, rows < seqlen_q, other=0.0)
+                delta = tl.load(Delta + batch_head * seqlen_q + rows, rows < seqlen_q, other=0.0)
 
                 # [excerpt: v1 backward loop]
                 # Recompute S and P, and replay dropout.
                 pairs = visible_pairs(pair_mask, batch, head, rows[None, :], cols[:, None], seqlen_q, seqlen_k, CAUSAL)
                 s = tl.where(keys[:, None] & pairs, matmul(k, q.T), float("-inf"))
                 p = tl.exp2((s - m[None, :]) * (scale * LOG2_E) - log2_l[None, :])
-                p_kept, dp = p, matmul(v, do.T)
+                p_kept = p
+                dp = matmul(v, do.T)
                 if dropout is not None:
                     factor = dropout_factor(dropout, batch, head, row, col, BLOCK_Q, BLOCK_K).T
-                    p_kept, dp = p * factor, dp * factor
+                    p_kept = p * factor
+                    dp = dp * factor
 
                 ds = (p * (dp - delta[None, :])).to(q.dtype)
                 dv = matmul(p_kept, do, dv)
@@ -132,14 +140,14 @@ def v1_backward(
                 # [end: v1 backward loop]
 
                 _, end = key_range(row, seqlen_q, seqlen_k, CAUSAL, BLOCK_Q, BLOCK_K)
-                if seen + BLOCK_K < packed(key_lists, q_head, row, end):
+                if keys_done + BLOCK_K < to_compact(key_lists, q_head, row, end):
                     tl.store(running_dq, dq)
-                else:  # these queries see no later key
+                else:  # These queries see no later key.
                     store_tile(dQ, q_head, row, dq * scale, HEAD_DIM)
 
         store_tile(dK, kv_head, col, dk * scale, HEAD_DIM)
         store_tile(dV, kv_head, col, dv, HEAD_DIM)
-        tl.debug_barrier()  # the next pass reads what other threads have just written
+        tl.debug_barrier()  # The next pass reads what other threads have just written.
 
 
 def backward(
@@ -155,13 +163,14 @@ def backward(
     batch, seqlen_q, heads, head_dim = q.shape
     _, seqlen_k, kv_heads, _ = k.shape
     tiles = tiles or backward_tiles(head_dim, is_hopper() and q.element_size() == 2, params.block_size)
-    padded, width = triton.cdiv(seqlen_q, tiles.block_q) * tiles.block_q, tile_width(head_dim)
+    padded_q = triton.cdiv(seqlen_q, tiles.block_q) * tiles.block_q
+    width = tile_width(head_dim)
     dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
-    running_dq = q.new_empty((batch, heads, padded, width), dtype=torch.float32)
-    if params.block_mask is not None:  # the kernel never meets the queries that have no block
+    running_dq = q.new_empty((batch, heads, padded_q, width), dtype=torch.float32)
+    if params.block_mask is not None:  # The kernel never visits queries that have no listed block.
         dq.zero_()
     delta = torch.empty_like(result.lse)
-    v1_delta[(batch * heads * padded // tiles.block_q,)](
+    v1_preprocess[(batch * heads * padded_q // tiles.block_q,)](
         by_pointer(result.out), None if result.low_bits is None else by_pointer(result.low_bits), by_pointer(dout),
         dlse, delta, heads, seqlen_q, head_dim, width, tiles.block_q,
     )  # fmt: skip

@@ -1,4 +1,4 @@
-"""v1's tiles, by tile width. Key blocks are as large as registers allow: each costs one pass over Q and O."""
+"""v1's configs, by padded head dim. Each key block costs a pass over Q and O, so they are as large as will fit."""
 
 from ..triton_common.config import TileConfig, tile_width
 
@@ -7,14 +7,14 @@ HOPPER_FORWARD = {
     128: TileConfig(block_q=64, block_k=128, warps=4, stages=1),
     256: TileConfig(block_q=32, block_k=128, warps=8, stages=1),
 }
-# Dropout's random bits, or a mask over pairs, leave no registers for this one.
+# Dropout's random bits, or a per-pair mask, would leave no registers for this one.
 HOPPER_LIGHT_FORWARD_64 = TileConfig(block_q=64, block_k=256, warps=4, stages=2)
 HOPPER_BACKWARD = {
     64: TileConfig(block_q=32, block_k=256, warps=8, stages=2),
     128: TileConfig(block_q=32, block_k=128, warps=8, stages=2),
     256: TileConfig(block_q=16, block_k=64, warps=8, stages=2),
 }
-# For blocks of a block mask that are too small for the tile above.
+# This serves a block mask whose blocks are too small for HOPPER_BACKWARD[64].
 HOPPER_NARROW_BACKWARD_64 = TileConfig(block_q=64, block_k=128, warps=8, stages=3)
 # These fit the 99 KB of shared memory that every card since Ampere has.
 GENERAL_FORWARD = {
@@ -30,7 +30,7 @@ GENERAL_BACKWARD = {
 
 
 def forward_tiles(head_dim: int, hopper: bool, light: bool, block_size: int | None = None) -> TileConfig:
-    """`light` is a call with neither dropout nor a mask that differs among queries."""
+    """`light` says that the call has neither dropout nor a mask that differs among queries."""
     if hopper and light and head_dim <= 64 and _fits(HOPPER_LIGHT_FORWARD_64, block_size):
         return HOPPER_LIGHT_FORWARD_64
     return (HOPPER_FORWARD if hopper else GENERAL_FORWARD)[max(64, tile_width(head_dim))].within(block_size)

@@ -1,7 +1,7 @@
 """The forward pass of the first paper (Algorithms 1 and 2, and with a block mask Algorithm 5).
 
-One program owns one head. It holds a block of keys on chip and streams every block of queries past it, so the
-output O, the row maximum m and the row sum l return to HBM after each step, and O is normalised at each step.
+One program owns one head. It holds a block of keys on chip and loops over all blocks of queries, which we call a pass.
+So the output O, the row maximum m and the row sum l return to HBM after each step, and O is normalised at each step.
 """
 
 import torch
@@ -10,15 +10,15 @@ import triton.language as tl
 from torch import Tensor
 
 from ..params import AttentionParams, Result
-from ..triton_common.blocks import Lists, lists_of, packed, unpacked
+from ..triton_common.blocks import Lists, from_compact, lists_of, to_compact
 from ..triton_common.broadcast import Broadcast, by_key_or_pair
 from ..triton_common.config import TileConfig, tile_width
 from ..triton_common.dropout import Dropout, dropout_factor, dropout_of, with_seed_loaded
 from ..triton_common.low_bits import low_bits_of
+from ..triton_common.mask import key_range, query_range, visible_keys, visible_pairs
 from ..triton_common.memory import Head, Strided, by_pointer, by_tile, load_tile, store_tile
 from ..triton_common.softmax import finite, matmul, nonzero, online_softmax
 from ..triton_common.target import is_hopper
-from ..triton_common.visibility import key_range, query_range, visible_keys, visible_pairs
 from .config import forward_tiles
 
 
@@ -30,9 +30,9 @@ def v1_forward(
     Out: Strided,
     LowBits: Strided,
     Lse: tl.tensor,
-    Stats: tl.tensor,
-    RunningO: tl.tensor,
-    RunningStats: tl.tensor,
+    Stats: tl.tensor,  # the final m and log2(l), for the backward
+    RunningO: tl.tensor,  # O between two passes, in float32
+    RunningStats: tl.tensor,  # m and l between two passes
     key_mask: Broadcast,
     pair_mask: Broadcast,
     key_lists: Lists,
@@ -51,8 +51,10 @@ def v1_forward(
     STAGES: tl.constexpr,
 ) -> None:
     batch, head = tl.program_id(0) // heads, tl.program_id(0) % heads
-    q_head, kv_head = Head(batch, head, seqlen_q), Head(batch, head // group, seqlen_k)
-    slot, padded = tl.program_id(0).to(tl.int64), tl.cdiv(seqlen_q, BLOCK_Q) * BLOCK_Q
+    q_head = Head(batch, head, seqlen_q)
+    kv_head = Head(batch, head // group, seqlen_k)
+    batch_head = tl.program_id(0).to(tl.int64)
+    padded_q = tl.cdiv(seqlen_q, BLOCK_Q) * BLOCK_Q
     o_tile = tl.arange(0, BLOCK_Q)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
     if dropout is not None:
         dropout = with_seed_loaded(dropout)
@@ -67,48 +69,50 @@ def v1_forward(
         keys = visible_keys(key_mask, batch, head, cols, seqlen_k)
         # [end: v1 key mask]
         begin, _ = query_range(col, seqlen_q, seqlen_k, CAUSAL, BLOCK_Q, BLOCK_K)
-        begin = tl.where(col == 0, 0, begin)  # the first pass also finishes the queries that see no key
-        first, last = packed(query_lists, q_head, col, begin), packed(query_lists, q_head, col, seqlen_q)
+        begin = tl.where(col == 0, 0, begin)  # The first pass also writes the results of queries that see no key.
+        first = to_compact(query_lists, q_head, col, begin)
+        last = to_compact(query_lists, q_head, col, seqlen_q)
 
         # Inner loop: each block of queries comes from HBM with its O, m and l, which then go back.
-        # Nothing is hoisted out of it (disable_licm): recomputing is cheaper than the spills that would follow.
+        # Recomputing is cheaper than the spills that hoisting would cause, so disable_licm turns that off.
         for at in tl.range(first, last, BLOCK_Q, num_stages=STAGES, disable_licm=True):
-            row = unpacked(query_lists, q_head, col, at)
-            rows, seen = row + tl.arange(0, BLOCK_Q), packed(key_lists, q_head, row, col)  # keys met so far
-            # m and l alternate between two buffers: warps that share a row must not see each other's update.
-            old_stats = RunningStats + (slot * 4 + seen // BLOCK_K % 2 * 2) * padded
-            new_stats = RunningStats + (slot * 4 + 2 - seen // BLOCK_K % 2 * 2) * padded
-            running_o = RunningO + (slot * padded + row) * WIDTH + o_tile
+            row = from_compact(query_lists, q_head, col, at)
+            rows = row + tl.arange(0, BLOCK_Q)
+            keys_done = to_compact(key_lists, q_head, row, col)  # how many keys these queries have met
+            # Warps that share a row must not see each other's update, so m and l alternate between two buffers.
+            old_stats = RunningStats + (batch_head * 4 + keys_done // BLOCK_K % 2 * 2) * padded_q
+            new_stats = RunningStats + (batch_head * 4 + 2 - keys_done // BLOCK_K % 2 * 2) * padded_q
+            running_o = RunningO + (batch_head * padded_q + row) * WIDTH + o_tile
             q = load_tile(Q, q_head, row, BLOCK_Q, WIDTH, HEAD_DIM)
-            o = tl.load(running_o, seen > 0, other=0.0)
-            m = tl.load(old_stats + rows, seen > 0, other=float("-inf"))
-            l = tl.load(old_stats + padded + rows, seen > 0, other=0.0)
+            o = tl.load(running_o, keys_done > 0, other=0.0)
+            m = tl.load(old_stats + rows, keys_done > 0, other=float("-inf"))
+            l = tl.load(old_stats + padded_q + rows, keys_done > 0, other=0.0)
 
             pairs = visible_pairs(pair_mask, batch, head, rows[:, None], cols[None, :], seqlen_q, seqlen_k, CAUSAL)
             s = tl.where(keys[None, :] & pairs, matmul(q, k.T), float("-inf"))
-            p, m, shrink = online_softmax(s, m, scale)
-            l_old = l * shrink
+            p, m, rescale = online_softmax(s, m, scale)
+            l_old = l * rescale
             l = l_old + tl.sum(p, 1)
             if dropout is not None:
                 p *= dropout_factor(dropout, batch, head, row, col, BLOCK_Q, BLOCK_K)
             o = matmul(p, v, o * l_old[:, None]) * (1 / nonzero(l))[:, None]
 
             _, end = key_range(row, seqlen_q, seqlen_k, CAUSAL, BLOCK_Q, BLOCK_K)
-            if seen + BLOCK_K < packed(key_lists, q_head, row, end):
+            if keys_done + BLOCK_K < to_compact(key_lists, q_head, row, end):
                 tl.store(running_o, o)
                 tl.store(new_stats + rows, m)
-                tl.store(new_stats + padded + rows, l)
+                tl.store(new_stats + padded_q + rows, l)
             # [end: v1 forward loop]
-            else:  # these queries see no later key
+            else:  # These queries see no later key, so this is their epilogue.
                 # [excerpt: v1 epilogue]
                 store_tile(Out, q_head, row, o, HEAD_DIM)
                 if LowBits is not None:
                     store_tile(LowBits, q_head, row, low_bits_of(o, q.dtype), HEAD_DIM)
-                tl.store(Lse + slot * seqlen_q + rows, m * scale + tl.log(nonzero(l)), rows < seqlen_q)
-                tl.store(Stats + slot * 2 * seqlen_q + rows, finite(m), rows < seqlen_q)
-                tl.store(Stats + (slot * 2 + 1) * seqlen_q + rows, tl.log2(nonzero(l)), rows < seqlen_q)
+                tl.store(Lse + batch_head * seqlen_q + rows, m * scale + tl.log(nonzero(l)), rows < seqlen_q)
+                tl.store(Stats + batch_head * 2 * seqlen_q + rows, finite(m), rows < seqlen_q)
+                tl.store(Stats + (batch_head * 2 + 1) * seqlen_q + rows, tl.log2(nonzero(l)), rows < seqlen_q)
                 # [end: v1 epilogue]
-        tl.debug_barrier()  # the next pass reads what other threads have just written
+        tl.debug_barrier()  # The next pass reads what other threads have just written.
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, tiles: TileConfig | None = None) -> Result:
@@ -117,14 +121,18 @@ def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, tiles: Til
     key_mask, pair_mask = by_key_or_pair(params.mask)
     light = pair_mask is None and not params.dropout_p
     tiles = tiles or forward_tiles(head_dim, is_hopper() and q.element_size() == 2, light, params.block_size)
-    padded, width = triton.cdiv(seqlen_q, tiles.block_q) * tiles.block_q, tile_width(head_dim)
+    padded_q = triton.cdiv(seqlen_q, tiles.block_q) * tiles.block_q
+    width = tile_width(head_dim)
     out = q.new_empty(q.shape)
-    lse, stats, running_o, running_stats = (
-        q.new_empty((batch, heads, *shape), dtype=torch.float32)
-        for shape in ((seqlen_q,), (2, seqlen_q), (padded, width), (4, padded))
-    )
-    if params.block_mask is not None:  # the kernel never meets the queries that have no block
-        out.zero_(), lse.fill_(-torch.inf), stats.zero_()  # the low bits of a zero count for nothing
+    lse = q.new_empty((batch, heads, seqlen_q), dtype=torch.float32)
+    stats = lse.new_empty((batch, heads, 2, seqlen_q))
+    running_o = lse.new_empty((batch, heads, padded_q, width))
+    running_stats = lse.new_empty((batch, heads, 4, padded_q))
+    if params.block_mask is not None:
+        # The kernel never visits queries that have no listed block. The low bits of a zero are ignored.
+        out.zero_()
+        lse.fill_(-torch.inf)
+        stats.zero_()
     low_bits = torch.empty_like(out, dtype=torch.int8) if params.saves_low_bits else None
     # [excerpt: v1 launch]
     v1_forward[(batch * heads,)](

@@ -1,4 +1,4 @@
-"""Bytes between HBM and the chip for one head, counted from the kernels' loops, for 16-bit inputs.
+"""The bytes that move between HBM and the chip for one head, counted from the kernels' loops, for 16-bit inputs.
 
 `density` is the share of blocks that a block mask lists, at least one for each query. There is no other mask.
 The count assumes that nothing stays in L2 between passes, which holds when the heads in flight outgrow it.
@@ -14,7 +14,8 @@ def _passes(seqlen: int, block_k: int, density: float | None) -> float:
 
 # [excerpt: v1 traffic model]
 def forward_bytes(seqlen: int, head_dim: int, block_k: int, density: float | None = None) -> int:
-    matrix, passes = seqlen * head_dim, _passes(seqlen, block_k, density)
+    matrix = seqlen * head_dim
+    passes = _passes(seqlen, block_k, density)
     running = (matrix + 2 * seqlen) * FLOAT  # O, m and l
     results = matrix * HALF + 3 * seqlen * FLOAT  # O, LSE, m and l
     total = 2 * matrix * HALF + passes * matrix * HALF  # K and V once, Q in each pass
@@ -24,7 +25,8 @@ def forward_bytes(seqlen: int, head_dim: int, block_k: int, density: float | Non
 
 def backward_bytes(seqlen: int, head_dim: int, block_k: int, density: float | None = None) -> int:
     """This includes O's low bits, which the forward writes only for a backward."""
-    matrix, passes = seqlen * head_dim, _passes(seqlen, block_k, density)
+    matrix = seqlen * head_dim
+    passes = _passes(seqlen, block_k, density)
     total: float = matrix * 2 * (HALF + LOW_BITS) + seqlen * FLOAT  # O, dO and the low bits become delta
     total += 4 * matrix * HALF + passes * (2 * matrix * HALF + 3 * seqlen * FLOAT)  # K, V, dK, dV; Q, dO, m, l, delta
     total += (passes - 1) * 2 * matrix * FLOAT  # the running dQ

@@ -1,8 +1,8 @@
-"""The gradient of a bias over pairs: dS, summed over the sequences and heads that share the bias.
+"""The gradient of a per-pair bias, which is dS summed over the sequences and heads that share the bias.
 
-One program owns one tile of the gradient and computes S and dP anew for each sharer. So the sum has one order, is
-rounded once, and nothing of the size of all the scores is stored. Where the tiles are too few to fill the card, the
-sharers are split into parts, each with a float32 sum of its own.
+We call each such head of a sequence a sharer. One program owns one tile of the gradient, and recomputes S and dP for
+each sharer. So the sum has a fixed order, it is rounded once, and the full dS is never stored. Where the tiles are too
+few to fill the card, the sharers are divided into splits, each with a float32 sum of its own.
 """
 
 import torch
@@ -10,21 +10,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..triton_common.blocks import Lists, packed
+from ..triton_common.blocks import Lists, is_listed
 from ..triton_common.broadcast import Broadcast, store_pairs
 from ..triton_common.config import TileConfig
 from ..triton_common.dropout import Dropout, dropout_factor, with_seed_loaded
 from ..triton_common.grid import Sizes, first_block
 from ..triton_common.memory import Head, Strided, load_tile
-from ..triton_common.scores import Rules, keys_at, scene_of, scores
+from ..triton_common.scores import ScoreMod, apply_score_mod, keys_at, seqlen_info
 from ..triton_common.target import interpreted
-from .preprocess import less_delta, terms_of_rows, weights
-from .products import dp_of, matmul
+from .matmul import dp_of, matmul
+from .preprocess import load_lse_delta_rows, minus_delta, recompute_p
 
-ENOUGH_PROGRAMS = 512  # also bounds the parts' memory, to this many tiles
+ENOUGH_PROGRAMS = 512  # The splits also never take more memory than this many tiles.
 
 
-@triton.jit(do_not_specialize=["bias_batch", "bias_heads", "parts", *Sizes._fields])
+@triton.jit(do_not_specialize=["bias_batch", "bias_heads", "num_splits", *Sizes._fields])
 def v2_bias_gradient(
     Q: Strided,
     K: Strided,
@@ -35,9 +35,9 @@ def v2_bias_gradient(
     key_lists: Lists,
     bias_batch: tl.tensor,
     bias_heads: tl.tensor,
-    parts: tl.tensor,
-    RowTerms: tl.tensor,
-    rules: Rules,
+    num_splits: tl.tensor,
+    LseDelta: tl.tensor,
+    score_mod: ScoreMod,
     dropout: Dropout,
     Bounds: tl.tensor,
     count: tl.tensor,
@@ -51,54 +51,62 @@ def v2_bias_gradient(
     WIDTH: tl.constexpr,
     V_DIM: tl.constexpr,
     V_WIDTH: tl.constexpr,
-    TERMS: tl.constexpr,
-    TERM_ROWS: tl.constexpr,
+    FIELDS: tl.constexpr,
+    LSE_BLOCK: tl.constexpr,
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
     sizes = Sizes(count, heads, group, seqlen_q, seqlen_k, left, right)
-    blocks_q, blocks_k = tl.cdiv(seqlen_q, BLOCK_Q), tl.cdiv(seqlen_k, BLOCK_K)
-    col, line = tl.program_id(0) % blocks_k * BLOCK_K, tl.program_id(0) // blocks_k
-    row, plane = line % blocks_q * BLOCK_Q, line // blocks_q
-    own = Head(plane // bias_heads, plane % bias_heads, seqlen_q)  # the parts lie along the batch axis
+    num_m_blocks = tl.cdiv(seqlen_q, BLOCK_Q)
+    num_n_blocks = tl.cdiv(seqlen_k, BLOCK_K)
+    col = tl.program_id(0) % num_n_blocks * BLOCK_K
+    line = tl.program_id(0) // num_n_blocks
+    row = line % num_m_blocks * BLOCK_Q
+    plane = line // num_m_blocks
+    own = Head(plane // bias_heads, plane % bias_heads, seqlen_q)  # The splits lie along dBias's batch axis.
     sharing_heads = heads // bias_heads
     sharers = count // bias_batch * sharing_heads
-    if rules.CAUSAL:  # a tile outside the band is zero
-        ahead = col - row - (seqlen_k - seqlen_q)  # of the tile's first key over its first query
+    if score_mod.CAUSAL:  # A tile that the causal mask or the window hides whole is zero.
+        ahead = col - row - (seqlen_k - seqlen_q)  # how far the tile's first key lies past its first query
         sharers = tl.where(ahead - BLOCK_Q >= right, 0, sharers)
-        if rules.WINDOW:
+        if score_mod.WINDOW:
             sharers = tl.where(ahead + BLOCK_K <= -left, 0, sharers)
     dbias = tl.zeros((BLOCK_Q, BLOCK_K), tl.float32)
     if dropout is not None:
         dropout = with_seed_loaded(dropout)
 
     # [excerpt: bias gradient]
-    for sharer in range(own.batch // bias_batch, sharers, parts):
+    for sharer in range(own.batch // bias_batch, sharers, num_splits):
         batch, head = own.batch % bias_batch + sharer // sharing_heads, own.index + sharer % sharing_heads
-        scene = scene_of(rules, Bounds, sizes, batch, head)
-        if key_lists is None or packed(key_lists, scene.q, row, col + 1) > packed(key_lists, scene.q, row, col):
-            first = first_block(Bounds, sizes, batch, scene.q, TERM_ROWS)
-            terms = terms_of_rows(RowTerms, first, row + tl.arange(0, BLOCK_Q), seqlen_q, TERMS, TERM_ROWS)
-            q = load_tile(Q, scene.q, row, BLOCK_Q, WIDTH, HEAD_DIM)
-            k = load_tile(K, scene.kv, col, BLOCK_K, WIDTH, HEAD_DIM)
-            s, _ = scores(matmul(q, k.T), rules, Bias, scene, row, keys_at(rules, scene, col, BLOCK_K), True)
-            do = load_tile(dOut, scene.q, row, BLOCK_Q, V_WIDTH, V_DIM)
-            v = load_tile(V, scene.kv, col, BLOCK_K, V_WIDTH, V_DIM)
-            p, dp = weights(s, terms, rules, TERMS), dp_of(do, v)
+        info = seqlen_info(score_mod, Bounds, sizes, batch, head)
+        if key_lists is None or is_listed(key_lists, info.q, row, col):
+            first = first_block(Bounds, sizes, batch, info.q, LSE_BLOCK)
+            rows = row + tl.arange(0, BLOCK_Q)
+            lse_and_delta = load_lse_delta_rows(LseDelta, first, rows, seqlen_q, FIELDS, LSE_BLOCK)
+            q = load_tile(Q, info.q, row, BLOCK_Q, WIDTH, HEAD_DIM)
+            k = load_tile(K, info.kv, col, BLOCK_K, WIDTH, HEAD_DIM)
+            s = matmul(q, k.T)
+            keys = keys_at(score_mod, info, col, BLOCK_K)
+            s, _ = apply_score_mod(s, score_mod, Bias, info, row, keys, True)
+            do = load_tile(dOut, info.q, row, BLOCK_Q, V_WIDTH, V_DIM)
+            v = load_tile(V, info.kv, col, BLOCK_K, V_WIDTH, V_DIM)
+            p = recompute_p(s, lse_and_delta, score_mod, FIELDS)
+            dp = dp_of(do, v)
             if dropout is not None:
                 dp *= dropout_factor(dropout, batch, head, row, col, BLOCK_Q, BLOCK_K)
-            dbias += p * less_delta(dp, terms, TERMS)
+            dbias += p * minus_delta(dp, lse_and_delta, FIELDS)
 
     store_pairs(dBias, own, row, col, seqlen_k, dbias)
     # [end: bias gradient]
 
 
-def empty_parts(bias: Tensor, sizes: Sizes, tiles: TileConfig, deterministic: bool) -> tuple[Tensor, int]:
-    """What the kernel writes, (parts, *bias.shape), and the number of its programs."""
+def empty_splits(bias: Tensor, sizes: Sizes, tiles: TileConfig, deterministic: bool) -> tuple[Tensor, int]:
+    """Allocates the kernel's output, which is (num_splits, *bias.shape), and returns it with the size of the grid."""
     batch, heads, seqlen_q, seqlen_k = bias.shape
     programs = batch * heads * triton.cdiv(seqlen_q, tiles.block_q) * triton.cdiv(seqlen_k, tiles.block_k)
-    parts = max(1, min(sizes.count // batch * (sizes.heads // heads), ENOUGH_PROGRAMS // programs))
-    if deterministic and batch == sizes.count:  # a sequence's own gradient must not depend on how many others there are
-        parts = 1
-    dtype = torch.float32 if parts > 1 or interpreted() else bias.dtype  # the interpreter rounds to bfloat16 wrongly
-    return bias.new_empty((parts, *bias.shape), dtype=dtype), parts * programs
+    num_splits = max(1, min(sizes.count // batch * (sizes.heads // heads), ENOUGH_PROGRAMS // programs))
+    if deterministic and batch == sizes.count:  # A sequence's own gradient must not depend on the batch size.
+        num_splits = 1
+    # The interpreter rounds to bfloat16 wrongly.
+    dtype = torch.float32 if num_splits > 1 or interpreted() else bias.dtype
+    return bias.new_empty((num_splits, *bias.shape), dtype=dtype), num_splits * programs

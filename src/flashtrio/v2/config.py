@@ -1,11 +1,11 @@
-"""v2's tiles, by the width of the wider of K and V."""
+"""v2's configs, by the larger padded head dim of K and V. They were searched offline."""
 
 import torch
 
 from ..params import AttentionParams
 from ..triton_common.config import TileConfig, tile_width
 
-Table = dict[int, TileConfig]
+Configs = dict[int, TileConfig]
 
 HOPPER_FORWARD = {
     64: TileConfig(block_q=64, block_k=64, warps=4, stages=3),
@@ -19,7 +19,7 @@ HOPPER_BACKWARD = {
     256: TileConfig(block_q=32, block_k=64, warps=8, stages=3),
     512: TileConfig(block_q=16, block_k=32, warps=8, stages=2),
 }
-HOPPER_ORDERED_DQ = {
+HOPPER_DETERMINISTIC_DQ = {
     64: TileConfig(block_q=64, block_k=64, warps=4, stages=3),
     128: TileConfig(block_q=64, block_k=64, warps=4, stages=2),
     256: TileConfig(block_q=128, block_k=32, warps=8, stages=2),
@@ -31,8 +31,9 @@ HOPPER_BIAS_GRADIENT = {
     256: TileConfig(block_q=64, block_k=64, warps=4, stages=1),
     512: TileConfig(block_q=64, block_k=32, warps=4, stages=1),
 }
-# Where a mask or a bias streams beside K and V, these take the place of the above: {most extra_bytes: table}.
-HOPPER_LOADED_FORWARD = {
+# Tiles of a mask or a bias need shared memory too. So these replace some of the configs above. Each key is the largest
+# `extra_bytes` that its configs leave room for.
+HOPPER_FORWARD_WITH_BIAS = {
     1: {256: TileConfig(block_q=128, block_k=32, warps=8, stages=3)},
     2: {
         128: TileConfig(block_q=128, block_k=64, warps=8, stages=3),
@@ -44,9 +45,12 @@ HOPPER_LOADED_FORWARD = {
         256: TileConfig(block_q=128, block_k=32, warps=8, stages=3),
     },
 }
-HOPPER_LOADED_BACKWARD = {2: {}, 5: {64: TileConfig(block_q=32, block_k=64, warps=4, stages=3)}}
-HOPPER_LOADED_ORDERED_DQ = {2: {}, 5: dict.fromkeys((64, 128), TileConfig(block_q=64, block_k=32, warps=4, stages=3))}
-HOPPER_LOADED_BIAS_GRADIENT = {
+HOPPER_BACKWARD_WITH_BIAS = {2: {}, 5: {64: TileConfig(block_q=32, block_k=64, warps=4, stages=3)}}
+HOPPER_DETERMINISTIC_DQ_WITH_BIAS = {
+    2: {},
+    5: dict.fromkeys((64, 128), TileConfig(block_q=64, block_k=32, warps=4, stages=3)),
+}
+HOPPER_BIAS_GRADIENT_WITH_BIAS = {
     2: {},
     5: dict.fromkeys((64, 128), TileConfig(block_q=64, block_k=32, warps=4, stages=1)),
 }
@@ -63,7 +67,7 @@ GENERAL_BACKWARD = {
     256: TileConfig(block_q=16, block_k=32, warps=8, stages=2),
     512: TileConfig(block_q=16, block_k=16, warps=8, stages=1),
 }
-GENERAL_ORDERED_DQ = {
+GENERAL_DETERMINISTIC_DQ = {
     64: TileConfig(block_q=64, block_k=32, warps=4, stages=3),
     128: TileConfig(block_q=64, block_k=32, warps=4, stages=2),
     256: TileConfig(block_q=32, block_k=32, warps=8, stages=2),
@@ -75,23 +79,24 @@ GENERAL_BIAS_GRADIENT = {
     256: TileConfig(block_q=32, block_k=32, warps=4, stages=1),
     512: TileConfig(block_q=16, block_k=16, warps=4, stages=1),
 }
-GENERAL_LOADED_FORWARD = {
+GENERAL_FORWARD_WITH_BIAS = {
     1: {},
     5: {
         64: TileConfig(block_q=64, block_k=64, warps=4, stages=2),
         128: TileConfig(block_q=64, block_k=32, warps=4, stages=3),
     },
 }
-# Float32 products run on the ordinary cores, with their operands in registers.
+# Float32 matmuls do not run on the tensor cores, and their operands take registers.
 FLOAT32 = TileConfig(block_q=16, block_k=16, warps=8, stages=1)
 
 
 def extra_bytes(params: AttentionParams) -> int:
-    """For each score, of a mask and a bias over pairs. Those that all queries share count as 1 in all.
+    """The bytes of mask and bias that a kernel loads for each score. Per-key tensors count as 1 in all.
 
-    A bias with unaligned rows counts as float32: Triton reads it number by number, and wide tiles would spill.
+    Triton reads a bias with unaligned rows number by number, and wide tiles would spill. So that counts as float32.
     """
-    mask, bias = params.mask, params.bias
+    mask = params.mask
+    bias = params.bias
     if bias is None or bias.shape[2] == 1 or bias.stride(2) == 0:
         return int(mask is not None or bias is not None)
     size = 4 if bias.stride(2) % 8 or bias.stride(3) != 1 else bias.element_size()
@@ -99,39 +104,50 @@ def extra_bytes(params: AttentionParams) -> int:
 
 
 def needs_halves(head_dim: int, v_dim: int, dtype: torch.dtype, hopper: bool) -> bool:
-    """Whether the backward's smallest tiles of Q, K, V and dO are too much for 99 KB."""
+    """Whether even the backward's smallest tiles of Q, K, V and dO exceed 99 KB of shared memory."""
     return dtype == torch.float32 and not hopper and min(head_dim, v_dim) > 256
 
 
 def forward_tiles(
     head_dim: int, dtype: torch.dtype, hopper: bool, extra: int, block_size: int | None = None
 ) -> TileConfig:
-    table, loaded = (HOPPER_FORWARD, HOPPER_LOADED_FORWARD) if hopper else (GENERAL_FORWARD, GENERAL_LOADED_FORWARD)
-    return _look_up(_with_room(table, loaded, extra), head_dim, dtype, block_size)
+    if hopper:
+        configs = _with_room(HOPPER_FORWARD, HOPPER_FORWARD_WITH_BIAS, extra)
+    else:
+        configs = _with_room(GENERAL_FORWARD, GENERAL_FORWARD_WITH_BIAS, extra)
+    return _look_up(configs, head_dim, dtype, block_size)
 
 
 def backward_tiles(
     head_dim: int, dtype: torch.dtype, hopper: bool, extra: int, block_size: int | None = None
 ) -> TileConfig:
-    table = _with_room(HOPPER_BACKWARD, HOPPER_LOADED_BACKWARD, extra) if hopper else GENERAL_BACKWARD
-    return _look_up(table, head_dim, dtype, block_size)
+    configs = _with_room(HOPPER_BACKWARD, HOPPER_BACKWARD_WITH_BIAS, extra) if hopper else GENERAL_BACKWARD
+    return _look_up(configs, head_dim, dtype, block_size)
 
 
-def ordered_dq_tiles(head_dim: int, dtype: torch.dtype, hopper: bool, extra: int, block_size: int | None) -> TileConfig:
-    table = _with_room(HOPPER_ORDERED_DQ, HOPPER_LOADED_ORDERED_DQ, extra) if hopper else GENERAL_ORDERED_DQ
-    return _look_up(table, head_dim, dtype, block_size)
+def deterministic_dq_tiles(
+    head_dim: int, dtype: torch.dtype, hopper: bool, extra: int, block_size: int | None
+) -> TileConfig:
+    if hopper:
+        configs = _with_room(HOPPER_DETERMINISTIC_DQ, HOPPER_DETERMINISTIC_DQ_WITH_BIAS, extra)
+    else:
+        configs = GENERAL_DETERMINISTIC_DQ
+    return _look_up(configs, head_dim, dtype, block_size)
 
 
 def bias_gradient_tiles(
     head_dim: int, dtype: torch.dtype, hopper: bool, extra: int, block_size: int | None
 ) -> TileConfig:
-    table = _with_room(HOPPER_BIAS_GRADIENT, HOPPER_LOADED_BIAS_GRADIENT, extra) if hopper else GENERAL_BIAS_GRADIENT
-    return _look_up(table, head_dim, dtype, block_size)
+    if hopper:
+        configs = _with_room(HOPPER_BIAS_GRADIENT, HOPPER_BIAS_GRADIENT_WITH_BIAS, extra)
+    else:
+        configs = GENERAL_BIAS_GRADIENT
+    return _look_up(configs, head_dim, dtype, block_size)
 
 
-def _with_room(table: Table, loaded: dict[int, Table], extra: int) -> Table:
-    return table | loaded[min(most for most in loaded if most >= extra)] if extra else table
+def _with_room(configs: Configs, with_bias: dict[int, Configs], extra: int) -> Configs:
+    return configs | with_bias[min(most for most in with_bias if most >= extra)] if extra else configs
 
 
-def _look_up(table: Table, head_dim: int, dtype: torch.dtype, block_size: int | None) -> TileConfig:
-    return FLOAT32 if dtype == torch.float32 else table[max(64, tile_width(head_dim))].within(block_size)
+def _look_up(configs: Configs, head_dim: int, dtype: torch.dtype, block_size: int | None) -> TileConfig:
+    return FLOAT32 if dtype == torch.float32 else configs[max(64, tile_width(head_dim))].within(block_size)

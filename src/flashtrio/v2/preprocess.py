@@ -1,7 +1,12 @@
-"""The numbers of each query from which the backward recomputes its weights, and the kernel that writes them.
+"""The backward's preprocess kernel, and the buffer `LseDelta` that it writes for the other kernels.
 
-They are a shift and delta = rowsum(dO * O) - dLSE. The shift is the LSE, unless the forward saved m and l. Then it is
-the row's largest score m, and a third term is the factor 1 / l. In float32, residue.py adds a fourth.
+The buffer is (query blocks, FIELDS, BLOCK_Q), so a block's numbers lie together and need no bounds check. For each
+query it holds the first 2, 3 or 4 of these fields:
+
+    shift       the LSE, or the row maximum m if the forward saved m and l
+    delta       rowsum(dO * O) - dLSE
+    inverse_l   1 / l, if the forward saved m and l
+    correction  for float32 inputs, what delta_correction.py adds to delta
 """
 
 from typing import Any, NamedTuple
@@ -12,12 +17,12 @@ import triton.language as tl
 from ..triton_common.grid import QUERIES, Sizes, first_block, first_row, head_at, own_block
 from ..triton_common.low_bits import with_low_bits
 from ..triton_common.memory import Strided, load_tile, store_tile
-from ..triton_common.scores import Rules
-from ..triton_common.softmax import LOG2_E, nonzero, weigh
+from ..triton_common.scores import ScoreMod
+from ..triton_common.softmax import LOG2_E, exp_shifted, nonzero
 
 
 @triton.jit(do_not_specialize=["count", "heads", "seqlen_q"])
-def v2_prepare(
+def v2_preprocess(
     Out: Strided,
     LowBits: Strided,
     dOut: Strided,
@@ -26,7 +31,7 @@ def v2_prepare(
     Stats: tl.tensor,
     dLse: tl.tensor,
     Delta: tl.tensor,
-    RowTerms: tl.tensor,
+    LseDelta: tl.tensor,
     Bounds: tl.tensor,
     count: tl.tensor,
     heads: tl.tensor,
@@ -35,16 +40,18 @@ def v2_prepare(
     WIDTH: tl.constexpr,
     V_DIM: tl.constexpr,
     V_WIDTH: tl.constexpr,
-    TERMS: tl.constexpr,
+    FIELDS: tl.constexpr,
     BLOCK_Q: tl.constexpr,
 ) -> None:
-    """Zero dQ, and write each query block's terms side by side, padded."""
+    """Writes one block of `LseDelta`, and zeroes that block of dQ's buffer."""
     sizes = Sizes(count, heads, 1, seqlen_q, 0, 0, 0)
     row, batch, head = own_block(Bounds, sizes, QUERIES, BLOCK_Q, False)
     if Bounds is not None and row < 0:
         return
-    q_head, rows = head_at(Bounds, sizes, QUERIES, batch, head), row + tl.arange(0, BLOCK_Q)
-    inside, at = rows < q_head.seqlen, first_row(Bounds, sizes, q_head, 1) + rows
+    q_head = head_at(Bounds, sizes, QUERIES, batch, head)
+    rows = row + tl.arange(0, BLOCK_Q)
+    inside = rows < q_head.seqlen
+    at = first_row(Bounds, sizes, q_head, 1) + rows
     o = load_tile(Out, q_head, row, BLOCK_Q, V_WIDTH, V_DIM)
     if LowBits is not None:
         o = with_low_bits(o, load_tile(LowBits, q_head, row, BLOCK_Q, V_WIDTH, V_DIM))
@@ -57,62 +64,68 @@ def v2_prepare(
     if Delta is not None:
         tl.store(Delta + at, delta, inside)
     block = first_block(Bounds, sizes, batch, q_head, BLOCK_Q) + row // BLOCK_Q
-    terms = RowTerms + block * TERMS * BLOCK_Q + tl.arange(0, BLOCK_Q)
+    addresses = LseDelta + block * FIELDS * BLOCK_Q + tl.arange(0, BLOCK_Q)
     if Stats is not None:
         l = nonzero(tl.load(shifts + seqlen_q, inside, other=0.0))
-        tl.store(terms + 2 * BLOCK_Q, tl.div_rn(1.0, l) if TERMS > 3 else 1 / l)  # `/` may be off by two last places
-    tl.store(terms, tl.where(shift == float("-inf"), float("inf"), shift))  # +inf makes all of a row's weights 0
-    tl.store(terms + BLOCK_Q, delta)
+        # Triton's `/` may be wrong by two units in the last place, which would show in float32.
+        tl.store(addresses + 2 * BLOCK_Q, tl.div_rn(1.0, l) if FIELDS > 3 else 1 / l)
+    # A row that saw no key gets the shift +inf, which makes all its weights 0.
+    tl.store(addresses, tl.where(shift == float("-inf"), float("inf"), shift))
+    tl.store(addresses + BLOCK_Q, delta)
     if SumdQ is not None:
         store_tile(SumdQ, q_head, row, tl.zeros((BLOCK_Q, WIDTH), tl.float32), HEAD_DIM)
 
 
-class Terms(NamedTuple):
-    """Each is 2-D, as the tiles lie."""
+class LseAndDelta(NamedTuple):
+    """The fields of `LseDelta` for a tile's queries. Each is 2-D, and broadcasts over the keys."""
 
     shift: Any
     delta: Any
-    factor: Any
-    residue: Any
+    inverse_l: Any
+    correction: Any
 
 
 @triton.jit
-def terms_of_block(terms: tl.tensor, TERMS: tl.constexpr, BLOCK_Q: tl.constexpr) -> Terms:
-    """From the addresses of one block's shifts, for a transposed tile."""
-    shift, delta = tl.load(terms)[None, :], tl.load(terms + BLOCK_Q)[None, :]
-    factor = tl.load(terms + 2 * BLOCK_Q)[None, :] if TERMS > 2 else 1.0
-    return Terms(shift, delta, factor, tl.load(terms + 3 * BLOCK_Q)[None, :] if TERMS > 3 else 0.0)
+def load_lse_delta_block(addresses: tl.tensor, FIELDS: tl.constexpr, BLOCK_Q: tl.constexpr) -> LseAndDelta:
+    """Loads a whole block for a transposed tile, given the addresses of its shifts."""
+    shift = tl.load(addresses)[None, :]
+    delta = tl.load(addresses + BLOCK_Q)[None, :]
+    inverse_l = tl.load(addresses + 2 * BLOCK_Q)[None, :] if FIELDS > 2 else 1.0
+    correction = tl.load(addresses + 3 * BLOCK_Q)[None, :] if FIELDS > 3 else 0.0
+    return LseAndDelta(shift, delta, inverse_l, correction)
 
 
 @triton.jit
-def terms_of_rows(
-    RowTerms: tl.tensor,
+def load_lse_delta_rows(
+    LseDelta: tl.tensor,
     first: tl.tensor,
     rows: tl.tensor,
     seqlen_q: tl.tensor,
-    TERMS: tl.constexpr,
-    TERM_ROWS: tl.constexpr,  # the BLOCK_Q of v2_prepare
-) -> Terms:
-    """For any rows of the head whose blocks begin at `first`."""
-    terms = RowTerms + (first + rows // TERM_ROWS) * TERMS * TERM_ROWS + rows % TERM_ROWS
-    shift = tl.load(terms, rows < seqlen_q, other=float("inf"))[:, None]
-    delta = tl.load(terms + TERM_ROWS, rows < seqlen_q, other=0.0)[:, None]
-    factor = tl.load(terms + 2 * TERM_ROWS, rows < seqlen_q, other=0.0)[:, None] if TERMS > 2 else 1.0
-    residue = tl.load(terms + 3 * TERM_ROWS, rows < seqlen_q, other=0.0)[:, None] if TERMS > 3 else 0.0
-    return Terms(shift, delta, factor, residue)
+    FIELDS: tl.constexpr,
+    LSE_BLOCK: tl.constexpr,  # the BLOCK_Q of v2_preprocess
+) -> LseAndDelta:
+    """Loads any rows of the head whose blocks begin at `first`."""
+    addresses = LseDelta + (first + rows // LSE_BLOCK) * FIELDS * LSE_BLOCK + rows % LSE_BLOCK
+    shift = tl.load(addresses, rows < seqlen_q, other=float("inf"))[:, None]
+    delta = tl.load(addresses + LSE_BLOCK, rows < seqlen_q, other=0.0)[:, None]
+    inverse_l = tl.load(addresses + 2 * LSE_BLOCK, rows < seqlen_q, other=0.0)[:, None] if FIELDS > 2 else 1.0
+    correction = tl.load(addresses + 3 * LSE_BLOCK, rows < seqlen_q, other=0.0)[:, None] if FIELDS > 3 else 0.0
+    return LseAndDelta(shift, delta, inverse_l, correction)
 
 
 @triton.jit
-def weights(s: tl.tensor, terms: Terms, rules: Rules, TERMS: tl.constexpr) -> tl.tensor:
-    if TERMS > 2:
-        p = weigh(s, terms.shift, rules.unit) * terms.factor
+def recompute_p(s: tl.tensor, lse_and_delta: LseAndDelta, score_mod: ScoreMod, FIELDS: tl.constexpr) -> tl.tensor:
+    """P from a tile of scores, by m and l if they were saved, and otherwise by the LSE."""
+    if FIELDS > 2:
+        p = exp_shifted(s, lse_and_delta.shift, score_mod.exp_scale) * lse_and_delta.inverse_l
     else:
-        # A scaled score is rounded before the LSE is taken from it, as the LSE itself was. A fused multiply-subtract
-        # would leave a residue that overflows at huge logits.
-        p = tl.exp2(((s if rules.NATURAL else tl.fma(s, rules.scale, 0.0)) - terms.shift) * LOG2_E)
+        # A fused multiply-subtract would leave a remainder that overflows at huge logits. So a scaled score is rounded
+        # before the LSE is subtracted, as the LSE itself was.
+        p = tl.exp2(((s if score_mod.PRESCALED else tl.fma(s, score_mod.scale, 0.0)) - lse_and_delta.shift) * LOG2_E)
     return p
 
 
 @triton.jit
-def less_delta(dp: tl.tensor, terms: Terms, TERMS: tl.constexpr) -> tl.tensor:
-    return dp - terms.delta - terms.residue if TERMS > 3 else dp - terms.delta
+def minus_delta(dp: tl.tensor, lse_and_delta: LseAndDelta, FIELDS: tl.constexpr) -> tl.tensor:
+    """dP - delta. The correction is subtracted separately, because adding it to delta would round it away."""
+    return dp - lse_and_delta.delta - lse_and_delta.correction if FIELDS > 3 else dp - lse_and_delta.delta

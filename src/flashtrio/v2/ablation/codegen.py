@@ -1,12 +1,12 @@
-"""The programs in cuda/, for one architecture."""
+"""The CUDA programs of the ablation, for one architecture."""
 
 import torch
 
 from ...jit.compiler import Program
-from ...jit.sources import cuda_files
+from ...jit.sources import cuda_files, variant_header
 from .config import HEAD_DIMS, WarpTiles
 
-PACKAGES = "cuda_common", "v2/ablation/cuda"
+FOLDERS = "cuda_common", "v2/ablation/cuda"
 
 
 def architecture(device: torch.device) -> str:
@@ -24,9 +24,9 @@ def warps_program(tiles: WarpTiles, heads: int, head_dim: int, arch: str) -> Pro
     if min(tiles.block_q, tiles.block_k) * head_dim < 256 * tiles.warps:
         raise ValueError(f"every thread must have 16 bytes of a block to copy: {tiles}")
     constants = tiles._asdict() | {"heads": heads, "head_dim": head_dim, "shared_bytes": tiles.shared_bytes(head_dim)}
-    variant = "".join(f"constexpr int {name.upper()} = {value:d};\n" for name, value in constants.items())
-    return Program("warps.cu", cuda_files(*PACKAGES) | {"variant.cuh": variant}, arch)
+    variant = variant_header(torch.bfloat16, constants)
+    return Program("warps.cu", cuda_files(*FOLDERS) | {"variant.cuh": variant}, arch)
 
 
 def peak_program(arch: str) -> Program:
-    return Program("peak.cu", cuda_files(*PACKAGES), arch)
+    return Program("peak.cu", cuda_files(*FOLDERS), arch)

@@ -1,11 +1,13 @@
-"""The tiles of cuda/warps.cu for each way of splitting, and what they cost in shared memory."""
+"""The configs of cuda/warps.cu with what they cost in shared memory, and the inputs that the ablation takes."""
 
 from enum import IntEnum
 from typing import NamedTuple
 
+from torch import Tensor
+
 
 class Split(IntEnum):
-    """cuda/warps.cu describes the three."""
+    """What the warps of a thread block divide among them. cuda/warps.cu describes the three choices."""
 
     Q = 0
     K = 1
@@ -30,7 +32,7 @@ class WarpTiles(NamedTuple):
 
     @property
     def of_a_warp(self) -> tuple[int, int]:
-        """Its queries and keys."""
+        """How many queries and keys one warp takes."""
         if self.split == Split.Q:
             return self.block_q // self.warps, self.block_k
         return self.block_q, self.block_k // self.warps
@@ -40,14 +42,17 @@ class WarpTiles(NamedTuple):
         return 2 * head_dim * (self.block_q + 2 * self.block_k) + exchange
 
     def traffic(self, head_dim: int, seqlen_q: int, seqlen_k: int) -> Traffic:
-        """For one head, by walking the kernel's loops."""
-        (rows, keys), steps, row_bytes = self.of_a_warp, seqlen_k // self.block_k, 2 * head_dim
+        """The traffic of one head, counted from the kernel's loops."""
+        rows, keys = self.of_a_warp
+        steps = seqlen_k // self.block_k
+        row_bytes = 2 * head_dim
         copied = (self.block_q + 2 * seqlen_k) * row_bytes
         operands = self.warps * (rows * (1 if self.hold_q else steps) + 2 * keys * steps) * row_bytes
-        # For each row, a warp writes one number and reads all warps'. Its part of O is written once and read once.
-        statistic, output = 4 * self.warps * rows * (1 + self.warps), 2 * 4 * self.warps * rows * head_dim
-        merges = {Split.Q: 0, Split.K: steps, Split.K_ONCE: 1}[self.split]
-        exchanged = merges * (statistic + output) + (statistic if merges else 0)
+        # For each row, a warp writes one number and reads those of all warps. Its partial O is written and read once.
+        statistic = 4 * self.warps * rows * (1 + self.warps)
+        output = 2 * 4 * self.warps * rows * head_dim
+        exchanges = {Split.Q: 0, Split.K: steps, Split.K_ONCE: 1}[self.split]
+        exchanged = exchanges * (statistic + output) + (statistic if exchanges else 0)
         return Traffic(*(seqlen_q // self.block_q * count for count in (copied, operands, exchanged)))
 
 
@@ -61,10 +66,24 @@ GENERAL = {
     (Split.K_ONCE, 64): WarpTiles(Split.K_ONCE, block_q=64, block_k=128),
     (Split.K_ONCE, 128): WarpTiles(Split.K_ONCE, block_q=32, block_k=128),
 }
-# Searched on an H100. Some spill a few registers, and still beat every tile that does not.
+# These were searched on an H100. Some spill a few registers, and still beat every config that does not.
 HOPPER = GENERAL | {
     (Split.K, 64): WarpTiles(Split.K, block_q=64, block_k=256),
     (Split.K, 128): WarpTiles(Split.K, block_q=64, block_k=128),
     (Split.K_ONCE, 64): WarpTiles(Split.K_ONCE, block_q=32, block_k=256, hold_q=True),
     (Split.K_ONCE, 128): WarpTiles(Split.K_ONCE, block_q=32, block_k=64, warps=2, resident=4),
 }
+
+
+def check_inputs(q: Tensor, k: Tensor, v: Tensor, block_q: int, block_k: int) -> None:
+    """The ablation's kernels do no masking, so lengths must be whole numbers of blocks."""
+    if q.ndim != 4 or k.ndim != 4 or k.shape != v.shape or (q.shape[0], *q.shape[2:]) != (k.shape[0], *k.shape[2:]):
+        shapes = ", ".join(str(tuple(x.shape)) for x in (q, k, v))
+        raise ValueError(f"q, k and v must be (batch, seqlen, heads, head_dim) and differ only in q's seqlen: {shapes}")
+    if len({(x.dtype, x.device) for x in (q, k, v)}) > 1:
+        raise ValueError("q, k and v must have one dtype and one device")
+    if not q.numel() or not k.numel() or q.shape[1] % block_q or k.shape[1] % block_k:
+        raise ValueError(
+            f"this kernel takes whole blocks of {block_q} queries and {block_k} keys, at least one of each, "
+            f"but q is {tuple(q.shape)} and k is {tuple(k.shape)}"
+        )

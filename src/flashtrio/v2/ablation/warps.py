@@ -1,4 +1,4 @@
-"""Launching cuda/warps.cu and cuda/peak.cu."""
+"""The launches of cuda/warps.cu and cuda/peak.cu."""
 
 import functools
 import math
@@ -10,8 +10,7 @@ from ..._torch import current_stream
 from ...jit import driver
 from ...jit.structs import packer
 from . import codegen
-from .config import WarpTiles
-from .inputs import check_inputs
+from .config import WarpTiles, check_inputs
 
 pack_warps = packer("Arguments", "v2/ablation/cuda", main="warps.cu")
 pack_peak = packer("Arguments", "v2/ablation/cuda", main="peak.cu")

@@ -1,6 +1,6 @@
-"""Which keys a query sees: whole blocks for the loops, single scores for the mask.
+"""Masking: which whole blocks a loop must visit, and which single scores of a tile are visible.
 
-Under the causal rule query i sees the keys j <= i + offset, where offset = seqlen_k - seqlen_q.
+Under a causal mask query i sees the keys j <= i + seqlen_k - seqlen_q.
 """
 
 import triton
@@ -18,12 +18,13 @@ def key_range(
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """For the query block at `row`: all its queries see the key blocks before `clear`, none a key from `end` on."""
-    clear, end = seqlen_k, seqlen_k
+    """For the queries from `row` on: the end of the key blocks that all of them see, and of the keys that any sees."""
+    interior_end = seqlen_k
+    end = seqlen_k
     if CAUSAL:
-        clear = tl.maximum(row + 1 + seqlen_k - seqlen_q, 0)
+        interior_end = tl.maximum(row + 1 + seqlen_k - seqlen_q, 0)
         end = tl.minimum(row + BLOCK_Q + seqlen_k - seqlen_q, seqlen_k)
-    return clear // BLOCK_K * BLOCK_K, end
+    return interior_end // BLOCK_K * BLOCK_K, end
 
 
 @triton.jit
@@ -35,20 +36,22 @@ def query_range(
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """For the key block at `col`: the query blocks before `begin` see none of it, those from `clear` on all."""
-    begin, clear = 0, 0
+    """For the keys from `col` on: the first query block that sees any of them, and the first that sees them all."""
+    begin = 0
+    interior_begin = 0
     if CAUSAL:
         begin = tl.maximum(col + seqlen_q - seqlen_k, 0) // BLOCK_Q * BLOCK_Q
-        clear = tl.maximum(col + BLOCK_K - 1 + seqlen_q - seqlen_k, 0)
-    clear = tl.where(col + BLOCK_K > seqlen_k, seqlen_q, clear)  # nobody sees the keys past the end
-    return begin, tl.cdiv(clear, BLOCK_Q) * BLOCK_Q
+        interior_begin = tl.maximum(col + BLOCK_K - 1 + seqlen_q - seqlen_k, 0)
+    # No query sees the keys past the end, so a block that reaches there is masked for all queries.
+    interior_begin = tl.where(col + BLOCK_K > seqlen_k, seqlen_q, interior_begin)
+    return begin, tl.cdiv(interior_begin, BLOCK_Q) * BLOCK_Q
 
 
 @triton.jit
 def visible_keys(
     key_mask: Broadcast, batch: tl.tensor, head: tl.tensor, cols: tl.tensor, seqlen_k: tl.tensor
 ) -> tl.tensor:
-    """The keys that exist and that the key mask, if there is one, shows."""
+    """Which keys exist and are shown by the per-key mask, if there is one."""
     visible = cols < seqlen_k
     if key_mask is not None:
         visible = tl.load(head_of(key_mask, batch, head) + cols.to(tl.int64) * key_mask.col, visible, other=0) != 0
@@ -66,7 +69,7 @@ def visible_pairs(
     seqlen_k: tl.tensor,
     CAUSAL: tl.constexpr,
 ) -> tl.tensor:
-    """The causal rule and the pair mask. `rows` and `cols` are 2-D, and say which way round the tile lies."""
+    """The causal mask and the per-pair mask. `rows` and `cols` are 2-D, so the tile may also be transposed."""
     visible = tl.full((1, 1), True, tl.int1)
     if CAUSAL:
         visible = cols <= rows + (seqlen_k - seqlen_q)

@@ -1,7 +1,8 @@
-"""v2's matrix product, with short sums in float32.
+"""v2's matmul, which keeps its sums short for float32 inputs.
 
-There a product is one chain of multiply-adds, whose error grows with the square root of its length. A BLAS splits long
-sums, most of all for a single query, and so standard attention would be several times more accurate.
+In float32, Triton computes each entry as one chain of multiply-adds, whose error grows with the square root of its
+length. A BLAS splits long sums, most of all for a single query, so standard attention would be several times more
+accurate.
 """
 
 import triton
@@ -10,7 +11,7 @@ import triton.language as tl
 from ..triton_common.softmax import matmul as chained
 from ..triton_common.target import interpreted
 
-# Triton takes none shorter than 16. The interpreter hands its products to a BLAS, and is slow to split them.
+# Triton takes no sum shorter than 16. The interpreter hands its matmuls to a BLAS, and would be slow to split them.
 LONGEST_CHAIN = tl.constexpr(128 if interpreted() else 16)
 
 
@@ -23,10 +24,10 @@ def matmul(a: tl.tensor, b: tl.tensor, addend: tl.tensor = None) -> tl.tensor:
         if a.shape[1] <= LONGEST_CHAIN:
             product = chained(a, b)
         else:
-            a_even, a_odd = _parted(a)
-            b_even, b_odd = _parted(b.T)
+            a_even, a_odd = _even_and_odd(a)
+            b_even, b_odd = _even_and_odd(b.T)
             product = matmul(a_even, b_even.T, matmul(a_odd, b_odd.T))
-        if addend is not None:  # Triton would fold a plain addition back into the chain
+        if addend is not None:  # Triton would fold an ordinary addition back into the chain.
             product = tl.fma(product, 1.0, addend)
     return product
 
@@ -38,6 +39,6 @@ def dp_of(do: tl.tensor, v: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _parted(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _even_and_odd(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The even columns and the odd ones."""
     return x.reshape(x.shape[0], x.shape[1] // 2, 2).split()
