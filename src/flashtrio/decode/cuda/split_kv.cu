@@ -16,7 +16,7 @@ struct Arguments {
   int seqlen_q;
   int left, right;  // The window.
   int slope_stride;
-  float gain, cap;  // A score is gain * q.k, or under softcap cap * tanh of that.
+  float gain, cap;  // A score is gain * q.k, or cap * tanh of that if CAPPED.
   float exp_scale;  // The softmax multiplies a score by this.
 };
 
