@@ -183,7 +183,7 @@ def test_portable_reads_no_value_on_another_device(deterministic):
     """A meta tensor has none to give."""
     with torch.device("meta"):
         x, cu_seqlens, seed = torch.empty(1, 40, 2, 8), torch.empty(3, dtype=torch.int32), torch.tensor([1])
-        options = {"slopes": torch.empty(2, 2), "sinks": torch.empty(2), "deterministic": deterministic}
+        options = {"alibi_slopes": torch.empty(2, 2), "sinks": torch.empty(2), "deterministic": deterministic}
     params = AttentionParams(1.0, dropout_p=0.5, seed=seed, varlen=Varlen(cu_seqlens, cu_seqlens, 30, 30), **options)
     result = portable.forward(x, x, x, params)
     assert portable.backward(x, result.lse, x, x, x, result, params).dq.shape == x.shape
