@@ -62,7 +62,8 @@ def machine_code(cubin: bytes) -> str:
     names = sections[names_index][1]
     digest = hashlib.sha256()
     for name, start, length in sections:
-        if cubin.startswith((b".text.", b".nv.constant"), names + name):
+        # Constant bank 4 is a table of addresses, which has an unused entry for every named constant.
+        if cubin.startswith((b".text.", b".nv.constant0", b".nv.constant2", b".nv.constant3"), names + name):
             digest.update(cubin[start : start + length])
     return digest.hexdigest()[:16]
 

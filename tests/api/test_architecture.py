@@ -107,3 +107,10 @@ def test_an_option_that_a_kernel_no_longer_lists_is_refused(monkeypatch):
     q = torch.zeros(1, 4, 1, 8, dtype=torch.float64)
     with pytest.raises(ValueError, match="it takes no softcap"):
         flashtrio.attention(q, q, q, softcap=1.0)
+
+
+def test_a_cache_call_is_held_to_the_decoding_kernels_list():
+    problem = dispatch.Problem(torch.device(DEVICE), torch.float16, 64, 64, ("bias",))
+    assert "it takes no bias" not in dispatch.unsupported_reasons("v2", problem)
+    over_a_cache = problem._replace(features=("bias", dispatch.KV_CACHE))
+    assert "it takes no bias" in dispatch.unsupported_reasons("v2", over_a_cache)

@@ -50,8 +50,7 @@ KERNELS = {
     ),
     "v2": Kernel(
         2, "v2.forward", "v2.backward",
-        supports={"window", "softcap", "alibi_slopes", "sinks", "dropout_p", "varlen", "mask", "bias", "block_mask",
-                  KV_CACHE},
+        supports={"window", "softcap", "alibi_slopes", "sinks", "dropout_p", "varlen", "mask", "bias", "block_mask"},
         dtypes=(*HALVES, torch.float32), head_dims=range(1, 513),
     ),
     "v1": Kernel(
@@ -101,7 +100,9 @@ def unsupported_reasons(name: str, problem: Problem) -> list[str]:
             reasons.append(f"it takes head dims {taken}, not {size}")
     if problem.value_dim != problem.head_dim and not kernel.any_value_dim:
         reasons.append(f"it needs v's head dim to be k's, {problem.head_dim}, not {problem.value_dim}")
-    return reasons + [f"it takes no {feature}" for feature in problem.features if feature not in kernel.supports]
+    # Over a KV cache, v2 stands for the decoding kernels.
+    supports = DECODE_SUPPORTS | {KV_CACHE} if name == "v2" and KV_CACHE in problem.features else kernel.supports
+    return reasons + [f"it takes no {feature}" for feature in problem.features if feature not in supports]
 
 
 def check_version(version: object) -> None:
