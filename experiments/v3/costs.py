@@ -96,7 +96,9 @@ def compile_time() -> list[Row]:
 
     forward = launch.Variant(DTYPE, HEAD_DIM, False, config.forward_tiles(HEAD_DIM, False, MEMORY_SEQLENS[-1]))
     backward = backward_source.Variant(DTYPE, HEAD_DIM, False, False, backward_tiles(HEAD_DIM))
-    sides = [backward_source.side_program(name, DTYPE, HEAD_DIM, backward.tiles) for name in ("prepare", "finish")]
+    sides = [
+        backward_source.side_program(name, DTYPE, HEAD_DIM, backward.tiles) for name in ("preprocess", "postprocess")
+    ]
     passes = {
         FORWARD: [launch.forward_program(forward)],
         BACKWARD: [backward_source.backward_program(backward), *sides],

@@ -18,7 +18,7 @@ from flashtrio.api.dispatch import cached_choice
 
 from .build import library_of
 
-PROCESSORS = 2  # few, so that each block takes several jobs
+PROCESSORS = 2  # There are few, so that each thread block takes several work tiles.
 
 
 class Kernel:
@@ -69,4 +69,4 @@ def as_hopper():
         for target, replacement in replacements.items():
             stack.enter_context(mock.patch(target, replacement, create=target.startswith("torch._C")))
         yield
-    assert _counter().item() == 0, "a kernel left its ticket counter above zero"
+    assert _counter().item() == 0, "a kernel left its tile scheduler's counter above zero"

@@ -64,9 +64,9 @@ struct TensorMap {  // as __init__.py packs it
 // The target turns to NaN at once and gets its data late, so a reader on either side of the barrier is caught.
 inline void start_load(uint32_t address, const TensorMap& map, Corner corner, uint32_t barrier) {
   map.each_chunk(address, corner, [](char*, char* target) { std::memset(target, 0xff, 16); });
-  deliveries.push_back([=, &filled = mbarrier(barrier)] {
+  deliveries.push_back([=, &full = mbarrier(barrier)] {
     map.each_chunk(address, corner, [](char* from, char* to) { from ? std::memcpy(to, from, 16) : std::memset(to, 0, 16); });
-    filled.change(0, -2 * map.box[0] * map.box[1]);
+    full.change(0, -2 * map.box[0] * map.box[1]);
   });
 }
 

@@ -119,7 +119,7 @@ inline void cp_async_bulk_wait_group_read(int pending) { for (auto& store : stor
 inline void cp_async_bulk_wait_group(int pending) { cp_async_bulk_wait_group_read(pending); }
 inline void cp_async_bulk_shared_cluster_global_mbarrier_complete_tx_bytes(u32 to, const void* from, int bytes, u32 barrier) {
   shared(to + bytes - 16, 16), std::memset(shared(to, 16), 0xff, bytes);
-  deliveries.push_back([=, &filled = mbarrier(barrier)] { std::memcpy(shared(to, 16), from, bytes), filled.change(0, -bytes); });
+  deliveries.push_back([=, &full = mbarrier(barrier)] { std::memcpy(shared(to, 16), from, bytes), full.change(0, -bytes); });
 }
 inline void cp_reduce_async_bulk_global_shared_cta_bulk_group_add_f32(void* sums, u32 from, u32 bytes) {
   stores[threadIdx.x].open.push_back([=] {

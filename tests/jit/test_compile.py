@@ -92,7 +92,7 @@ def test_v3s_backward_neither_spills_nor_serialises_its_matmuls(dtype, head_dim)
     assert tiles.shared_bytes(head_dim) <= SHARED_LIMIT[90]
     for causal, deterministic in itertools.product((False, True), repeat=2):
         assert_compiles_cleanly(backward_program(Variant(dtype, head_dim, causal, deterministic, tiles)))
-    for name in ("prepare", "finish"):
+    for name in ("preprocess", "postprocess"):
         assert_compiles_cleanly(side_program(name, dtype, head_dim, tiles))
 
 

@@ -10,9 +10,9 @@ pytestmark = [needs_model, pytest.mark.usefixtures("hopper")]
 @pytest.mark.parametrize(
     ("file", "step", "error", "symptom"),
     [
-        ("consumer.cuh", "shared.v_ring.release_by_warp(v_at);", RuntimeError, "deadlock"),
-        ("consumer.cuh", "shared.v_ring.await(v_at);", AssertionError, "non-finite"),
-        ("forward.cu", "await_stores();", RuntimeError, "before its stores had left"),
+        ("consumer.cuh", "shared.v_pipeline.release_by_warp(v_state);", RuntimeError, "deadlock"),
+        ("consumer.cuh", "shared.v_pipeline.wait(v_state);", AssertionError, "non-finite"),
+        ("forward.cu", "wait_for_stores();", RuntimeError, "before its stores had left"),
     ],
 )
 def test_a_missing_step_is_reported(monkeypatch, file, step, error, symptom):

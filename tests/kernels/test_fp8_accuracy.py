@@ -38,12 +38,14 @@ def test_a_v_with_a_mean_does_not_drift(kind, seqlen_k, head_dim):
 
 def test_left_to_the_tensor_cores_it_would():
     """The official FA3 gives 1.0 and 18% here on an H100. This also holds the model's accumulator to the card's."""
-    from flashtrio.v3.fp8.launch import forward_plain
+    from flashtrio.v3.fp8.launch import forward_per_head
 
     def unaided(*tensors):
         argument, rounded = prepared("plain", *tensors)
         tiles = forward_tiles(128, False, 16384, False)._replace(span=0)
-        out, _ = forward_plain(*(x.view(torch.uint8) for x in argument), [None] * 3, AttentionParams(128**-0.5), tiles)
+        out, _ = forward_per_head(
+            *(x.view(torch.uint8) for x in argument), [None] * 3, AttentionParams(128**-0.5), tiles
+        )
         return out, exact_attention(*rounded)
 
     q, k, v = normal(128, 16384, heads=1)

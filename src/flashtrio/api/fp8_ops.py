@@ -42,7 +42,7 @@ def forward_plain(
 ) -> tuple[Tensor, Tensor]:
     if q.numel() == 0 or k.numel() == 0:
         return _nothing_seen(*_result_of_plain(q))
-    run = launcher("v3.fp8.launch", "forward_plain")
+    run = launcher("v3.fp8.launch", "forward_per_head")
     out, lse = on_device_of(q, run, q, k, v, (q_descale, k_descale, v_descale), AttentionParams(scale, causal))
     return _without_padding(out, q.shape[3]), lse
 

@@ -1,4 +1,4 @@
-"""The arguments that v3's kernels share: tensor maps, the tile scheduler, the lengths, the score mod and the output.
+"""The arguments that v3's kernels share: tensor maps, the tile scheduler, the lengths, the score mod and the epilogue.
 
 An object here may own device memory that a kernel reads, so it must live until the launch.
 """
@@ -21,12 +21,12 @@ from .config import LOW_BITS_GROUP, Features
 FAR = 2**30  # As in cuda_common/tma.cuh.
 BOUNDS_THREADS = 256
 
-pack_order = packer("Order", *SHARED)
-pack_sequences = packer("Sequences", *SHARED)
-pack_schedule = packer("Schedule", *SHARED)
-pack_changes = packer("Changes", *SHARED)
+pack_tile_scheduler = packer("TileScheduler", *SHARED)
+pack_seqlens = packer("Seqlens", *SHARED)
+pack_forward_scheduler = packer("ForwardTileScheduler", *SHARED)
+pack_score_mod = packer("ScoreModParams", *SHARED)
 pack_low_bits = packer("LowBits", *SHARED)
-pack_output = packer("Output", *SHARED)
+pack_epilogue = packer("Epilogue", *SHARED)
 pack_bounds = packer("Arguments", *SHARED, main="bounds.cu")
 
 
@@ -50,8 +50,8 @@ def score_mod_arguments(params: AttentionParams) -> bytes:
     slopes, varlen, unit = params.alibi_slopes, params.varlen, score_unit(params)
     if slopes is None and params.sinks is None and params.seed is None and params.softcap is None:
         return b""  # The packer fills it up with zeros.
-    return pack_changes(
-        slopes=address(slopes),
+    return pack_score_mod(
+        alibi_slopes=address(slopes),
         sinks=address(params.sinks),
         seed=address(params.seed),
         slope_stride=slopes.shape[1] if slopes is not None and len(slopes) > 1 else 0,
@@ -74,24 +74,25 @@ def processors(device: int) -> int:
 class TileScheduler:
     """Hands out the work tiles of one launch, which are `blocks` blocks of tokens in each head.
 
-    A thread block increments a counter in global memory to get its next work tile, and with `draws_first` also to get
-    its first. `x` is any tensor on the device.
+    A thread block increments a counter in global memory to get its next work tile. With `first_from_counter` it also
+    gets its first one that way. `x` is any tensor on the device.
     """
 
-    def __init__(self, x: Tensor, batch: int, heads: int, blocks: int, causal: bool, draws_first: bool) -> None:
+    def __init__(self, x: Tensor, batch: int, heads: int, blocks: int, causal: bool, first_from_counter: bool) -> None:
         device, work_tiles = x.get_device(), batch * heads * blocks
         self.stream = current_stream(device)
         self.grid = min(work_tiles, processors(device))
         # A captured graph may be replayed on any stream, so it gets a counter of its own.
         self._counter = x.new_zeros(1, dtype=torch.int32) if torch.cuda.is_current_stream_capturing() else None
-        self.arguments = pack_order(
-            tickets=driver.stream_counter(device, self.stream) if self._counter is None else self._counter.data_ptr(),
-            jobs=work_tiles,
-            ranks=blocks,
-            heads=heads,
-            # Enough causal tiles for every SM, and two heads more, even out the end. More would not fit in L2.
-            bundle=min(processors(device) // blocks + 2, batch * heads) if causal else 1,
-            last_ticket=work_tiles - 1 + draws_first * self.grid,
+        self.arguments = pack_tile_scheduler(
+            counter=driver.stream_counter(device, self.stream) if self._counter is None else self._counter.data_ptr(),
+            num_tiles=work_tiles,
+            num_blocks=blocks,
+            num_heads=heads,
+            # The tail evens out the end of a causal kernel. It has a work tile for every SM, and two heads more.
+            # A longer one would not fit in L2.
+            tail_heads=min(processors(device) // blocks + 2, batch * heads) if causal else 1,
+            last_count=work_tiles - 1 + first_from_counter * self.grid,
         )
 
 
@@ -107,14 +108,15 @@ class Seqlens:
                 cu_seqlens=struct.pack("<2Q", varlen.cu_seqlens_q.data_ptr(), varlen.cu_seqlens_k.data_ptr()),
                 bounds=self._bounds.data_ptr(),
                 tokens=struct.pack("<2i", q.shape[1], k.shape[1]),
-                rows=rows,
+                num_sequences=rows,
             )
             _bounds_kernel(device).launch(2, arguments, current_stream(device))
         left, right = params.window or (0, 0)
         bounds = 0 if self._bounds is None else self._bounds.data_ptr()
-        self.arguments = pack_sequences(
-            seqlen_q=q.shape[1], seqlen_k=k.shape[1], left=left, right=right, bounds=bounds, rows=rows
-        )
+        self.arguments = pack_seqlens(
+            seqlen_q=q.shape[1], seqlen_k=k.shape[1], window_left=left, window_right=right, bounds=bounds,
+            num_sequences=rows,
+        )  # fmt: skip
 
     def blocks(self, tokens: int, block: int) -> int:
         """How many blocks a head has."""
@@ -122,7 +124,7 @@ class Seqlens:
 
 
 def bounds_program() -> Program:
-    """Its headers want a dtype and a head dim, which it does not use."""
+    """The kernel uses neither a dtype nor a head dim, but its headers need both."""
     return program("bounds.cu", "v3/cuda", torch.float16, torch.float16, {"head_dim": 64})
 
 
@@ -146,15 +148,15 @@ class ForwardLaunch:
             self.low_bits = q.new_empty((batch, heads, groups, seqlen_q, LOW_BITS_GROUP), dtype=torch.int8)
         self._seqlens = seqlens = Seqlens(q, k, params)
         blocks = seqlens.blocks(seqlen_q, block_q)
-        self.scheduler = TileScheduler(q, batch, heads, blocks, params.causal, draws_first=False)
-        self.output = pack_output(
+        self.scheduler = TileScheduler(q, batch, heads, blocks, params.causal, first_from_counter=False)
+        self.epilogue = pack_epilogue(
             map=mapped(self.out, 16, params.varlen is not None)[1],
             out=self.out.data_ptr(),
             lse=self.lse.data_ptr(),
             low_bits=low_bits_arguments(self.low_bits),
         )
-        self.schedule = pack_schedule(
-            order=self.scheduler.arguments, sequences=seqlens.arguments, group=heads // k.shape[2]
+        self.scheduler_arguments = pack_forward_scheduler(
+            tiles=self.scheduler.arguments, seqlens=seqlens.arguments, gqa_group=heads // k.shape[2]
         )
 
 
@@ -173,7 +175,7 @@ def mapped(x: Tensor, rows: int, varlen: bool = False) -> tuple[Tensor, bytes]:
 _strides = functools.lru_cache(maxsize=1024)(tma_strides_at)
 
 
-@functools.lru_cache(maxsize=1024)  # torch's allocator hands a model the same addresses again and again
+@functools.lru_cache(maxsize=1024)  # torch's allocator hands a model the same addresses again and again.
 def _tensor_map(
     address: int, shape: tuple[int, ...], all_strides: tuple[int, ...], size: int, rows: int, varlen: bool
 ) -> bytes | None:
@@ -185,6 +187,8 @@ def _tensor_map(
     box = (64 if size == 2 else min(words, 64), rows, 1, 1)
     if not varlen:
         return driver.tensor_map(address, (words, seqlen, heads, batch), (row_bytes, head_bytes, batch_bytes), box)
-    back = -row_bytes % 2**35  # a stride cannot be negative, but addresses wrap at 2**64, which divides FAR * 2**35
+    # cuda_common/tma.cuh explains the five axes. The last has to go backwards, and a stride cannot be negative. But
+    # addresses wrap at 2**64, which divides FAR * 2**35.
+    back = -row_bytes % 2**35
     sizes, byte_strides = (words, FAR, heads, seqlen + 1, FAR + 1), (row_bytes, head_bytes, row_bytes, back)
     return driver.tensor_map(address, sizes, byte_strides, (*box, 1))

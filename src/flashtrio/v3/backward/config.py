@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ..config import NO_FEATURES, Features, row_bytes
 
-NARROW_LIMIT = 128  # up to this head dim a consumer has the registers for both dK and dV of 64 keys
+NARROW_LIMIT = 128  # Up to this head dim, a consumer has the registers for both dK and dV of 64 keys.
 
 
 class TileConfig(NamedTuple):
@@ -13,17 +13,18 @@ class TileConfig(NamedTuple):
     k_stages: int
     q_stages: int
     do_stages: int
-    dv_first: bool = False  # start dV before dS is computed. That holds P in both precisions at once
+    dv_first: bool = False  # Start dV before dS is computed. That needs registers for P in both precisions at once.
 
     def piece_rows(self, head_dim: int) -> int:
-        """dQ leaves in pieces of one slab of channels by this many queries. Each consumer needs one."""
+        """dQ is computed in pieces of 64 channels by this many queries. Each consumer needs at least one."""
         return self.block_q // 2 if head_dim <= 64 else self.block_q
 
     def pieces(self, head_dim: int) -> int:
         return max(row_bytes(head_dim) // 128, 2)
 
     @property
-    def terms_bytes(self) -> int:
+    def lse_delta_bytes(self) -> int:
+        """The size of LseDeltaOperand in cuda/lse_delta.cuh."""
         return 16 * self.block_q + 128
 
     def shared_bytes(self, head_dim: int, value_dim: int | None = None) -> int:
@@ -31,7 +32,7 @@ class TileConfig(NamedTuple):
         tiles += (self.block_k + self.do_stages * self.block_q) * row_bytes(value_dim or head_dim)
         scores, piece = 2 * self.block_q * self.block_k, 256 * self.piece_rows(head_dim)
         exchange = 2 * piece + (2 if head_dim <= NARROW_LIMIT else 1) * scores
-        small = -(-(self.q_stages * self.terms_bytes + 512) // 1024) * 1024
+        small = -(-(self.q_stages * self.lse_delta_bytes + 512) // 1024) * 1024
         return tiles + exchange + small
 
 
@@ -43,7 +44,7 @@ WIDE_256 = TileConfig(block_q=64, block_k=80, k_stages=1, q_stages=2, do_stages=
 
 def backward_tiles(head_dim: int, features: Features = NO_FEATURES) -> TileConfig:
     if head_dim <= NARROW_LIMIT:
-        crowded = features.p_factors > 1  # Together they spill from the larger tile.
+        crowded = features.p_factors > 1  # With two such features, the larger tile spills registers.
         return NARROW_64 if head_dim == 64 and not crowded else NARROW_128
     if head_dim == 192:
         return WIDE_192

@@ -1,63 +1,95 @@
-// A consumer's ends of the circular buffers, the two matmuls that it starts from them, and its turn to do so.
+// A consumer in both forward kernels: its ends of the pipelines, and the two matmuls that read from them.
 #pragma once
-#include "schedule.cuh"
+#include "softmax.cuh"
+#include "tile_scheduler.cuh"
 
-// Ping-pong: consumers issue their matmuls in turn, so that one's softmax falls under another's matmuls.
+// With PINGPONG, the consumers take turns to issue their matmuls, so that one's softmax overlaps another's matmuls.
+// Each waits at a named barrier of its own, at which the consumer before it arrives.
 // [excerpt: v3 ping-pong]
-struct Turns {
+struct PingPong {
   int consumer;
 
-  INLINE void take() const {
-    if (PINGPONG) asm volatile("bar.sync %0, 256;" :: "r"(1 + consumer) : "memory");
+  INLINE void take_turn() const {
+    if constexpr (PINGPONG) {
+      named_barrier_sync<256>(1 + consumer);
+    }
   }
-  INLINE void pass() const {
-    if (PINGPONG) asm volatile("bar.arrive %0, 256;" :: "r"(consumer == CONSUMERS - 1 ? 1 : 2 + consumer) : "memory");
+
+  INLINE void pass_turn() const {
+    if constexpr (PINGPONG) {
+      named_barrier_arrive<256>(consumer == CONSUMERS - 1 ? 1 : 2 + consumer);
+    }
   }
+  // [end: v3 ping-pong]
+
+  // Gives the first turn to consumer 0.
   INLINE void open() const {
-    if (consumer == CONSUMERS - 1) pass();
+    if (consumer == CONSUMERS - 1) {
+      pass_turn();
+    }
   }
+
+  // Takes the turn that is left over at the end.
   INLINE void close() const {
-    if (consumer == 0) take();
+    if (consumer == 0) {
+      take_turn();
+    }
   }
 };
-// [end: v3 ping-pong]
 
-template <class Shared> struct Consumer {
-  const Schedule& schedule;
+template <class Shared>
+struct Consumer {
+  const ForwardTileScheduler& scheduler;
   Shared& shared;
   int warp;  // counted over all consumers
-  Turns turns{warp / 4};
-  Cursor<Q_STAGES> q_at;
-  Cursor<KV_STAGES> k_at, v_at;
+  PingPong pingpong{warp / 4};
+  PipelineState<Q_STAGES> q_state;
+  PipelineState<KV_STAGES> k_state;
+  PipelineState<KV_STAGES> v_state;
 
-  // The next job, with the row of this warp's first query.
-  INLINE Job await_job() {
-    shared.q_ring[warp / 4].await(q_at);
-    return schedule.read(shared.ticket[warp / 4][q_at.slot()], 16 * warp);
+  // Waits for the next work tile and its Q. The tile's `row` is this warp's first query.
+  INLINE ForwardWorkTile wait_for_work() {
+    shared.q_pipeline[warp / 4].wait(q_state);
+    return scheduler.work_of_warp(shared.work[warp / 4][q_state.stage()], 16 * warp);
   }
 
-  // Asked a step ahead, this also ends a basic block, which keeps ptxas from moving the wait for P V above the
-  // softmax that should overlap it.
-  INLINE void await_keys() { shared.k_ring.await(k_at); }
-  INLINE void start_scores(Scores& s) {
-    start_product<HEAD_DIM, OVERLAP>(s, Rows(shared.q[warp / 4][q_at.slot()]), Rows(shared.k[k_at.slot()]));
+  // ptxas moves a wait for a matmul to the top of its basic block, which would put the wait for P V above the softmax
+  // that should overlap it. This ends a basic block, so the kernels call it a step early, right after that softmax.
+  INLINE void wait_for_k() { shared.k_pipeline.wait(k_state); }
+
+  // Starts S = Q K^T.
+  INLINE void start_qk(Scores& s) {
+    start_product<HEAD_DIM, OVERLAP>(s, Rows(shared.q[warp / 4][q_state.stage()]), Rows(shared.k[k_state.stage()]));
   }
 
-  template <class Weights> INLINE void start_values(Accumulator<VALUE_DIM>& o, Weights& p, bool add) {
-    shared.v_ring.await(v_at);
-    if constexpr (INPUT_BYTES == 2) start_sum<BLOCK_K>(o, p, Columns(shared.v[v_at.slot()]), add);
-    else start_sum<BLOCK_K>(o, p, Rows(shared.v[v_at.slot()]), add);
+  // Starts O = P V, or O += P V if `accumulate`. In FP8, V is already transposed in shared memory.
+  template <class Weights>
+  INLINE void start_pv(Accumulator<VALUE_DIM>& o, Weights& p, bool accumulate) {
+    shared.v_pipeline.wait(v_state);
+    if constexpr (INPUT_BYTES == 2) {
+      start_sum<BLOCK_K>(o, p, Columns(shared.v[v_state.stage()]), accumulate);
+    } else {
+      start_sum<BLOCK_K>(o, p, Rows(shared.v[v_state.stage()]), accumulate);
+    }
   }
 
-  // LATER is how many matmuls may run on. After a job's last scores, its Q is free too.
-  template <int LATER> INLINE void await_scores(Scores& s, bool last) {
-    await_matmuls<LATER>(), s.pin();
-    shared.k_ring.release_by_warp(k_at);
-    if (last) shared.q_ring[warp / 4].release_by_thread(q_at);
+  // Waits for S while PENDING later matmuls run on, and releases K. After a work tile's last S it releases Q too.
+  template <int PENDING>
+  INLINE void wait_for_qk(Scores& s, bool is_last) {
+    wait_for_matmuls<PENDING>();
+    s.pin();
+    shared.k_pipeline.release_by_warp(k_state);
+    if (is_last) {
+      shared.q_pipeline[warp / 4].release_by_thread(q_state);
+    }
   }
 
-  template <class Weights> INLINE void await_values(Accumulator<VALUE_DIM>& o, Weights& p) {
-    await_matmuls<0>(), o.pin(), p.pin();
-    shared.v_ring.release_by_warp(v_at);
+  // Waits for P V, and releases V.
+  template <class Weights>
+  INLINE void wait_for_pv(Accumulator<VALUE_DIM>& o, Weights& p) {
+    wait_for_matmuls<0>();
+    o.pin();
+    p.pin();
+    shared.v_pipeline.release_by_warp(v_state);
   }
 };

@@ -1,30 +1,63 @@
-// Hiding the scores that are out of sight. Most blocks have none, and skip the work.
+// The causal mask, the window and the end of the keys. Most blocks have no masked score, and skip the work.
 #pragma once
-#include "sequences.cuh"
+#include "seqlen_info.cuh"
 #include "wgmma.cuh"
 
-// Hides in each row the columns from limit(row) on, or with BEFORE those before it. Both count within the warp's tile.
-template <bool BEFORE, int COLS, class Limit> INLINE void hide_columns(Accumulator<COLS>& s, Limit limit) {
-  int edge[2];
-  UNROLL for (int r = 0; r < 2; ++r) edge[r] = limit(8 * r + lane() / 4) - s.first_column();
-  UNROLL for (int i = 0; i < s.SIZE; ++i)
-    if (s.column(i) < edge[s.half(i)] == BEFORE) s.at[i] = minus_infinity();
-}
+// The mask of one warp's tile of scores, which starts at `query` and `key`. It sets masked scores to -inf.
+struct Mask {
+  SeqlenInfo seqlen_info;
+  int query;
+  int key;
 
-// For the 16 queries from `row` on, against the keys from `col` on.
-// [excerpt: v3 mask]
-template <int COLS> INLINE void hide_unseen(Accumulator<COLS>& s, const Sequence& sequence, int row, int col) {
-  if (col + COLS > sequence.keys_end(row)) hide_columns<false>(s, [&](int i) { return sequence.keys_end(row + i) - col; });
-  if (WINDOW && col < sequence.first_key(row + 15)) hide_columns<true>(s, [&](int i) { return sequence.first_key(row + i) - col; });
-}
+  // For a tile of 16 queries by COLS keys.
+  // [excerpt: v3 mask]
+  template <int COLS>
+  INLINE void apply(Accumulator<COLS>& s) const {
+    if (key + COLS > seqlen_info.keys_end(query)) {
+      mask_columns<FROM_EDGE>(s, [&](int row) { return seqlen_info.keys_end(query + row) - key; });
+    }
+    if (WINDOW && key < seqlen_info.first_key(query + 15)) {
+      mask_columns<BEFORE_EDGE>(s, [&](int row) { return seqlen_info.first_key(query + row) - key; });
+    }
+  }
 
-// For the 16 keys from `col` on, against the queries from `row` on.
-template <int COLS> INLINE void hide_unseen_transposed(Accumulator<COLS>& s, const Sequence& sequence, int row, int col) {
-  const int keys = sequence.keys.length;
-  if (CAUSAL && (col + 16 > keys || sequence.first_to_see(col + 15) > row))
-    hide_columns<true>(s, [&](int i) { return col + i < keys ? sequence.first_to_see(col + i) - row : COLS; });
-  if (!CAUSAL && col + 16 > keys) UNROLL for (int i = 0; i < s.SIZE; ++i)
-    if (col + 8 * s.half(i) + lane() / 4 >= keys) s.at[i] = minus_infinity();
-  if (WINDOW && sequence.last_to_see(col) < row + COLS - 1)
-    hide_columns<false>(s, [&](int i) { return sequence.last_to_see(col + i) + 1 - row; });
-}
+  // For a tile of 16 keys by COLS queries.
+  template <int COLS>
+  INLINE void apply_transposed(Accumulator<COLS>& s) const {
+    const int seqlen_k = seqlen_info.keys.length;
+    if (CAUSAL && (key + 16 > seqlen_k || seqlen_info.first_query(key + 15) > query)) {
+      mask_columns<BEFORE_EDGE>(
+          s, [&](int row) { return key + row < seqlen_k ? seqlen_info.first_query(key + row) - query : COLS; });
+    }
+    if (!CAUSAL && key + 16 > seqlen_k) {
+      UNROLL
+      for (int i = 0; i < s.SIZE; ++i) {
+        if (key + 8 * s.half(i) + lane() / 4 >= seqlen_k) {
+          s.at[i] = minus_infinity();
+        }
+      }
+    }
+    if (WINDOW && seqlen_info.last_query(key) < query + COLS - 1) {
+      mask_columns<FROM_EDGE>(s, [&](int row) { return seqlen_info.last_query(key + row) + 1 - query; });
+    }
+  }
+
+ private:
+  enum Masked { BEFORE_EDGE, FROM_EDGE };
+
+  // In each row, masks the columns before edge_of(row), or those from it on. Rows and columns count within the tile.
+  template <Masked MASKED, int COLS, class Edge>
+  static INLINE void mask_columns(Accumulator<COLS>& s, Edge edge_of) {
+    int edge[2];
+    UNROLL
+    for (int r = 0; r < 2; ++r) {
+      edge[r] = edge_of(8 * r + lane() / 4) - s.first_column();
+    }
+    UNROLL
+    for (int i = 0; i < s.SIZE; ++i) {
+      if ((s.column(i) < edge[s.half(i)]) == (MASKED == BEFORE_EDGE)) {
+        s.at[i] = minus_infinity();
+      }
+    }
+  }
+};

@@ -10,12 +10,12 @@ class TileConfig(NamedTuple):
     block_k: int
     q_stages: int
     kv_stages: int
-    out_stages: int  # 2 KB buffers for each warp's output; with none it is stored from registers
-    pingpong: bool = True  # consumers take turns at the tensor cores
-    overlap: bool = True  # a consumer computes the softmax while its own P V runs
-    early: int = 12  # of a thread's weights, how many it computes then. The rest hide the rounding of P
-    trust: bool = False  # look for a row's largest score only after its weights have overflowed
-    specialised: bool = True  # the loads have a warpgroup of their own
+    out_stages: int  # Each warp's 2 KB staging buffers for the epilogue. With none, O is stored from registers.
+    pingpong: bool = True  # The consumers take turns at the tensor cores.
+    overlap: bool = True  # A consumer computes the softmax while its own P V runs.
+    early: int = 12  # How many of its weights a thread computes during P V. The rest overlap the rounding of P.
+    speculative_max: bool = False  # Look for a row's largest score only after its weights have grown too large.
+    specialised: bool = True  # The loads have a warpgroup of their own, the producer.
 
     @property
     def block_q(self) -> int:
@@ -32,8 +32,8 @@ class TileConfig(NamedTuple):
 
 
 # Head dim 64 is bound by exponentials, and a third consumer keeps that unit busy.
-WIDE_64 = TileConfig(consumers=3, block_k=128, q_stages=2, kv_stages=3, out_stages=1, trust=True)
-CHANGED_64 = WIDE_64._replace(trust=False)
+WIDE_64 = TileConfig(consumers=3, block_k=128, q_stages=2, kv_stages=3, out_stages=1, speculative_max=True)
+SCORE_MOD_64 = WIDE_64._replace(speculative_max=False)
 # Short causal sequences waste less on the diagonal with smaller tiles.
 NARROW_64 = TileConfig(consumers=2, block_k=128, q_stages=2, kv_stages=4, out_stages=1, pingpong=False)
 WIDE_96 = TileConfig(consumers=3, block_k=96, q_stages=1, kv_stages=2, out_stages=1)
@@ -47,16 +47,19 @@ NARROW_256 = TileConfig(consumers=2, block_k=64, q_stages=1, kv_stages=2, out_st
 def forward_tiles(
     head_dim: int, causal: bool, seqlen_k: int, features: Features = NO_FEATURES, value_dim: int | None = None
 ) -> TileConfig:
-    """`value_dim` is V's true one. A packed sequence's tiles, and so its bits, never follow its neighbours."""
+    """`head_dim` is the kernel's, and `value_dim` is V's true head dim.
+
+    A varlen sequence's bits must not depend on the other sequences, so its tiles do not depend on `seqlen_k`.
+    """
     short_causal = causal and seqlen_k <= 1536 and not features.varlen
-    narrow = short_causal or features.window or features.dropout  # dropout's bits need the registers
+    narrow = short_causal or features.window or features.dropout  # Dropout's bits need the registers.
     if head_dim == 64 and not narrow:
-        return CHANGED_64 if features.modifies_scores else WIDE_64
+        return SCORE_MOD_64 if features.modifies_scores else WIDE_64
     if head_dim <= 96 and not (narrow or features.modifies_scores):
         return WIDE_96
     if head_dim <= 128:
         return NARROW_64._replace(pingpong=features.dropout) if head_dim == 64 else SQUARE_128
     if head_dim == 192:
         return SQUARE_192 if value_dim and value_dim <= 128 else WIDE_192
-    padded = value_dim not in (None, head_dim)  # only TMA can leave channels out
+    padded = value_dim not in (None, head_dim)  # Only TMA can leave channels out of a store.
     return NARROW_256 if padded or (short_causal and seqlen_k <= 768) else WIDE_256

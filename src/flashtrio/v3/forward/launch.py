@@ -30,8 +30,8 @@ def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, tiles: Til
     k, k_map = mapped(k, block_k, features.varlen)
     v, v_map = mapped(v, block_k, features.varlen)
     arguments = pack_arguments(
-        q=q_map, k=k_map, v=v_map, output=launch.output, schedule=launch.schedule,
-        changes=score_mod_arguments(params), unit=unit, unit_log2=unit * LOG2_E,
+        q=q_map, k=k_map, v=v_map, epilogue=launch.epilogue, scheduler=launch.scheduler_arguments,
+        score_mod=score_mod_arguments(params), unit=unit, unit_log2=unit * LOG2_E,
     )  # fmt: skip
     kernel.launch(launch.scheduler.grid, arguments, launch.scheduler.stream)
     return Result(launch.out, launch.lse, launch.lse.new_empty(0), launch.low_bits)

@@ -14,7 +14,7 @@ class TileConfig(NamedTuple):
     kv_stages: int
     pingpong: bool = True
     overlap: bool = True
-    span: int = 1024  # keys that the tensor cores sum before O goes to float32; 0 is all of them
+    span: int = 1024  # How many keys the tensor cores sum before O is added to the outer sum. 0 means all of them.
 
     @property
     def block_q(self) -> int:
@@ -22,12 +22,12 @@ class TileConfig(NamedTuple):
 
     def shared_bytes(self, head_dim: int, block_scales: bool) -> int:
         blocks = 2 * self.kv_stages + (0 if block_scales else RAW_STAGES)
-        rows = self.block_q * (self.q_stages + vault_bytes(head_dim)) + blocks * self.block_k
+        rows = self.block_q * (self.q_stages + outer_sum_bytes(head_dim)) + blocks * self.block_k
         return rows * head_dim + 1024 * (self.consumers + 1)
 
 
-def vault_bytes(head_dim: int) -> int:
-    """How much of each number of O shared memory has room for."""
+def outer_sum_bytes(head_dim: int) -> int:
+    """How many bytes shared memory has for each element of O in the two-level accumulation."""
     return 4 if head_dim <= 128 else 2
 
 
@@ -37,7 +37,7 @@ SQUARE_128 = TileConfig(consumers=2, block_k=128, q_stages=2, kv_stages=3)
 # Without overlap there are registers for a third consumer, which hides more of the softmax.
 WIDE_128 = TileConfig(consumers=3, block_k=128, q_stages=1, kv_stages=2, pingpong=False, overlap=False)
 SQUARE_256 = TileConfig(consumers=2, block_k=128, q_stages=1, kv_stages=2, pingpong=False)
-NARROW_256 = TileConfig(consumers=2, block_k=64, q_stages=2, kv_stages=2)  # leaves room for the raw V
+NARROW_256 = TileConfig(consumers=2, block_k=64, q_stages=2, kv_stages=2)  # This leaves room for the untransposed V.
 
 
 def forward_tiles(head_dim: int, causal: bool, seqlen_k: int, block_scales: bool) -> TileConfig:

@@ -14,7 +14,7 @@ from ...jit.structs import packer
 from ...params import AttentionParams
 from ..arguments import ForwardLaunch, mapped
 from ..codegen import SHARED, constants_of, program
-from .config import RAW_STAGES, SCALE_ROWS, TileConfig, forward_tiles, padded_head_dim, vault_bytes
+from .config import RAW_STAGES, SCALE_ROWS, TileConfig, forward_tiles, outer_sum_bytes, padded_head_dim
 from .layout import Blocks, with_channels
 
 FOLDER = "v3/fp8/cuda"
@@ -26,7 +26,7 @@ class Variant(NamedTuple):
     dtype: torch.dtype  # of the output
     head_dim: int
     causal: bool
-    block_scales: bool  # the inputs come from the quantiser
+    block_scales: bool  # The inputs come from the quantiser. Otherwise they have per-head scales.
     tiles: TileConfig
 
     @property
@@ -42,7 +42,7 @@ def forward_blocks(
     params: AttentionParams,
     tiles: TileConfig | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """On what the quantiser wrote."""
+    """The forward with block scales, on what the quantiser wrote."""
     q, k, v = (x.flatten(2, 3).transpose(1, 2) for x in blocks[:3])
     head_dim = q.shape[3]
     tiles = tiles or forward_tiles(head_dim, params.causal, seqlen_k, block_scales=True)
@@ -50,7 +50,7 @@ def forward_blocks(
     return _run(variant, q[:, :seqlen_q], k[:, :seqlen_k], v, [table.contiguous() for table in blocks[3:]], params)
 
 
-def forward_plain(
+def forward_per_head(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -58,7 +58,10 @@ def forward_plain(
     params: AttentionParams,
     tiles: TileConfig | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """On (batch, seqlen, heads, head_dim). A descale is (batch, n), where n divides q's heads, or None."""
+    """The forward with per-head scales, on (batch, seqlen, heads, head_dim) tensors.
+
+    A descale is None, or has the shape (batch, n), where n divides the number of query heads.
+    """
     head_dim = padded_head_dim(q.shape[3])
     tiles = tiles or forward_tiles(head_dim, params.causal, k.shape[1], block_scales=False)
     q, k, v = (with_channels(x, head_dim) for x in (q, k, v))
@@ -74,7 +77,7 @@ def _run(
     v_rows = variant.head_dim if variant.block_scales else tiles.block_k
     (q, q_map), (k, k_map), (v, v_map) = mapped(q, 64), mapped(k, tiles.block_k), mapped(v, v_rows)
     arguments = pack_arguments(
-        q=q_map, k=k_map, v=v_map, output=launch.output, schedule=launch.schedule,
+        q=q_map, k=k_map, v=v_map, epilogue=launch.epilogue, scheduler=launch.scheduler_arguments,
         scales=b"".join(_scale_table(table, q.shape[2]) for table in scales),
         scale_log2=params.scale * math.log2(math.e),
     )  # fmt: skip
@@ -98,7 +101,7 @@ def forward_program(variant: Variant) -> Program:
         "scale_rows": SCALE_ROWS,
         "raw_stages": RAW_STAGES,
         "out_stages": variant.head_dim // 64,
-        "vault_bytes": vault_bytes(variant.head_dim),
+        "outer_sum_bytes": outer_sum_bytes(variant.head_dim),
         "shared_bytes": variant.shared_bytes,
     }
     return program("forward_fp8.cu", FOLDER, torch.float8_e4m3fn, variant.dtype, constants)

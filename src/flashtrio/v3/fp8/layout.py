@@ -14,7 +14,7 @@ class Blocks(NamedTuple):
 
     q: Tensor  # (batch, heads, blocks, SCALE_ROWS, padded head dim)
     k: Tensor  # (batch, kv_heads, blocks, SCALE_ROWS, padded head dim)
-    v: Tensor  # (batch, kv_heads, blocks, padded head dim, SCALE_ROWS), its keys in the order of cuda/e4m3.cuh
+    v: Tensor  # (batch, kv_heads, blocks, padded head dim, SCALE_ROWS), its keys in the order of cuda/operands.cuh
     q_scales: Tensor  # float32 (batch, heads, blocks)
     k_scales: Tensor
     v_scales: Tensor

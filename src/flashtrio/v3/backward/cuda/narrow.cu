@@ -1,131 +1,226 @@
 // The backward pass for head dims up to 128 (third paper, Algorithm 3).
 //
-// A job is 128 keys, and each of two consumers keeps dK and dV for 64 of them in registers while the queries stream
+// A work tile is 128 keys. Each of two consumers keeps dK and dV for 64 of them in registers while the queries stream
 // past. It computes S and dP transposed, so that P and dS are already the left operands of dV and dK. Only dS goes to
-// shared memory, where both consumers need all of it for their pieces of dQ. That product runs one step late, so the
-// consumers need not keep in step, and one's exponentials fall under the other's matmuls.
+// shared memory, because each consumer needs all of it for its piece of dQ. That matmul runs one step late, so the
+// consumers need not keep in step, and one's exponentials overlap the other's matmuls.
 #include "mask.cuh"
-#include "reweigh.cuh"
 #include "roles.cuh"
+#include "score_mod.cuh"
 #include "staging.cuh"
-#include "transposed.cuh"
 
 using Scores = Accumulator<BLOCK_Q>;  // keys x queries
-static_assert(BLOCK_K == 2 * CONSUMER_ROWS && K_STAGES == 2 && Q_STAGES == DO_STAGES && VALUE_DIM == HEAD_DIM && READS_TERMS == REWEIGHS);
+static_assert(BLOCK_K == 2 * CONSUMER_ROWS && K_STAGES == 2 && Q_STAGES == DO_STAGES && VALUE_DIM == HEAD_DIM);
+static_assert(THREADS_SUBTRACT == SEPARATE_WEIGHTS);
 
 struct Exchange {
-  SharedTile<BLOCK_Q, 2 * BLOCK_K> ds[2];  // of two steps, with a slab from each consumer
+  SharedTile<BLOCK_Q, 2 * BLOCK_K> ds[2];  // for two steps, with one slab from each consumer
   float4 pieces[2][PIECE_QUADS];
 
   INLINE float4* piece(int consumer) { return pieces[consumer]; }
 };
 using Shared = SharedWith<Exchange>;
 
-// From scores less their LSE to P. Unusual terms have not been taken off, and plain(LSE, i) fetches them.
-template <class Plain> INLINE void weigh(Scores& s, const Arguments& args, bool unusual, Plain plain) {
-  if (unusual) UNROLL for (int i = 0; i < Scores::SIZE; ++i) s.at[i] = exponent_of_huge(s.at[i], args.unit, plain(LSE, i));
-  const float slope = unusual ? 1.f : args.unit_log2;
-  UNROLL for (int i = 0; i < Scores::SIZE; ++i) s.at[i] = exp2_fast(s.at[i] * slope);
+// Turns S - LSE into P, in place. With `fallback` the matmul has not subtracted the LSE, and load(LSE, i) fetches it.
+template <class Load>
+INLINE void exp_scores(Scores& s, const Arguments& args, bool fallback, Load load) {
+  if (fallback) {
+    UNROLL
+    for (int i = 0; i < Scores::SIZE; ++i) {
+      s.at[i] = exponent_of_huge(s.at[i], args.unit, load(LSE, i));
+    }
+  }
+  const float slope = fallback ? 1.f : args.unit_log2;
+  UNROLL
+  for (int i = 0; i < Scores::SIZE; ++i) {
+    s.at[i] = exp2_fast(s.at[i] * slope);
+  }
 }
 
 INLINE void consume(const Arguments& args, Shared& shared, int warp) {
   const int consumer = warp / 4;
-  Cursor<JOB_STAGES> job_at;
-  Cursor<K_STAGES> k_at, k_before;
-  Cursor<1> v_at;
-  Cursor<Q_STAGES> q_at;  // and of dO
-  Cursor<2> ds_at, ds_before;
-  PieceSender<Shared> sender{shared, warp};
+  PipelineState<WORK_STAGES> work_state;
+  PipelineState<K_STAGES> k_state;
+  PipelineState<K_STAGES> previous_k_state;
+  PipelineState<1> v_state;
+  PipelineState<Q_STAGES> q_state;  // It serves dO too.
+  PipelineState<2> ds_state;
+  PipelineState<2> previous_ds_state;
+  DqSender<Shared> dq_sender{shared, warp};
   Accumulator<HEAD_DIM> dk{}, dv{};
   Scores s, dp;
   Packed<BLOCK_Q> p, ds;
   Piece dq;
-  Picker lse(LSE), delta(DELTA);
+  Selector select_lse(LSE);
+  Selector select_delta(DELTA);
 
-  auto start_dq = [&](Cursor<K_STAGES> keys, Cursor<2> at) {
-    start_product<BLOCK_K>(dq, Columns(shared.k[keys.slot()], slab_of(consumer)), Rows(shared.exchange.ds[at.slot()], first_row_of(consumer)));
+  auto start_dq = [&](PipelineState<K_STAGES> of_k, PipelineState<2> of_ds) {
+    start_product<BLOCK_K>(dq, Columns(shared.k[of_k.stage()], slab_of(consumer)),
+                           Rows(shared.exchange.ds[of_ds.stage()], first_row_of(consumer)));
   };
-  auto store = [&](Accumulator<HEAD_DIM>& x, const TensorMap& map, const Job& job, float scale = 1.f) {
+
+  // dK and dV are staged in this warp's buffer for dQ.
+  auto store = [&](Accumulator<HEAD_DIM>& x, const TensorMap& map, const WorkTile& work, float scale = 1.f) {
     Packed<HEAD_DIM> rounded;
     rounded.round(x, scale);
-    constexpr int ROOM = WARP_QUADS * 16 / sizeof(Staging);
-    store_staged<ROOM>(rounded, map, job.keys(job.head, 16 * warp), reinterpret_cast<Staging*>(sender.room()));
+    constexpr int BUFFERS = WARP_QUADS * 16 / sizeof(Staging);
+    store_staged<BUFFERS>(rounded, map, work.keys(work.head, 16 * warp),
+                          reinterpret_cast<Staging*>(dq_sender.buffer()));
   };
 
-  Job job = shared.await_job(args, job_at);
-  Step step(job);
-  bool add = false;  // whether the job has had a step
-  if (job.col < 0) return;
+  WorkTile work = shared.wait_for_work(args, work_state);
+  Step step(work);
+  bool accumulate = false;  // It is false in a work tile's first step.
+  if (work.col < 0) {
+    return;
+  }
   do {
-    const SharedTerms& terms = shared.terms[q_at.slot()];
-    const auto &q = shared.q[q_at.slot()], &dout = shared.dout[q_at.slot()];
-    const bool last = step.is_last(args, job), behind = ds_at.count > 0;
-    auto plain = [&](Term term, int i) {
-      return terms.plain(step.plain_terms(args, job)).of[term][Scores::first_column() + Scores::column(i)];
+    const SharedLseDelta& lse_delta = shared.lse_delta[q_state.stage()];
+    const auto& q = shared.q[q_state.stage()];
+    const auto& dout = shared.dout[q_state.stage()];
+    const bool is_last = step.is_last(args, work);
+    const bool has_previous = ds_state.count > 0;  // whether this thread block has done a step before
+    auto load = [&](LseOrDelta which, int i) {
+      return lse_delta.as_float32(step.lse_delta_in_hbm(args, work))
+          .of[which][Scores::first_column() + Scores::column(i)];
     };
 
     // [excerpt: v3 backward S and dP]
-    // S and dP, each less its term.
-    if (!add) shared.k_ring.await(k_at);
-    shared.q_ring.await(q_at);
-    const int flag = terms.unusual_in_one_lane();
-    start_product_less(s, Rows(shared.k[k_at.slot()], consumer * CONSUMER_ROWS), Rows(q), terms, lse);
-    if (!add) shared.v_ring.await(v_at);
-    shared.do_ring.await(q_at);
-    start_product_less(dp, Rows(shared.v, consumer * CONSUMER_ROWS), Rows(dout), terms, delta);
+    // Start S - LSE and dP - delta.
+    if (!accumulate) {
+      shared.k_pipeline.wait(k_state);
+    }
+    shared.q_pipeline.wait(q_state);
+    const int fallback_flag = lse_delta.fallback_in_elected_lane();
+    start_product_minus(s, Rows(shared.k[k_state.stage()], consumer * CONSUMER_ROWS), Rows(q), lse_delta, select_lse);
+    if (!accumulate) {
+      shared.v_pipeline.wait(v_state);
+    }
+    shared.do_pipeline.wait(q_state);
+    start_product_minus(dp, Rows(shared.v, consumer * CONSUMER_ROWS), Rows(dout), lse_delta, select_delta);
 
     // [excerpt: v3 backward P and dS]
-    // P and dS. Once all of the dS before is there, the dQ before that is done, which frees a buffer for this dS.
-    const TileChanges<BLOCK_Q, true> changes(args.changes, job.sequence, job.batch, step.head(args, job), step.row(), job.col + 16 * warp);
-    await_matmuls<1>(), s.pin();
-    changes.cap(s), hide_unseen_transposed(s, job.sequence, step.row(), job.col + 16 * warp);
-    const bool unusual = !REWEIGHS && in_any_lane(flag);
-    if (REWEIGHS) reweigh(s, p, changes, [&](float score, int i) { return exp2_fast(exponent_of_huge(score, args.unit, plain(LSE, i))); });
-    else changes.penalise(s), weigh(s, args, unusual, plain);
+    // Compute P while dP runs.
+    const ScoreMod<BLOCK_Q, /*TRANSPOSED=*/true> score_mod(args.score_mod, work.seqlen_info, work.batch,
+                                                           step.head(args, work), step.row(), work.col + 16 * warp);
+    wait_for_matmuls<1>();
     s.pin();
-    if (DV_FIRST) round_kept(s, p), p.pin();
-    if (behind) shared.exchange_ring.await(ds_before);
-    if (DV_FIRST) start_sum<BLOCK_Q>(dv, p, Columns(dout), add);
-    await_matmuls<DV_FIRST>(), dp.pin();
-    if (!READS_TERMS) lse.pin(), delta.pin();
-    if (unusual) UNROLL for (int i = 0; i < Scores::SIZE; ++i) dp.at[i] -= plain(DELTA, i);
-    UNROLL for (int i = 0; i < Scores::SIZE; ++i) dp.at[i] = REWEIGHS ? score_gradient(s.at[i], dp.at[i], plain(DELTA, i)) : dp.at[i] * s.at[i];
-    if (!DV_FIRST) round_kept(s, p), p.pin();
-    ds.round(dp), ds.pin();
-    if (last) shared.v_ring.release_by_warp(v_at);
-
-    // dQ of the step before, dV and dK.
-    store_transposed(shared.exchange.ds[ds_at.slot()].slab[consumer], ds, warp);
-    start_dq(k_before, ds_before);
-    if (!DV_FIRST) start_sum<BLOCK_Q>(dv, p, Columns(dout), add);
-    start_sum<BLOCK_Q>(dk, ds, Columns(q), add);
-    publish_to_async_units(), sender.await_room();
-    if (!add) await_stores();
-    await_matmuls<2 - DV_FIRST>(), dq.pin(), __syncwarp();
-    shared.exchange_ring.filled[ds_at.slot()].arrive_once_per_warp(), ds_before = ds_at, ds_at.advance();
-    if (behind) sender.send(dq);
-    if (behind && !add) shared.k_ring.release_by_warp(k_before);
-    await_matmuls<0>(), dk.pin(), dv.pin(), p.pin(), ds.pin();
-    shared.do_ring.drained[q_at.slot()].arrive_once_per_warp();
-    if (READS_TERMS) shared.q_ring.release_by_thread(q_at);
-    else shared.q_ring.release_by_warp(q_at);
-
-    // dK and dV leave through this warp's room for dQ.
-    step.advance(args), add = !last;
-    if (last) {
-      sender.await_room();
-      store(dv, args.dv, job), store(dk, args.dk, job, args.scale);
-      k_at.advance(), job = shared.await_job(args, job_at), step = Step(job);
+    score_mod.apply_with_mask(s, Mask{work.seqlen_info, step.row(), work.col + 16 * warp});
+    const bool fallback = !SEPARATE_WEIGHTS && in_any_lane(fallback_flag);
+    if constexpr (SEPARATE_WEIGHTS) {
+      score_mod.separate_weights(
+          s, p, [&](float score, int i) { return exp2_fast(exponent_of_huge(score, args.unit, load(LSE, i))); });
+    } else {
+      exp_scores(s, args, fallback, load);
     }
-  } while (job.col >= 0);
+    s.pin();
+    if constexpr (DV_FIRST) {
+      score_mod.round_for_dv(s, p);
+      p.pin();
+    }
 
-  shared.exchange_ring.await(ds_before), start_dq(k_before, ds_before);
-  await_stores(), __syncwarp();
-  await_matmuls<0>(), dq.pin(), sender.send(dq);
+    // Once the previous dS is complete, the dQ before that is done, which frees a buffer for this step's dS.
+    if (has_previous) {
+      shared.exchange_pipeline.wait(previous_ds_state);
+    }
+    if constexpr (DV_FIRST) {
+      start_sum<BLOCK_Q>(dv, p, Columns(dout), accumulate);
+    }
+
+    // Compute dS = P * (dP - delta).
+    wait_for_matmuls<DV_FIRST>();
+    dp.pin();
+    if constexpr (!THREADS_SUBTRACT) {
+      select_lse.pin();
+      select_delta.pin();
+    }
+    if (fallback) {
+      UNROLL
+      for (int i = 0; i < Scores::SIZE; ++i) {
+        dp.at[i] -= load(DELTA, i);
+      }
+    }
+    UNROLL
+    for (int i = 0; i < Scores::SIZE; ++i) {
+      dp.at[i] = SEPARATE_WEIGHTS ? score_mod.score_gradient(s.at[i], dp.at[i], load(DELTA, i)) : dp.at[i] * s.at[i];
+    }
+    if constexpr (!DV_FIRST) {
+      score_mod.round_for_dv(s, p);
+      p.pin();
+    }
+    ds.round(dp);
+    ds.pin();
+    if (is_last) {
+      shared.v_pipeline.release_by_warp(v_state);
+    }
+    // [end: v3 backward P and dS]
+
+    // Share dS. Start dQ of the previous step, and dV and dK of this one.
+    store_transposed(shared.exchange.ds[ds_state.stage()].slab[consumer], ds, warp);
+    start_dq(previous_k_state, previous_ds_state);
+    if constexpr (!DV_FIRST) {
+      start_sum<BLOCK_Q>(dv, p, Columns(dout), accumulate);
+    }
+    start_sum<BLOCK_Q>(dk, ds, Columns(q), accumulate);
+    fence_async_shared();
+
+    // Send dQ to the writer.
+    dq_sender.wait_for_buffer();
+    if (!accumulate) {
+      wait_for_stores();
+    }
+    wait_for_matmuls<2 - DV_FIRST>();
+    dq.pin();
+    __syncwarp();
+    shared.exchange_pipeline.full[ds_state.stage()].arrive_once_per_warp();
+    previous_ds_state = ds_state;
+    ds_state.advance();
+    if (has_previous) {
+      dq_sender.send(dq);
+    }
+    if (has_previous && !accumulate) {
+      shared.k_pipeline.release_by_warp(previous_k_state);
+    }
+
+    // Wait for dV and dK, and release dO and Q.
+    wait_for_matmuls<0>();
+    dk.pin();
+    dv.pin();
+    p.pin();
+    ds.pin();
+    shared.do_pipeline.empty[q_state.stage()].arrive_once_per_warp();
+    if constexpr (THREADS_SUBTRACT) {
+      shared.q_pipeline.release_by_thread(q_state);
+    } else {
+      shared.q_pipeline.release_by_warp(q_state);
+    }
+    step.advance(args);
+    accumulate = !is_last;
+
+    // The epilogue, after a work tile's last step.
+    if (is_last) {
+      dq_sender.wait_for_buffer();
+      store(dv, args.dv, work);
+      store(dk, args.dk, work, args.scale);
+      k_state.advance();
+      work = shared.wait_for_work(args, work_state);
+      step = Step(work);
+    }
+  } while (work.col >= 0);
+
+  // dQ of the very last step.
+  shared.exchange_pipeline.wait(previous_ds_state);
+  start_dq(previous_k_state, previous_ds_state);
+  wait_for_stores();
+  __syncwarp();
+  wait_for_matmuls<0>();
+  dq.pin();
+  dq_sender.send(dq);
 }
 
 extern "C" __global__ __launch_bounds__(384, 1) void v3_backward(const __grid_constant__ Arguments args) {
   extern __shared__ Shared memory[];
-  const Arrivals arrivals{(READS_TERMS ? 32 : 1) * CONSUMER_WARPS, CONSUMER_WARPS, CONSUMER_WARPS, CONSUMER_WARPS};
+  const Arrivals arrivals{/*q_empty=*/(THREADS_SUBTRACT ? 32 : 1) * CONSUMER_WARPS, /*v_empty=*/CONSUMER_WARPS,
+                          /*exchange_empty=*/CONSUMER_WARPS, /*exchange_full=*/CONSUMER_WARPS};
   take_role(args, memory[0], arrivals, [&](int warp) { consume(args, memory[0], warp); });
 }

@@ -1,65 +1,111 @@
-// What narrow.cu and wide.cu share: the producer, and how a thread block's warps get their roles.
+// The warp roles that narrow.cu and wide.cu share: one producer thread, two dQ writers and two consumers.
 #pragma once
-#include "dq.cuh"
+#include "dq_writer.cuh"
 
-// One thread. Each load waits for its buffer, so they are listed in the order in which the job before frees them.
-template <class Shared> INLINE void produce(const Arguments& args, Shared& shared) {
-  static_assert(K_STAGES <= 2 && Q_STAGES <= 2 && DO_STAGES <= 2, "a cursor is then a plain count, and they share registers");
-  for (u32 jobs = 0, steps = 0;; ++jobs) {
-    const Cursor<JOB_STAGES> job_at{jobs};
-    const Cursor<K_STAGES> k_at{jobs};
-    const Ticket ticket = args.next_ticket();
-    Barrier& announced = shared.job_ring.acquire(job_at);
-    shared.ticket[job_at.slot()] = ticket, announced.arrive();
-    if (ticket.col < 0) return;
+// Where a work tile's K and V lie. Keys that no query sees may hold NaN, so for them this points past the end of the
+// sequence, where TMA reads zeros.
+INLINE Corner keys_to_load(const WorkTile& work, int kv_head) {
+  const SeqlenInfo& info = work.seqlen_info;
+  const bool unseen = (VARLEN && !info.queries.length) || (WINDOW && info.last_query(work.col + BLOCK_K - 1) < 0);
+  return info.keys.corner(kv_head, unseen ? info.keys.length : work.col);
+}
 
-    const Job job = args.job(ticket, args.sequences.at(ticket.batch));
-    const Corner keys = job.keys_to_load(u32(job.head) / args.parts);
-    auto load_k = [&] { load_tile(shared.k[k_at.slot()], args.k, keys, shared.k_ring.acquire(k_at)); };
-    if (K_STAGES > 1) load_k();
-    else prefetch_to_l2(args.k, keys);
+// The producer loads K and V once for each work tile, and Q, dO, the LSE and delta for each step. Each load waits for
+// its buffer, so they are listed in the order in which the work tile before frees the buffers.
+template <class Shared>
+INLINE void produce(const Arguments& args, Shared& shared) {
+  // With at most two stages a PipelineState is a simple count, so several of them can share a register.
+  static_assert(K_STAGES <= 2 && Q_STAGES <= 2 && DO_STAGES <= 2);
+  for (u32 tiles_done = 0, steps_done = 0;; ++tiles_done) {
+    // Take a work tile, and pass it on.
+    const PipelineState<WORK_STAGES> work_state{tiles_done};
+    const PipelineState<K_STAGES> k_state{tiles_done};
+    const BackwardTileCoord coord = args.scheduler.next_coord<BlockOrder::FROM_DIAGONAL>();
+    Barrier& work_full = shared.work_pipeline.acquire(work_state);
+    shared.work[work_state.stage()] = coord;
+    work_full.arrive();
+    if (coord.col < 0) {
+      return;
+    }
+
+    // Load K if it has a stage to spare. What has to wait for its buffer goes to L2 in the meantime.
+    const WorkTile work =
+        args.scheduler.work_of(coord, args.scheduler.seqlens.info(coord.batch), args.workspace.num_m_blocks);
+    const Corner keys = keys_to_load(work, u32(work.head) / args.num_splits);
+    auto load_k = [&] { load_tile(shared.k[k_state.stage()], args.k, keys, shared.k_pipeline.acquire(k_state)); };
+    if constexpr (K_STAGES > 1) {
+      load_k();
+    } else {
+      prefetch_to_l2(args.k, keys);
+    }
     prefetch_to_l2<VALUE_SLABS>(args.v, keys);
 
-    bool first = true;
-    ROLLED for (Step step(job);; step.advance(args), first = false) {
-      const Cursor<Q_STAGES> q_at{steps};
-      const Cursor<DO_STAGES> do_at{steps++};
-      const Corner queries = step.corner(args, job);
-      if (DO_STAGES == 1) prefetch_to_l2<VALUE_SLABS>(args.dout, queries);
-      Barrier& filled = shared.q_ring.acquire(q_at);
-      load_tile(shared.q[q_at.slot()], args.q, queries, filled);
-      load_whole(shared.terms[q_at.slot()], args.workspace.travelling_terms() + step.index(args, job), filled);
-      if (first) load_tile(shared.v, args.v, keys, shared.v_ring.acquire({jobs}));
-      load_tile(shared.dout[do_at.slot()], args.dout, queries, shared.do_ring.acquire(do_at));
-      if (first && K_STAGES == 1) load_k();
-      if (step.is_last(args, job)) break;
+    // Stream the queries.
+    bool is_first = true;
+    ROLLED
+    for (Step step(work);; step.advance(args)) {
+      const PipelineState<Q_STAGES> q_state{steps_done};
+      const PipelineState<DO_STAGES> do_state{steps_done};
+      ++steps_done;
+      const Corner queries = step.queries(args, work);
+      if constexpr (DO_STAGES == 1) {
+        prefetch_to_l2<VALUE_SLABS>(args.dout, queries);
+      }
+      Barrier& q_full = shared.q_pipeline.acquire(q_state);
+      load_tile(shared.q[q_state.stage()], args.q, queries, q_full);
+      bulk_load(shared.lse_delta[q_state.stage()], args.workspace.lse_delta_to_load() + step.index(args, work), q_full);
+      if (is_first) {
+        load_tile(shared.v, args.v, keys, shared.v_pipeline.acquire({tiles_done}));
+      }
+      load_tile(shared.dout[do_state.stage()], args.dout, queries, shared.do_pipeline.acquire(do_state));
+      if (is_first && K_STAGES == 1) {
+        load_k();
+      }
+      if (step.is_last(args, work)) {
+        break;
+      }
+      is_first = false;
     }
   }
 }
 
 // How many arrivals a barrier waits for, where the two kernels differ.
-struct Arrivals { int q_read, v_read, exchange_read, exchange_written; };
+struct Arrivals {
+  int q_empty;
+  int v_empty;
+  int exchange_empty;
+  int exchange_full;
+};
 
-template <class Shared, class Consume> INLINE void take_role(const Arguments& args, Shared& shared, Arrivals arrivals, Consume consume) {
+// The body of both kernels. consume(warp) is called in the consumers, with `warp` counted over both.
+template <class Shared, class Consume>
+INLINE void take_role(const Arguments& args, Shared& shared, Arrivals arrivals, Consume consume) {
   static_assert(sizeof(Shared) <= SHARED_BYTES, "v3/backward/config.py counts shared memory differently");
   if (threadIdx.x == 0) {
-    shared.job_ring.init(32 * (CONSUMER_WARPS + WRITERS));
-    shared.k_ring.init(CONSUMER_WARPS), shared.v_ring.init(arrivals.v_read);
-    shared.q_ring.init(arrivals.q_read, 2), shared.do_ring.init(CONSUMER_WARPS);
-    shared.exchange_ring.init(arrivals.exchange_read, arrivals.exchange_written);
-    for (auto& ring : shared.dq_ring) ring.init(1, 4);
-    publish_to_async_units();
+    shared.work_pipeline.init(32 * (CONSUMER_WARPS + WRITERS));
+    shared.k_pipeline.init(CONSUMER_WARPS);
+    shared.v_pipeline.init(arrivals.v_empty);
+    shared.q_pipeline.init(arrivals.q_empty, 2);
+    shared.do_pipeline.init(CONSUMER_WARPS);
+    shared.exchange_pipeline.init(arrivals.exchange_empty, arrivals.exchange_full);
+    for (auto& pipeline : shared.dq_pipeline) {
+      pipeline.init(1, 4);
+    }
+    fence_async_shared();
   }
   __syncthreads();
 
   const int warp = uniform(threadIdx.x / 32);
   if (warp < 4) {
     shrink_registers_to<24>();
-    if (warp < WRITERS) write_pieces(args, shared, warp);
-    else if (warp == WRITERS && elected()) produce(args, shared);
+    if (warp < WRITERS) {
+      write_dq(args, shared, warp);
+    } else if (warp == WRITERS && elected()) {
+      produce(args, shared);
+    }
   } else {
     grow_registers_to<240>();
     consume(warp - 4);
-    await_stores();
+    wait_for_stores();
   }
 }

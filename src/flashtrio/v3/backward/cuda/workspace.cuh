@@ -1,29 +1,45 @@
-// What the backward's three kernels hand to each other, for each block of BLOCK_Q queries of each head.
+// What the backward's three kernels pass to each other through HBM, for each m_block of each head.
 #pragma once
-#include "sequences.cuh"
-#include "terms.cuh"
+#include "lse_delta.cuh"
+#include "seqlen_info.cuh"
 
-// dQ is summed transposed, in PIECES of one slab of channels by PIECE_ROWS queries. In memory a piece is in the order
-// of its registers, warp after warp, so that every access is whole lines. Warps past the head dim are left out.
+// An m_block's dQ is summed transposed, in PIECES pieces. A piece is what one matmul gives: one slab of channels by
+// PIECE_ROWS queries. So that every access covers whole cache lines, a piece lies in memory in the order of its
+// registers, warp after warp. Warps whose channels are past the head dim are left out.
 using Piece = Accumulator<PIECE_ROWS>;
-constexpr int WARP_QUADS = Piece::SIZE / 4 * 32, PIECE_QUADS = 4 * WARP_QUADS;
+constexpr int WARP_QUADS = Piece::SIZE / 4 * 32;  // A quad is one float4.
+constexpr int PIECE_QUADS = 4 * WARP_QUADS;
 
 constexpr int slab_of(int piece) { return HEAD_SLABS > 1 ? piece : 0; }
 constexpr int first_row_of(int piece) { return HEAD_SLABS > 1 ? 0 : piece * PIECE_ROWS; }
 INLINE int warps_of(int piece) { return HEAD_DIM % SLAB_WORDS ? min(4, HEAD_DIM / 16 - 4 * piece) : 4; }
 
+// v3/backward/launch.py packs this.
 struct Workspace {
-  Terms* terms;
-  PlainTerms* plain_terms;
-  float4* sums;  // of dQ, unscaled
-  u32* turns;    // for each piece, how many blocks of keys have added to it. Only if DETERMINISTIC
-  u32 heads, query_blocks;  // if VARLEN, the slots of all sequences
+  LseDeltaOperand* lse_delta_operand;
+  LseDeltaFloat32* lse_delta_float32;
+  float4* dq_accum;    // the sums of dQ, not yet scaled
+  u32* dq_semaphores;  // With DETERMINISTIC, each counts the blocks of keys that have added to one piece.
+  u32 num_heads;
+  u32 num_m_blocks;  // in each head. With VARLEN these are the slots of all sequences.
 
-  INLINE u32 index(int batch, int head, int block) const { return (batch * heads + head) * query_blocks + block; }
-  INLINE const SharedTerms* travelling_terms() const { return READS_TERMS ? (SharedTerms*)plain_terms : (SharedTerms*)terms; }
-  INLINE float4* sums_of(u32 index, int piece) const { return sums + u64(index) * (BLOCK_Q * HEAD_DIM / 4) + piece * PIECE_QUADS; }
+  // The index of an m_block in the arrays above.
+  INLINE u32 index(int batch, int head, int m_block) const {
+    return (batch * num_heads + head) * num_m_blocks + m_block;
+  }
+  INLINE u32 index(BlockCoord at) const { return index(at.batch, at.head, at.block); }
 
-  // For a grid over all blocks of queries. Neighbours take neighbouring heads, which usually lie side by side.
-  INLINE Place place(u32 i) const { return {int(i / heads / query_blocks), int(i % heads), int(i / heads % query_blocks)}; }
-  INLINE u32 index(Place at) const { return index(at.batch, at.head, at.rank); }
+  // The array that the producer loads into shared memory.
+  INLINE const SharedLseDelta* lse_delta_to_load() const {
+    return THREADS_SUBTRACT ? (SharedLseDelta*)lse_delta_float32 : (SharedLseDelta*)lse_delta_operand;
+  }
+
+  INLINE float4* dq_accum_of(u32 index, int piece) const {
+    return dq_accum + u64(index) * (BLOCK_Q * HEAD_DIM / 4) + piece * PIECE_QUADS;
+  }
+
+  // The i-th m_block of a grid over all of them. Neighbours take neighbouring heads, which usually lie side by side.
+  INLINE BlockCoord coord(u32 i) const {
+    return {int(i / num_heads / num_m_blocks), int(i % num_heads), int(i / num_heads % num_m_blocks)};
+  }
 };

@@ -1,197 +1,254 @@
-// The forward pass in FP8 (third paper, section 3.3). Its roles and steps are those of the 16-bit forward.cu.
+// The forward pass in FP8 (third paper, section 3.3). Its warp roles and steps are those of the 16-bit forward.cu.
 //
-// With BLOCK_SCALES the inputs come from the quantiser, which has transposed V. Otherwise TMA brings V as it lies in
-// HBM, and the producer's three idle warps transpose it.
+// With BLOCK_SCALES the inputs come from the quantiser, which has transposed V. Otherwise TMA loads the raw V, as it
+// lies in HBM, and the producer's three idle warps transpose it.
 #include "consumer.cuh"
-#include "producer.cuh"
+#include "epilogue.cuh"
+#include "kv_loader.cuh"
+#include "mask.cuh"
+#include "operands.cuh"
 #include "scaled_softmax.cuh"
 #include "scales.cuh"
-#include "transpose.cuh"
-#include "vault.cuh"
+#include "two_level_accumulation.cuh"
+
+using WorkTile = ForwardWorkTile;
 
 constexpr int PRODUCER_REGISTERS = CONSUMERS > 2 ? 32 : BLOCK_SCALES ? 24 : 40;
 constexpr int CONSUMER_REGISTERS = CONSUMERS > 2 ? 160 : BLOCK_SCALES ? 240 : 232;
 constexpr int TRANSPOSERS = 3;
 
-struct Arguments {  // v3/fp8/launch.py packs this
+// v3/fp8/launch.py packs this.
+struct Arguments {
   TensorMap q, k, v;
-  Output output;
-  Schedule schedule;
+  Epilogue epilogue;
+  ForwardTileScheduler scheduler;
   ScaleTables scales;
   float scale_log2;
 };
 
 struct Shared {
   SharedTile<CONSUMER_ROWS> q[CONSUMERS][Q_STAGES];
-  SharedTile<BLOCK_K> k[KV_STAGES + (BLOCK_SCALES ? 0 : RAW_STAGES)];  // then V on its way to the transposers, if any
+  SharedTile<BLOCK_K> k[KV_STAGES + (BLOCK_SCALES ? 0 : RAW_STAGES)];  // The stages of the raw V follow those of K.
   TransposedValues v[KV_STAGES];
-  VaultSpace vault[4 * CONSUMERS];
+  OuterSumStorage outer_sum[4 * CONSUMERS];
   alignas(8) float pending[128 * CONSUMERS][2];
-  Ticket ticket[CONSUMERS][Q_STAGES];  // travels with Q
-  int last_raw[RAW_STAGES];            // travels with the raw V
-  Ring<Q_STAGES> q_ring[CONSUMERS];
-  Ring<KV_STAGES> k_ring, v_ring;
-  Ring<RAW_STAGES> raw_ring;
+  ForwardTileCoord work[CONSUMERS][Q_STAGES];  // It shares the pipeline of Q.
+  int is_last_raw[RAW_STAGES];                 // It shares the pipeline of the raw V.
+  Pipeline<Q_STAGES> q_pipeline[CONSUMERS];
+  Pipeline<KV_STAGES> k_pipeline;
+  Pipeline<KV_STAGES> v_pipeline;
+  Pipeline<RAW_STAGES> raw_pipeline;
 
-  INLINE SharedTile<BLOCK_K>& raw(Cursor<RAW_STAGES> at) { return k[KV_STAGES + at.slot()]; }
+  INLINE SharedTile<BLOCK_K>& raw_v(PipelineState<RAW_STAGES> state) { return k[KV_STAGES + state.stage()]; }
 };
 static_assert(sizeof(Shared) == SHARED_BYTES, "v3/fp8/config.py counts shared memory differently");
 
 INLINE void produce(const Arguments& args, Shared& shared) {
-  Cursor<KV_STAGES> v_at;
-  Cursor<RAW_STAGES> raw_at;
-  auto load_v = [&](Corner at, bool last) {
-    if (BLOCK_SCALES) {
-      at.row = u32(at.row) / BLOCK_K * HEAD_DIM;
-      load_tile(shared.v[v_at.slot()], args.v, at, shared.v_ring.acquire(v_at)), v_at.advance();
+  PipelineState<KV_STAGES> v_state;
+  PipelineState<RAW_STAGES> raw_state;
+  auto load_v = [&](Corner at, bool is_last) {
+    if constexpr (BLOCK_SCALES) {
+      at.row = u32(at.row) / BLOCK_K * HEAD_DIM;  // A transposed block has HEAD_DIM rows.
+      load_tile(shared.v[v_state.stage()], args.v, at, shared.v_pipeline.acquire(v_state));
+      v_state.advance();
     } else {
-      Barrier& filled = shared.raw_ring.acquire(raw_at);
-      shared.last_raw[raw_at.slot()] = last;
-      load_tile(shared.raw(raw_at), args.v, at, filled), raw_at.advance();
+      Barrier& full = shared.raw_pipeline.acquire(raw_state);
+      shared.is_last_raw[raw_state.stage()] = is_last;
+      load_tile(shared.raw_v(raw_state), args.v, at, full);
+      raw_state.advance();
     }
   };
-  Loader<Arguments, Shared> loader{args, shared};
-  ROLLED for (loader.start(); loader.has_more();) loader.step(load_v);
+  KVLoader<Arguments, Shared> loader{args, shared};
+  loader.start();
+  ROLLED
+  while (loader.has_more()) {
+    loader.step(load_v);
+  }
 }
 
 INLINE void transpose_values(Shared& shared, int transposer) {
-  Cursor<RAW_STAGES> raw_at;
-  Cursor<KV_STAGES> v_at;
-  for (bool last = false; !last; v_at.advance()) {
-    shared.raw_ring.await(raw_at);
-    last = uniform(shared.last_raw[raw_at.slot()]);
-    Barrier& filled = shared.v_ring.acquire(v_at);
-    ROLLED for (u32 channel = 16 * transposer; channel < HEAD_DIM; channel += 16 * TRANSPOSERS)
-      transpose_channels(shared.raw(raw_at), shared.v[v_at.slot()], channel);
-    publish_to_async_units(), filled.arrive();
-    shared.raw_ring.release_by_thread(raw_at);
+  PipelineState<RAW_STAGES> raw_state;
+  PipelineState<KV_STAGES> v_state;
+  for (bool is_last = false; !is_last; v_state.advance()) {
+    shared.raw_pipeline.wait(raw_state);
+    is_last = uniform(shared.is_last_raw[raw_state.stage()]);
+    Barrier& full = shared.v_pipeline.acquire(v_state);
+    ROLLED
+    for (u32 channel = 16 * transposer; channel < HEAD_DIM; channel += 16 * TRANSPOSERS) {
+      transpose_channels(shared.raw_v(raw_state), shared.v[v_state.stage()], channel);
+    }
+    fence_async_shared();
+    full.arrive();
+    shared.raw_pipeline.release_by_thread(raw_state);
   }
 }
 
 INLINE void consume(const Arguments& args, Shared& shared, int warp) {
-  Consumer<Shared> me{args.schedule, shared, warp};
+  Consumer<Shared> consumer{args.scheduler, shared, warp};
   Scores s{};
   Weights p;
   Accumulator<HEAD_DIM> o{};
   ScaledSoftmax softmax{};
   Scales scales{};
-  Vault vault{shared.vault[warp], shared.pending[threadIdx.x - 128]};
+  OuterSum outer_sum{shared.outer_sum[warp], shared.pending[threadIdx.x - 128]};
   float normalise[2];
 
   auto rescale = [&] {
-    if (softmax.moved) vault.rescale(o, softmax.shrink);
+    if (softmax.needs_rescale) {
+      outer_sum.rescale(o, softmax.correction);
+    }
   };
-  auto start_both = [&](bool add) {
-    me.turns.take();
-    me.start_scores(s);
+  auto start_matmuls = [&](bool accumulate) {
+    consumer.pingpong.take_turn();
+    consumer.start_qk(s);
     rescale();
-    me.start_values(o, p, add);
-    me.turns.pass();
+    consumer.start_pv(o, p, accumulate);
+    consumer.pingpong.pass_turn();
   };
-  auto begin_softmax = [&](Job job, int block, float slope, float convert) {
+
+  // The softmax and the epilogue each have a half that overlaps P V, and a half that comes after it.
+  auto begin_softmax = [&](WorkTile work, int n_block, float slope, float convert) {
     scales.apply_sign(s);
-    job.mask(s, block);
-    softmax.follow(s, slope, convert, block == job.key_blocks - 2);
-    me.await_keys();
+    const Mask mask{work.seqlen_info, work.row, work.key_blocks.start(n_block)};
+    mask.apply(s);
+    softmax.update_max(s, slope, convert, /*is_second=*/n_block == work.num_n_blocks - 2);
+    consumer.wait_for_k();
   };
-  auto end_softmax = [&] { softmax.weigh(s), p.round(s); };
-  auto finish_rows = [&](Job job) {
+  auto end_softmax = [&] {
+    softmax.exp(s);
+    p.round(s);
+  };
+  auto begin_epilogue = [&](WorkTile work) {
     float lse[2];
-    softmax.finish(scales.unit, normalise, lse);
-    args.output.store_lse(lse, job, args.schedule);
+    softmax.finalize(scales.unit, normalise, lse);
+    args.epilogue.store_lse(lse, work, args.scheduler);
     softmax.reset();
   };
-  auto store_output = [&](Job job) {
-    Packed<HEAD_DIM> rounded;
-    vault.settle(o, job.key_blocks);
-    o.scale_rows(normalise), rounded.round(o);
-    store_staged<OUT_STAGES>(rounded, args.output.map, job.queries(), vault.space.staging);
+  auto end_epilogue = [&](WorkTile work) {
+    outer_sum.finalize(o, work.num_n_blocks);
+    args.epilogue.store_output<OUT_STAGES, /*WITH_LOW_BITS=*/false>(o, normalise, work, args.scheduler,
+                                                                    outer_sum.storage.staging);
   };
 
-  // Without overlap a consumer waits for each of its matmuls, and the others fill the gaps.
-  if (!OVERLAP) {
-    me.turns.open();
-    for (Job job = me.await_job(); job.key_blocks; job = me.await_job()) {
-      scales.fetch_job(args.scales, job);
-      softmax.reset(), scales.take_first_unit();
-      ROLLED for (int block = job.key_blocks - 1; ; --block) {
-        me.await_keys(), me.turns.take(), me.start_scores(s), me.turns.pass();
-        const float slope = scales.slope(args.scale_log2), convert = scales.take_next_unit();
-        scales.fetch_block(args.scales, max(block - 1, 0));
-        me.await_scores<0>(s, block == 0);
+  if constexpr (!OVERLAP) {
+    // The main loop without overlap. A consumer waits for each of its matmuls, and the other consumers fill the gaps.
+    consumer.pingpong.open();
+    for (WorkTile work = consumer.wait_for_work(); work.is_valid(); work = consumer.wait_for_work()) {
+      scales.load_for_work(args.scales, work);
+      softmax.reset();
+      scales.take_first_unit();
+      ROLLED
+      for (int n_block = work.num_n_blocks - 1;; --n_block) {
+        // S = Q K^T.
+        consumer.wait_for_k();
+        consumer.pingpong.take_turn();
+        consumer.start_qk(s);
+        consumer.pingpong.pass_turn();
+        const float slope = scales.slope(args.scale_log2);
+        const float convert = scales.take_next_unit();
+        scales.load_for_block(args.scales, max(n_block - 1, 0));
+        consumer.wait_for_qk<0>(s, n_block == 0);
+
+        // The softmax.
         scales.apply_sign(s);
-        job.mask(s, block);
-        softmax.follow(s, slope, convert, block == job.key_blocks - 2), rescale(), softmax.weigh(s), p.round(s);
-        me.start_values(o, p, vault.left_over(block, job.key_blocks)), me.await_values(o, p);
-        if (block == 0) break;
-        vault.carry_on(o, block, job.key_blocks);
+        const Mask mask{work.seqlen_info, work.row, work.key_blocks.start(n_block)};
+        mask.apply(s);
+        softmax.update_max(s, slope, convert, /*is_second=*/n_block == work.num_n_blocks - 2);
+        rescale();
+        softmax.exp(s);
+        p.round(s);
+
+        // O += P V.
+        consumer.start_pv(o, p, outer_sum.accumulates(n_block, work.num_n_blocks));
+        consumer.wait_for_pv(o, p);
+        if (n_block == 0) {
+          break;
+        }
+        outer_sum.promote(o, n_block, work.num_n_blocks);
       }
-      finish_rows(job), store_output(job);
+      begin_epilogue(work);
+      end_epilogue(work);
     }
-    me.turns.close();
-    return await_stores();
-  }
+  } else {
+    // The prologue: the first S and its softmax.
+    consumer.pingpong.open();
+    WorkTile work = consumer.wait_for_work();
+    scales.load_for_work(args.scales, work);
+    softmax.reset();
+    consumer.wait_for_k();
+    consumer.start_qk(s);
+    consumer.wait_for_qk<0>(s, work.num_n_blocks == 1);
+    begin_softmax(work, work.num_n_blocks - 1, scales.slope(args.scale_log2), /*convert=*/1.f);
+    end_softmax();
 
-  // Fill the pipeline.
-  me.turns.open();
-  Job job = me.await_job();
-  scales.fetch_job(args.scales, job);
-  softmax.reset();
-  me.await_keys(), me.start_scores(s), me.await_scores<0>(s, job.key_blocks == 1);
-  begin_softmax(job, job.key_blocks - 1, scales.slope(args.scale_log2), 1.f), end_softmax();
+    while (true) {
+      // The main loop: S for n_block, and P V for the block before it, which is n_block + 1.
+      scales.take_first_unit();
+      softmax.needs_rescale = false;
+      scales.load_for_block(args.scales, max(work.num_n_blocks - 2, 0));
+      ROLLED
+      for (int n_block = work.num_n_blocks - 2; n_block >= 0; --n_block) {
+        start_matmuls(outer_sum.accumulates(n_block + 1, work.num_n_blocks));
+        const float slope = scales.slope(args.scale_log2);
+        const float convert = scales.take_next_unit();
+        consumer.wait_for_qk<OVERLAP>(s, n_block == 0);
+        begin_softmax(work, n_block, slope, convert);
+        scales.load_for_block(args.scales, max(n_block - 1, 0));
+        consumer.wait_for_pv(o, p);
+        end_softmax();
+        outer_sum.promote(o, n_block + 1, work.num_n_blocks);
+      }
 
-  while (true) {
-    // The main loop.
-    scales.take_first_unit(), softmax.moved = false;
-    scales.fetch_block(args.scales, max(job.key_blocks - 2, 0));
-    ROLLED for (int block = job.key_blocks - 2; block >= 0; --block) {
-      start_both(vault.left_over(block + 1, job.key_blocks));
-      const float slope = scales.slope(args.scale_log2), convert = scales.take_next_unit();
-      me.await_scores<OVERLAP>(s, block == 0), begin_softmax(job, block, slope, convert);
-      scales.fetch_block(args.scales, max(block - 1, 0));
-      me.await_values(o, p), end_softmax();
-      vault.carry_on(o, block + 1, job.key_blocks);
+      // The same step across two work tiles: the first S of the next, and the last P V of this one.
+      const WorkTile next = consumer.wait_for_work();
+      if (!next.is_valid()) {
+        break;
+      }
+      scales.load_for_work(args.scales, next);
+      start_matmuls(outer_sum.accumulates(0, work.num_n_blocks));
+      begin_epilogue(work);
+      consumer.wait_for_qk<OVERLAP>(s, next.num_n_blocks == 1);
+      begin_softmax(next, next.num_n_blocks - 1, scales.slope(args.scale_log2), /*convert=*/1.f);
+      consumer.wait_for_pv(o, p);
+      end_softmax();
+      end_epilogue(work);
+      work = next;
     }
 
-    // The same step across two jobs.
-    const Job next = me.await_job();
-    if (!next.key_blocks) break;
-    scales.fetch_job(args.scales, next);
-    start_both(vault.left_over(0, job.key_blocks));
-    finish_rows(job);
-    me.await_scores<OVERLAP>(s, next.key_blocks == 1);
-    begin_softmax(next, next.key_blocks - 1, scales.slope(args.scale_log2), 1.f);
-    me.await_values(o, p), end_softmax();
-    store_output(job);
-    job = next;
+    // The last P V and the last epilogue.
+    rescale();
+    consumer.start_pv(o, p, outer_sum.accumulates(0, work.num_n_blocks));
+    begin_epilogue(work);
+    consumer.wait_for_pv(o, p);
+    end_epilogue(work);
   }
-
-  // Drain the pipeline.
-  rescale();
-  me.start_values(o, p, vault.left_over(0, job.key_blocks));
-  finish_rows(job);
-  me.await_values(o, p);
-  store_output(job);
-  me.turns.close();
-  await_stores();
+  consumer.pingpong.close();
+  wait_for_stores();
 }
 
-extern "C" __global__ __launch_bounds__(128 * (1 + CONSUMERS), 1) void v3_forward_fp8(const __grid_constant__ Arguments args) {
+extern "C" __global__ __launch_bounds__(128 * (1 + CONSUMERS), 1)  //
+    void v3_forward_fp8(const __grid_constant__ Arguments args) {
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
   if (threadIdx.x == 0) {
-    for (auto& ring : shared.q_ring) ring.init(128);
-    shared.k_ring.init(4 * CONSUMERS), shared.raw_ring.init(32 * TRANSPOSERS);
-    shared.v_ring.init(4 * CONSUMERS, BLOCK_SCALES ? 1 : 32 * TRANSPOSERS);
-    publish_to_async_units();
+    for (auto& pipeline : shared.q_pipeline) {
+      pipeline.init(128);
+    }
+    shared.k_pipeline.init(4 * CONSUMERS);
+    shared.raw_pipeline.init(32 * TRANSPOSERS);
+    shared.v_pipeline.init(4 * CONSUMERS, BLOCK_SCALES ? 1 : 32 * TRANSPOSERS);
+    fence_async_shared();
   }
   __syncthreads();
 
   const int warp = uniform(threadIdx.x / 32);
   if (warp < 4) {
     shrink_registers_to<PRODUCER_REGISTERS>();
-    if (warp > 0 && !BLOCK_SCALES) transpose_values(shared, warp - 1);
-    else if (warp == 0 && elected()) produce(args, shared);
+    if (warp > 0 && !BLOCK_SCALES) {
+      transpose_values(shared, warp - 1);
+    } else if (warp == 0 && elected()) {
+      produce(args, shared);
+    }
   } else {
     grow_registers_to<CONSUMER_REGISTERS>();
     consume(args, shared, warp - 4);

@@ -1,51 +1,58 @@
-// The factors that turn e4m3 numbers back into Q, K and V. The quantiser gives one to each block of SCALE_ROWS rows
-// (BLOCK_SCALES), and plain tensors have one for each head.
+// The scales that turn e4m3 numbers back into Q, K and V.
+//
+// With BLOCK_SCALES the quantiser has given one to each block of SCALE_ROWS tokens. Otherwise each head has one.
 #pragma once
-#include "e4m3.cuh"
-#include "schedule.cuh"
+#include "softmax.cuh"
+#include "tile_scheduler.cuh"
 
-// Volatile, so that the load starts where it is written, a matmul ahead of its use.
-INLINE float start_loading(const float* address) {
-  float value;
-  asm volatile("ld.global.nc.f32 %0, [%1];" : "=f"(value) : "l"(address));
-  return value;
-}
-
+// v3/fp8/launch.py packs this.
 struct ScaleTable {
-  const float* data;  // null stands for all ones
+  const float* data;  // Null stands for all ones.
   u64 batch_stride, head_stride;
-  u32 group;          // how many query heads share an entry
+  u32 group;  // how many query heads share an entry
 
-  INLINE u64 start_of(Job job) const { return job.batch * batch_stride + job.head / group * head_stride; }
-  INLINE float of_head(Job job) const { return data ? start_loading(data + start_of(job)) : 1.f; }
+  INLINE u64 start_of(ForwardWorkTile work) const {
+    return work.batch * batch_stride + work.head / group * head_stride;
+  }
+  INLINE float of_head(ForwardWorkTile work) const { return data ? start_loading(data + start_of(work)) : 1.f; }
 };
 
-struct ScaleTables { ScaleTable q, k, v; };
+struct ScaleTables {
+  ScaleTable q, k, v;
+};
 
-// The scales of one warp's job. Those of Q and K go into the exponent. O is kept in units of the latest block's scale
-// of V, so that a change of scale is one more factor in the softmax's own correction of O.
+// The scales that one warp is working with. They are loaded a matmul ahead of their use. Those of Q and K go into the
+// exponent. O is kept in units of the latest block's scale of V, so a change of that scale is only one more factor in
+// the softmax's correction of O.
 struct Scales {
   float query, key, value;
-  float unit;
-  int head_start;  // in the tables of K and V, which have one shape
+  float unit;      // of O
+  int head_start;  // in the tables of K and V, which have the same shape
 
-  INLINE void fetch_job(const ScaleTables& tables, Job job) {
-    if (BLOCK_SCALES) {
-      query = start_loading(tables.q.data + tables.q.start_of(job) + u32(min(job.row, job.sequence.queries.length - 1)) / SCALE_ROWS);
-      head_start = uniform(tables.k.start_of(job));
-      fetch_block(tables, job.key_blocks - 1);
+  // Loads the scale of Q, and those of the work tile's first block of K and V.
+  INLINE void load_for_work(const ScaleTables& tables, ForwardWorkTile work) {
+    if constexpr (BLOCK_SCALES) {
+      query = start_loading(tables.q.data + tables.q.start_of(work) +
+                            u32(min(work.row, work.seqlen_info.queries.length - 1)) / SCALE_ROWS);
+      head_start = uniform(tables.k.start_of(work));
+      load_for_block(tables, work.num_n_blocks - 1);
     } else {
-      query = tables.q.of_head(job), key = tables.k.of_head(job), value = tables.v.of_head(job);
+      query = tables.q.of_head(work);
+      key = tables.k.of_head(work);
+      value = tables.v.of_head(work);
     }
   }
-  INLINE void fetch_block(const ScaleTables& tables, int block) {
+
+  INLINE void load_for_block(const ScaleTables& tables, int n_block) {
     static_assert(!BLOCK_SCALES || BLOCK_K == SCALE_ROWS);
-    if (!BLOCK_SCALES) return;
-    key = start_loading(tables.k.data + (head_start + block)), value = start_loading(tables.v.data + (head_start + block));
+    if constexpr (BLOCK_SCALES) {
+      key = start_loading(tables.k.data + (head_start + n_block));
+      value = start_loading(tables.v.data + (head_start + n_block));
+    }
   }
 
-  // What takes a score to a base-2 exponent. It is above zero, so that a masked score stays -inf, and apply_sign()
-  // does the rest. One that could make an exponent overflow becomes NaN.
+  // The factor from a score to its base-2 exponent. A masked score must stay -inf, so the factor is above zero, and
+  // apply_sign() does the rest. A factor that could make an exponent overflow becomes NaN.
   INLINE float slope(float scale_log2) const {
     const float product = fabsf(query * scale_log2 * key);
     return product <= 0x1p100f ? fmaxf(product, 0x1p-126f) : not_a_number();
@@ -54,7 +61,8 @@ struct Scales {
   // Only a caller's own descales can be negative.
   INLINE void apply_sign(Scores& s) const {
     if (!BLOCK_SCALES && in_any_lane((__float_as_int(query) ^ __float_as_int(key)) < 0)) {
-      UNROLL for (int i = 0; i < Scores::SIZE; ++i) {
+      UNROLL
+      for (int i = 0; i < Scores::SIZE; ++i) {
         s.at[i] = -s.at[i];
       }
       s.pin();
@@ -63,11 +71,14 @@ struct Scales {
 
   INLINE void take_first_unit() { unit = value; }
 
-  // Returns the factor that converts O. A block of zeros has the scale 0, and any unit suits it.
+  // Returns the factor that converts O to the new unit. A block of zeros has the scale 0, and keeps the old unit.
   INLINE float take_next_unit() {
-    if (!BLOCK_SCALES) return 1.f;
-    const float factor = value == 0.f ? 1.f : unit / value;
-    unit = value == 0.f ? unit : value;
-    return factor;
+    if constexpr (!BLOCK_SCALES) {
+      return 1.f;
+    } else {
+      const float factor = value == 0.f ? 1.f : unit / value;
+      unit = value == 0.f ? unit : value;
+      return factor;
+    }
   }
 };

@@ -1,0 +1,1 @@
+"""The inline PTX of all CUDA kernels."""

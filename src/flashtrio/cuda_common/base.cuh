@@ -1,0 +1,139 @@
+// Types and warp-level instructions for the Hopper kernels. NVRTC compiles these sources without any CUDA header.
+#pragma once
+#include "variant.cuh"  // Generated for each kernel. It defines ELEMENT (the 16-bit type), HEAD_DIM, BLOCK_K and so on.
+
+using u8 = unsigned char;
+using u32 = unsigned;
+using u64 = unsigned long long;
+#define INLINE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
+
+// A warpgroup is four warps. A consumer is a warpgroup that computes, and each of its matmuls covers this many rows.
+constexpr int CONSUMER_ROWS = 64;
+
+constexpr float LN_2 = 0.6931471806f;
+constexpr float LOG2_E = 1.4426950409f;
+
+INLINE float minus_infinity() { return __int_as_float(0xff800000); }
+INLINE float not_a_number() { return __int_as_float(0x7fc00000); }
+INLINE int lane() { return threadIdx.x % 32; }
+INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// Tells the compiler that a value is the same across the warp, so that it can live in a uniform register.
+INLINE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
+INLINE bool in_any_lane(bool holds) { return __any_sync(~0u, holds); }
+
+// Returns true in one lane of a converged warp. It is the same lane each time.
+INLINE bool elected() {
+  u32 chosen;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(chosen));
+  return chosen;
+}
+
+// These emit no instruction. They keep the compiler from moving any use of the register across this point.
+INLINE void pin_register(float& x) { asm volatile("" : "+f"(x)::"memory"); }
+INLINE void pin_register(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
+
+// A warpgroup gives registers back to the SM, or takes those that another has given back.
+template <int COUNT>
+INLINE void shrink_registers_to() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+template <int COUNT>
+INLINE void grow_registers_to() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+// Arithmetic
+
+INLINE float exp2_fast(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+INLINE float tanh_fast(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// This is one instruction. Written in C++, it becomes two.
+INLINE u64 wide_product(u32 a, u32 b) {
+  u64 product;
+  asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
+  return product;
+}
+
+// Conversions
+
+// Rounds two floats to the 16-bit type ELEMENT, and returns both in one register.
+INLINE u32 pack(float low, float high) {
+  u32 pair;
+  asm("cvt.rn." ELEMENT "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// Like pack(), but a negative number becomes zero.
+INLINE u32 pack_positive(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.relu." ELEMENT "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// Like pack(), but always to bfloat16, which has the range of float32.
+INLINE u32 pack_bfloat16(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// The inverse of pack().
+INLINE void unpack(u32 pair, float& low, float& high) {
+  asm("{.reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32." ELEMENT " %0, a; cvt.f32." ELEMENT " %1, b;}"
+      : "=f"(low), "=f"(high)
+      : "r"(pair));
+}
+
+// Loads and stores
+
+// Loads from global memory. It is volatile so that the load starts where it is written, long before its use.
+INLINE float start_loading(const float* address) {
+  float value;
+  asm volatile("ld.global.nc.f32 %0, [%1];" : "=f"(value) : "l"(address));
+  return value;
+}
+
+// Loads from shared memory in the elected lane, and returns zero in the other lanes.
+INLINE u32 load_in_elected_lane(const int* address) {
+  u32 value = 0;
+  asm volatile("{.reg .pred chosen; elect.sync _|chosen, 0xffffffff; @chosen ld.shared.u32 %0, [%1];}"
+               : "+r"(value)
+               : "r"(shared_address(address))
+               : "memory");
+  return value;
+}
+
+// Stores four 8 x 8 matrices from the accumulator layout. Lane i gives the address of row i % 8 of matrix i / 8.
+INLINE void store_matrices(u32 address, const u32* pairs) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               :
+               : "r"(address), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+               : "memory");
+}
+
+// Like store_matrices(), but it transposes each matrix.
+INLINE void store_matrices_transposed(u32 address, const u32* pairs) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+               :
+               : "r"(address), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+               : "memory");
+}
+
+// The inverse of store_matrices_transposed().
+INLINE void load_matrices_transposed(u32 address, u32* pairs) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+               : "r"(address)
+               : "memory");
+}

@@ -1,0 +1,99 @@
+// What all warps of the backward's main kernel share: its arguments, its shared memory and the steps of a work tile.
+#pragma once
+#include "score_mod.cuh"
+#include "tile_scheduler.cuh"
+#include "workspace.cuh"
+
+using WorkTile = BackwardWorkTile;
+using BlockOrder = block_info::BackwardOrder<DETERMINISTIC>;
+
+// v3/backward/launch.py packs this.
+struct Arguments {
+  TensorMap q, dout, k, v, dk, dv;
+  Workspace workspace;
+  BackwardTileScheduler scheduler;
+  ScoreModParams score_mod;
+  int heads_per_split;  // how many query heads a work tile sums dK and dV over
+  int num_splits;       // into how many work tiles a GQA group is split
+  float scale;
+  float unit;       // of the scores, as score_mod.cuh defines it
+  float unit_log2;  // unit * log2(e)
+};
+
+// A step of a work tile is one m_block of one query head. The head changes fastest, which keeps work tiles of different
+// lengths side by side in L2.
+struct Step {
+  int head_in_split;
+  int m_block;
+
+  INLINE explicit Step(const WorkTile& work)
+      : head_in_split(0), m_block(BlockOrder::first_m_block(work.m_block_min, work.m_block_max)) {}
+
+  INLINE bool is_last(const Arguments& args, const WorkTile& work) const {
+    return m_block == BlockOrder::last_m_block(work.m_block_min, work.m_block_max) &&
+           head_in_split == args.heads_per_split - 1;
+  }
+
+  INLINE void advance(const Arguments& args) {
+    if (++head_in_split == args.heads_per_split) {
+      head_in_split = 0;
+      m_block = BlockOrder::next_m_block(m_block);
+    }
+  }
+
+  INLINE int row() const { return m_block * BLOCK_Q; }
+
+  INLINE int head(const Arguments& args, const WorkTile& work) const {
+    return work.head * args.heads_per_split + head_in_split;
+  }
+
+  INLINE Corner queries(const Arguments& args, const WorkTile& work) const {
+    return work.seqlen_info.queries.corner(head(args, work), row());
+  }
+
+  // The step's index in the workspace.
+  INLINE u32 index(const Arguments& args, const WorkTile& work) const {
+    const Span span = work.seqlen_info.queries;
+    return args.workspace.index(span.batch(), head(args, work),
+                                Seqlens::first_slot(span.start(), work.batch, BLOCK_Q) + m_block);
+  }
+
+  INLINE const LseDeltaFloat32& lse_delta_in_hbm(const Arguments& args, const WorkTile& work) const {
+    return args.workspace.lse_delta_float32[index(args, work)];
+  }
+};
+
+constexpr int CONSUMER_WARPS = 8;
+constexpr int WRITERS = 2;  // the warps that add dQ into HBM, one for each consumer
+constexpr int WORK_STAGES = 2;
+
+// Exchange holds what the consumers pass to each other and to their writers. narrow.cu and wide.cu each define one.
+template <class Exchange>
+struct SharedWith {
+  // This shares the pipeline of Q. It comes first because memcheck assumes that an operand's rows have 32 bytes.
+  SharedLseDelta lse_delta[Q_STAGES];
+  BackwardTileCoord work[WORK_STAGES];
+  Pipeline<WORK_STAGES> work_pipeline;
+  Pipeline<K_STAGES> k_pipeline;
+  Pipeline<Q_STAGES> q_pipeline;
+  Pipeline<DO_STAGES> do_pipeline;
+  Pipeline<1> v_pipeline;
+  Pipeline<1> dq_pipeline[2];
+  Pipeline<2> exchange_pipeline;
+  SharedTile<BLOCK_K> k[K_STAGES];
+  ValueTile<BLOCK_K> v;
+  SharedTile<BLOCK_Q> q[Q_STAGES];
+  ValueTile<BLOCK_Q> dout[DO_STAGES];
+  Exchange exchange;
+
+  // The whole warp must call this.
+  INLINE WorkTile wait_for_work(const Arguments& args, PipelineState<WORK_STAGES>& state) {
+    work_pipeline.wait(state);
+    const BackwardTileCoord next = work[state.stage()];
+    const BackwardTileCoord coord = {uniform(next.batch), uniform(next.head), uniform(next.col),
+                                     uniform(next.m_block_min)};
+    work_pipeline.release_by_thread(state);
+    return args.scheduler.work_of(coord, args.scheduler.seqlens.info(coord.batch).made_uniform(),
+                                  args.workspace.num_m_blocks);
+  }
+};

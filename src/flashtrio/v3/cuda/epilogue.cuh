@@ -1,0 +1,83 @@
+// The epilogue of both forward kernels writes a warp's 16 rows of O and the LSE. It does not wait for them to arrive.
+#pragma once
+#include "low_bits.cuh"
+#include "staging.cuh"
+#include "tile_scheduler.cuh"
+
+// v3/arguments.py packs this.
+struct Epilogue {
+  TensorMap map;  // of `out`
+  uint4* out;     // contiguous (batch, seqlen_q, heads, VALUE_DIM)
+  float* lse;     // contiguous (batch, heads, seqlen_q)
+  LowBits low_bits;
+
+  INLINE void store_lse(const float (&value)[2], const ForwardWorkTile& work,
+                        const ForwardTileScheduler& scheduler) const {
+    const int row = work.row + lane() / 4 + lane() % 2 * 8;
+    if (lane() % 4 < 2 && row < work.seqlen_info.queries.length) {
+      lse[scheduler.seqlens.row_index(work.seqlen_info.queries, scheduler.tiles.num_heads, work.head, row)] =
+          lane() % 2 ? value[1] : value[0];
+    }
+  }
+
+  // Normalises O, rounds it and stores it, through this warp's BUFFERS staging buffers if it has any.
+  template <int BUFFERS, bool WITH_LOW_BITS>
+  INLINE void store_output(Accumulator<VALUE_DIM>& o, const float (&normalise)[2], const ForwardWorkTile& work,
+                           const ForwardTileScheduler& scheduler, Staging* staging) const {
+    Packed<VALUE_DIM> rounded;
+    o.scale_rows(normalise);
+    if constexpr (WITH_LOW_BITS) {
+      // The pins keep the compiler from mixing these stores with the rounding, which would need more registers.
+      o.pin();
+      low_bits.store(o, work.seqlen_info.queries, scheduler.tiles.num_heads, work.head, work.row,
+                     scheduler.seqlens.seqlen_q);
+      __syncwarp();
+      o.pin();
+    }
+    rounded.round(o);
+    if constexpr (BUFFERS > 0) {
+      store_staged<BUFFERS>(rounded, map, work.queries(), staging);
+    } else {
+      store_from_registers(rounded, work, scheduler);
+    }
+  }
+
+ private:
+  // This serves tile sizes that leave no shared memory over. The four lanes of a row first transpose their 4 x 4
+  // words, so that each stores 16 adjacent bytes.
+  INLINE void store_from_registers(const Packed<VALUE_DIM>& o, const ForwardWorkTile& work,
+                                   const ForwardTileScheduler& scheduler) const {
+    const Span queries = work.seqlen_info.queries;
+    UNROLL
+    for (int r = 0; r < 2; ++r) {
+      const int row = work.row + 8 * r + lane() / 4;
+      const u64 token = u64(queries.batch()) * queries.length + queries.start() + row;
+      uint4* target = out + (token * scheduler.tiles.num_heads + work.head) * (VALUE_DIM / 8) + lane() % 4;
+      UNROLL
+      for (int chunk = 0; chunk < VALUE_DIM / 8; chunk += 4) {
+        u32 word[4];
+        UNROLL
+        for (int i = 0; i < 4; ++i) {
+          word[i] = o.at[2 * (chunk + i) + r];
+        }
+        UNROLL
+        for (int bit = 1; bit < 4; bit *= 2) {
+          UNROLL
+          for (int i = 0; i < 4; ++i) {
+            if (i & bit) {
+              continue;
+            }
+            const bool upper = lane() & bit;
+            const u32 received = __shfl_xor_sync(~0u, upper ? word[i] : word[i | bit], bit);
+            word[i] = upper ? received : word[i];
+            word[i | bit] = upper ? word[i | bit] : received;
+          }
+        }
+        if (row < queries.length) {
+          target[chunk] = {word[0], word[1], word[2], word[3]};
+        }
+      }
+    }
+    __syncwarp();
+  }
+};

@@ -1,0 +1,95 @@
+// The producer of both forward kernels: one thread that takes work tiles and has TMA load their K, V and Q.
+#pragma once
+#include "tile_scheduler.cuh"
+
+// A consumer starts S for a new block together with P V for the block before, so K runs one block ahead of V.
+template <class Arguments, class Shared>
+struct KVLoader {
+  const Arguments& args;
+  Shared& shared;
+  PipelineState<Q_STAGES> q_state;
+  PipelineState<KV_STAGES> k_state;
+  Corner at;      // the latest block of K, which is the next block of V
+  int final_row;  // what `at.row` will be at the end of the work tile
+
+  INLINE void start() {
+    const ForwardWorkTile work = args.scheduler.first_work();
+    load_q(work);
+    begin_work(work);
+    if (!VARLEN || work.is_valid()) {
+      load_k(at);
+    }
+  }
+
+  INLINE bool has_more() const { return at.row >= 0; }
+
+  // Loads one block of K and one of V. The kernels lay V out differently, so each passes its own
+  // load_v(corner, is_last), where is_last says that no other block will follow.
+  template <class LoadV>
+  INLINE void step(LoadV load_v) {
+    if (at.row > final_row) {
+      load_k({at.batch, at.head, block_info::next_key(at.row)});
+      load_v(at, false);
+      at.row = block_info::next_key(at.row);
+      return;
+    }
+
+    // This is the last V of a work tile, and it goes with the first K of the next. If Q has only one stage, the next Q
+    // cannot be loaded until this tile's last S is done. It is prefetched to L2 in the meantime.
+    const ForwardWorkTile work = args.scheduler.next_work();
+    if constexpr (Q_STAGES > 1) {
+      load_q(work);
+    } else if (work.is_valid()) {
+      ROLLED
+      for (int consumer = 0; consumer < CONSUMERS; ++consumer) {
+        prefetch_to_l2(args.q, work.queries(consumer * CONSUMER_ROWS));
+      }
+    }
+    if (work.is_valid()) {
+      load_k(last_keys(work));
+    } else {
+      shared.k_pipeline.acquire(k_state).arrive();  // Consumers wait for K before they learn that the work is over.
+    }
+    load_v(at, !work.is_valid());
+    if constexpr (Q_STAGES == 1) {
+      load_q(work);
+    }
+    begin_work(work);
+  }
+
+ private:
+  // Where a block of K or V lies.
+  INLINE Corner keys(const ForwardWorkTile& work, int n_block) const {
+    return work.seqlen_info.keys.corner(u32(work.head) / args.scheduler.gqa_group, work.key_blocks.start(n_block));
+  }
+
+  INLINE Corner last_keys(const ForwardWorkTile& work) const { return keys(work, work.num_n_blocks - 1); }
+
+  INLINE void begin_work(const ForwardWorkTile& work) {
+    at = last_keys(work);
+    final_row = keys(work, 0).row;
+    if (VARLEN && !work.is_valid()) {
+      at.row = -1;
+    }
+  }
+
+  INLINE void load_k(Corner from) {
+    load_tile(shared.k[k_state.stage()], args.k, from, shared.k_pipeline.acquire(k_state));
+    k_state.advance();
+  }
+
+  // Each consumer gets its own 64 queries, and the work tile's coordinates with them.
+  INLINE void load_q(ForwardWorkTile work) {
+    ROLLED
+    for (int consumer = 0; consumer < CONSUMERS; ++consumer) {
+      Barrier& full = shared.q_pipeline[consumer].acquire(q_state);
+      shared.work[consumer][q_state.stage()] = work;
+      if (work.is_valid()) {
+        load_tile(shared.q[consumer][q_state.stage()], args.q, work.queries(consumer * CONSUMER_ROWS), full);
+      } else {
+        full.arrive();
+      }
+    }
+    q_state.advance();
+  }
+};
