@@ -24,6 +24,7 @@ INLINE int num_keys(const SeqlenInfo& seqlen_info, int row, int first_key) {
 // Queries that see no key still visit one block, so that their zeros are written.
 INLINE int num_n_blocks(int num_keys) { return max((num_keys + BLOCK_K - 1) / BLOCK_K, 1); }
 
+// Where a work tile's blocks of keys lie.
 struct KeyBlocks {
   int first_key;
 

@@ -5,7 +5,7 @@
 
 // The mask of one warp's tile of scores, which starts at `query` and `key`. It sets masked scores to -inf.
 struct Mask {
-  SeqlenInfo seqlen_info;
+  const SeqlenInfo& seqlen_info;
   int query;
   int key;
 
@@ -14,10 +14,10 @@ struct Mask {
   template <int COLS>
   INLINE void apply(Accumulator<COLS>& s) const {
     if (key + COLS > seqlen_info.keys_end(query)) {
-      mask_columns<FROM_EDGE>(s, [&](int row) { return seqlen_info.keys_end(query + row) - key; });
+      mask_columns<FROM_EDGE>(s, [*this](int row) { return seqlen_info.keys_end(query + row) - key; });
     }
     if (WINDOW && key < seqlen_info.first_key(query + 15)) {
-      mask_columns<BEFORE_EDGE>(s, [&](int row) { return seqlen_info.first_key(query + row) - key; });
+      mask_columns<BEFORE_EDGE>(s, [*this](int row) { return seqlen_info.first_key(query + row) - key; });
     }
   }
 
