@@ -74,7 +74,7 @@ def attention(
         fp8: run `attention_fp8` on `quantize_fp8(q, k, v)`. It is not exact, and has no gradient, and of the options
             above takes only `causal` and `scale`.
         return_lse: also return each row's log-sum-exp, (batch, heads, seqlen_q), which is differentiable too.
-        version: 1, 2 or 3 for that paper's kernel, "portable" for plain PyTorch, None for the fastest that can run.
+        version: 1, 2 or 3 for that paper's kernel, "portable" for eager PyTorch, None for the fastest that can run.
 
     Returns:
         The output, (batch, seqlen_q, heads, v's head dim). A row that sees no key is 0, and its log-sum-exp -inf, or

@@ -123,7 +123,7 @@ def choose(problem: Problem, version: Version | None) -> Choice:
             continue
         reasons = unsupported_reasons(name, problem)
         if not reasons and version is None and name in IN_TRITON and platform.interpreting():
-            reasons = ["Triton's interpreter is on, and is slower than plain PyTorch"]
+            reasons = ["Triton's interpreter is on, and is slower than eager PyTorch"]
         if not reasons:
             decodes = version is None and name in ("v2", "v3") and problem.dtype in HALVES
             decodes = decodes and all(feature in DECODE_SUPPORTS for feature in problem.features)

@@ -1,4 +1,4 @@
-"""Rotary position embedding in plain PyTorch."""
+"""Rotary position embedding in eager PyTorch."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Rotating and appending in plain PyTorch, for the cache calls that the core cannot take in one step."""
+"""Rotating and appending in eager PyTorch, for the cache calls that the core cannot take in one step."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""In place of `flash_attn.layers.rotary`: rotary position embedding, in plain PyTorch. All is differentiable."""
+"""In place of `flash_attn.layers.rotary`: rotary position embedding, in eager PyTorch. All is differentiable."""
 
 import contextlib
 from typing import Any
