@@ -43,6 +43,7 @@ class Experiment:
     warm_ups: Sequence[WarmUp] = ()  # These run first, in other processes, to compile what `measure` needs.
     imports: Sequence[str] = ()  # These slow modules are imported for `measure` while the warm-ups run.
     on_request: bool = False  # This is set if it is too slow for `make reproduce`.
+    supplement: bool = False  # This is set if it only explains another result. A GPU's folder may then lack it.
 
 
 @dataclass(frozen=True)
@@ -146,15 +147,15 @@ def scratch_file(experiment: Experiment, scratch: Path = SCRATCH) -> Path:
 def load(experiment: Experiment, gpu: str | None = None, results: Path = RESULTS) -> Measured:
     """Load the results in the folder `gpu`. The default is this machine's if there are any, and else the H100's.
 
-    Only Hopper can measure what needs Hopper, and whole models are measured on request, so for those the H100's also
-    stand in for a folder that has none.
+    Only Hopper can measure what needs Hopper, and whole models are measured on request, so for those and for
+    supplements the H100's also stand in for a folder that has none.
     """
     if experiment.needs == "cpu":
         folders = ["cpu"]
     elif not gpu:
         folders = [folder_name(this_card()), DEFAULT_GPU]
     else:
-        optional = experiment.needs == "hopper" or experiment.on_request
+        optional = experiment.needs == "hopper" or experiment.on_request or experiment.supplement
         folders = [gpu, DEFAULT_GPU] if optional and (results / gpu).is_dir() else [gpu]
     paths = [results / folder / f"{experiment.name}.csv" for folder in folders]
     path = next((path for path in paths if path.exists()), None)
@@ -206,17 +207,23 @@ def _record(experiment: Experiment) -> Row:
         record["kernel_hash"] = kernel_hash(experiment, known)
     if experiment.needs != "cpu":
         record["sms"] = torch.cuda.get_device_properties(0).multi_processor_count
-        record["power_limit"] = _power_limit()
+        record |= _limits()
         record["versions"] |= {"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version()}
         record["versions"]["triton"] = next((d.version for d in metadata.distributions(name="triton")), None)
     return record
 
 
 @functools.cache
-def _power_limit() -> str | None:
+def _limits() -> Row:
+    return dict(zip(("power_limit", "clock_limit"), ask_the_card("power.limit", "clocks.max.sm"), strict=True))
+
+
+def ask_the_card(*fields: str) -> list[str | None]:
+    """Return what nvidia-smi says of these fields, such as "700.00 W", or None where it gives no number."""
     card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    query = ["nvidia-smi", f"--id={card}", f"--query-gpu={','.join(fields)}", "--format=csv,noheader"]
     try:
-        query = ["nvidia-smi", f"--id={card}", "--query-gpu=power.limit", "--format=csv,noheader"]
-        return subprocess.check_output(query, text=True).strip()
+        answers = subprocess.check_output(query, text=True).strip().split(", ")
     except (OSError, subprocess.CalledProcessError):
-        return None
+        return [None for _ in fields]
+    return [answer if answer[:1].isdigit() else None for answer in answers]

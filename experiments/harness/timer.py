@@ -3,8 +3,11 @@
 import functools
 import statistics
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import torch
+
+from .store import ask_the_card
 
 Call = Callable[[], object]
 REST_CYCLES = 30_000_000  # about 15 ms
@@ -48,13 +51,23 @@ def rested(calls: Mapping[str, Call]) -> dict[str, float]:
     return {name: statistics.median(ms) for name, ms in times.items()}
 
 
-def sustained(call: Call, seconds: float = 1.5) -> float:
-    """Return the mean milliseconds over the second half of an unbroken run."""
+class Sustained(NamedTuple):
+    ms: float
+    mhz: float | None
+    watts: float | None
+
+
+def sustained(call: Call, seconds: float = 1.5) -> Sustained:
+    """Return the mean milliseconds over the second half of an unbroken run, and the clock and power during it."""
     count = max(int(seconds * 500 / _burst(call, 1)[0]), 2)
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     for mark in (start, end):
         for _ in range(count):
             call()
         mark.record()
+    start.synchronize()
+    answers = ask_the_card("clocks.sm", "power.draw.instant")
+    still_running = not end.query()
     torch.cuda.synchronize()
-    return start.elapsed_time(end) / count
+    mhz, watts = (float(text.split()[0]) if text and still_running else None for text in answers)
+    return Sustained(start.elapsed_time(end) / count, mhz, watts)

@@ -17,7 +17,8 @@ from .text import bigram_entropy, training_text
 
 HEAD_DIM = 64
 VERSIONS: dict[str, Any] = {"v1": 1, "v2": 2, "v3": 3, "portable": "portable"}
-RUNS = (("standard", 0), ("v1", 0), ("v2", 0), ("v3", 0), ("standard", 1))  # Each run is an attention and a seed.
+SEEDS = range(5)  # Standard attention runs with each, which shows how far two right runs may differ.
+RUNS = (("standard", 0), ("v1", 0), ("v2", 0), ("v3", 0), *(("standard", seed) for seed in SEEDS[1:]))
 
 
 class Recipe(NamedTuple):
@@ -132,10 +133,10 @@ def measure(runs: tuple[tuple[str, int], ...] = RUNS, recipe: Recipe = RECIPE, d
 def curves(table: pd.DataFrame) -> pd.DataFrame:
     """Return the loss by step, with a column for each run that was made.
 
-    The run with seed 1 is called "second seed".
+    A run with seed 0 is named after its attention, and the others "seed 1", "seed 2" and so on.
     """
     made = table.query("outcome == 'ok'")
-    runs = made.impl.where(made.seed == 0, "second seed")
+    runs = made.impl.where(made.seed == 0, made.seed.map("seed {}".format))
     return made.assign(run=runs).astype({"step": int}).pivot(index="step", columns="run", values="loss")[runs.unique()]
 
 

@@ -1,4 +1,8 @@
-"""This ablation times the float16 forward with the kernel's switches turned off in turn (third paper, Table 2)."""
+"""This ablation times the float16 forward with the kernel's switches turned off in turn (third paper, Table 2).
+
+The paper's kernel rescales O after every block, and ours only when it must. That lazy maximum shortens the softmax,
+which leaves less to hide, so each switch is also timed without it.
+"""
 
 from functools import partial
 from typing import NamedTuple
@@ -20,6 +24,7 @@ class Switches(NamedTuple):
     specialised: bool
     overlap: bool
     pingpong: bool
+    lazy_max: bool = True
 
 
 VARIANTS = {
@@ -30,6 +35,8 @@ VARIANTS = {
     "no overlap, no ping-pong": Switches(specialised=True, overlap=False, pingpong=False),
     "none of the three": Switches(specialised=False, overlap=False, pingpong=False),
 }
+EAGER = ", eager maximum"
+VARIANTS |= {name + EAGER: switches._replace(lazy_max=False) for name, switches in VARIANTS.items()}
 
 
 def tiles_with(switches: Switches, head_dim: int, seqlen: int) -> TileConfig:

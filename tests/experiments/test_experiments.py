@@ -16,6 +16,7 @@ from support.backends import DEVICE, GPU, needs_hopper, needs_model, needs_packa
 from experiments import __main__ as command
 from experiments.harness import benchmark, counters, store
 from experiments.harness.baselines import IMPLEMENTATIONS, UnavailableError
+from experiments.harness.timer import Sustained
 from experiments.report.claims import Claim, Finding, load_claims
 from experiments.report.findings import wins_from
 from experiments.report.scoreboard import (
@@ -27,6 +28,7 @@ from experiments.report.scoreboard import (
     sparse_standings,
     standings,
 )
+from experiments.v1 import standard_steps
 from experiments.v2 import peak
 from experiments.v3 import ablation, costs, fp8_emulation, off_grid
 from flashtrio.api import platform
@@ -219,7 +221,7 @@ def test_a_sustained_backward_counts_the_backwards_flops(monkeypatch, stand_ins,
     monkeypatch.setattr(peak, "GEMM_SIZE", 64)
     monkeypatch.setattr(peak.grid, "inputs", lambda *_: untimed)
     monkeypatch.setattr(peak, "rested", benchmark.rested)
-    monkeypatch.setattr(peak, "sustained", lambda _: 2.0)
+    monkeypatch.setattr(peak, "sustained", lambda _: Sustained(2.0, 1500, 700))
     rates = {(row["pass"], row["impl"]): row["sustained_tflops"] for row in peak.measure(peak.BACKWARD_HEAD_DIM)}
     assert rates["backward", "v3"] == pytest.approx(2.5 * benchmark.flops(untimed[0]) / 2e9)
     assert rates["forward", "v3"] == pytest.approx(benchmark.flops(untimed[0]) / 2e9)
@@ -230,8 +232,16 @@ def test_a_sustained_backward_counts_the_backwards_flops(monkeypatch, stand_ins,
 def test_every_kernel_of_the_ablation_is_right_and_has_its_own_switches(monkeypatch, untimed):
     monkeypatch.setattr(benchmark, "DEVICE", DEVICE)
     rows = ablation.measure(batch=1, seqlen=300, heads=1, head_dim=128)
-    assert [row["outcome"] for row in rows] == 6 * ["ok"]
-    assert len({ablation.tiles_with(switches, 128, 300) for switches in ablation.VARIANTS.values()}) == 6
+    assert [row["outcome"] for row in rows] == 12 * ["ok"]
+    assert len({ablation.tiles_with(switches, 128, 300) for switches in ablation.VARIANTS.values()}) == 12
+
+
+def test_the_steps_of_standard_attention_move_the_scores_four_times(monkeypatch, untimed):
+    monkeypatch.setattr(standard_steps.grid, "inputs", lambda *_: untimed)
+    monkeypatch.setattr(standard_steps, "rested", lambda calls: {name: call().numel() for name, call in calls.items()})
+    rows = standard_steps.measure(128)
+    assert [row["ms"] for row in rows] == [4 * 128 * 128, 4 * 128 * 128, untimed[0].numel()]
+    assert sum(row["counted_gb"] for row in rows) == pytest.approx(4 * 4 * (4 * 128 * 128 + untimed[0].numel()) / 1e9)
 
 
 def test_host_time_is_per_call(monkeypatch):

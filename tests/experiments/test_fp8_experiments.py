@@ -5,7 +5,8 @@ import torch
 from support.backends import DEVICE, runs_triton
 from support.fp8 import on_hopper
 
-from experiments.v3 import fp8_drift, fp8_error, fp8_speed
+from experiments.harness import benchmark
+from experiments.v3 import fp8_drift, fp8_error, fp8_speed, fp16_error
 
 pytestmark = on_hopper
 
@@ -17,6 +18,16 @@ def test_table_3_from_kernels_is_close_to_its_emulation(monkeypatch):
     rows = {(row["source"], row["variant"]): row["median_row"] for row in fp8_error.measure(128, 512, 10, 256)}
     for variant in ("fp16 standard", "fp16 fused", *fp8_error.FP8_VARIANTS):
         assert rows["kernel", variant] == pytest.approx(rows["emulation", variant], rel=0.1), variant
+
+
+@pytest.mark.parametrize(("head_dim", "exact_scale"), [(64, True), (128, False)])
+def test_float16s_baselines_differ_only_where_the_scale_is_rounded(monkeypatch, head_dim, exact_scale):
+    monkeypatch.setattr(benchmark, "DEVICE", DEVICE)
+    monkeypatch.setattr(fp16_error, "SEQLEN", 256)
+    monkeypatch.setattr(fp16_error, "HEADS", 2)
+    scaled_q, scaled_scores, ours = (row["rmse"] for row in fp16_error.measure(head_dim, 0))
+    assert ours < min(scaled_q, scaled_scores)
+    assert (scaled_q == pytest.approx(scaled_scores, rel=1e-3)) == exact_scale
 
 
 @pytest.mark.parametrize(("mean", "centring_cures"), [("one", True), ("ramp", True), ("step", False)])

@@ -56,7 +56,7 @@ def test_training_follows_standard_attention_and_a_second_seed_does_not(monkeypa
     assert loss.standard[0] == pytest.approx(math.log(256), abs=0.2)
     assert loss.standard[20] < 2.7
     gaps = loss.sub(loss.standard, axis="index").abs().max()
-    assert gaps.portable < 0.01 < gaps["second seed"]
+    assert gaps.portable < 0.01 < gaps["seed 1"]
 
 
 def test_a_version_that_cannot_run_is_recorded_as_skipped():

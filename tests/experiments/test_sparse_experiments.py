@@ -7,7 +7,7 @@ import torch
 
 import flashtrio
 from experiments.harness import baselines, benchmark
-from experiments.v1.sparse import density, lengths
+from experiments.v1.sparse import density, fixed_keys, lengths
 from experiments.v1.sparse.approximations import linear_attention, linformer
 from flashtrio import BlockMask
 
@@ -52,6 +52,20 @@ def test_every_length_has_exact_sparse_and_approximate_rows(on_the_cpu, monkeypa
     rows = {row["impl"]: row for row in lengths.measure(512)}
     assert [row["outcome"] for row in rows.values()] == 7 * ["ok"]
     assert (rows["v1 sparse"]["density"], rows["v1"]["density"]) == (0.75, None)
+
+
+def test_the_race_with_linformer_fixes_the_keys_of_each_query(on_the_cpu, monkeypatch):
+    assert [fixed_keys.pattern(seqlen).blocks.sum(1).unique().tolist() for seqlen in (256, 4096)] == [[2], [4]]
+    monkeypatch.setattr(fixed_keys, "BATCH", 1)
+    monkeypatch.setattr(fixed_keys, "HEADS", 1)
+    assert [row["outcome"] for row in fixed_keys.measure(640)] == 3 * ["ok"]
+
+
+def test_linformer_ignores_padded_keys():
+    q, k, v = torch.randn(3, 1, 32, 1, 8)
+    mask = torch.arange(32).view(1, 1, 1, 32) < 20
+    changed = [torch.cat([x[:, :20], x[:, 20:] + 5], 1) for x in (k, v)]
+    assert torch.equal(linformer(q, k, v, mask), linformer(q, *changed, mask))
 
 
 def test_linear_attention_is_its_quadratic_definition():

@@ -82,11 +82,12 @@ def test_v3s_forward_neither_spills_nor_serialises_its_matmuls(dtype, causal, he
 
 
 @needs_nvrtc
-@pytest.mark.parametrize("off", ablations())
-def test_an_ablation_neither_spills_nor_serialises_its_matmuls(off):
+@pytest.mark.parametrize(("off", "lazy_max"), [*((off, True) for off in ablations()), ("pingpong", False)])
+def test_an_ablation_neither_spills_nor_serialises_its_matmuls(off, lazy_max):
     from flashtrio.v3.forward.launch import Variant, forward_program
 
-    assert_compiles_cleanly(forward_program(Variant(torch.float16, 128, False, ablations()[off])))
+    tiles = ablations()[off]._replace(lazy_max=lazy_max)
+    assert_compiles_cleanly(forward_program(Variant(torch.float16, 128, False, tiles)))
 
 
 @needs_nvrtc

@@ -1,5 +1,6 @@
 """The tiles that v3's tables can choose, and ways to make a call use a given one."""
 
+import contextlib
 import itertools
 from unittest import mock
 
@@ -21,5 +22,14 @@ def ablations():
     return {"-".join(off): forward_choices(128, False)[0]._replace(**dict.fromkeys(off, False)) for off in chosen}
 
 
+@contextlib.contextmanager
 def forward_with(tiles):
-    return mock.patch("flashtrio.v3.forward.launch.forward_tiles", return_value=tiles)
+    """The launcher remembers the kernel for each shape, so its cache is bypassed here."""
+    from flashtrio.v3.forward import launch
+
+    with (
+        mock.patch.object(launch, "_choose", launch._choose.__wrapped__),
+        mock.patch.object(launch, "forward_tiles", return_value=tiles) as table,
+    ):
+        yield
+    table.assert_called()

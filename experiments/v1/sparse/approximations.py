@@ -16,14 +16,19 @@ def _projections(seqlen: int, device: torch.device, dtype: torch.dtype) -> Tenso
     return (drawn * seqlen**-0.5).half().to(device, dtype)
 
 
-def linformer(q: Tensor, k: Tensor, v: Tensor, **_: object) -> Tensor:
+def linformer(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, dropout_p: float = 0.0, **_: object
+) -> Tensor:
     """Linformer (Wang et al., 2020) is standard attention over keys and values that two matrices have shortened.
 
-    The matrices are fixed here. A model would also compute their gradients.
+    The matrices are fixed here. A model would also compute their gradients. `mask` is a padding mask, of shape
+    (batch, 1, 1, seqlen), and a padded key adds nothing to the shortened ones.
     """
+    if mask is not None:
+        k, v = (x * mask.view(len(mask), -1, 1, 1) for x in (k, v))
     pairs = zip(_projections(k.shape[1], k.device, k.dtype), (k, v), strict=True)
     k, v = (torch.bmm(matrix.expand(len(x), -1, -1), x.flatten(2)).unflatten(2, x.shape[2:]) for matrix, x in pairs)
-    out = standard_attention(q, k, v)
+    out = standard_attention(q, k, v, dropout_p=dropout_p)
     assert isinstance(out, Tensor)
     return out
 

@@ -2,7 +2,8 @@
 //
 // A row's weights are exp(score - m). The running maximum m is lazy: it is updated only when a weight would grow too
 // large. O and the running sum l use the same m, so the result is the same, and most steps neither exchange maxima nor
-// rescale O. Each row decides for itself, so its bits do not depend on the other queries.
+// rescale O. Each row decides for itself, so its bits do not depend on the other queries. The idea is
+// FlashAttention-4's conditional rescaling.
 #pragma once
 #include "wgmma.cuh"
 
@@ -83,12 +84,14 @@ struct Softmax {
   }
 
   // Updates m in the rows where these scores need it. `is_first` marks a work tile's first block.
+  // Without LAZY, every block updates m and rescales O, as in the papers.
   // [excerpt: v3 running max]
+  template <bool LAZY>
   INLINE void update_max(const Scores& s, bool is_first) {
-    constexpr float SLACK_LOG2 = 3.f;  // A weight may reach 8 before m is updated.
+    constexpr float SLACK_LOG2 = LAZY ? 3.f : 0.f;  // A weight may reach 8 before a lazy m is updated.
     auto too_large = [&](float score, int r) { return (score - m[r]) * scale_log2 > SLACK_LOG2; };
-    const Pair top = all_positive ? thread_max_above_zero(s) : thread_max(s);
-    needs_rescale = is_first || in_any_lane(too_large(top[0], 0) | too_large(top[1], 1));
+    const Pair top = LAZY && all_positive ? thread_max_above_zero(s) : thread_max(s);
+    needs_rescale = !LAZY || is_first || in_any_lane(too_large(top[0], 0) | too_large(top[1], 1));
     if (!needs_rescale) {
       return;
     }

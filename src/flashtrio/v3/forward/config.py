@@ -16,6 +16,7 @@ class TileConfig(NamedTuple):
     early: int = 12  # How many of its weights a thread computes during P V. The rest overlap the rounding of P.
     speculative_max: bool = False  # Look for a row's largest score only after its weights have grown too large.
     specialised: bool = True  # The loads have a warpgroup of their own, the producer.
+    lazy_max: bool = True  # Update a row's maximum, and rescale O, only when a weight would grow too large.
 
     @property
     def block_q(self) -> int:

@@ -17,6 +17,7 @@ using WorkTile = ForwardWorkTile;
 constexpr int PRODUCER_REGISTERS = CONSUMERS == 2 ? 24 : 32;
 constexpr int CONSUMER_REGISTERS = CONSUMERS == 2 ? 240 : 160;
 static_assert(!(SPECULATIVE_MAX && DROPOUT), "the speculative max rounds the weights before they could be dropped");
+static_assert(LAZY_MAX || !SPECULATIVE_MAX, "the speculative max is a kind of lazy max");
 
 // v3/forward/launch.py packs this.
 struct Arguments {
@@ -89,7 +90,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp, Callback be
     mask.apply(s);
     dropped = score_mod.dropped;
     if constexpr (!SPECULATIVE_MAX) {
-      softmax.update_max(s, is_first);
+      softmax.update_max<LAZY_MAX>(s, is_first);
       softmax.exp<0, EARLY>(s);
     }
     consumer.wait_for_k();
