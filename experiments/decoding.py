@@ -91,7 +91,7 @@ def measure(batch: int, seqlen: int) -> list[Row]:
     for name, first in calls.items():
         ms = repeats[name].mean()
         in_turn = [first, *(prepare(name, *each) for each in layers[1:])]
-        layer_ms = sustained(in_a_graph(in_turn), seconds=0.2) / LAYERS
+        layer_ms = sustained(in_a_graph(in_turn), seconds=0.2).ms / LAYERS
         rows[name] = {"outcome": "ok", "ms": ms, "tflops": flops / ms / 1e9, "ms_error": repeats[name].sem()}
         rows[name] |= {"layer_ms": layer_ms, "cache_bytes": 2 * layers[0].k.nbytes}
     return [{"impl": name} | rows[name] for name in COMPARED]

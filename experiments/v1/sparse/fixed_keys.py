@@ -30,7 +30,7 @@ def pattern(seqlen: int) -> BlockMask:
 
 def measure(seqlen: int) -> list[Row]:
     tensors = benchmark.random_inputs(BATCH, seqlen, HEADS, HEAD_DIM, torch.float16)
-    options = {"mask": benchmark.padding_mask(BATCH, seqlen), "dropout_p": DROPOUT}
+    options: Row = {"mask": benchmark.padding_mask(BATCH, seqlen), "dropout_p": DROPOUT}
     blocks = pattern(seqlen)
     sparse = {f"{name} sparse": partial(IMPLEMENTATIONS[name], block_mask=blocks) for name in ("v1", "v2")}
     checks = dict.fromkeys(sparse, benchmark.checker(benchmark.BOTH, tensors, block_mask=blocks, **options))

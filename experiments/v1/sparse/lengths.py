@@ -10,12 +10,12 @@ import torch
 from flashtrio import BlockMask
 
 from ...harness import benchmark
-from ...harness.baselines import IMPLEMENTATIONS, flex
+from ...harness.baselines import IMPLEMENTATIONS, Attend, flex
 from ...harness.store import Experiment, Row
 from ..memory import BATCH, HEAD_DIM, HEADS, peak_mib
 from .approximations import linear_attention, linformer
 
-APPROXIMATE = {"linformer": linformer, "linear": linear_attention}
+APPROXIMATE: dict[str, Attend] = {"linformer": linformer, "linear": linear_attention}
 
 
 def _inputs(seqlen: int) -> tuple[list[torch.Tensor], BlockMask]:
