@@ -46,7 +46,7 @@ def _with_block_size(block_k: int, q: Tensor, k: Tensor, v: Tensor, **_: Any) ->
     from flashtrio.v1.forward import forward
 
     # A tile of scores has to fit in registers, so the widest key blocks get fewer queries.
-    tiles = forward_tiles(HEAD_DIM, _hopper(), light=True)._replace(block_k=block_k, stages=2)
+    tiles = forward_tiles(HEAD_DIM, _hopper())._replace(block_k=block_k, stages=2)
     if block_k > (256 if _hopper() else 128):
         tiles = tiles._replace(block_q=16, warps=8, stages=1)
     return forward(q, k, v, AttentionParams(HEAD_DIM**-0.5), tiles).out
@@ -62,11 +62,11 @@ def counted_bytes(setup: Setup, hopper: bool) -> int:
     if setup.impl == "standard":
         count = partial(io_model.standard_bytes, SEQLEN, HEAD_DIM, mask=setup.mask, dropout=setup.dropout)
         return BATCH * HEADS * sum(count(backward=backward) for backward in passes)
-    block_k = setup.block_k or forward_tiles(HEAD_DIM, hopper, light=not setup.dropout).block_k
+    block_k = setup.block_k or forward_tiles(HEAD_DIM, hopper).block_k
     total = io_model.forward_bytes(SEQLEN, HEAD_DIM, block_k)
     if setup.direction == BOTH:
         total += io_model.backward_bytes(SEQLEN, HEAD_DIM, backward_tiles(HEAD_DIM, hopper).block_k)
-    return BATCH * HEADS * (total + setup.dropout * len(passes) * io_model.dropout_gain_bytes(SEQLEN, HEAD_DIM))
+    return BATCH * HEADS * total
 
 
 def _setups() -> list[Setup]:

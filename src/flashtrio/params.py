@@ -76,15 +76,21 @@ class AttentionParams(NamedTuple):
     window: tuple[Any, Any] | None = None  # (left, right). Kernels get two ints, of at most (seqlen_k, seqlen_q).
     softcap: float | None = None
     alibi_slopes: Tensor | None = None  # (batch or 1, heads), in the LSE's dtype.
-    dropout_p: float | None = None  # Kernels only drop weights. Their caller applies the gain 1 / (1 - p).
+    dropout_p: float | None = None  # The kept weights are multiplied by 1 / (1 - p), which is called the gain.
     varlen: Varlen | None = None
 
     seed: Tensor | None = None  # Dropout's seed, one int64 on the device.
     bias_gradient: bool = False  # The backward computes it. It is never set for a bias whose last axis has size 1.
-    # dispatch.select sets these three, which must stay last.
+    # dispatch.select sets these four, which must stay last.
     kernel: str = "portable"  # A key of dispatch.KERNELS.
     may_decode: bool = False  # A call with few queries goes to the decoding kernel instead.
     saves_low_bits: bool = False  # The forward keeps O's low bits for a backward. It is set only for 16-bit inputs.
+    applies_gain: bool = False  # The kernel applies dropout's gain. Otherwise it only drops, and its caller does that.
+
+    @property
+    def gain(self) -> float | None:
+        """The factor by which the kernel multiplies O, if there is one."""
+        return 1 / (1 - self.dropout_p) if self.applies_gain and self.dropout_p else None
 
     @property
     def block_size(self) -> int | None:

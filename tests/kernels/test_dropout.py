@@ -61,6 +61,12 @@ def test_a_single_key_gives_q_and_k_no_gradient(version):
     assert got["dk"].abs().max() < 1e-4
 
 
+@general_versions
+@pytest.mark.parametrize("dropout_p", [0.004, 0.5, 0.9])
+def test_the_gain_reaches_every_gradient_but_that_through_the_lse(version, dropout_p):
+    check(version, *inputs(40, 70, batch=1, heads=1), dropout_p=dropout_p, through_lse=True)
+
+
 @pytest.mark.parametrize("version", [PORTABLE, V2])
 def test_accuracy_in_float32(version):
     check(version, *inputs(40, 70, 32, torch.float32), dropout_p=0.5)

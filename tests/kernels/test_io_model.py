@@ -9,11 +9,20 @@ from flashtrio import BlockMask
 from flashtrio.params import AttentionParams
 from flashtrio.triton_common.config import TileConfig
 from flashtrio.v1 import io_model
+from flashtrio.v1.config import backward_tiles, forward_tiles
 
 
 def test_standard_attention_moves_the_scores_four_times_forward():
     matrix, scores = 1024 * 64 * 2, 1024 * 1024 * 2
     assert io_model.standard_bytes(1024, 64, backward=False, mask=False, dropout=False) == 4 * scores + 4 * matrix
+
+
+def test_v1_moves_an_eighth_of_the_bytes_at_the_papers_shape():
+    """The hardware counters read 95.5% of the count for standard attention, and 101.5% of it for v1."""
+    standard = sum(io_model.standard_bytes(1024, 64, backward=back, mask=True, dropout=True) for back in (False, True))
+    ours = io_model.forward_bytes(1024, 64, forward_tiles(64, True).block_k)
+    ours += io_model.backward_bytes(1024, 64, backward_tiles(64, True).block_k)
+    assert 0.955 * standard / (1.015 * ours) >= 8
 
 
 @runs_triton

@@ -38,7 +38,7 @@ def scattered(seqlen: int, block_size: int, density: float) -> BlockMask:
 
 def counted_bytes(seqlen: int, head_dim: int, block_size: int | None, density: float | None, hopper: bool) -> int:
     """Return the HBM bytes that v1's forward + backward moves for one head, by the IO model."""
-    forward = forward_tiles(head_dim, hopper, True, block_size)
+    forward = forward_tiles(head_dim, hopper, block_size)
     backward = backward_tiles(head_dim, hopper, block_size)
     total = io_model.forward_bytes(seqlen, head_dim, forward.block_k, density)
     return total + io_model.backward_bytes(seqlen, head_dim, backward.block_k, density)

@@ -19,7 +19,8 @@ from .checks import DTYPES, HALVES, MAX_SEQLEN, lse_dtype
 from .varlen_checks import check_values
 
 # Every other field of AttentionParams is a feature, so a new field is refused by each kernel until that lists it.
-NOT_FEATURES = ("scale", "causal", "deterministic", "seed", "bias_gradient", "kernel", "may_decode", "saves_low_bits")
+SELECTED = ("kernel", "may_decode", "saves_low_bits", "applies_gain")
+NOT_FEATURES = ("scale", "causal", "deterministic", "seed", "bias_gradient", *SELECTED)
 KV_CACHE = "KV cache"  # This feature has a record of its own, params.Cache.
 
 
@@ -39,6 +40,7 @@ class Kernel(NamedTuple):
     head_dims: range
     any_value_dim: bool = True  # V's head dim may differ from K's.
     saves_stats: bool = False  # The backward always reads each row's maximum and sum, and not its LSE.
+    applies_gain: bool = False  # It applies dropout's gain itself, which saves a trip of O and one of dO through HBM.
 
 
 # The fastest comes first.
@@ -56,7 +58,7 @@ KERNELS = {
     "v1": Kernel(
         1, "v1.forward", "v1.backward",
         supports={"dropout_p", "mask", "block_mask"},
-        dtypes=HALVES, head_dims=range(1, 257), any_value_dim=False, saves_stats=True,
+        dtypes=HALVES, head_dims=range(1, 257), any_value_dim=False, saves_stats=True, applies_gain=True,
     ),
     "portable": Kernel(
         "portable", "portable.attention", "portable.attention",
@@ -152,8 +154,10 @@ def select(
     # that no graph fixes their number.
     may_decode = may_decode and by_key and not training and not params.deterministic
     saves_low_bits = training and problem.dtype in HALVES
-    # These are the last three fields. `_replace` would take three times as long, on every call.
-    given: tuple[Any, ...] = (*params[:-3], kernel, may_decode, saves_low_bits)
+    # A kernel that applies the gain needs its own low bits to take it out again, and a run in float32 has none.
+    applies_gain = KERNELS[kernel].applies_gain and not needs_float32(kernel, q)
+    # These are the last four fields. `_replace` would take three times as long, on every call.
+    given: tuple[Any, ...] = (*params[:-4], kernel, may_decode, saves_low_bits, applies_gain)
     return AttentionParams(*given)
 
 

@@ -32,7 +32,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, version: Ve
     else:
         out, lse, *_ = dispatch.forward(q, k, v, params)
 
-    if params.dropout_p is not None:
+    if params.dropout_p is not None and not params.applies_gain:
         # The backward subtracts dO . O from each dO . v. Where one key has all the weight the two must cancel, so the
         # O that it reads has to be v itself, and not v times the gain, rounded.
         out = out * (1 / (1 - params.dropout_p))

@@ -81,7 +81,8 @@ def _prepared(
         q, k, v, varlen = checked_varlen(q, k, v, varlen)
     params = checked_params(q, k, varlen=varlen, **options)
     params = dispatch.select(q, k, v, params, dispatch.problem_of(q, v, params), None, is_eager(q, k, v))
-    q, params = dispatch.with_positive_scale(q, params._replace(may_decode=False, saves_low_bits=False))
+    params = params._replace(may_decode=False, saves_low_bits=False, applies_gain=False)
+    q, params = dispatch.with_positive_scale(q, params)
     return q, k, v, params
 
 

@@ -30,13 +30,18 @@ def v1_preprocess(
     dOut: Strided,
     dLse: tl.tensor,
     Delta: tl.tensor,
+    gain: tl.tensor,
     heads: tl.tensor,
     seqlen_q: tl.tensor,
     HEAD_DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK_Q: tl.constexpr,
 ) -> None:
-    """delta = rowsum(dO * O) - dLSE, for one block of queries. Algorithm 4 would compute it again in every pass."""
+    """delta = rowsum(dO * O) - dLSE, for one block of queries. Algorithm 4 would compute it again in every pass.
+
+    The whole backward works without dropout's gain, and multiplies the gradients by it at the end. Where one key has
+    all the weight, delta must cancel dO . v exactly, so O has to be v itself here, and not v times the gain, rounded.
+    """
     blocks = tl.cdiv(seqlen_q, BLOCK_Q)
     batch_head = tl.program_id(0) // blocks
     row = tl.program_id(0) % blocks * BLOCK_Q
@@ -44,12 +49,15 @@ def v1_preprocess(
     rows = row + tl.arange(0, BLOCK_Q)
     o = load_tile(Out, q_head, row, BLOCK_Q, WIDTH, HEAD_DIM)
     if LowBits is not None:
-        o = with_low_bits(o, load_tile(LowBits, q_head, row, BLOCK_Q, WIDTH, HEAD_DIM))
+        o = with_low_bits(o, load_tile(LowBits, q_head, row, BLOCK_Q, WIDTH, HEAD_DIM), gain)
+    elif gain is not None:
+        o = o.to(tl.float32) / gain
     do = load_tile(dOut, q_head, row, BLOCK_Q, WIDTH, HEAD_DIM)
     delta = tl.sum(do.to(tl.float32) * o.to(tl.float32), 1)
     at = batch_head.to(tl.int64) * seqlen_q + rows
     if dLse is not None:
-        delta -= tl.load(dLse + at, rows < seqlen_q, other=0.0)
+        dlse = tl.load(dLse + at, rows < seqlen_q, other=0.0)
+        delta -= dlse if gain is None else dlse / gain
     tl.store(Delta + at, delta, rows < seqlen_q)
 
 
@@ -70,6 +78,7 @@ def v1_backward(
     key_lists: Lists,
     query_lists: Lists,
     dropout: Dropout,
+    gain: tl.tensor,  # dropout's 1 / (1 - p), or None
     scale: tl.tensor,
     kv_heads: tl.tensor,
     group: tl.tensor,
@@ -88,6 +97,7 @@ def v1_backward(
     dq_tile = tl.arange(0, BLOCK_Q)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
     if dropout is not None:
         dropout = with_seed_loaded(dropout)
+    qk_factor = scale if gain is None else scale * gain
 
     # Outer loop: a block of keys and values stays on chip, with its gradients.
     for col in range(0, seqlen_k, BLOCK_K):
@@ -143,10 +153,10 @@ def v1_backward(
                 if keys_done + BLOCK_K < to_compact(key_lists, q_head, row, end):
                     tl.store(running_dq, dq)
                 else:  # These queries see no later key.
-                    store_tile(dQ, q_head, row, dq * scale, HEAD_DIM)
+                    store_tile(dQ, q_head, row, dq * qk_factor, HEAD_DIM)
 
-        store_tile(dK, kv_head, col, dk * scale, HEAD_DIM)
-        store_tile(dV, kv_head, col, dv, HEAD_DIM)
+        store_tile(dK, kv_head, col, dk * qk_factor, HEAD_DIM)
+        store_tile(dV, kv_head, col, dv if gain is None else dv * gain, HEAD_DIM)
         tl.debug_barrier()  # The next pass reads what other threads have just written.
 
 
@@ -172,13 +182,13 @@ def backward(
     delta = torch.empty_like(result.lse)
     v1_preprocess[(batch * heads * padded_q // tiles.block_q,)](
         by_pointer(result.out), None if result.low_bits is None else by_pointer(result.low_bits), by_pointer(dout),
-        dlse, delta, heads, seqlen_q, head_dim, width, tiles.block_q,
+        dlse, delta, params.gain, heads, seqlen_q, head_dim, width, tiles.block_q,
     )  # fmt: skip
     v1_backward[(batch * kv_heads,)](
         by_tile(q, tiles.block_q), by_tile(k, tiles.block_k), by_tile(v, tiles.block_k),
         by_tile(dout, tiles.block_q), *map(by_pointer, (dq, dk, dv)),
         result.stats, delta, running_dq, *by_key_or_pair(params.mask), *lists_of(params), dropout_of(params),
-        params.scale, kv_heads, heads // kv_heads, seqlen_q, seqlen_k,
+        params.gain, params.scale, kv_heads, heads // kv_heads, seqlen_q, seqlen_k,
         params.causal, head_dim, width, tiles.block_q, tiles.block_k, tiles.stages,
         num_warps=tiles.warps, num_stages=1,
     )  # fmt: skip

@@ -3,12 +3,12 @@
 from ..triton_common.config import TileConfig, tile_width
 
 HOPPER_FORWARD = {
-    64: TileConfig(block_q=64, block_k=128, warps=4, stages=3),
+    64: TileConfig(block_q=64, block_k=256, warps=4, stages=2),
     128: TileConfig(block_q=64, block_k=128, warps=4, stages=1),
     256: TileConfig(block_q=32, block_k=128, warps=8, stages=1),
 }
-# Dropout's random bits, or a per-pair mask, would leave no registers for this one.
-HOPPER_LIGHT_FORWARD_64 = TileConfig(block_q=64, block_k=256, warps=4, stages=2)
+# This leaves room for a mask that differs among queries, and fits the smaller blocks of a block mask.
+HOPPER_NARROW_FORWARD_64 = TileConfig(block_q=64, block_k=128, warps=4, stages=3)
 HOPPER_BACKWARD = {
     64: TileConfig(block_q=32, block_k=256, warps=8, stages=2),
     128: TileConfig(block_q=32, block_k=128, warps=8, stages=2),
@@ -29,11 +29,15 @@ GENERAL_BACKWARD = {
 }
 
 
-def forward_tiles(head_dim: int, hopper: bool, light: bool, block_size: int | None = None) -> TileConfig:
-    """`light` says that the call has neither dropout nor a mask that differs among queries."""
-    if hopper and light and head_dim <= 64 and _fits(HOPPER_LIGHT_FORWARD_64, block_size):
-        return HOPPER_LIGHT_FORWARD_64
+def forward_tiles(head_dim: int, hopper: bool, block_size: int | None = None, pair_mask: bool = False) -> TileConfig:
+    if hopper and head_dim <= 64 and (pair_mask or not _fits(HOPPER_FORWARD[64], block_size)):
+        return HOPPER_NARROW_FORWARD_64.within(block_size)
     return (HOPPER_FORWARD if hopper else GENERAL_FORWARD)[max(64, tile_width(head_dim))].within(block_size)
+
+
+def score_columns(tiles: TileConfig, dropout: bool) -> int:
+    """How many of a block's keys the forward scores at a time. Dropout's bits leave no registers for 256 scores."""
+    return 64 if dropout and tiles.block_k > 128 else tiles.block_k
 
 
 def backward_tiles(head_dim: int, hopper: bool, block_size: int | None = None) -> TileConfig:

@@ -19,7 +19,7 @@ from ..triton_common.mask import key_range, query_range, visible_keys, visible_p
 from ..triton_common.memory import Head, Strided, by_pointer, by_tile, load_tile, store_tile
 from ..triton_common.softmax import finite, matmul, nonzero, online_softmax
 from ..triton_common.target import is_hopper
-from .config import forward_tiles
+from .config import forward_tiles, score_columns
 
 
 @triton.jit(do_not_specialize=["heads", "group", "seqlen_q", "seqlen_k"])
@@ -38,6 +38,7 @@ def v1_forward(
     key_lists: Lists,
     query_lists: Lists,
     dropout: Dropout,
+    gain: tl.tensor,  # dropout's 1 / (1 - p), or None
     scale: tl.tensor,
     heads: tl.tensor,
     group: tl.tensor,
@@ -48,6 +49,7 @@ def v1_forward(
     WIDTH: tl.constexpr,
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    TILE_K: tl.constexpr,  # Scores are computed for this many of the block's keys at a time.
     STAGES: tl.constexpr,
 ) -> None:
     batch, head = tl.program_id(0) // heads, tl.program_id(0) % heads
@@ -62,12 +64,15 @@ def v1_forward(
     # [excerpt: v1 forward loop]
     # Outer loop: a block of keys and values stays on chip.
     for col in range(0, seqlen_k, BLOCK_K):
-        k = load_tile(K, kv_head, col, BLOCK_K, WIDTH, HEAD_DIM)
-        v = load_tile(V, kv_head, col, BLOCK_K, WIDTH, HEAD_DIM)
-        cols = col + tl.arange(0, BLOCK_K)
-        # [excerpt: v1 key mask]
-        keys = visible_keys(key_mask, batch, head, cols, seqlen_k)
-        # [end: v1 key mask]
+        block = ()  # Triton unrolls the loop that fills this tuple.
+        for offset in tl.static_range(0, BLOCK_K, TILE_K):
+            k = load_tile(K, kv_head, col + offset, TILE_K, WIDTH, HEAD_DIM)
+            v = load_tile(V, kv_head, col + offset, TILE_K, WIDTH, HEAD_DIM)
+            cols = col + offset + tl.arange(0, TILE_K)
+            # [excerpt: v1 key mask]
+            keys = visible_keys(key_mask, batch, head, cols, seqlen_k)
+            # [end: v1 key mask]
+            block += ((k, v, cols, keys),)  # type: ignore[assignment]
         begin, _ = query_range(col, seqlen_q, seqlen_k, CAUSAL, BLOCK_Q, BLOCK_K)
         begin = tl.where(col == 0, 0, begin)  # The first pass also writes the results of queries that see no key.
         first = to_compact(query_lists, q_head, col, begin)
@@ -88,14 +93,17 @@ def v1_forward(
             m = tl.load(old_stats + rows, keys_done > 0, other=float("-inf"))
             l = tl.load(old_stats + padded_q + rows, keys_done > 0, other=0.0)
 
-            pairs = visible_pairs(pair_mask, batch, head, rows[:, None], cols[None, :], seqlen_q, seqlen_k, CAUSAL)
-            s = tl.where(keys[None, :] & pairs, matmul(q, k.T), float("-inf"))
-            p, m, rescale = online_softmax(s, m, scale)
-            l_old = l * rescale
-            l = l_old + tl.sum(p, 1)
-            if dropout is not None:
-                p *= dropout_factor(dropout, batch, head, row, col, BLOCK_Q, BLOCK_K)
-            o = matmul(p, v, o * l_old[:, None]) * (1 / nonzero(l))[:, None]
+            o *= l[:, None]  # O was stored normalised.
+            for tile in tl.static_range(BLOCK_K // TILE_K):
+                k, v, cols, keys = block[tile]
+                pairs = visible_pairs(pair_mask, batch, head, rows[:, None], cols[None, :], seqlen_q, seqlen_k, CAUSAL)
+                s = tl.where(keys[None, :] & pairs, matmul(q, k.T), float("-inf"))
+                p, m, rescale = online_softmax(s, m, scale)
+                l = l * rescale + tl.sum(p, 1)
+                if dropout is not None:
+                    p *= dropout_factor(dropout, batch, head, row, col + tile * TILE_K, BLOCK_Q, TILE_K)
+                o = matmul(p, v, o * rescale[:, None])
+            o *= (1 / nonzero(l))[:, None]
 
             _, end = key_range(row, seqlen_q, seqlen_k, CAUSAL, BLOCK_Q, BLOCK_K)
             if keys_done + BLOCK_K < to_compact(key_lists, q_head, row, end):
@@ -105,7 +113,7 @@ def v1_forward(
             # [end: v1 forward loop]
             else:  # These queries see no later key, so this is their epilogue.
                 # [excerpt: v1 epilogue]
-                store_tile(Out, q_head, row, o, HEAD_DIM)
+                store_tile(Out, q_head, row, o if gain is None else o * gain, HEAD_DIM)
                 if LowBits is not None:
                     store_tile(LowBits, q_head, row, low_bits_of(o, q.dtype), HEAD_DIM)
                 tl.store(Lse + batch_head * seqlen_q + rows, m * scale + tl.log(nonzero(l)), rows < seqlen_q)
@@ -119,8 +127,9 @@ def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, tiles: Til
     batch, seqlen_q, heads, head_dim = q.shape
     _, seqlen_k, kv_heads, _ = k.shape
     key_mask, pair_mask = by_key_or_pair(params.mask)
-    light = pair_mask is None and not params.dropout_p
-    tiles = tiles or forward_tiles(head_dim, is_hopper() and q.element_size() == 2, light, params.block_size)
+    hopper = is_hopper() and q.element_size() == 2
+    tiles = tiles or forward_tiles(head_dim, hopper, params.block_size, pair_mask is not None)
+    tile_k = score_columns(tiles, params.dropout_p is not None)
     padded_q = triton.cdiv(seqlen_q, tiles.block_q) * tiles.block_q
     width = tile_width(head_dim)
     out = q.new_empty(q.shape)
@@ -136,11 +145,11 @@ def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, tiles: Til
     low_bits = torch.empty_like(out, dtype=torch.int8) if params.saves_low_bits else None
     # [excerpt: v1 launch]
     v1_forward[(batch * heads,)](
-        by_tile(q, tiles.block_q), by_tile(k, tiles.block_k), by_tile(v, tiles.block_k), by_pointer(out),
+        by_tile(q, tiles.block_q), by_tile(k, tile_k), by_tile(v, tile_k), by_pointer(out),
         None if low_bits is None else by_pointer(low_bits),
         lse, stats, running_o, running_stats, key_mask, pair_mask, *lists_of(params), dropout_of(params),
-        params.scale, heads, heads // kv_heads, seqlen_q, seqlen_k,
-        params.causal, head_dim, width, tiles.block_q, tiles.block_k, tiles.stages,
+        params.gain, params.scale, heads, heads // kv_heads, seqlen_q, seqlen_k,
+        params.causal, head_dim, width, tiles.block_q, tiles.block_k, tile_k, tiles.stages,
         num_warps=tiles.warps, num_stages=1,
     )  # fmt: skip
     # [end: v1 launch]

@@ -33,11 +33,6 @@ def backward_bytes(seqlen: int, head_dim: int, block_k: int, density: float | No
     return round(total + matrix * HALF * (1 if density is None else 2))
 
 
-def dropout_gain_bytes(seqlen: int, head_dim: int) -> int:
-    """With dropout each pass also scales one matrix, O or dO, by 1 / (1 - p)."""
-    return 2 * seqlen * head_dim * HALF
-
-
 # How many times standard attention moves a seqlen x seqlen matrix of 16-bit numbers, step by step, as PyTorch runs it.
 STANDARD_FORWARD = {"matmuls": 2, "softmax": 2, "mask": 2, "dropout": 2.5}  # dropout also writes a byte for each weight
 STANDARD_BACKWARD = {
