@@ -13,7 +13,7 @@ import papermill
 from traitlets.config import Config
 
 HERE = Path(__file__).resolve().parent
-NOTEBOOKS = ("v3", "v1", "v2", "variants", "decoding", "models", "quality", "long_range", "playground", "scoreboard")
+NOTEBOOKS = [path.relative_to(HERE) for pattern in ("*.ipynb", "more/*.ipynb") for path in sorted(HERE.glob(pattern))]
 # The scoreboard fills in their tables.
 PAGES = ("README.md", "docs/fp8.md", "docs/sparse.md", "docs/decoding.md", "docs/ring.md")
 
@@ -26,7 +26,7 @@ def run(notebook: Path, target: Path, parameters: dict[str, str]) -> None:
         scratch = Path(folder, notebook.name)
         config = Config(KernelManager={"transport": "ipc", "ip": f"{folder}/kernel"} if os.name == "posix" else {})
         options = {"kernel_name": "python3", "progress_bar": False, "config": config, "shutdown_kernel": "immediate"}
-        done = papermill.execute_notebook(notebook, scratch, parameters, cwd=HERE, **options)
+        done = papermill.execute_notebook(notebook, scratch, parameters, cwd=notebook.parent, **options)
         # Drop timings, paths and this run's parameters, so that the same results give the same file.
         done.metadata = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
         done.cells = [cell for cell in done.cells if "injected-parameters" not in cell.metadata.get("tags", [])]
@@ -49,11 +49,10 @@ def main() -> None:
         for page in PAGES:
             (targets / page).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(HERE.parent / page, targets / page)
-        parameters["output"] = str(targets)
+    (targets / "more").mkdir(parents=True, exist_ok=True)
+    os.environ["NOTEBOOK_OUTPUT"] = str(targets if arguments.into else HERE.parent)
     with ProcessPoolExecutor(min(len(NOTEBOOKS), os.cpu_count() or 1)) as pool:
-        for future in [
-            pool.submit(run, HERE / f"{name}.ipynb", targets / f"{name}.ipynb", parameters) for name in NOTEBOOKS
-        ]:
+        for future in [pool.submit(run, HERE / name, targets / name, parameters) for name in NOTEBOOKS]:
             future.result()
 
 

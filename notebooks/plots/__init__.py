@@ -1,7 +1,21 @@
-"""This package holds the notebooks' plots. Importing it puts the checkout on the path, so nothing needs installing."""
+"""This package holds the notebooks' plots. Importing it prepares the notebook's process.
 
+It puts the checkout on the path, so that nothing needs installing. Without a GPU it also turns on Triton's interpreter,
+which runs the kernels of v1 and v2 on the CPU.
+"""
+
+import os
 import sys
 from pathlib import Path
 
+import torch
+
 ROOT = Path(__file__).resolve().parents[2]
 sys.path[:0] = [str(ROOT / "src"), str(ROOT)]
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+if DEVICE == "cpu":
+    os.environ["TRITON_INTERPRET"] = "1"
+
+# Only notebooks/run.py names a folder for figures and pages, so that an edited cell cannot overwrite the published ones.
+OUTPUT = Path(os.environ["NOTEBOOK_OUTPUT"]) if "NOTEBOOK_OUTPUT" in os.environ else None

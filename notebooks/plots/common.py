@@ -3,7 +3,6 @@
 import re
 import textwrap
 from collections.abc import Sequence
-from pathlib import Path
 
 import matplotlib.pyplot as plt
 import pandas as pd
@@ -16,7 +15,7 @@ from matplotlib.patches import Patch
 
 from experiments.report.scoreboard import NAMES, markdown, scoreboard, short
 
-from . import ROOT
+from . import OUTPUT, ROOT
 
 COLOURS = {
     "standard": "#999999",
@@ -122,9 +121,12 @@ def grid_bars(
     return figure
 
 
-def save(figure: Figure, path: Path, title: str, caption: str) -> None:
-    """Title a figure, with the card and date or other origin of its numbers, then write and show it."""
+def save(figure: Figure, name: str, title: str, caption: str) -> None:
+    """Title a figure with its finding, add the origin of its numbers, and show it. `make figures` also writes it."""
     figure.suptitle(f"{title}\n{caption}", fontsize=11)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=120, metadata={"Software": None})
+    if OUTPUT:
+        path = OUTPUT / "figures" / f"{name}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(path.with_suffix(".partial"), format="png", dpi=120, metadata={"Software": None})
+        path.with_suffix(".partial").replace(path)
     plt.show()

@@ -162,6 +162,6 @@ def test_a_batch_run_gets_the_still_view(page, monkeypatch):
 
 
 def test_the_stored_page_has_a_picture_and_no_widget():
-    text = (NOTEBOOKS / "playground.ipynb").read_text(encoding="utf-8")
+    text = (NOTEBOOKS / "more/playground.ipynb").read_text(encoding="utf-8")
     assert "image/png" in text and "model_id" not in text
     assert "widgets" not in json.loads(text)["metadata"]
