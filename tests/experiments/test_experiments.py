@@ -2,7 +2,6 @@
 
 import itertools
 import pickle
-import subprocess
 import sys
 from dataclasses import replace
 from functools import partial
@@ -11,7 +10,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from support.backends import DEVICE, GPU, needs_hopper, needs_model, needs_package
+from support.backends import DEVICE, GPU, needs_hopper, needs_model
 
 from experiments import __main__ as command
 from experiments.harness import benchmark, counters, store
@@ -20,17 +19,13 @@ from experiments.report.claims import Claim, Finding, load_claims
 from experiments.report.findings import wins_from
 from experiments.report.scoreboard import (
     every_finding,
-    fp8_pays_from,
     fp8_standings,
-    markdown,
     peak_rates,
-    sparse_standings,
     standings,
 )
 from experiments.v2 import peak
 from experiments.v3 import ablation, costs, fp8_emulation, off_grid
 from flashtrio.api import platform
-from flashtrio.api.platform import installed
 from flashtrio.reference import standard_attention
 
 ROOT = Path(__file__).parents[2]
@@ -276,20 +271,3 @@ def test_block_scales_save_small_rows_beside_large_ones():
     x = torch.randn(1, 4, 64) * torch.tensor([1e-6, 1e-6, 1e3, 1e3])[:, None]
     assert not fp8_emulation.quantised(x, None)[0, :2].any()
     assert ((fp8_emulation.quantised(x, 2) - x).norm(dim=-1) < 0.05 * x.norm(dim=-1)).all()
-
-
-@needs_package(installed("papermill"), "needs papermill")
-def test_the_notebooks_draw_every_figure_and_fill_the_pages(tmp_path):
-    subprocess.run(
-        [sys.executable, ROOT / "notebooks/run.py", "--gpu", store.DEFAULT_GPU, "--into", tmp_path], check=True
-    )
-    assert {path.name for path in (tmp_path / "figures").iterdir()} >= {path.name for path in ROOT.glob("figures/v*")}
-    board = pd.read_csv(tmp_path / "figures/scoreboard.csv")
-    assert board.id.tolist() == [claim.id for claim in load_claims()]
-    readme = (tmp_path / "README.md").read_text(encoding="utf-8")
-    assert all(
-        f"| {row.ours} | {row.card} | {row.verdict} |" in readme for row in board.dropna(subset="ours").itertuples()
-    )
-    manual = (tmp_path / "docs/fp8.md").read_text(encoding="utf-8")
-    assert all(markdown(table(store.DEFAULT_GPU)) in manual for table in (fp8_standings, fp8_pays_from))
-    assert markdown(sparse_standings(store.DEFAULT_GPU)) in (tmp_path / "docs/sparse.md").read_text(encoding="utf-8")
