@@ -1,5 +1,6 @@
 """The notebooks share one plot style, and one way to show tables and excerpts from the source."""
 
+import io
 import re
 import textwrap
 from collections.abc import Sequence
@@ -7,11 +8,15 @@ from collections.abc import Sequence
 import matplotlib.pyplot as plt
 import pandas as pd
 import seaborn as sns
-from IPython.display import Markdown
+from IPython.display import Image, Markdown, display
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
+from pygments import highlight
+from pygments.formatters import HtmlFormatter
+from pygments.lexers import get_lexer_by_name
 
 from experiments.report.scoreboard import NAMES, markdown, scoreboard, short
 
@@ -35,8 +40,27 @@ COLOURS = {
     "fa3 fp8": "#d55e00",
 }
 PAPER = {"marker": "D", "markersize": 4.5, "markerfacecolor": "white", "markeredgecolor": "black", "linestyle": "none"}
+DPI = 120
 
 sns.set_theme(style="whitegrid", rc={"figure.dpi": 100, "figure.constrained_layout.use": True}, font_scale=0.9)
+TITLE_FONT = FontProperties(size=11)
+
+
+class Excerpt(Markdown):
+    """Source code, as Markdown and as HTML.
+
+    JupyterLab breaks the lines of a Markdown output at any letter, so it is given HTML that scrolls instead. The
+    colours come from Pygments' classes, which follow the light or dark theme.
+    """
+
+    def __init__(self, path: str, code: str, language: str) -> None:
+        super().__init__(f"`{path}`\n```{language}\n{code}\n```")
+        coloured = highlight(code, get_lexer_by_name(language), HtmlFormatter(nowrap=True))
+        style = "white-space: pre; overflow-x: auto; margin: 0; padding: 8px"
+        self.html = f'<p><code>{path}</code></p><div class="highlight"><pre style="{style}">{coloured}</pre></div>'
+
+    def _repr_html_(self) -> str:
+        return self.html
 
 
 def excerpt(name: str) -> Markdown:
@@ -48,8 +72,7 @@ def excerpt(name: str) -> Markdown:
             end = f"[end: {name}]"
             marked = rest[: rest.index(end) + len(end)] if end in rest else rest.partition("\n\n")[0]
             code = textwrap.dedent(re.sub(r".*\[(excerpt|end): .*\]\n?", "", marked)).rstrip()
-            language = "python" if file.suffix == ".py" else "cpp"
-            return Markdown(f"`{file.relative_to(ROOT).as_posix()}`\n```{language}\n{code}\n```")
+            return Excerpt(file.relative_to(ROOT).as_posix(), code, "python" if file.suffix == ".py" else "c++")
     raise LookupError(f"no source file has the comment [excerpt: {name}]")
 
 
@@ -67,13 +90,43 @@ def _cell(value: object) -> str:
 
 
 def verdicts(gpu: str | None, *ids: str) -> Markdown:
-    return shown(scoreboard(gpu).set_index("id").loc[list(ids)].replace("", None))
+    """Show rows of the scoreboard. Their notes stand below the table, which would otherwise be too wide to read."""
+    rows = scoreboard(gpu).set_index("id").loc[list(ids)]
+    cards = [card for card in rows.card.unique() if card]
+    notes = [note for note in rows.note.unique() if note]
+    marks = rows.note.map(lambda note: f"&nbsp;({notes.index(note) + 1})" if note and len(rows) > 1 else "")
+    where = rows.card.map(lambda card: f" on {card}" if card and len(cards) > 1 else "")
+    table = {
+        "claim": rows.claim,
+        "paper": rows.paper,
+        f"ours ({cards[0]})" if len(cards) == 1 else "ours": (rows.ours + where).replace("", "-"),
+        "verdict": "**" + rows.verdict + "**" + marks,
+    }
+    sentences = [note if note.endswith(".") else f"{note}." for note in notes]
+    below = sentences if len(rows) == 1 else [f"{number}. {note}" for number, note in enumerate(sentences, 1)]
+    return Markdown("\n".join([markdown(pd.DataFrame(table)), "", *below]))
 
 
 def refusals(table: pd.DataFrame) -> list[Markdown]:
     """Give the reason for each implementation that has no result in some row."""
-    reasons = table.query("outcome != 'ok'")[["impl", "outcome"]].drop_duplicates()
-    return [Markdown(f"{NAMES.get(impl, impl)}: {why}") for impl, why in reasons.to_numpy()]
+    failures = table.query("outcome != 'ok'")[["impl", "outcome"]].to_numpy()
+    lines = (f"*Missing results of {NAMES.get(impl, impl)}:* {reason(outcome)}." for impl, outcome in failures)
+    return [Markdown(line) for line in dict.fromkeys(lines)]
+
+
+def reason(outcome: str) -> str:
+    """Put a stored outcome into words for a reader, without the function, file and line of a rival's C++ error."""
+    text = outcome.removeprefix("skipped: ").partition("\n")[0]
+    text = re.sub(r".*\.(?:cpp|cc|cuh?|h|hpp)\W{1,3}\d+\W*", "", text).strip(" .")
+    if text == "out of memory":
+        return "it ran out of memory"
+    if text.startswith("No available kernel"):
+        return "PyTorch has no kernel of this backend for the case"
+    if " is wrong: " in text:
+        return "its result failed the check against float64"
+    if not text or re.search(r"::|\w\(|ASSERT|CUDA error|CUDNN_|Traceback", text):
+        return "it refused the case with an error of its own, which the stored table keeps"
+    return text[0].lower() + text[1:] if re.match(r"[A-Z][a-z]+ ", text) else text
 
 
 def legend_below(figure: Figure, axes: Axes) -> None:
@@ -123,10 +176,21 @@ def grid_bars(
 
 def save(figure: Figure, name: str, title: str, caption: str) -> None:
     """Title a figure with its finding, add the origin of its numbers, and show it. `make figures` also writes it."""
-    figure.suptitle(f"{title}\n{caption}", fontsize=11)
+    lines = [line for text in (title, caption) for part in text.splitlines() for line in _wrapped(part, figure)]
+    figure.suptitle("\n".join(lines), fontproperties=TITLE_FONT)
+    # Drawing is most of a notebook's time, so the page and the file share one picture.
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", dpi=DPI, metadata={"Software": None})
+    plt.close(figure)
     if OUTPUT:
-        path = OUTPUT / "figures" / f"{name}.png"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(path.with_suffix(".partial"), format="png", dpi=120, metadata={"Software": None})
-        path.with_suffix(".partial").replace(path)
-    plt.show()
+        (OUTPUT / "figures").mkdir(parents=True, exist_ok=True)
+        (OUTPUT / "figures" / f"{name}.png").write_bytes(picture.getvalue())
+    display(Image(picture.getvalue(), width=round(figure.get_figwidth() * figure.dpi), alt=title))
+
+
+def _wrapped(text: str, figure: Figure) -> list[str]:
+    """Break a text into as few lines as fit the figure, of about equal length."""
+    pixels = figure.canvas.get_renderer().get_text_width_height_descent(text, TITLE_FONT, ismath=False)[0]
+    letters = int(0.92 * figure.bbox.width / max(pixels, 1) * len(text))
+    options = [textwrap.wrap(text, width, break_on_hyphens=False) for width in range(letters // 2 + 1, letters + 2)]
+    return min(options, key=len)
