@@ -1,73 +1,115 @@
-"""This module draws the figures of block-sparse attention."""
+"""This module draws the figures of block-sparse attention, and says in words what the measurements show."""
 
 import matplotlib.pyplot as plt
 import pandas as pd
+from IPython.display import Markdown
+from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
-from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
-from matplotlib.ticker import LogLocator, ScalarFormatter
 
-from experiments.report.findings import by_impl
-from experiments.v1.sparse.findings import times_by_density
+from experiments.harness.store import Measured
+from experiments.report.findings import by_impl, wins_from
+from experiments.v1 import memory
 from flashtrio import BlockMask
 
-from .common import COLOURS, NAMES, PAPER, length_axis
+from .common import COLOURS, length_axis, save, short
+from .v1_words import shape_of, span
+
+LINES = {
+    "v1": ("exact v1", COLOURS["v1"], "-"),
+    "v1 sparse": ("sparse v1", COLOURS["v1"], "--"),
+    "v2 sparse": ("sparse v2", COLOURS["v2"], "--"),
+    "linformer": ("Linformer", COLOURS["linformer"], "-"),
+}
+# The paper's Table 11: ms of forward + backward with mask and dropout, on an A100, at N = 128, 256, ...
+TABLE_11 = {
+    "v1": [0.43, 0.41, 0.95, 2.55, 9.56, 37.49, 147.75, 586.61, 2339.11, 9341.30],
+    "v1 sparse": [0.44, 0.44, 0.45, 0.89, 1.95, 4.12, 7.64, 16.60, 32.73, 64.11],
+    "linformer": [1.57, 1.49, 1.55, 1.60, 4.19, 8.04, 15.71, 30.92, 61.47],
+}
 
 
-def patterns(masks: dict[str, BlockMask]) -> Figure:
-    figure, panels = plt.subplots(1, len(masks), figsize=(12, 3.9), sharey=True)
+def patterns(seqlen: int, block_size: int) -> None:
+    kinds = BlockMask.butterfly, BlockMask.local, BlockMask.global_blocks
+    butterfly, local, first = (kind(seqlen, block_size=block_size) for kind in kinds)
+    masks = {"butterfly": butterfly, "local": local, "global_blocks": first, "local | global_blocks": local | first}
+    shares = {name: mask.blocks.float().mean().item() for name, mask in masks.items()}
+    figure, panels = plt.subplots(1, len(masks), figsize=(10, 3.5), sharey=True)
     for axes, (name, mask) in zip(panels, masks.items(), strict=True):
-        axes.imshow(mask.blocks, cmap=ListedColormap(["#eeeeee", COLOURS["v1"]]))
-        axes.set(title=f"{name}\n{mask.blocks.float().mean():.1%} of the blocks", xlabel="block of keys")
+        axes.imshow(mask.blocks, cmap=ListedColormap(["#eeeeee", COLOURS["v1"]]), vmin=0, vmax=1)
+        axes.set(title=f"{name}: {shares[name]:.0%}", xlabel="block of keys")
+        axes.locator_params(integer=True, min_n_ticks=1)
         axes.grid(visible=False)
     panels[0].set_ylabel("block of queries")
-    return figure
+    title = f"These block masks leave {min(shares.values()):.0%} to {max(shares.values()):.0%} of the tiles to compute"
+    save(figure, "v1-sparse-patterns", title, f"{seqlen:,} tokens in blocks of {block_size}")
 
 
-def by_density(table: pd.DataFrame) -> Figure:
-    dense, sparse = times_by_density(table)
-    shapes = dense.query("head_dim == 64").index
-    figure, (left, *panels) = plt.subplots(1, 1 + len(shapes), figsize=(14, 4.4), sharex=True)
-    traffic = table.dropna(subset="counted_gb")
-    listed = traffic[traffic.density.notna()]
-    whole = traffic[traffic.density.isna()].iloc[0]
-    left.plot(listed.density, listed.counted_gb, color=COLOURS["v1"], label="our v1, counted")
-    left.plot(listed.density, listed.measured_gb, "o", color="black", markersize=4, label="hardware counters")
-    left.axhline(whole.counted_gb, color=COLOURS["v1"], linestyle=":", label="dense, counted")
-    left.set(title=f"N {whole.seqlen // 1024}k, blocks of {whole.block_size}", ylabel="HBM traffic (GB)")
-    left.legend()
-    for axes, (seqlen, _, block_size) in zip(panels, shapes, strict=True):
-        shape = table.query(f"seqlen == {seqlen}").iloc[0]
-        for impl in ("v1", "v2", "flex"):
-            axes.plot(sparse.loc[(seqlen, 64, block_size), impl], "o-", color=COLOURS[impl], label=NAMES[impl])
-        for impl in ("v1", "v2", "v3"):
-            ms = dense.loc[(seqlen, 64, block_size), impl]
-            axes.axhline(ms, color=COLOURS[impl], linestyle=":", label=f"{NAMES[impl]}, dense")
-        title = f"N {seqlen // 1024}k, B {shape.batch}, H {shape.heads}, blocks of {block_size}"
-        axes.set(title=title, ylabel="time (ms)")
-    for axes in (left, *panels):
-        axes.set_xscale("log", base=2)
+def by_density(measured: Measured) -> Markdown:
+    table = measured.table.query("impl == 'v1'").set_index(["seqlen", "head_dim", "block_size"])
+    dense, sparse = table[table.density.isna()], table.dropna(subset="density")
+    sparse = sparse.assign(gain=dense.ms.reindex(sparse.index).to_numpy() / sparse.ms)
+    figure, (left, right) = plt.subplots(1, 2, figsize=(11, 4.3), sharex=True)
+    listed = sparse.dropna(subset="counted_gb")
+    left.plot(listed.density, listed.counted_gb, color=COLOURS["v1"], label="sparse v1, counted")
+    if listed.measured_gb.notna().all():
+        left.plot(listed.density, listed.measured_gb, "o", color="black", markersize=4, label="hardware counters")
+    left.axhline(dense.counted_gb.max(), color=COLOURS["standard"], label="dense v1, counted")
+    left.set(title=_named(*listed.index[0]), ylabel="HBM traffic (GB)")
+    right.plot(listed.density, 1 / listed.density, ":", color="black", label="in proportion, as the paper claims")
+    for (shape, rows), marker in zip(sparse.groupby(sparse.index), "os^D", strict=False):
+        face = COLOURS["v1"] if marker == "o" else "white"
+        right.plot(rows.density, rows.gain, marker=marker, color=COLOURS["v1"], mfc=face, label=_named(*shape))
+    right.set(title="by shape", ylabel="speed-up over dense v1 (x)")
+    for axes in (left, right):
+        axes.set(xscale="log", yscale="log", xlabel="share of blocks listed")
         axes.set_xticks(listed.density, [f"1/{1 / share:.0f}" if share < 1 else "1" for share in listed.density])
-        axes.set(yscale="log", xlabel="share of blocks listed")
-        axes.yaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter=ScalarFormatter())
+        axes.yaxis.set(major_locator=plt.LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}")
         axes.minorticks_off()
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=6, frameon=False)
-    return figure
+        axes.legend(fontsize=8)
+    eighth = sparse.gain[sparse.density == 1 / 8].dropna()
+    title = f"With one block in eight, v1 runs at {span(eighth)} its dense speed"
+    save(figure, "v1-sparse-density", title, f"Forward + backward. {measured.caption}")
+    each = "".join(f"\n- {gain:.2f}x at {_named(*shape)}" for shape, gain in eighth.items())
+    return Markdown(f"With one block in eight, time in proportion would mean a speed-up of 8x. We measure:\n{each}")
 
 
-def by_length(table: pd.DataFrame, paper: dict) -> Figure:
-    figure, panels = plt.subplots(1, 2, figsize=(12, 5.2))
-    labels = {"ms": "time (ms)", "mib": "peak memory, inputs included (MiB)"}
-    for axes, (column, label) in zip(panels, labels.items(), strict=True):
-        values = by_impl(table, ["seqlen"], column)
-        for impl in ("standard", "v1", "v1 sparse", "v2 sparse", "flex sparse", "linformer", "linear"):
-            name, _, sparse = impl.partition(" ")
-            text = NAMES[name] + ", butterfly" * bool(sparse)
-            axes.plot(values[impl], ".--" if sparse else ".-", color=COLOURS[name], label=text)
-            marks = paper[column].get(impl, [])
-            axes.plot(values.index[: len(marks)], marks, **PAPER | {"markeredgecolor": COLOURS[name]})
-        length_axis(axes, values.index.tolist())
-        axes.set(yscale="log", ylabel=label)
-    handles = [*axes.get_legend_handles_labels()[0], Line2D([], [], label="the paper, on an A100", **PAPER)]
-    figure.legend(handles=handles, loc="outside lower center", ncols=4, frameon=False)
-    return figure
+def _named(seqlen: int, head_dim: int, block_size: int) -> str:
+    return f"{short(seqlen)} tokens, head dim {head_dim}, blocks of {block_size}"
+
+
+def by_length(measured: Measured) -> Markdown:
+    """Draw the runs that are set up like the paper's. Older results have only the others."""
+    table = measured.table
+    like_paper = "like_paper" in table and table.like_paper.any()
+    ms = by_impl(table[table.like_paper] if like_paper else table, ["seqlen"], "ms")[list(LINES)]
+    theirs = pd.DataFrame({impl: pd.Series(times) for impl, times in TABLE_11.items()}).rename(lambda at: 128 * 2**at)
+    figure, panels = plt.subplots(1, 2, figsize=(11, 4.8), sharey=True)
+    setup = "mask, dropout and a fixed number of keys a query" if like_paper else "a butterfly, no mask or dropout"
+    panels[0].set(title=f"ours: {setup}", ylabel="time for each 1,024 tokens of length (ms)")
+    panels[1].set(title="the paper's Table 11, on an A100: mask and dropout")
+    for axes, times in zip(panels, (ms, theirs), strict=True):
+        _labelled_lines(axes, times.div(times.index / 1024, axis="index"))
+    gain = (ms.linformer / ms["v1 sparse"]).dropna()
+    wins = gain[gain > 1]
+    title = f"Sparse v1 is faster than Linformer at {len(wins)} of {len(gain)} lengths"
+    save(figure, "v1-sparse-lengths", title, f"Forward + backward at {shape_of(memory)}. {measured.caption}")
+    crossover = wins_from((ms.v1 / ms.linformer).dropna())
+    exact = f"overtakes exact v1 from {crossover:,} tokens on" if crossover else "does not overtake exact v1 for good"
+    return Markdown(
+        f"Here Linformer {exact}. Sparse v1 runs at {span(gain)} Linformer's speed, and the same pattern in the "
+        f"[second paper's](v2.ipynb) kernel at {span(ms.linformer / ms['v2 sparse'])}. In the paper's table, sparse v1 "
+        f"runs at {span(theirs.linformer / theirs['v1 sparse'])} Linformer's speed."
+    )
+
+
+def _labelled_lines(axes: Axes, values: pd.DataFrame) -> None:
+    """Name each line at its right end, moving a name up where it would cover the one below."""
+    floor = 0.0
+    for impl, end in values.ffill().iloc[-1].dropna().sort_values().items():
+        name, colour, style = LINES[impl]
+        axes.plot(values[impl], style, marker=".", color=colour)
+        floor = max(end, 1.4 * floor)
+        axes.text(1.15 * values.index[-1], floor, name, color=colour, va="center", fontweight="bold")
+    length_axis(axes, values.index.tolist())
+    axes.set(yscale="log", xlim=(None, 4.2 * values.index[-1]))
+    axes.yaxis.set_major_formatter("{x:g}")
