@@ -43,7 +43,6 @@ class Experiment:
     warm_ups: Sequence[WarmUp] = ()  # These run first, in other processes, to compile what `measure` needs.
     imports: Sequence[str] = ()  # These slow modules are imported for `measure` while the warm-ups run.
     on_request: bool = False  # This is set if it is too slow for `make reproduce`.
-    supplement: bool = False  # This is set if it only explains another result. A GPU's folder may then lack it.
 
 
 @dataclass(frozen=True)
@@ -147,15 +146,15 @@ def scratch_file(experiment: Experiment, scratch: Path = SCRATCH) -> Path:
 def load(experiment: Experiment, gpu: str | None = None, results: Path = RESULTS) -> Measured:
     """Load the results in the folder `gpu`. The default is this machine's if there are any, and else the H100's.
 
-    Only Hopper can measure what needs Hopper, and whole models are measured on request, so for those and for
-    supplements the H100's also stand in for a folder that has none.
+    Only Hopper can measure what needs Hopper, and whole models are measured on request, so for those the H100's also
+    stand in for a folder that has none.
     """
     if experiment.needs == "cpu":
         folders = ["cpu"]
     elif not gpu:
         folders = [folder_name(this_card()), DEFAULT_GPU]
     else:
-        optional = experiment.needs == "hopper" or experiment.on_request or experiment.supplement
+        optional = experiment.needs == "hopper" or experiment.on_request
         folders = [gpu, DEFAULT_GPU] if optional and (results / gpu).is_dir() else [gpu]
     paths = [results / folder / f"{experiment.name}.csv" for folder in folders]
     path = next((path for path in paths if path.exists()), None)
@@ -169,6 +168,13 @@ def load(experiment: Experiment, gpu: str | None = None, results: Path = RESULTS
         raise ValueError(f"{path} is not the table that its record describes. Measure again, or restore it from git")
     same_kernels = record.get("kernel_hash") == kernel_hash(experiment, fingerprints())
     return Measured(pd.read_csv(path), record, stale=not same_kernels and record["source_hash"] != source_hash())
+
+
+def load_if_any(experiment: Experiment, gpu: str | None = None, results: Path = RESULTS) -> Measured | None:
+    """Load an experiment that only explains another result, from any card if this one lacks it. None means no card."""
+    folders = [path.parent.name for path in sorted(results.glob(f"*/{experiment.name}.csv"))]
+    choices = [gpu or folder_name(this_card()), DEFAULT_GPU, *folders]
+    return next((load(experiment, folder, results) for folder in choices if folder in folders), None)
 
 
 def source_of_experiments() -> str:

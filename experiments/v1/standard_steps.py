@@ -36,4 +36,4 @@ def measure(seqlen: int) -> list[Row]:
 
 # At 16k the two matrices take 32 GiB, which an A100 of 40 GB still holds.
 CASES = [{"seqlen": 2**power} for power in range(9, 15)]
-EXPERIMENT = Experiment("standard_steps", CASES, measure, (), supplement=True)
+EXPERIMENT = Experiment("standard_steps", CASES, measure, ())

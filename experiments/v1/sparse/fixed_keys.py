@@ -44,6 +44,4 @@ WARM_UPS = [
     Variant(name, HEAD_DIM, dtype=torch.float16, padded=True, dropout_p=DROPOUT, block_size=BLOCK_SIZE)
     for name in ("v1", "v2")
 ]
-EXPERIMENT = Experiment(
-    "sparse_fixed_keys", CASES, measure, ("reference", "v1", "v2"), warm_ups=WARM_UPS, supplement=True
-)
+EXPERIMENT = Experiment("sparse_fixed_keys", CASES, measure, ("reference", "v1", "v2"), warm_ups=WARM_UPS)
