@@ -44,8 +44,8 @@ lint: $(call environment,test lint)
 	$(PYTHON) -m mypy
 	$(CLANG_FORMAT) --dry-run --Werror $(CUDA_SOURCES)
 
-lab: $(call environment,lab)
-	$(PYTHON) -m jupyterlab notebooks
+lab: $(call environment,lab)  ## the lab's root is the checkout, so that the notebooks' links to docs/ and src/ open
+	$(PYTHON) -m jupyterlab --config=$(CURDIR)/.jupyter/lab_config.py
 
 .venv/bin/python:
 	$(BASE_PYTHON) -m venv .venv

@@ -7,6 +7,8 @@ its end, so neither an error nor Ctrl-C leaves a file half written.
 import argparse
 import ast
 import contextlib
+import functools
+import json
 import os
 import shutil
 import signal
@@ -18,19 +20,31 @@ from pathlib import Path
 import nbformat
 import papermill
 import psutil
+from nbclient.exceptions import DeadKernelError
 from traitlets.config import Config
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent
 NOTEBOOKS = {path.stem: path for pattern in ("*.ipynb", "more/*.ipynb") for path in sorted(HERE.glob(pattern))}
+NOTEBOOKS.pop("0-start", None)  # It has no code.
 # The scoreboard fills in their tables.
-PAGES = ("README.md", "docs/results.md", "docs/fp8.md", "docs/sparse.md", "docs/decoding.md", "docs/ring.md")
+PAGES = [path.relative_to(ROOT) for pattern in ("README.md", "docs/*.md") for path in ROOT.glob(pattern)]
+
+
+def parameter_names(notebook: Path) -> set[str]:
+    """Return the names that the notebook's cell of parameters assigns."""
+    cells = json.loads(notebook.read_text(encoding="utf-8"))["cells"]
+    trees = [ast.parse("".join(cell["source"])) for cell in cells if "parameters" in cell["metadata"].get("tags", [])]
+    names = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name)]
+    return {name.id for name in names if isinstance(name.ctx, ast.Store)}
 
 
 def execute(notebook: Path, folder: Path, parameters: dict[str, object]) -> str | None:
     """Run a notebook into folder/done.ipynb, and what it writes into folder/output. Return its error, if any."""
     say(f"running {notebook.stem}")
-    for page in (page for page in PAGES if (ROOT / page).exists()):
+    parameters = {name: value for name, value in parameters.items() if name in parameter_names(notebook)}
+    (folder / "output").mkdir(parents=True)
+    for page in PAGES:
         (folder / "output" / page).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / page, folder / "output" / page)
         os.utime(folder / "output" / page, (0, 0))  # `publish` knows by this time that a page was not filled in.
@@ -43,6 +57,8 @@ def execute(notebook: Path, folder: Path, parameters: dict[str, object]) -> str 
         done = papermill.execute_notebook(notebook, None, parameters, cwd=notebook.parent, **options)
     except papermill.PapermillExecutionError as error:
         return str(error)
+    except DeadKernelError:
+        return " its Python process died. The usual cause is a size that needs more memory than this machine has."
     nbformat.write(tidied(done, keep_parameters=bool(parameters.keys() - {"gpu"})), folder / "done.ipynb")
     return None
 
@@ -85,8 +101,8 @@ def run(notebooks: list[Path], parameters: dict[str, object], into: Path | None)
     """Run and publish the notebooks, and return the names of those that failed."""
     failed = []
     workers = min(len(notebooks), os.cpu_count() or 1)
-    deaf = {"initializer": signal.signal, "initargs": (signal.SIGINT, signal.SIG_IGN)}
-    with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(workers, **deaf) as pool:
+    ignore_ctrl_c = functools.partial(signal.signal, signal.SIGINT, signal.SIG_IGN)
+    with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(workers, initializer=ignore_ctrl_c) as pool:
         try:
             jobs = {pool.submit(execute, path, Path(scratch, path.stem), parameters): path for path in notebooks}
             for job in as_completed(jobs):
@@ -141,6 +157,9 @@ def main() -> None:
         parser.error(f"no notebook is called {', '.join(unknown)}. There are: {', '.join(NOTEBOOKS)}")
     if arguments.set and not arguments.into:
         parser.error("--set needs --into, so that the published figures keep their sizes")
+    known = sorted({parameter for name in names for parameter in parameter_names(NOTEBOOKS[name])})
+    if unknown := [name for name, _ in arguments.set if name not in known]:
+        parser.error(f"no parameter is called {', '.join(unknown)}. These notebooks have: {', '.join(known)}")
     parameters = dict(arguments.set) | ({"gpu": arguments.gpu} if arguments.gpu else {})
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

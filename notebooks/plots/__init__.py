@@ -4,11 +4,15 @@ It puts the checkout on the path, so that nothing needs installing. Without a GP
 which runs the kernels of v1 and v2 on the CPU.
 """
 
+import gc
 import os
 import sys
 from pathlib import Path
 
-import torch
+# Imports make millions of objects that last. At its default pace, the collector spends a second looking through them.
+gc.set_threshold(100_000)
+
+import torch  # noqa: E402
 
 ROOT = Path(__file__).resolve().parents[2]
 sys.path[:0] = [str(ROOT / "src"), str(ROOT)]
@@ -17,5 +21,5 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 if DEVICE == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"
 
-# Only notebooks/run.py names a folder for figures and pages, so that an edited cell cannot overwrite the published ones.
+# Only notebooks/run.py names a folder for figures and pages, so an edited cell cannot overwrite the published ones.
 OUTPUT = Path(os.environ["NOTEBOOK_OUTPUT"]) if "NOTEBOOK_OUTPUT" in os.environ else None

@@ -1,4 +1,7 @@
-"""These are the playground's controls, and the still view that stands in for them."""
+"""These are the playground's controls, and the views that follow them.
+
+Only the controls are widgets. The views are ordinary outputs, so a saved notebook keeps the last ones.
+"""
 
 from dataclasses import asdict, replace
 from typing import Any
@@ -6,14 +9,14 @@ from typing import Any
 import ipywidgets as widgets
 import pandas as pd
 from IPython import get_ipython
-from IPython.display import Image, Markdown, display
+from IPython.display import HTML, DisplayHandle, DisplayObject, Image, Markdown, display
 
 from experiments.report.scoreboard import short
 from experiments.v2.tile_model import CARDS, MASKS, V2_CACHED, Setting, costs
 
 from .common import shown
 from .playground_lessons import LESSONS, Lesson
-from .playground_plots import ALARM, LENGTHS, png, size
+from .playground_plots import LENGTHS, png, size
 
 BLOCKS = {str(2**power): 2**power for power in range(4, 11)}
 SLIDERS = {  # Each field has a label, and its values by name.
@@ -57,18 +60,23 @@ def described(setting: Setting) -> str:
 
 
 def headline(setting: Setting) -> str:
-    """Say in HTML what the tiles save, or that they do not fit."""
+    """Say in HTML what the tiles save, or that they do not fit. It sets no colour, so it suits any theme."""
     if not setting.fits:
         cure = "smaller tiles" if replace(setting, by_rule=True).fits else "more SRAM, or a smaller head dim"
         fault = f"A tile needs {size(sum(setting.on_chip.values()))}, and does not fit in {setting.sram_kb} KB"
-        return f'<b style="color: {ALARM}">{fault}: neither v1 nor v2 could run. Take {cure}.</b>'
+        return f"<b>⚠ {fault}: neither v1 nor v2 could run. Take {cure}.</b>"
     found = costs(setting)
     v1, v2, cached = (_number(100 * found[name].moved / found["standard"].moved) for name in ("v1", "v2", V2_CACHED))
     return f"The tiles fit. <b>v1 moves {v1}%</b> of standard attention's bytes, <b>v2 {v2}%</b> ({cached}% with L2)."
 
 
+def views(setting: Setting) -> list[DisplayObject]:
+    words = HTML(f"<p>{described(setting)}.<br>{headline(setting)}</p>")
+    return [words, Image(png(setting), format="png"), shown(summary(setting))]
+
+
 class Playground:
-    """The playground has a control for each field of a Setting, and the views that follow them."""
+    """This shows a control for each field of a Setting, and below them the views that follow them."""
 
     def __init__(self, start: Setting) -> None:
         look = {"style": {"description_width": "100px"}, "layout": {"width": "auto"}}
@@ -81,21 +89,24 @@ class Playground:
         self.controls["card"] = widgets.Dropdown(description="card", options=list(CARDS), **look)
         self.lesson = widgets.Dropdown(description="things to try", options=["(free play)", *LESSONS], **look)
         self.advice = widgets.HTML()
-        self.headline = widgets.HTML()
-        self.table = widgets.HTML()
-        self.picture = widgets.Image(layout={"width": "100%", "max_width": "1150px"})
         columns = {"grid_template_columns": "repeat(auto-fit, minmax(300px, 1fr))", "max_width": "1150px"}
         grid = widgets.GridBox([*self.controls.values(), self.lesson], layout=columns)
-        self.box = widgets.VBox([grid, self.advice, self.headline, self.picture, self.table])
 
         self._showing = False
-        self.show(start)
+        self._move_controls(start)
+        display(widgets.VBox([grid, self.advice]))
+        self._outputs: list[DisplayHandle] = [display(view, display_id=True) for view in views(start)]
         for control in self.controls.values():
             control.observe(self._moved, "value")
         self.lesson.observe(self._chosen, "value")
 
     def show(self, setting: Setting) -> None:
         """Put every control at this setting, and draw once."""
+        self._move_controls(setting)
+        for output, view in zip(self._outputs, views(setting), strict=True):
+            output.update(view)
+
+    def _move_controls(self, setting: Setting) -> None:
         values = asdict(setting)
         if setting.by_rule:
             values["block_q"], values["block_k"] = setting.tile
@@ -109,10 +120,6 @@ class Playground:
         finally:
             self._showing = False
         self.controls["block_q"].disabled = self.controls["block_k"].disabled = setting.by_rule
-        self.headline.value = headline(setting)
-        self.picture.value = png(setting)
-        table = summary(setting).to_html(index=False, border=0)
-        self.table.value = f'<div class="jp-RenderedHTMLCommon">{table}</div>'
 
     def _moved(self, _: Any) -> None:
         if not self._showing:
@@ -137,7 +144,6 @@ def play(start: Setting) -> None:
     Widgets do not work on a stored page, and their random ids would change the file at every run.
     """
     if attended():
-        display(Playground(start).box)
-        return
-    note = f"A still view of {described(start)}. For the controls, run this notebook in JupyterLab (`make lab`)."
-    display(Markdown(note), Markdown(headline(start)), Image(png(start)), shown(summary(start)))
+        Playground(start)
+    else:
+        display(Markdown("*For the controls, run this notebook in JupyterLab (`make lab`).*"), *views(start))

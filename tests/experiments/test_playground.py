@@ -2,8 +2,10 @@
 
 import json
 import os
+import runpy
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -28,6 +30,20 @@ def page():
     from plots import playground_widgets
 
     return playground_widgets
+
+
+@pytest.fixture
+def outputs(page, monkeypatch):
+    """What the cell shows, from top to bottom. An update replaces an output, as it does in JupyterLab."""
+    shown = []
+
+    def display(*objects, display_id=False):
+        place = len(shown)
+        shown.extend(objects)
+        return SimpleNamespace(update=lambda new: shown.__setitem__(place, new)) if display_id else None
+
+    monkeypatch.setattr(page, "display", display)
+    return shown
 
 
 @TILES
@@ -120,17 +136,18 @@ def test_v1_goes_down_columns_and_v2_along_rows(page):
     assert visiting_order(visited, "v2").tolist() == [[1, 0, 0], [1, 2, 0], [1, 2, 3]]
 
 
-def test_the_figure_follows_the_controls_and_keeps_no_trace(page):
+def test_the_figure_follows_the_controls_and_keeps_no_trace(page, outputs):
     board = page.Playground(Setting())
-    first = bytes(board.picture.value)
+    first = outputs[2].data
     board.controls["sram_kb"].value = 64
-    assert "needs 145 KB, and does not fit in 64 KB" in board.headline.value
-    assert bytes(board.picture.value) != first
+    _, words, picture, _ = outputs
+    assert "needs 145 KB, and does not fit in 64 KB" in words.data
+    assert picture.data != first
     board.controls["sram_kb"].value = 256
-    assert bytes(board.picture.value) == first
+    assert outputs[2].data == first
 
 
-def test_the_rule_and_the_lessons_move_the_controls(page, monkeypatch):
+def test_the_rule_and_the_lessons_move_the_controls(page, outputs, monkeypatch):
     drawn = []
     monkeypatch.setattr(page, "png", lambda setting: drawn.append(setting) or b"")
     board = page.Playground(Setting())
@@ -152,13 +169,25 @@ def test_the_advice_for_tiles_that_do_not_fit_would_work(page):
     assert "more SRAM" in page.headline(Setting(head_dim=256, sram_kb=32))
 
 
-def test_a_batch_run_gets_the_still_view(page, monkeypatch):
-    outputs = []
+def test_a_batch_run_gets_the_still_view(page, outputs, monkeypatch):
     monkeypatch.setattr(page, "attended", lambda: False)
-    monkeypatch.setattr(page, "display", lambda *shown: outputs.extend(each.data for each in shown))
     page.play(Setting(65536, mask="causal butterfly"))
-    note, _, picture, table = outputs
+    note, _, picture, table = (output.data for output in outputs)
     assert "make lab" in note and picture.startswith(b"\x89PNG") and "| standard | 48 GB |" in table
+
+
+@pytest.mark.usefixtures("page")
+def test_the_lab_saves_the_figure_and_no_dead_controls():
+    from traitlets.config import Config
+
+    lab = runpy.run_path(str(NOTEBOOKS.parent / ".jupyter/lab_config.py"), {"get_config": Config})["c"]
+    controls = {"output_type": "display_data", "data": {"application/vnd.jupyter.widget-view+json": {"model_id": "1"}}}
+    picture = {"output_type": "display_data", "data": {"image/png": "..."}}
+    notebook = {"metadata": {"widgets": {}}, "cells": [{"source": "# Title"}, {"outputs": [controls, picture]}]}
+    lab.FileContentsManager.pre_save_hook(model={"type": "notebook", "content": notebook}, path="playground.ipynb")
+    saved = json.dumps(notebook)
+    assert "image/png" in saved and "Run" in saved and "widget" not in saved
+    lab.FileContentsManager.pre_save_hook(model={"type": "file", "content": "text"}, path="README.md")
 
 
 def test_the_stored_page_has_a_picture_and_no_widget():
