@@ -1,10 +1,10 @@
-"""This module computes our figure for each claim about training speed, computed from stored results."""
+"""This module computes our figure for each claim about training speed."""
 
 import pandas as pd
 
 from ..harness import store
 from ..report import findings as shared
-from ..report.claims import Finding
+from ..report.claims import Finding, paragraph
 from . import bert, gpt2, gpt3
 
 
@@ -22,12 +22,25 @@ def findings(gpu: str | None = None) -> dict[str, Finding]:
 
 
 def _gpt2(measured: store.Measured) -> dict[str, Finding]:
-    speed = speeds(measured.table).query(f"dropout and seqlen == {gpt2.CONTEXT}")
-    longest = speeds(measured.table).loc[True, "small"]
+    """The attention "none" skips the layer, and so shows the most that any kernel could gain."""
+    speed = speeds(measured.table).reindex(columns=["v1", "none", "eager", "megatron"])
+    usual = speed.xs(gpt2.CONTEXT, level="seqlen")
+    longest = speed.xs(("small", 4 * gpt2.CONTEXT), level=("model", "seqlen"), drop_level=False).droplevel("seqlen")
+
+    def gain(ours: pd.DataFrame, baseline: str) -> Finding:
+        def over_baseline(dropout: bool, impl: str) -> Finding:
+            return shared.typical((ours[impl][dropout] / usual[baseline][True]).dropna(), measured.card)
+
+        why = paragraph(
+            shared.sentence("With no dropout in v1's model it would be {:.2f}x.", over_baseline(False, "v1").value),
+            shared.sentence("Attention that took no time would give {:.2f}x.", over_baseline(True, "none").value),
+        )
+        return over_baseline(True, "v1")._replace(why=why)
+
     return {
-        "v1-gpt2": shared.typical(speed.v1 / speed.eager, measured.card),
-        "v1-megatron": shared.typical(speed.v1 / speed.megatron, measured.card),
-        "v1-gpt2-4k": Finding(longest.v1[4 * gpt2.CONTEXT] / longest.megatron[gpt2.CONTEXT], measured.card),
+        "v1-gpt2": gain(usual, "eager"),
+        "v1-megatron": gain(usual, "megatron"),
+        "v1-gpt2-4k": gain(longest, "megatron")._replace(spread=None),
     }
 
 
@@ -39,10 +52,28 @@ def _bert(measured: store.Measured) -> dict[str, Finding]:
 
 def _gpt3(measured: store.Measured) -> dict[str, Finding]:
     rates = shared.by_impl(measured.table, ["model", "seqlen"], "tflops")
-    card = measured.card
+
+    def gain(seqlen: int, baseline: str) -> Finding:
+        finding = shared.typical((rates.v2 / rates[baseline]).xs(seqlen, level="seqlen"), measured.card)
+        runs = measured.table[(measured.table.seqlen == seqlen) & (measured.table.impl == baseline)]
+        return finding._replace(unlike=_idle_sms(runs, measured.record["sms"]) if baseline == "v1" else _cramped(runs))
+
     return {
-        "v2-gpt3": Finding(rates.v2["2.7B", 8192], card),
-        "v2-gpt3-2k": shared.typical((rates.v2 / rates.standard).xs(2048, level="seqlen"), card),
-        "v2-gpt3-8k": shared.typical((rates.v2 / rates.standard).xs(8192, level="seqlen"), card),
-        "v2-gpt3-over-v1": shared.typical((rates.v2 / rates.v1).xs(8192, level="seqlen"), card),
+        "v2-gpt3": Finding(rates.v2["2.7B", 8192], measured.card),
+        "v2-gpt3-2k": gain(2048, "standard"),
+        "v2-gpt3-8k": gain(8192, "standard"),
+        "v2-gpt3-over-v1": gain(8192, "v1"),
     }
+
+
+def _cramped(runs: pd.DataFrame) -> str:
+    """Say so if standard attention had to recompute its activations to fit."""
+    cramped = runs[runs.recomputed.eq(True)]
+    template = "Standard attention fits only at batch {:.0f} with its activations recomputed, which inflates our gain."
+    return shared.sentence(template, cramped.batch.max())
+
+
+def _idle_sms(runs: pd.DataFrame, sms: int) -> str:
+    """Say so if v1, which runs one thread block for each head, leaves SMs idle."""
+    blocks = (runs.batch * runs.model.map(lambda model: gpt3.SIZES[model].heads)).min()
+    return f"Our v1 fills only {blocks:.0f} of the {sms} SMs, which inflates our gain." if blocks < sms else ""

@@ -148,7 +148,14 @@ def furthest(gaps: pd.Series) -> float:
 def findings(gpu: str | None = None) -> dict[str, Finding]:
     measured = store.load(EXPERIMENT, gpu)
     last = curves(measured.table).iloc[-1]
-    return {"v1-perplexity": Finding(furthest(last.filter(list(VERSIONS)) - last.standard), measured.card)}
+    ratio = furthest(last.filter(list(VERSIONS)) - last.standard)
+    seeds = last.filter(regex="^(standard|seed)")
+    spread = seeds.max() - seeds.min()
+    note = (
+        f"Standard attention's own perplexity varies by {np.expm1(spread):.1%} over {len(seeds)} seeds, "
+        f"so our difference is {'within' if abs(np.log(ratio)) <= spread else 'beyond'} what a seed changes."
+    )
+    return {"v1-perplexity": Finding(ratio, measured.card, note=note if len(seeds) > 1 else "")}
 
 
 WARM_UPS = [Variant(impl, HEAD_DIM, RECIPE.context, causal=True) for impl, _ in RUNS if impl in VERSIONS]

@@ -1,18 +1,25 @@
 """This module loads the papers' claims and figures, and holds the rule that turns a measurement into a verdict."""
 
+import math
+import re
 import tomllib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 PAPERS = Path(__file__).parents[2] / "papers"
+NOISE = 0.03  # Two runs of the same timing differ by about this much.
 
 
 class Finding(NamedTuple):
+    """This is our figure for one claim. Its three texts are full sentences, computed from the same results."""
+
     value: float  # It is NaN if the results do not hold it.
     card: str
-    # If the value is a geometric mean, these are its lowest and highest cells.
-    spread: tuple[float, float] | None = None
+    spread: tuple[float, float] | None = None  # If the value sums up several cells, these are the lowest and highest.
+    note: str = ""  # A reader needs this whatever the verdict.
+    why: str = ""  # This is shown only if the figure falls short or is missing.
+    unlike: str = ""  # If the run differs too much from the paper's to be compared with it, this says how.
 
 
 @dataclass(frozen=True)
@@ -27,29 +34,53 @@ class Claim:
     unit: str
     rule: str
     tolerance: float
+    experiments: list[str] = field(default_factory=list)
+    noise: float = NOISE
     same_card: bool = False
-    analogue: str = ""
+    unlike: str = ""
+    why: str = ""
     needs: str = ""
 
     @property
     def bounds(self) -> list[float]:
         return self.value if isinstance(self.value, list) else [self.value]
 
-    def holds(self, ours: float) -> bool:
-        ceiling = {"reach": float("inf"), "match": self.bounds[-1] * (1 + self.tolerance)}[self.rule]
-        return self.bounds[0] * (1 - self.tolerance) <= ours <= ceiling
+    def gap(self, ours: float) -> float:
+        """Return by what share ours lies below the paper's figure (negative), or above one that it must match."""
+        if ours < self.bounds[0]:
+            return ours / self.bounds[0] - 1
+        return max(ours / self.bounds[-1] - 1, 0) if {"reach": False, "match": True}[self.rule] else 0
+
+    def is_for_another_card(self, card: str) -> bool:
+        return self.same_card and not re.search(rf"\b{self.hardware}\b", card)
 
     def verdict(self, finding: Finding | None) -> tuple[str, str]:
         """Return the verdict, and the note that goes with it."""
-        if finding is None or finding.value != finding.value:
-            return "not run", f"needs {self.needs or 'a measurement that this card could not make'}"
-        if self.analogue or (self.same_card and self.hardware not in finding.card):
-            why = self.analogue or f"the paper's card is the {self.hardware}"
-            return "analogue", f"{why}; {'meets' if self.holds(finding.value) else 'misses'} the figure"
-        if not self.holds(finding.value):
-            return "not reproduced", ""
-        short = finding.value < self.bounds[0]
-        return "reproduced", f"below the figure, within its tolerance of {self.tolerance:.0%}" if short else ""
+        if finding is None:
+            return "not run", f"It needs {self.needs or 'a measurement that these results do not hold'}."
+        if math.isnan(finding.value):
+            return "not run", finding.why or "This card could not make the measurement."
+
+        gap = self.gap(finding.value)
+        reached = abs(gap) <= min(self.noise, self.tolerance)
+        distance = _distance(gap)
+        card = f"It needs an {self.hardware}." if self.is_for_another_card(finding.card) else ""
+        if unlike := paragraph(card, self.unlike, finding.unlike):
+            return "not comparable", paragraph(unlike, "" if reached else f"{distance}.", finding.note)
+        if reached:
+            return "met", paragraph(f"{distance}, which is within noise." if abs(gap) > 0.005 else "", finding.note)
+        verdict = "close" if abs(gap) <= self.tolerance else "missed"
+        return verdict, paragraph(f"{distance}.", self.why, finding.why, finding.note)
+
+
+def _distance(gap: float) -> str:
+    if math.isinf(gap):
+        return "Ours is beyond any bound"
+    return f"Ours is {abs(gap):.{0 if abs(gap) >= 0.1 else 1}%} {'below' if gap < 0 else 'above'} the paper's figure"
+
+
+def paragraph(*sentences: str) -> str:
+    return " ".join(filter(None, sentences))
 
 
 def load_claims() -> list[Claim]:

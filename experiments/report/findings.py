@@ -1,13 +1,11 @@
-"""A finding is our figure for one claim. These are the findings on the kernels, computed from stored results."""
+"""A finding is our figure for one claim. These functions reshape stored results for findings, tables and figures."""
 
 import numpy as np
 import pandas as pd
 
 from ..harness import store
 from ..harness.benchmark import BACKWARD, BOTH, FORWARD, WORK
-from ..v1 import memory, speedup, traffic
-from ..v2.peak import data_sheet_tflops
-from ..v3 import ablation, fp8_error, fp8_speed, grid
+from ..v3 import fp8_error
 from .claims import Finding
 
 CELL = ["head_dim", "causal", "seqlen", "batch", "heads"]
@@ -62,70 +60,22 @@ def typical(ratios: pd.Series, card: str) -> Finding:
     return Finding(float(np.exp(np.log(ratios).mean())), card, (ratios.min(), ratios.max()))
 
 
-def findings(gpu: str | None = None) -> dict[str, Finding]:
-    return _first_paper(gpu) | _on_the_grid(gpu) | _ablation(gpu) | _fp8(gpu)
+def median(ratios: pd.Series, card: str) -> Finding:
+    """Return the median of the cells that ran, which a few odd cells do not move."""
+    return Finding(ratios.median(), card, (ratios.min(), ratios.max()))
 
 
-def _first_paper(gpu: str | None) -> dict[str, Finding]:
-    io, speed, peak = (store.load(module.EXPERIMENT, gpu) for module in (traffic, speedup, memory))
-    figure_2 = io.table.query("direction == 'both' and dropout").set_index("impl")
-    ms = by_impl(speed.table, ["mask", "dropout", "seqlen"], "ms")
-    gain = ms.standard / ms.v1
-    mib = by_impl(peak.table, ["seqlen"], "mib")
-    return {
-        "v1-traffic": Finding(figure_2.measured_gb["standard"] / figure_2.measured_gb["v1"], io.card),
-        "v1-time": Finding(figure_2.ms["standard"] / figure_2.ms["v1"], io.card),
-        "v1-speedup": typical(gain.xs((True, True)), speed.card),
-        "v1-speedup-plain": typical(gain.xs((False, False)), speed.card),
-        "v1-memory": Finding(mib.standard[4096] / mib.v1[4096], peak.card),
-        "v1-linear": Finding(mib.v1[65536] / mib.v1[4096], peak.card),
-    }
+def with_v3(experiment: store.Experiment, gpu: str | None = None) -> store.Measured:
+    """Load results that hold v3. Where the card `gpu` cannot run it, the H100 stands in."""
+    measured = store.load(experiment, gpu)
+    ran = measured.table.query("impl == 'v3'").outcome.eq("ok").any()
+    return measured if ran else store.load(experiment, store.DEFAULT_GPU)
 
 
-def _on_the_grid(gpu: str | None) -> dict[str, Finding]:
-    measured = store.load(grid.EXPERIMENT, gpu)
-    card = measured.card
-    percent = 100 / data_sheet_tflops(measured.card)
-    forward = grid_rates(measured.table, FORWARD)
-    # The second paper stops at head dim 128.
-    fwd, bwd, both = (grid_rates(measured.table, direction).query("head_dim <= 128") for direction in WORK)
-    figure_6 = bwd.xs(False, level="causal")  # The third paper shows its backward only in these cells.
-    busy = both.query(f"batch * heads >= {measured.record['sms']}")
-    causal, full = (fwd.v2.xs(flag, level="causal") for flag in (True, False))
-    return {
-        "v2-over-v1": typical(busy.v2 / busy.v1, card),
-        "v2-over-standard": Finding((both.v2 / both.standard).max(), card),
-        "v2-over-triton": typical(both.v2 / both.flex, card),
-        "v2-causal": typical(2 * causal / full, card),  # A causal rate counts half the FLOPs.
-        "v2-v1-utilisation": typical(busy.v1 * percent, card),
-        "v2-forward-utilisation": Finding(fwd.v2.max() * percent, card),
-        "v2-backward-utilisation": Finding(bwd.v2.max() * percent, card),
-        "v2-h100": Finding(both.v2.max(), card),
-        "v3-rate": Finding(forward.v3.max(), card),
-        "v3-utilisation": Finding(forward.v3.max() * percent, card),
-        "v3-fa2-utilisation": Finding(forward.fa2.max() * percent, card),
-        "v3-over-fa2": typical(forward.v3 / forward.fa2, card),
-        "v3-over-standard": typical(forward.v3 / forward.standard, card),
-        "v3-over-cudnn": typical(forward.query("seqlen >= 1024").eval("v3 / cudnn"), card),
-        "v3-backward": typical(figure_6.v3 / figure_6.fa2, card),
-        "v3-backward-over-cudnn": typical(figure_6.v3 / figure_6.cudnn, card),
-    }
+def short(length: int) -> str:
+    return f"{length // 1024}k" if length >= 1024 else str(length)
 
 
-def _ablation(gpu: str | None) -> dict[str, Finding]:
-    """The paper claims a gain from each switch, so the smaller gain is judged."""
-    measured = store.load(ablation.EXPERIMENT, gpu)
-    gains = ablation_gains(measured.table)[["no overlap", "no warp specialisation"]]
-    return {"v3-ablation": Finding(gains.min(skipna=False), measured.card)}
-
-
-def _fp8(gpu: str | None) -> dict[str, Finding]:
-    speed, errors = (store.load(module.EXPERIMENT, gpu) for module in (fp8_speed, fp8_error))
-    rmse = table_3(errors.table)
-    ours = rmse.kernel
-    baseline = rmse.emulation["fp8 per-tensor baseline"]
-    return {
-        "v3-fp8-rate": Finding(fp8_rates(speed.table)["v3 fp8"].max(), speed.card),
-        "v3-fp16-error": Finding(ours["fp16 standard"] / ours["fp16 fused"], errors.card),
-        "v3-fp8-error": Finding(baseline / ours["fp8 blocks and rotation"], errors.card),
-    }
+def sentence(template: str, *numbers: float) -> str:
+    """Fill in a sentence, or return nothing if the results lack one of its numbers."""
+    return "" if pd.isna(list(numbers)).any() else template.format(*numbers)

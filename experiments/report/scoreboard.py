@@ -1,6 +1,7 @@
 """These are the tables of the README and the docs: every claim with its verdict, and the library beside its rivals."""
 
 import itertools
+import math
 import re
 from pathlib import Path
 
@@ -9,19 +10,21 @@ import pandas as pd
 from .. import decoding
 from ..harness import store
 from ..harness.benchmark import BACKWARD, FORWARD
-from ..models import perplexity, pretrained
+from ..models import bert, gpt2, gpt3, perplexity, pretrained
 from ..models.findings import findings as training_findings
+from ..models.long_range import steps, training
 from ..models.long_range.findings import findings as long_range_findings
-from ..v1.sparse import density
-from ..v1.sparse.findings import findings as sparse_findings
+from ..v1 import memory, speedup, traffic
+from ..v1.sparse import density, fixed_keys, lengths
 from ..v1.sparse.findings import gains_at_an_eighth
 from ..v2 import findings as v2_ideas
-from ..v2 import peak
-from ..v3 import fp8_speed, grid
+from ..v2 import late_normalisation, parallelism, peak, warp_split
+from ..v3 import ablation, fp8_error, fp8_speed, fp16_error, grid
 from ..variants import speed
 from ..variants.findings import rates as feature_rates
+from . import first_paper, second_paper, third_paper
 from .claims import Claim, Finding, load_claims
-from .findings import findings, fp8_rates, grid_rates, typical, wins_from
+from .findings import fp8_rates, grid_rates, short, typical, wins_from
 
 # NAMES and FEATURES map the values that the results store to the words that tables and figures show.
 NAMES = {
@@ -49,37 +52,63 @@ FEATURES = {name: name for name in speed.RIVALS_FOR} | {
     "alibi": "ALiBi",
     "192 with 128": "head dims 192, 128",
 }
+JUDGED = (
+    *(traffic, speedup, memory, density, lengths, fixed_keys),
+    *(grid, peak, late_normalisation, parallelism, warp_split, ablation, fp8_speed, fp8_error, fp16_error),
+    *(gpt2, bert, gpt3, perplexity, pretrained, steps, training),
+)
+STALE = ", stale"  # This follows the card of a result whose kernels have changed since it was measured.
 
 
 def every_finding(gpu: str | None = None) -> dict[str, Finding]:
-    kernels = findings, sparse_findings, v2_ideas.findings
+    kernels = first_paper.findings, second_paper.findings, v2_ideas.findings, third_paper.findings
     models = training_findings, long_range_findings, perplexity.findings, pretrained.findings
     return {claim: finding for area in (*kernels, *models) for claim, finding in area(gpu).items()}
 
 
 def scoreboard(gpu: str | None = None) -> pd.DataFrame:
     found = every_finding(gpu)
-    return pd.DataFrame([_row(claim, found.get(claim.id)) for claim in load_claims()])
+    stale = _stale_results(gpu)
+    return pd.DataFrame([_row(claim, found.get(claim.id), stale) for claim in load_claims()])
 
 
-def _row(claim: Claim, finding: Finding | None) -> dict[str, str]:
+def _stale_results(gpu: str | None) -> set[tuple[str, str]]:
+    """Return the experiment and the card of each stale result that a finding can have come from."""
+    folders = {gpu or store.folder_name(store.this_card()), store.DEFAULT_GPU}
+    loaded = [(module.EXPERIMENT, _load(module.EXPERIMENT, folder)) for module in JUDGED for folder in folders]
+    return {(experiment.name, measured.card) for experiment, measured in loaded if measured and measured.stale}
+
+
+def _load(experiment: store.Experiment, folder: str) -> store.Measured | None:
+    try:
+        return store.load(experiment, folder)
+    except FileNotFoundError:
+        return None
+
+
+def _row(claim: Claim, finding: Finding | None, stale: set[tuple[str, str]]) -> dict[str, str]:
     verdict, note = claim.verdict(finding)
-    ran = finding if verdict != "not run" else None
-    return {
+    row = {
         "id": claim.id,
         "claim": f"{claim.id[:2]}: {claim.text}",
         "paper": "-".join(f"{bound:g}" for bound in claim.bounds) + f"{claim.unit} ({claim.hardware})",
-        "ours": _shown(ran, claim.unit) if ran else "",
-        "card": ran.card.removeprefix("NVIDIA ") if ran else "",
+        "ours": "",
+        "card": "",
         "verdict": verdict,
         "note": note,
     }
+    if finding is None or verdict == "not run":
+        return row
+    is_stale = any((name, finding.card) in stale for name in claim.experiments)
+    return row | {"ours": _shown(finding, claim.unit), "card": finding.card.removeprefix("NVIDIA ") + STALE * is_stale}
 
 
 def _shown(finding: Finding, unit: str) -> str:
     if pd.isna(finding.value):
         return "not run"
-    digits = 4 if abs(finding.value - 1) < 0.01 and not finding.spread else 2
+    if math.isinf(finding.value):
+        return "none"
+    digits = 4 if abs(finding.value - 1) < 0.005 and not finding.spread else 2
     digits = digits if finding.value < 10 else 1 if finding.value < 100 else 0
     spread = f" ({finding.spread[0]:.{digits}f}-{finding.spread[1]:.{digits}f})" if finding.spread else ""
     return f"{finding.value:.{digits}f}{unit}{spread}"
@@ -134,8 +163,8 @@ def fp8_pays_from(gpu: str | None = None) -> pd.DataFrame:
     rates = fp8_rates(store.load(fp8_speed.EXPERIMENT, gpu).table)
     gain = (rates["v3 fp8 with quantiser"] / rates.v3).unstack(["head_dim", "causal"])
     never = f"not by {short(gain.index.max())}"
-    lengths = pd.Series({cell: short(length) if (length := wins_from(gain[cell])) else never for cell in gain})
-    return lengths.unstack().rename(columns=MASKS).rename_axis("head dim").reset_index()
+    pays = pd.Series({cell: short(length) if (length := wins_from(gain[cell])) else never for cell in gain})
+    return pays.unstack().rename(columns=MASKS).rename_axis("head dim").reset_index()
 
 
 def sparse_standings(gpu: str | None = None) -> pd.DataFrame:
@@ -164,10 +193,6 @@ def decoding_standings(gpu: str | None = None) -> pd.DataFrame:
     cells = pd.DataFrame({name: table[name].map(form.format, "ignore") for name, form in formats.items()})
     cells = cells.fillna("not run").rename(columns=NAMES | {"over cudnn": "over cuDNN"}).reset_index()
     return cells.assign(seqlen=cells.seqlen.map(short)).rename(columns={"seqlen": "keys"})
-
-
-def short(length: int) -> str:
-    return f"{length // 1024}k" if length >= 1024 else str(length)
 
 
 def markdown(table: pd.DataFrame) -> str:
