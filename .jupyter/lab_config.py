@@ -1,5 +1,9 @@
-"""`make lab` starts JupyterLab with these settings. overrides.json makes it show Markdown pages rendered."""
+"""`make lab` starts JupyterLab with these settings.
 
+overrides.json also renders Markdown pages, and turns autosave off so that reading a notebook changes no tracked file.
+"""
+
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -23,3 +27,4 @@ c.ServerApp.root_dir = str(HERE.parent)
 c.LabApp.default_url = "/lab/tree/notebooks/0-start.ipynb"
 c.LabApp.app_settings_dir = str(HERE)
 c.FileContentsManager.pre_save_hook = drop_widgets
+warnings.filterwarnings("ignore", "Overriding existing pre_save_hook")  # Jupyter says this of any configured hook.
