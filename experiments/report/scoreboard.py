@@ -2,8 +2,6 @@
 
 import itertools
 import math
-import re
-from pathlib import Path
 
 import pandas as pd
 
@@ -198,14 +196,3 @@ def decoding_standings(gpu: str | None = None) -> pd.DataFrame:
 def markdown(table: pd.DataFrame) -> str:
     lines = [table.columns, ["---"] * len(table.columns), *table.to_numpy()]
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
-
-
-def fill_in(page: Path, section: str, text: str) -> None:
-    """Replace what stands between <!-- section --> and <!-- /section -->."""
-    start = f"<!-- {section} -->"
-    end = f"<!-- /{section} -->"
-    pattern = re.compile(f"{start}.*?{end}", re.DOTALL)
-    filled, count = pattern.subn(lambda _: f"{start}\n{text}\n{end}", page.read_text(encoding="utf-8"))
-    if count != 1:
-        raise ValueError(f"{page} must hold {start} ... {end} once, and holds it {count} times")
-    store.write_atomically(page, filled)

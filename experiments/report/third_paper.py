@@ -68,12 +68,13 @@ def _ablation(measured: store.Measured) -> dict[str, Finding]:
     """The shipped kernel is judged. The gain without its lazy maximum shows whether that explains a miss."""
     rates = measured.table.set_index("impl").tflops.reindex(list(ablation.VARIANTS))
     lazy = "Our lazy maximum, which the paper's kernel lacks, shortens the softmax and leaves less to hide."
+    papers = paper_figures()["v3"]["ablation"]["all three"]
     found = {}
     for claim, variant in SWITCHED_OFF.items():
         eager = rates["all three" + ablation.EAGER] / rates[variant + ablation.EAGER]
         note = sentence("With the maximum updated at every block, as in the paper, the gain is {:.2f}x.", eager)
         why = f"{lazy} These results do not test whether that is the cause." if pd.isna(eager) else ""
-        without = f"Our kernel runs at {rates[variant]:.0f} TFLOP/s without it, and the paper's whole kernel at 661."
+        without = f"Without it ours still runs at {rates[variant]:.0f} TFLOP/s, and the paper's best at {papers}."
         found[claim] = Finding(rates["all three"] / rates[variant], measured.card, None, note, paragraph(without, why))
     return found
 
@@ -124,9 +125,13 @@ def fp8_gains(table: pd.DataFrame) -> pd.DataFrame:
     return rmse.kernel.filter(like="fp8").rdiv(rmse.emulation["fp8 per-tensor baseline"], axis="index")
 
 
+def fp8_gains_at_centre(table: pd.DataFrame) -> pd.Series:
+    return fp8_gains(table).loc[fp8_error.CENTRE["head_dim"], fp8_error.CENTRE["seqlen"]]
+
+
 def _fp8_error(measured: store.Measured) -> Finding:
     gains = fp8_gains(measured.table)
-    centre = gains.loc[fp8_error.CENTRE["head_dim"], fp8_error.CENTRE["seqlen"]]
+    centre = fp8_gains_at_centre(measured.table)
     both = gains["fp8 blocks and rotation"]
     note = (
         "The paper gives no shape, and we picked the one whose errors match its table. The range is over "

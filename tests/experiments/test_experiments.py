@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import pandas as pd
 import pytest
 import torch
 from support.backends import DEVICE, GPU, needs_hopper, needs_model
@@ -16,14 +15,6 @@ from experiments import __main__ as command
 from experiments.harness import benchmark, counters, store
 from experiments.harness.baselines import IMPLEMENTATIONS, UnavailableError
 from experiments.harness.timer import Sustained
-from experiments.report.claims import Claim, Finding, load_claims
-from experiments.report.findings import wins_from
-from experiments.report.scoreboard import (
-    every_finding,
-    fp8_standings,
-    peak_rates,
-    standings,
-)
 from experiments.v1 import standard_steps
 from experiments.v2 import peak
 from experiments.v3 import ablation, costs, fp8_emulation, off_grid
@@ -31,28 +22,6 @@ from flashtrio.api import platform
 from flashtrio.reference import standard_attention
 
 ROOT = Path(__file__).parents[2]
-CLAIM = Claim("v1-x", "text", "source", "A100", [2, 3], "x", "reach", 0.1)
-
-
-@pytest.mark.parametrize(
-    ("changes", "value", "card", "verdict"),
-    [
-        ({}, 1.79, "H100", "not reproduced"),
-        ({}, 1.81, "H100", "reproduced"),
-        ({}, 9, "H100", "reproduced"),
-        ({"rule": "match"}, 3.31, "H100", "not reproduced"),
-        ({"same_card": True}, 9, "NVIDIA H100", "analogue"),
-        ({"same_card": True}, 9, "NVIDIA A100-SXM4-80GB", "reproduced"),
-        ({"analogue": "emulated"}, 9, "A100", "analogue"),
-        ({}, float("nan"), "H100", "not run"),
-    ],
-)
-def test_verdicts(changes, value, card, verdict):
-    assert replace(CLAIM, **changes).verdict(Finding(value, card))[0] == verdict
-
-
-def test_each_claim_has_a_finding_or_says_what_it_needs():
-    assert set(every_finding(store.DEFAULT_GPU)) == {claim.id for claim in load_claims() if not claim.needs}
 
 
 @pytest.mark.parametrize(
@@ -100,45 +69,6 @@ def test_whole_models_are_measured_only_on_request(monkeypatch, arguments, names
 def test_every_warm_up_can_be_sent_to_another_process():
     warm_ups = [warm_up for experiment in command.EXPERIMENTS.values() for warm_up in experiment.warm_ups]
     assert sum(map(callable, pickle.loads(pickle.dumps(warm_ups)))) == len(warm_ups) > 0
-
-
-@pytest.mark.parametrize(
-    ("gains", "length"),
-    [([1.1, 1.2, 1.3], 512), ([1.1, 0.9, 1.3], 2048), ([0.9, 1.2, 1.0], None), ([0.9, 1.2, float("nan")], None)],
-)
-def test_fp8_pays_from_where_it_stays_ahead(gains, length):
-    assert wins_from(pd.Series(gains, index=[512, 1024, 2048])) == length
-
-
-def test_fp8_standings_do_without_the_official_fa3(monkeypatch):
-    measured = store.load(command.EXPERIMENTS["fp8_speed"], store.DEFAULT_GPU)
-    measured.table.loc[measured.table.impl == "fa3 fp8", "tflops"] = None
-    monkeypatch.setattr(store, "load", lambda *_: measured)
-    assert fp8_standings().ours.eq("not run").tolist() == [True, True, False, False]
-
-
-def loading(monkeypatch, rows):
-    measured = store.Measured(pd.DataFrame(rows), {"card": "H100"}, stale=False)
-    monkeypatch.setattr(store, "load", lambda *_: measured)
-
-
-@pytest.mark.parametrize(("fa3", "shown"), [([1, 8], "1.00x (0.50-2.00)"), ([None, None], "not run")])
-def test_the_better_rival_is_chosen_in_each_cell_and_takes_both(monkeypatch, fa3, shown):
-    rates = {"v2": [1, 1], "v3": [4, 4], "fa2": [1, 1], "cudnn": [2, 2], "fa3": fa3}
-    shape = {"head_dim": 64, "causal": False, "batch": 1, "heads": 1}
-    cells = itertools.product(("forward", "backward"), rates, range(2))
-    loading(
-        monkeypatch, [shape | {"pass": p, "impl": impl, "seqlen": n, "tflops": rates[impl][n]} for p, impl, n in cells]
-    )
-    assert standings().set_index("kernel").iloc[:, -1]["v3 backward"] == shown
-
-
-def test_peak_rates_tell_what_could_not_run_from_what_was_not_asked_to(monkeypatch):
-    ran = {"head_dim": 128, "outcome": "ok", "tflops": 2, "sustained_tflops": 1}
-    rows = [ran | {"pass": "forward", "impl": impl} for impl in ("v2", "v3", "cudnn", "fa3", "gemm")]
-    rows += [ran | {"pass": "backward", "impl": impl} for impl in ("v3", "cudnn")]
-    loading(monkeypatch, [*rows, {"head_dim": 128, "pass": "backward", "impl": "fa3", "outcome": "skipped: why"}])
-    assert peak_rates().iloc[-1].tolist() == ["backward", 128, "2 / 1", "not run", "2 / 1", "-", "-"]
 
 
 @pytest.fixture

@@ -172,12 +172,17 @@ def test_findings_average_the_five_tasks_and_take_the_worst_accuracy(monkeypatch
     timed = [{"task": task, "impl": impl, "ms": ms[impl]} for task in ARENA for impl in ms]
     timed[0]["ms"] *= 32
     timed += [{"task": "Path-X", "impl": impl, "ms": 1.0} for impl in ms]
-    trained = [{"impl": impl, "accuracy": accuracy} for impl in ms for accuracy in (0.9, 0.3 + ms[impl] / 100)]
+    guess = {"by_operator": 0.3, "held_out": 2000}
+    trained = [guess | {"impl": impl, "accuracy": accuracy} for impl in ms for accuracy in (0.9, 0.3 + ms[impl] / 100)]
     tables = {"lra_steps": timed, "lra_listops": trained}
     monkeypatch.setattr(
-        store, "load", lambda of, gpu: store.Measured(pd.DataFrame(tables[of.name]), {"card": "H100"}, False)
+        store,
+        "load",
+        lambda of, gpu: store.Measured(pd.DataFrame(tables[of.name]), {"card": "H100", "sms": 132}, False),
     )
     values = {claim: finding.value for claim, finding in findings.findings().items()}
     assert values == pytest.approx({"v1-lra": 4, "v1-lra-sparse": 16, "v1-listops": 31})
+    assert findings.findings()["v1-listops"].note.endswith("inconclusive.")
+    assert "in 3 of the 5 tasks it fills only 64 of the 132 SMs" in findings.findings()["v1-lra"].why
     trained.append({"impl": "v1", "outcome": "out of memory"})
     assert np.isnan(findings.findings()["v1-listops"].value)

@@ -183,10 +183,12 @@ def test_findings_read_the_cases_that_the_claims_name(monkeypatch):
             ours = (1 + case.get("dropout", 0)) * 1024 / case["seqlen"] * (4 if case["model"] == "medium" else 1)
             rates = {impl: rate * (ours if impl in attentions.OURS else 1) for impl, rate in speed.items()}
             rows += [case | {"impl": impl, "tokens_per_s": rate, "tflops": rate} for impl, rate in rates.items()]
-        return store.Measured(pd.DataFrame(rows), {"card": "card"}, stale=False)
+        table = pd.DataFrame(rows).eval("batch = 16384 // seqlen").eval("recomputed = seqlen == 8192")
+        return store.Measured(table, {"card": "card", "sms": 132}, stale=False)
 
     monkeypatch.setattr(store, "load", load)
     assert {claim: finding.value for claim, finding in findings().items()} == pytest.approx(
         {"v1-gpt2": 12, "v1-megatron": 6, "v1-gpt2-4k": 0.75, "v1-bert": 2.4}
         | {"v2-gpt3": 0.75, "v2-gpt3-2k": 3, "v2-gpt3-8k": 0.75, "v2-gpt3-over-v1": 2}
     )
+    assert [claim for claim, finding in findings().items() if finding.unlike] == ["v2-gpt3-8k", "v2-gpt3-over-v1"]

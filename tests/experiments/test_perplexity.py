@@ -71,7 +71,9 @@ def test_the_claim_is_judged_on_the_version_that_differs_most(v2, ratio, monkeyp
     rows = [{"impl": impl, "seed": seed, "outcome": "ok", "step": 9, "loss": loss} for impl, seed, loss in ends]
     table = pd.DataFrame([*rows, {"impl": "v3", "seed": 0, "outcome": "skipped"}])
     monkeypatch.setattr(store, "load", lambda *_: store.Measured(table, {"card": "a card"}, False))
-    assert perplexity.findings()["v1-perplexity"].value == pytest.approx(ratio)
+    finding = perplexity.findings()["v1-perplexity"]
+    assert finding.value == pytest.approx(ratio)
+    assert ("beyond" if math.isinf(ratio) else "within") in finding.note
 
 
 @needs_transformers
