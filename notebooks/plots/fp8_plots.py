@@ -1,21 +1,41 @@
-"""This module draws the figures of the third notebook's FP8 sections."""
+"""This module draws the measured figures of the third paper's FP8 kernel."""
 
 import matplotlib.pyplot as plt
 import pandas as pd
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import NullLocator
 
-from experiments.report.findings import along, by_impl, fp8_rates
+from experiments.harness.store import Measured
+from experiments.report.claims import paper_figures
+from experiments.report.findings import along, by_impl, fp8_rates, table_3
+from experiments.v2.peak import data_sheet_tflops
 from experiments.v3.fp8_error import CENTRE
 
-from .common import COLOURS, NAMES, PAPER, grid_bars, legend_below, length_axis, short
+from .common import COLOURS, NAMES, PAPER, legend_below, length_axis, save, short
+from .v3_plots import LEAD_HEAD_DIM, one_panel
 
-VARIANTS = {"fp8 blocks only": "#8c510a", "fp8 rotation only": "#8fd3c7", "fp8 blocks and rotation": COLOURS["v3 fp8"]}
+BASELINE, NEITHER = "fp8 per-tensor baseline", "fp8 neither"
+BLOCKS, ROTATION, BOTH = "fp8 blocks only", "fp8 rotation only", "fp8 blocks and rotation"
+METHODS = {  # Each has a label and a colour.
+    BASELINE: ("standard attention, one scale for each tensor", COLOURS["standard"]),
+    NEITHER: ("v3, one scale for each tensor", "#6e6e6e"),
+    BLOCKS: ("v3, block scales", "#8c510a"),
+    ROTATION: ("v3, rotation", "#8fd3c7"),
+    BOTH: ("v3, block scales and rotation", COLOURS["v3 fp8"]),
+}
 SWEPT = {
     "seqlen": "sequence length (tokens)",
     "head_dim": "head dim",
     "outliers": "outlier size",
-    "block": "block size (tokens)",
+    "block": "tokens that share a scale",
+}
+RATES = {
+    "v3": "ours in bfloat16",
+    "fa3 fp8": "official FA3, transposing V",
+    "v3 fp8 plain": "ours, transposing V",
+    "v3 fp8": "ours, quantiser not timed",
+    "v3 fp8 with quantiser": "ours, quantiser timed",
 }
 CURES = {
     "no cure": {"label": "ours, no cure", "color": COLOURS["standard"], "linewidth": 4},
@@ -25,53 +45,74 @@ CURES = {
 }
 CURE_NAMES = NAMES | {"float32 sums": "two-level", "float32 sums, plain": "two-level, per-head scales"}
 MEANS = {"zero": "0", "one": "1", "ramp": "climbs from -2 to 4", "step": "jumps from 0 to 4"}
-PLOTTED = ["v3", "fa3 fp8", "v3 fp8 plain", "v3 fp8", "v3 fp8 with quantiser"]
 
 
-def table_3(rmse: pd.DataFrame) -> Figure:
-    """Draw the kernels as bars, and the emulation and the paper as markers, with a panel for each precision."""
-    figure, panels = plt.subplots(1, 2, figsize=(11.5, 3.3))
-    colours = {"fp16 standard": COLOURS["standard"], "fp16 v2": COLOURS["v2"], "fp16 fused": COLOURS["v3"]} | VARIANTS
-    for axes, precision in zip(panels, ("fp16", "fp8"), strict=True):
-        rows = rmse[rmse.index.str.startswith(precision)].rename(lambda variant: variant.partition(" ")[2])
-        fill = [colours.get(f"{precision} {variant}", COLOURS["standard"]) for variant in rows.index]
-        axes.barh(rows.index, rows.kernel.fillna(rows.emulation), color=fill)
-        axes.plot(rows.emulation, rows.index, "|", color="black", markersize=16, label="emulated, on the same inputs")
-        axes.plot(rows.paper, rows.index, label="the paper", **PAPER)
-        axes.set(title=precision.upper(), xlabel="RMSE against float64")
-        axes.ticklabel_format(axis="x", scilimits=(0, 0), useMathText=True)
-        axes.grid(axis="y", visible=False)
-        axes.invert_yaxis()
-    legend_below(figure, panels[0])
-    return figure
+def gains_by_shape(table: pd.DataFrame) -> pd.DataFrame:
+    """Return the baseline's RMSE over the kernel's, for each method, head dim and length."""
+    shapes = along(table, "head_dim", "seqlen")
+    rmse = shapes.pivot(index=["head_dim", "seqlen"], columns=["source", "variant"], values="rmse")
+    return rmse.kernel[[BLOCKS, ROTATION, BOTH]].rdiv(rmse.emulation[BASELINE], axis="index")
 
 
-def sweep(table: pd.DataFrame) -> Figure:
-    """Draw one column for each thing varied. Lines are the emulation, and dots the kernel."""
-    figure, panels = plt.subplots(2, len(SWEPT), figsize=(13, 6.4), sharex="col", sharey="row")
-    for (top, bottom), (name, label) in zip(panels.T, SWEPT.items(), strict=True):
-        cases = along(table, name).pivot(index=name, columns=["source", "variant"], values=["rmse", "median_row"])
-        ticks = [short(value) for value in cases.index]
-        for source, style in (("emulation", "-"), ("kernel", "o")):
-            rmse = cases.rmse[source]
-            median = 100 * cases.median_row[source]
-            for variant, colour in ({"fp8 neither": COLOURS["standard"]} | VARIANTS).items():
-                wide = variant == "fp8 rotation only"  # This line is wider, because it mostly lies under the next one.
-                look = {"color": colour, "linewidth": 4 if wide else 1.5, "markersize": 8 if wide else 4.5}
-                named = f"{variant.removeprefix('fp8 ')}: {source}"
-                top.plot(ticks, rmse["fp8 neither"] / rmse[variant], style, label=named, **look)
-                bottom.plot(ticks, median[variant], style, **look)
-        for axes in (top, bottom):
-            axes.axvline(short(CENTRE[name]), color="black", linewidth=0.6, linestyle=":")
-        bottom.set_xlabel(label)
-    panels[0, 0].set(ylabel="gain in RMSE over neither (x)")
-    panels[1, 0].set(ylabel="error of the median row (%)", ylim=(0, None))
-    handles, labels = panels[0, 0].get_legend_handles_labels()
-    order = sorted(range(len(labels)), key=lambda place: place % 4)
-    figure.legend(
-        *([x[i] for i in order] for x in (handles, labels)), loc="outside lower center", ncols=4, frameon=False
+def error(measured: Measured) -> None:
+    """Draw the paper's Table 3. Its baseline has no kernel, so that bar is emulated."""
+    table = table_3(measured.table).loc[list(METHODS)]
+    rmse, paper = table.kernel.fillna(table.emulation), pd.Series(paper_figures()["v3"]["rmse"]).reindex(table.index)
+    gain, labels, colours = rmse[BASELINE] / rmse, *zip(*METHODS.values(), strict=True)
+    figure, axes = plt.subplots(figsize=(10.5, 3.7))
+    axes.barh(labels, rmse, color=colours)
+    axes.plot(paper, labels, label="the paper's Table 3", **PAPER)
+    for place, method in enumerate(METHODS):
+        ratio = "the baseline" if method == BASELINE else f"gain {gain[method]:.1f}x"
+        if method != BASELINE and pd.notna(paper[method]):
+            ratio += f" (paper: {paper[BASELINE] / paper[method]:.1f}x)"
+        right = max(rmse[method], paper.fillna(0)[method]) + 0.025 * rmse.max()
+        axes.text(right, place, f"{rmse[method]:.4f}, {ratio}", va="center")
+    axes.set(xlabel="RMSE against float64 (lower is better)", xlim=(0, 1.6 * max(rmse.max(), paper.max())))
+    axes.grid(visible=False)
+    axes.invert_yaxis()
+    axes.legend(loc="lower right")
+    title = f"FP8's error falls {gain[BOTH]:.1f}x. The rotation alone gives {gain[ROTATION]:.1f}x"
+    title += f", and block scales alone {gain[BLOCKS]:.1f}x"
+    shape = f"Head dim {CENTRE['head_dim']}, {short(CENTRE['seqlen'])} tokens, inputs with outliers"
+    save(figure, "v3-fp8-error", title, f"{shape}. {measured.caption}")
+
+
+def sweep(measured: Measured) -> None:
+    """Draw one panel for each thing varied. Lines are the emulation, and dots the kernel."""
+    figure, panels = plt.subplots(1, len(SWEPT), figsize=(11.5, 3.9), sharey=True)
+    gains = []
+    for axes, (name, label) in zip(panels, SWEPT.items(), strict=True):
+        rmse = along(measured.table, name).pivot(index=name, columns=["source", "variant"], values="rmse")
+        ticks = [short(value) for value in rmse.index]
+        for method in (BLOCKS, ROTATION, BOTH):
+            wide = method == ROTATION  # This line is wider, because it mostly lies under the next one.
+            look = {"color": METHODS[method][1], "linewidth": 4 if wide else 1.5, "markersize": 8 if wide else 4.5}
+            axes.plot(ticks, rmse.emulation[NEITHER] / rmse.emulation[method], label=METHODS[method][0], **look)
+            axes.plot(ticks, rmse.kernel[NEITHER] / rmse.kernel[method], "o", **look)
+        gains += list((rmse.kernel[NEITHER] / rmse.kernel[BOTH]).dropna())
+        axes.axvline(short(CENTRE[name]), color="black", linewidth=0.8, linestyle=":")
+        axes.set_xlabel(label)
+    panels[0].set_ylabel("times lower RMSE than v3 with\none scale for each tensor")
+    handles = panels[0].get_legend_handles_labels()[0]
+    handles.append(Line2D([], [], color="black", marker="o", markersize=4, label="dots: kernel, lines: emulation"))
+    figure.legend(handles=handles, loc="outside lower center", ncols=len(handles), frameon=False)
+    title = (
+        f"Block scales and rotation together give from {min(gains):.1f}x to {max(gains):.1f}x, depending on the case"
     )
-    return figure
+    save(figure, "v3-fp8-sweep", title, f"Each panel varies one thing from the dotted case. {measured.caption}")
+
+
+def speed(measured: Measured) -> None:
+    rates = fp8_rates(measured.table).loc[LEAD_HEAD_DIM, False]
+    paper = paper_figures()["v3"]["fp8"]["full"][str(LEAD_HEAD_DIM)]["v3 fp8"]
+    figure = one_panel(rates, RATES, paper, 2 * data_sheet_tflops(measured.card), "FP8")
+    best = rates.max()
+    title = (
+        f"FP8 reaches {best['v3 fp8 plain']:.0f} TFLOP/s if the kernel transposes V, and {best['v3 fp8']:.0f} if the"
+    )
+    title += f" quantiser does ({best['v3 fp8 with quantiser']:.0f} with its time)"
+    save(figure, "v3-fp8-speed", title, f"Forward in bursts, head dim {LEAD_HEAD_DIM}, no mask. {measured.caption}")
 
 
 def drift(table: pd.DataFrame) -> Figure:
@@ -90,11 +131,3 @@ def drift(table: pd.DataFrame) -> Figure:
             axes.label_outer()
     legend_below(figure, panels[0, 0])
     return figure
-
-
-def speed(table: pd.DataFrame, marks: dict) -> Figure:
-    """Draw the rates on the grid. The legend gives each one's median error."""
-    errors = table.groupby("impl").error.median()
-    names = {impl: f"{NAMES[impl]}\nerror {errors[impl]:.1%}" for impl in PLOTTED}
-    names["v3"] = names["v3"].replace("\n", ", bfloat16\n")
-    return grid_bars(fp8_rates(table), PLOTTED, marks, "the paper's FP8 bar (H100)", names)

@@ -1,101 +1,92 @@
-"""This schematic shows what overlaps in v3's forward under each switch.
+"""This module draws what each warpgroup of a simulated SM did, and when. None of it is a measurement."""
 
-It is computed from clock counts, not traced.
-"""
-
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Mapping
 
 import matplotlib.pyplot as plt
-from matplotlib.figure import Figure
+from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
-from experiments.v3.ablation import Switches
-
-from .common import COLOURS
+from .common import COLOURS, save
+from .v3_machine import EXPONENTIALS, SM, TENSOR_CORES
 
 LANES = ("producer", "consumer 1", "consumer 2")
-STEPS = 8
-SHOWN_STEPS = 3
-LOOKS = {  # Each kind of work has a text for the legend and a colour.
-    "scores": ("$QK^T$ (tensor cores)", COLOURS["v3"]),
-    "values": ("$PV$ of the block before (tensor cores)", COLOURS["cudnn"]),
-    "exponentials": ("exponentials", COLOURS["fa3"]),
-    "arithmetic": ("other arithmetic", COLOURS["v1"]),
-    "loads": ("asking for K and V", COLOURS["v2"]),
+SHOWN_BLOCKS = 8
+IDLE = "#f9dcdc"
+LOOKS = {  # Each kind of job has a text for the legend and a colour.
+    "load": ("load (TMA)", COLOURS["v2"]),
+    "S": ("$QK^T$", COLOURS["v3"]),
+    "PV": ("$PV$", "#3d9bd1"),
+    "dP": ("$dP$", "#3d9bd1"),
+    "gradient": ("$dV$, $dK$ and $dQ$", COLOURS["v3 fp8"]),
+    "softmax": ("softmax", COLOURS["fa3"]),
+    "add": ("add to $dQ$ (TMA)", "#555555"),
 }
-MATMULS = ("scores", "values")
+CAPTION = "A simulation of one SM, not a measurement. The numbers count blocks"
 
 
-class Clocks(NamedTuple):
-    """These are the clocks that one step of one consumer takes, if it has each unit to itself."""
-
-    scores: int
-    values: int
-    exponentials: int
-    arithmetic: int  # This waits for both matmuls, because it rounds P and rescales O.
-    loads: int  # The loads happen once for both consumers.
-
-
-class Span(NamedTuple):
-    lane: int
-    work: str
-    start: int
-    end: int
+def stages(runs: Mapping[int, SM]) -> None:
+    """Draw the fewest and the most stages of `runs`."""
+    few, many = min(runs), max(runs)
+    names = {count: f"{count} stage{'s' * (count > 1)}" for count in (few, many)}
+    if runs[many].idle < runs[few].idle:
+        title = f"With {names[many]}, the next block loads while this one is in use, and the tensor cores wait less"
+    else:
+        title = "At these sizes, the number of stages changes nothing"
+    _draw({name: runs[count] for count, name in names.items()}, "v3-stages", title)
 
 
-def schedule(switches: Switches, clocks: Clocks) -> Iterator[Span]:
-    """With ping-pong the consumers take turns. Without it they run in step, sharing each unit at half its speed."""
-    teams = [(1,), (2,)] if switches.pingpong else [(1, 2)]
-    ready = dict.fromkeys(teams, 0)
-    tensor_cores_free = 0
-    exponentials_free = 0
-    for _ in range(STEPS):
-        for team in teams:
-            own = Clocks(*(len(team) * count for count in clocks))
-            scores = max(ready[team], tensor_cores_free)
-            values = scores + own.scores
-            tensor_cores_free = values + own.values
-            exponentials = max(values if switches.overlap else tensor_cores_free, exponentials_free)
-            exponentials_free = exponentials + own.exponentials
-            arithmetic = max(exponentials_free, tensor_cores_free)
-            ready[team] = arithmetic + own.arithmetic
-            for work, start, count in zip(
-                Clocks._fields, (scores, values, exponentials, arithmetic), own, strict=False
-            ):
-                yield from (Span(lane, work, start, start + count) for lane in team)
-        last = teams[-1]
-        if switches.specialised:  # The producer loads as soon as a buffer is empty.
-            yield Span(0, "loads", tensor_cores_free, tensor_cores_free + clocks.loads)
-        else:
-            yield Span(last[-1], "loads", ready[last], ready[last] + clocks.loads)
-            ready[last] += clocks.loads
+def schedules(runs: Mapping[str, SM]) -> None:
+    """The first of `runs` is the serial schedule."""
+    serial, *others = runs
+    if all(runs[name].idle < runs[serial].idle for name in others):
+        title = "Overlap and ping-pong are two ways to keep the tensor cores busy during the softmax"
+    else:
+        title = "At these sizes, not every schedule leaves the tensor cores less idle than the serial one"
+    _draw(runs, "v3-timeline", title)
 
 
-def period(switches: Switches, clocks: Clocks) -> int:
-    """Return the clocks from one step to the next, once the schedule has settled."""
-    *_, before, last = (span.start for span in schedule(switches, clocks) if span.lane == 1 and span.work == "scores")
-    return last - before
+def backward(sm: SM) -> None:
+    _draw({"": sm}, "v3-backward-timeline", "A step of the backward has five matmuls to one softmax")
 
 
-def busy_share(switches: Switches, clocks: Clocks) -> float:
-    return 2 * (clocks.scores + clocks.values) / period(switches, clocks)
-
-
-def draw(variants: Mapping[str, Switches], clocks: Clocks) -> Figure:
-    """Draw a panel for each variant. A consumer's lane has its matmuls above, and the work of its threads below."""
-    figure, panels = plt.subplots(-(-len(variants) // 2), 2, figsize=(13, 7), sharex=True, sharey=True)
-    for axes, (name, switches) in zip(panels.T.flat, variants.items(), strict=False):
-        for span in schedule(switches, clocks):
-            top = span.lane - (0.38 if span.work in MATMULS else 0 if span.lane else 0.19)
-            axes.broken_barh([(span.start, span.end - span.start)], (top, 0.38), facecolor=LOOKS[span.work][1])
-        worst = "" if switches.pingpong else " if in step"
-        axes.set_title(f"{name}: tensor cores {busy_share(switches, clocks):.0%} busy{worst}")
-        axes.set_yticks(range(len(LANES)), LANES)
-        axes.grid(axis="y", visible=False)
-    longest = max(period(switches, clocks) for switches in variants.values())
-    panels[0, 0].set(xlim=(0, SHOWN_STEPS * longest), ylim=(len(LANES) - 0.45, -0.45))
-    plt.setp(panels[-1], xlabel="clocks")
-    handles = [Patch(color=colour, label=label) for label, colour in LOOKS.values()]
+def _draw(runs: Mapping[str, SM], name: str, title: str) -> None:
+    size = 11.5, 1.3 + 1.6 * len(runs)
+    figure, panels = plt.subplots(len(runs), figsize=size, sharex=True, squeeze=False)
+    right = 1.01 * max(_shown_until(sm) for sm in runs.values())
+    for axes, (label, sm) in zip(panels.flat, runs.items(), strict=True):
+        _panel(axes, sm, right)
+        axes.set_title(label, loc="left", weight="bold")
+    panels[-1, 0].set(xlim=(0, right), xlabel="clocks")
+    used = {span.name for sm in runs.values() for span in sm.spans}
+    handles = [Patch(color=colour, label=label) for kind, (label, colour) in LOOKS.items() if kind in used]
+    handles.append(Patch(color=IDLE, label="tensor cores idle"))
     figure.legend(handles=handles, loc="outside lower center", ncols=len(handles), frameon=False)
-    return figure
+    save(figure, name, title, CAPTION)
+
+
+def _shown_until(sm: SM) -> float:
+    starts = [span.start for span in sm.spans if (span.owner, span.name) == (1, "S")]
+    return starts[SHOWN_BLOCKS] if len(starts) > SHOWN_BLOCKS else sm.clock
+
+
+def _panel(axes: Axes, sm: SM, right: float) -> None:
+    """A consumer's lane has its matmuls above, and its softmax below. The producer's has TMA's work."""
+    idle = [(start, end - start) for start, end in sm.gaps() if start < right]
+    axes.broken_barh(idle, (-0.5, len(LANES)), color=IDLE, linewidth=0)
+    counts = Counter[tuple[int, str]]()
+    bars: dict[tuple[float, str], list[tuple[float, float]]] = {}
+    for span in (span for span in sm.spans if span.start < right):
+        top = {TENSOR_CORES: span.owner - 0.42, EXPONENTIALS: span.owner}.get(span.unit, -0.42 * (span.name == "load"))
+        bars.setdefault((top, span.name), []).append((span.start, span.end - span.start))
+        if span.end - span.start > right / 90 and span.end < right and span.name not in ("gradient", "add"):
+            number = str(counts[span.owner, span.name])
+            style = {"ha": "center", "va": "center_baseline", "color": "white", "fontsize": 8, "in_layout": False}
+            axes.text((span.start + span.end) / 2, top + 0.21, number, None, **style)
+        counts[span.owner, span.name] += 1
+    for (top, name), extents in bars.items():
+        colour = LOOKS[name][1] if name in LOOKS else COLOURS["standard"]
+        axes.broken_barh(extents, (top, 0.42), facecolor=colour, edgecolor="white", linewidth=0.6)
+    axes.set_yticks(range(len(LANES)), LANES)
+    axes.set_ylim(len(LANES) - 0.5, -0.5)
+    axes.grid(visible=False)
