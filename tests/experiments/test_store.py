@@ -149,9 +149,23 @@ def test_an_unknown_card_names_the_known_ones(name):
         store.load(EXPERIMENTS[name], "no-such-card")
 
 
+def test_an_explanatory_result_comes_from_the_card_asked_for_or_else_from_any(tmp_path):
+    experiment, stored = EXPERIMENTS["ablation"], store.RESULTS / store.DEFAULT_GPU
+    assert store.load_if_any(experiment, "b", tmp_path) is None
+    for folder in "ab":
+        (tmp_path / folder).mkdir()
+        shutil.copy(stored / "ablation.csv", tmp_path / folder)
+        record = json.loads((stored / "ablation.json").read_text()) | {"card": folder}
+        (tmp_path / folder / "ablation.json").write_text(json.dumps(record))
+    assert [store.load_if_any(experiment, gpu, tmp_path).card for gpu in "abc"] == ["a", "b", "a"]
+
+
 @pytest.mark.parametrize("name", EXPERIMENTS)
 def test_the_stored_results_cover_every_case(name):
     experiment = EXPERIMENTS[name]
-    table = store.load(experiment, store.DEFAULT_GPU).table
+    load = store.load_if_any if name in ("standard_steps", "fp16_error", "sparse_fixed_keys") else store.load
+    if (measured := load(experiment, store.DEFAULT_GPU)) is None:
+        pytest.skip("it only explains another result, and no card has measured it")
+    table = measured.table
     cases = [{name: row[name] for name in experiment.cases[0]} for row in table.to_dict("records")]
     assert [case for case, _ in itertools.groupby(cases)] == list(experiment.cases)
