@@ -13,7 +13,8 @@ def main() -> None:
     except FileNotFoundError as error:
         parser.error(str(error))
     for result, paper, ours, card, verdict in results.to_numpy():
-        print(f"{result}: {verdict}\n    paper  {paper}\n    ours   {ours} ({card})")
+        where = "" if card == "-" else f" on {card}"
+        print(f"{result}: {verdict}\n    paper  {paper}\n    ours   {ours}{where}")
     print("docs/results.md has every claim, with the reason for each verdict.")
 
 

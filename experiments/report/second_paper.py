@@ -11,6 +11,7 @@ from .claims import Finding, paper_figures, paragraph
 from .findings import grid_rates, median, sentence, short, typical
 
 LENGTHS = [2**power for power in range(9, 15)]  # These are the lengths of the paper's bars.
+PAPERS_SMS = 132  # These are the SMs of the H100 on which the paper took those bars.
 DIP = 0.9  # Standard attention dips where its rate is under this share of its rate at a shorter length.
 
 
@@ -24,7 +25,7 @@ def findings(gpu: str | None = None) -> dict[str, Finding]:
     over_flex = both.v2 / both.flex
     reaching = f"{(over_flex >= 1.3).sum()} of our {over_flex.count()} cells reach 1.3x."
     return {
-        "v2-over-v1": _over_v1(busy, card),
+        "v2-over-v1": _over_v1(busy.query(f"batch * heads >= {PAPERS_SMS}"), card),
         "v2-over-standard": over_standard(both.v2 / both.standard, measured),
         "v2-over-triton": typical(over_flex, card)._replace(note=reaching),
         "v2-causal": typical(2 * causal / full, card),  # A causal rate counts half the FLOPs.
