@@ -27,8 +27,8 @@ def by_length(measured: Measured) -> None:
     quoted = rates.loc[HEAD_DIMS[0], QUOTED_AT].iloc[0]
     gains = [f"{name} runs {gain:.1f}x" for name, gain in (quoted.drop("standard") / quoted.standard).items()]
     title = f"At {short(QUOTED_AT)} tokens and head dim {HEAD_DIMS[0]}, {', '.join(gains[:-1])} and {gains[-1]}"
-    caption = f"bfloat16, no mask. The batch shrinks as the length grows.\n{measured.caption}"
-    save(figure, "overview", f"{title} as fast as standard attention", caption)
+    caption = "bfloat16, no mask. The batch shrinks as the length grows. A missing point ran out of memory."
+    save(figure, "overview", f"{title} as fast as standard attention", f"{caption}\n{measured.caption}")
 
 
 def _panel(axes: Axes, cells: pd.DataFrame, sms: int) -> None:
@@ -37,7 +37,4 @@ def _panel(axes: Axes, cells: pd.DataFrame, sms: int) -> None:
     idle = cells[cells.batch * cells.heads < sms]
     label = "the batch has too few heads for v1 to fill the GPU"
     axes.plot(idle.seqlen, idle.v1, "o", color=COLOURS["v1"], markerfacecolor="white", markersize=6, label=label)
-    for seqlen in cells.seqlen[cells.standard.isna()]:
-        note = "standard runs\nout of memory"
-        axes.text(seqlen, 0.16, note, ha="right", size=8, transform=axes.get_xaxis_transform())
     length_axis(axes, cells.seqlen.tolist())
