@@ -89,6 +89,13 @@ def _cell(value: object) -> str:
     return str(value)
 
 
+def extent(values: pd.Series, digits: int = 1, unit: str = "x") -> str:
+    """Return the range of the values that were measured, such as "2.5-2.7x", for a title or a sentence."""
+    if values.isna().all():
+        return "(no result)"
+    return "-".join(dict.fromkeys(f"{end:.{digits}f}" for end in (values.min(), values.max()))) + unit
+
+
 def verdicts(gpu: str | None, *ids: str) -> Markdown:
     """Show rows of the scoreboard. Their notes stand below the table, which would otherwise be too wide to read."""
     rows = scoreboard(gpu).set_index("id").loc[list(ids)]

@@ -1,13 +1,19 @@
 """This module makes the figures and tables of the notebook on whole models."""
 
+import math
+
 import matplotlib.pyplot as plt
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from .common import COLOURS, NAMES, PAPER, short, side_by_side
+from experiments.models.findings import speeds
+from experiments.models.gpt2 import CONTEXT
+
+from .common import COLOURS, NAMES, PAPER, legend_below, short, side_by_side
 
 LABELS = NAMES | {
     "eager": "Hugging Face eager",
@@ -44,19 +50,40 @@ def _legend(figure: Figure, impls: list[str], marks_label: str) -> None:
     figure.legend(handles=handles, loc="outside lower center", ncols=len(handles), frameon=False)
 
 
-def gpt2_bars(table: pd.DataFrame, days: dict) -> Figure:
-    impls = ["eager", "megatron", "v1", "v2", "v3"]
-    figure, panels = plt.subplots(2, 2, figsize=(12, 6.8), sharex=True, sharey="row")
-    table = table.assign(thousands=table.tokens_per_s / 1e3)
-    for (model, dropout), rows in table.groupby(["model", "dropout"]):
-        axes = panels[list(days).index(model), int(not dropout)]
-        anchor = rows.query("impl == 'eager'").thousands.iloc[0] * days[model]["eager"][0]
-        marks = {impl: [anchor / taken for taken in days[model][impl]] for impl in ("megatron", "v1") if dropout}
-        _bars(axes, rows, "thousands", [impl for impl in impls if impl in set(rows.impl)], marks)
-        axes.set_title(f"GPT-2 {model}, {'with' if dropout else 'without'} attention dropout")
-    plt.setp(panels[:, 0], ylabel="thousand tokens a second")
-    plt.setp(panels[-1], xlabel="context (tokens); the batch is at the foot of each bar")
-    _legend(figure, impls, "the paper's speed-up (A100) times our eager at 1k")
+def gpt2_gains(table: pd.DataFrame, days: dict) -> pd.DataFrame:
+    """Return the speed-ups that the paper claims, beside ours. Each baseline runs at a context of 1k, with dropout."""
+    speed = speeds(table)
+    claims = [(model, CONTEXT, baseline) for baseline in ("eager", "megatron") for model in days]
+    rows = {}
+    for model, context, baseline in [*claims, ("small", 4 * CONTEXT, "megatron")]:
+        base = speed[baseline][True, model, CONTEXT]
+        rows[model, context, baseline] = {
+            "v1": speed.v1[True, model, context] / base,
+            "v1 without dropout": speed.v1[False, model, context] / base,
+            "v2": speed.v2[True, model, context] / base,
+            "paper": days[model][baseline][0] / days[model]["v1"][int(math.log2(context / CONTEXT))],
+        }
+    return pd.DataFrame(rows).T.rename_axis(["model", "context", "baseline"])
+
+
+def gpt2_bars(gains: pd.DataFrame) -> Figure:
+    figure, axes = plt.subplots(figsize=(10, 5.6))
+    labels = {"v1": "our v1", "v1 without dropout": "our v1, with its dropout off", "v2": "our v2"}
+    width, offsets = side_by_side(list(labels))
+    groups = np.arange(len(gains))
+    for name, label in labels.items():
+        style = {"color": COLOURS[name[:2]], "hatch": "//" if "without" in name else None}
+        axes.barh(groups + offsets[name], gains[name], width, label=label, **style)
+        plate = {"facecolor": "white", "edgecolor": "none", "pad": 0.6}
+        for y, gain in zip(groups + offsets[name], gains[name], strict=True):
+            axes.text(0.04, y, "no result" if pd.isna(gain) else f"{gain:.2f}x", va="center", size=9, bbox=plate)
+    axes.plot(gains.paper, groups + offsets["v1"], label="the paper's v1 (A100)", **PAPER | {"markersize": 7})
+    axes.axvline(1, color="black", linewidth=1, linestyle=":")
+    names = [f"GPT-2 {model} at {short(n)}\nover {LABELS[baseline]} at 1k" for model, n, baseline in gains.index]
+    axes.set_yticks(groups, names)
+    axes.set(xlabel="speed-up in tokens a second (1 is the baseline's speed)", ylim=(len(gains) - 0.5, -0.5))
+    axes.grid(axis="y", visible=False)
+    legend_below(figure, axes)
     return figure
 
 
@@ -110,4 +137,4 @@ def details(table: pd.DataFrame) -> pd.DataFrame:
     text = [f"{row.batch}{'R' * row.recomputed}: {row.ms:.0f} ms, {row.gib:.0f} GiB" for row in rows.itertuples()]
     case = [name for name in ("model", "seqlen", "dropout") if name in rows]
     cells = rows.assign(text=text).pivot(index=case, columns="impl", values="text")
-    return cells.rename(columns=LABELS).reset_index()
+    return cells.rename(columns=LABELS).reset_index().rename(columns={"seqlen": "context"})

@@ -45,11 +45,11 @@ def growth(gigabytes: pd.DataFrame, capacity: float) -> Figure:
         axes.loglog(line, "o-", color=colour)
         axes.annotate(name, (line.index[-1], line.iloc[-1]), (8, 0), textcoords="offset points", va="center")
     axes.axhline(capacity, color="black", linestyle=":")
-    axes.text(gigabytes.index[0], 1.2 * capacity, f"all the memory of an {capacity} GB card")
+    axes.text(gigabytes.index[0], 1.5 * capacity, f"all the memory of an {capacity} GB card")
     axes.set_xscale("log", base=2)
     axes.set_xticks(gigabytes.index, [f"{length:,}" for length in gigabytes.index])
     axes.yaxis.set_major_formatter("{x:g}")
-    axes.set(xlabel="sequence length N (tokens)", ylabel="GB in one layer", xlim=(None, 2.2 * gigabytes.index[-1]))
+    axes.set(xlabel="sequence length N (tokens)", ylabel="GB in one layer", xlim=(None, 3.2 * gigabytes.index[-1]))
     return figure
 
 

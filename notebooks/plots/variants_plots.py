@@ -11,9 +11,19 @@ from experiments.report.scoreboard import FEATURES, MASKS
 from experiments.variants.findings import goals, rates
 from experiments.variants.speed import DENSE, OURS, RIVALS_FOR
 
-from .common import COLOURS, NAMES, shown
+from .common import COLOURS, NAMES, extent, shown
 
 GAP = 0.9  # The gap between two features is measured in bars.
+
+
+def finding(table: pd.DataFrame) -> str:
+    found = rates(table)
+    kept = 100 * found[OURS] / found[DENSE]
+    best_rival = found.drop(columns=[OURS, DENSE, "kernel"]).max(axis="columns")
+    return (
+        f"With a feature we keep {extent(kept, 0, '%')} of our rate without it, "
+        f"and run at {extent(found[OURS] / best_rival)} the speed of the fastest rival"
+    )
 
 
 def feature_bars(table: pd.DataFrame) -> Figure:
