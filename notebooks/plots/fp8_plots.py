@@ -60,15 +60,16 @@ def error(measured: Measured) -> None:
     rmse, paper = table.kernel.fillna(table.emulation), pd.Series(paper_figures()["v3"]["rmse"]).reindex(table.index)
     gain, labels, colours = rmse[BASELINE] / rmse, *zip(*METHODS.values(), strict=True)
     figure, axes = plt.subplots(figsize=(10.5, 3.7))
-    axes.barh(labels, rmse, color=colours)
+    bars = axes.barh(labels, rmse, color=colours)
+    axes.bar_label(bars, fmt="%.4f", label_type="center", bbox={"facecolor": "white", "pad": 2})
     axes.plot(paper, labels, label="the paper's Table 3", **PAPER)
     for place, method in enumerate(METHODS):
-        ratio = "the baseline" if method == BASELINE else f"gain {gain[method]:.1f}x"
+        ratio = "the baseline" if method == BASELINE else f"our gain: {gain[method]:.1f}x"
         if method != BASELINE and pd.notna(paper[method]):
             ratio += f" (paper: {paper[BASELINE] / paper[method]:.1f}x)"
         right = max(rmse[method], paper.fillna(0)[method]) + 0.025 * rmse.max()
-        axes.text(right, place, f"{rmse[method]:.4f}, {ratio}", va="center")
-    axes.set(xlabel="RMSE against float64 (lower is better)", xlim=(0, 1.6 * max(rmse.max(), paper.max())))
+        axes.text(right, place, ratio, va="center")
+    axes.set(xlabel="RMSE against float64 (lower is better)", xlim=(0, 1.5 * max(rmse.max(), paper.max())))
     axes.grid(visible=False)
     axes.invert_yaxis()
     axes.legend(loc="lower right")

@@ -10,7 +10,7 @@ from matplotlib.patches import Patch
 from .common import COLOURS, save
 from .v3_machine import EXPONENTIALS, SM, TENSOR_CORES
 
-LANES = ("producer", "consumer 1", "consumer 2")
+LANES = ("TMA", "consumer 1", "consumer 2")
 SHOWN_BLOCKS = 8
 IDLE = "#f9dcdc"
 LOOKS = {  # Each kind of job has a text for the legend and a colour.
@@ -32,7 +32,7 @@ def stages(runs: Mapping[int, SM]) -> None:
     if runs[many].idle < runs[few].idle:
         title = f"With {names[many]}, the next block loads while this one is in use, and the tensor cores wait less"
     else:
-        title = "At these sizes, the number of stages changes nothing"
+        title = "Among these runs, more stages do not shorten the tensor cores' waits"
     _draw({name: runs[count] for count, name in names.items()}, "v3-stages", title)
 
 
@@ -60,7 +60,7 @@ def _draw(runs: Mapping[str, SM], name: str, title: str) -> None:
     panels[-1, 0].set(xlim=(0, right), xlabel="clocks")
     used = {span.name for sm in runs.values() for span in sm.spans}
     handles = [Patch(color=colour, label=label) for kind, (label, colour) in LOOKS.items() if kind in used]
-    handles.append(Patch(color=IDLE, label="tensor cores idle"))
+    handles += [Patch(color=IDLE, label="tensor cores idle")] if any(sm.idle for sm in runs.values()) else []
     figure.legend(handles=handles, loc="outside lower center", ncols=len(handles), frameon=False)
     save(figure, name, title, CAPTION)
 
@@ -71,7 +71,7 @@ def _shown_until(sm: SM) -> float:
 
 
 def _panel(axes: Axes, sm: SM, right: float) -> None:
-    """A consumer's lane has its matmuls above, and its softmax below. The producer's has TMA's work."""
+    """A consumer's lane has its matmuls above, and its softmax below. TMA's has loads above, and additions below."""
     idle = [(start, end - start) for start, end in sm.gaps() if start < right]
     axes.broken_barh(idle, (-0.5, len(LANES)), color=IDLE, linewidth=0)
     counts = Counter[tuple[int, str]]()

@@ -67,21 +67,23 @@ def ring() -> None:
     axes.text(10.1, 0, "block 4 will\ngo to stage 1", va="center")
     axes.set(xlim=(-2.6, 12), ylim=(-2.5, 2.5))
     axes.axis("off")
-    title = "In a circular buffer, the producer loads ahead of the consumers and never overtakes them"
+    title = "In a circular buffer, the producer loads ahead, and never overwrites a block that is still needed"
     save(figure, "v3-ring", title, "A diagram, with three stages")
 
 
-def lazy_maximum(block_maxima: Tensor, eager: Tensor, lazy: Tensor) -> None:
-    """Each tensor holds one query's value after each block."""
+def lazy_maximum(block_maxima: Tensor, eager: Tensor, lazy: Tensor, slack: float) -> None:
+    """Each tensor holds one query's value after each block. `slack` is how far a score may pass the lazy m."""
     figure, axes = plt.subplots(figsize=(8.5, 3.3))
     axes.plot(block_maxima, "o", color=COLOURS["standard"], label="the block's largest score")
     axes.plot(eager, drawstyle="steps-post", color=COLOURS["fa3"], linewidth=2, label="eager m")
     axes.plot(lazy, drawstyle="steps-post", color=COLOURS["v3"], linewidth=2, linestyle="--", label="lazy m")
+    blocks = range(len(lazy))
+    axes.fill_between(blocks, lazy, lazy + slack, step="post", alpha=0.12, label="how far a score may pass it")
     axes.set(xlabel="block of keys", ylabel="score")
     axes.locator_params(axis="x", integer=True, min_n_ticks=1)
     axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
     moves = [int(m.diff().ne(0).sum()) for m in (eager, lazy)]
-    title = f"Moves of m after the first block: {moves[0]} if it is eager, and {moves[1]} if it is lazy"
+    title = f"The eager maximum moves in {moves[0]} of {len(lazy) - 1} steps, and the lazy one in {moves[1]}"
     save(figure, "v3-lazy-maximum", title, "The query whose maximum moves most often")
 
 
@@ -113,7 +115,7 @@ def _cells(axes: Axes, shades: Tensor, texts: list[list[str]], title: str) -> No
 
 
 def majors() -> None:
-    figure, panels = plt.subplots(1, 3, figsize=(11.5, 3), width_ratios=(4, 4, 4))
+    figure, panels = plt.subplots(1, 3, figsize=(11.5, 3))
     rows, cols = torch.meshgrid(torch.arange(4), torch.arange(4), indexing="ij")
     by_key = [[f"key {row}\nch {col}" for col in range(4)] for row in range(4)]
     by_channel = [list(column) for column in zip(*by_key, strict=True)]

@@ -45,11 +45,14 @@ def one_panel(rates: pd.DataFrame, names: Mapping[str, str], paper: list[float],
     length_axis(axes, lengths)
     axes.set(xlim=(0.9 * lengths[0], 4.6 * lengths[-1]), ylim=(0, top), ylabel="TFLOP/s")
     axes.grid(axis="y", visible=False)
+    levels = [tick for tick in axes.get_yticks() if 0 < tick < top]
+    axes.hlines(
+        levels, 0.9 * lengths[0], lengths[-1], "#dddddd", linewidth=1, zorder=0
+    )  # These stop before the labels.
     if pd.notna(peak):
         right = axes.secondary_yaxis("right", (lambda rate: 100 * rate / peak, lambda share: share * peak / 100))
         right.set_ylabel(f"share of the {unit} peak (%)")
         right.set_yticks(range(0, 101, 25))
-        axes.hlines([peak * share for share in (0.25, 0.5, 0.75)], *lengths[:: len(lengths) - 1], "#dddddd", zorder=0)
     return figure
 
 

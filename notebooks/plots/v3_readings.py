@@ -4,9 +4,8 @@ import pandas as pd
 from IPython.display import Markdown
 
 from experiments.harness.store import Measured
-from experiments.report.claims import paper_figures
+from experiments.report.claims import load_claims, paper_figures
 from experiments.report.findings import along, fp8_rates, grid_rates, table_3
-from experiments.v2.peak import data_sheet_tflops
 from experiments.v3.ablation import EAGER
 from experiments.v3.fp8_error import CENTRE
 
@@ -18,7 +17,6 @@ from .v3_plots import switch_gains
 from .v3_tables import share, times
 
 NOISE = 1.03  # Two runs of one kernel differ by up to this ratio.
-PAPER_PINGPONG = pd.Series([620, 640]) / 570  # The paper's section 3.1 gives these TFLOP/s, at 8k tokens.
 
 
 def _points(points: list[str], table: pd.DataFrame | None = None) -> Markdown:
@@ -42,18 +40,14 @@ def ablation(measured: Measured) -> Markdown:
     lazy, eager, paper = switch_gains(rates), switch_gains(rates, EAGER), switch_gains(theirs)
     table = pd.DataFrame({"paper": paper, "ours, lazy maximum": lazy, "ours, eager maximum": eager})
     table = table.dropna(axis="columns", how="all").map(times)
-    table.loc["ping-pong", "paper"] = f"{PAPER_PINGPONG.min():.2f}-{PAPER_PINGPONG.max():.2f}x (its section 3.1)"
-
-    def beside(name: str, figure: float) -> str:
-        if lazy[name] < NOISE:
-            return "brings no gain beyond the noise between runs"
-        reached = "reaches" if lazy[name] * NOISE >= figure else "falls short of"
-        return f"gains {lazy[name]:.2f}x, which {reached} the paper's figure"
-
-    points = [f"**{name.capitalize()}** {beside(name, paper[name])}." for name in ("warp specialisation", "overlap")]
-    points.append(f"**Ping-pong** {beside('ping-pong', PAPER_PINGPONG.min())}.")
+    low, high = next(claim.bounds for claim in load_claims() if claim.id == "v3-pingpong")
+    table.loc["ping-pong", "paper"] = f"{low:.2f}-{high:.2f}x (its section 3.1)"
+    points = []
     if lazy["ping-pong"] < NOISE:
-        points[-1] += " Probably the consumers drift apart and take turns anyway, but we have not traced them."
+        points.append(
+            "**Ping-pong** brings us no gain beyond the noise between runs. Overlap already hides the same work, and "
+            "the consumers probably drift apart and take turns anyway, as in section 3. We have not traced them."
+        )
     if eager.isna().all():
         points.append("These results do not hold the rows with the eager maximum, so they cannot say what it changes.")
     else:
@@ -77,8 +71,8 @@ def sustained(peak: Measured) -> Markdown:
         return Markdown("These results do not hold a sustained run of v3.")
     ours, limit = best.loc["v3"], peak.record.get("clock_limit")
     points = [
-        f"At head dim {ours.head_dim:.0f}, our forward runs at {share(ours.tflops, peak.card)} TFLOP/s in a burst, and "
-        f"at {share(ours.sustained_tflops, peak.card)} sustained. The shares of peak are in brackets."
+        f"In TFLOP/s (and share of peak), our forward at head dim {ours.head_dim:.0f} runs at "
+        f"{share(ours.tflops, peak.card)} in a burst, and at {share(ours.sustained_tflops, peak.card)} sustained."
     ]
     rivals = [
         f"{NAMES[impl]} {share(best.sustained_tflops[impl], peak.card)}"
@@ -95,9 +89,6 @@ def sustained(peak: Measured) -> Markdown:
             f"During our sustained run the clock read {mhz:.0f} MHz{f' of at most {limit}' if limit else ''}{power}. "
             f"At that clock, the kernel used {ours.sustained_tflops / at_that_clock:.0%} of the tensor cores' rate."
         )
-    if pd.notna(sheet := data_sheet_tflops(peak.card)):
-        reached = ["reach" if rate / sheet >= 0.75 else "are below" for rate in (ours.tflops, ours.sustained_tflops)]
-        points.append(f"In a burst we {reached[0]} the paper's 75%, and sustained we {reached[1]} it.")
     return _points(points)
 
 

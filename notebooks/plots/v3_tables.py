@@ -25,6 +25,8 @@ from .fp8_plots import BASELINE, BOTH, gains_by_shape
 from .v1_words import span
 
 NAN = float("nan")
+MAX_DEMO_SEQLEN = 8192
+MAX_DEMO_TILES = 4096
 
 
 class Figures(NamedTuple):
@@ -37,6 +39,20 @@ class Figures(NamedTuple):
     fp8_alone: float = NAN
     fp8_quantising: float = NAN
     fp8_error: str = "-"
+
+
+def check_demo(demo_seqlen: int, block_q: int, block_k: int) -> None:
+    """Refuse sizes that leave nothing to check, or that the simulation would need many minutes or gigabytes for."""
+    if not 2 <= demo_seqlen <= MAX_DEMO_SEQLEN:
+        raise ValueError(
+            f"demo_seqlen must be from 2 to {MAX_DEMO_SEQLEN}, got {demo_seqlen}: one token has no gradient to check, "
+            "and the float64 reference holds every score. For long sequences, change seqlen"
+        )
+    if (tiles := -(-demo_seqlen // block_q) * -(-demo_seqlen // block_k)) > MAX_DEMO_TILES:
+        raise ValueError(
+            f"block_q {block_q} and block_k {block_k} cut demo_seqlen {demo_seqlen} into {tiles} tiles, and the "
+            f"simulation is too slow for more than {MAX_DEMO_TILES}"
+        )
 
 
 def hopper_results(gpu: str | None) -> str | None:
@@ -110,7 +126,10 @@ def key_table(rates: Measured, peak: Measured, speed: Measured, errors: Measured
         "today's official FA3": _column(official, rates.card, peak.card),
     }
     origins = "; ".join(dict.fromkeys(measured.caption for measured in (rates, peak, speed, errors)))
-    caption = "Each rate is the best of the shapes measured. The paper's 16 bits are float16, and ours bfloat16."
+    caption = (
+        "Each rate is the best of the shapes measured. The *peak* is the tensor cores' rate on the data sheet. The "
+        "paper's 16 bits are float16, and ours bfloat16. The *quantiser* is the kernel that rounds the inputs to FP8."
+    )
     return _table(columns, f"{caption} Stored results: {origins}.")
 
 
