@@ -10,7 +10,7 @@ from experiments.v2 import findings, parallelism, warp_split
 
 from .common import COLOURS, PAPER, legend_below, length_axis, reason, save
 from .v1_words import span
-from .v2_tables import NAMES, paper_rates, rates
+from .v2_tables import NAMES, NOISE, paper_rates, rates
 
 WAVEFRONT_BYTES = 128
 GRIDS = {
@@ -119,7 +119,9 @@ def warps(measured: Measured) -> Markdown:
     title = f"Warps that split Q run at {span(gains)} the speed of warps that split K"
     save(figure, "v2-warps", title, f"Forward at {warp_split.SEQLEN:,} tokens. {measured.caption}")
     alike, once = (tflops[impl] / tflops["split K"] for impl in ("split Q, K's tile", "split K, merged once"))
-    return Markdown(
-        f"On the very same tile, split Q runs at {span(alike)} the speed of split K. Merging only once, which removes "
-        f"nearly all of the exchange, gives split K {span(once)} its former speed."
-    )
+    text = f"On the very same tile, split Q runs at {span(alike)} the speed of split K. "
+    moved = by_impl(table.assign(gb=table[list(PARTS)].sum(axis=1)), ["head_dim"], "gb")
+    if ((moved["split Q, K's tile"] > moved["split K"]) & (alike > 1 + NOISE)).any():
+        text += "It wins even where it moves more bytes, so split K probably also pays for its barriers and sums. "
+    text += f"Merging only once removes nearly all of the exchange, and gives split K {span(once)} its former speed."
+    return Markdown(text)

@@ -25,7 +25,8 @@ def by_length(measured: Measured, direction: str) -> None:
     for axes, ((head_dim, causal), cells) in zip(panels, ours.groupby(["head_dim", "causal"]), strict=True):
         lengths = cells.index.get_level_values("seqlen").tolist()
         for impl in cells:
-            axes.plot(lengths, cells[impl], "o-", markersize=3.5, color=COLOURS[impl], label=NAMES[impl])
+            style = "o--" if impl == "flex" else "o-"
+            axes.plot(lengths, cells[impl], style, markersize=3.5, color=COLOURS[impl], label=NAMES[impl])
         for impl, values in paper.loc[cells.index].items():
             axes.plot(lengths, values, **PAPER | {"markeredgecolor": COLOURS[impl], "markeredgewidth": 1.3})
         length_axis(axes, lengths)
@@ -90,9 +91,10 @@ def _by_step(measured: Measured) -> str:
         speed = measured.table[measured.table.step == step].set_index("seqlen").eval("counted_gb / ms")
         title = f"Standard attention's dip at {dip:,} tokens comes mainly from {STEPS[step][0]}"
         text = (
-            f"**The cause is {STEPS[step][0]}.** Timed alone, it moves {speed[dip]:.2f} TB/s at {dip:,} tokens and "
-            f"{speed[after]:.2f} TB/s at {after:,}, which accounts for {extra[step] / extra.sum():.0%} of the "
-            "difference. PyTorch chooses among several kernels by a tensor's shape, and they are not equally fast."
+            f"**The main cause is {STEPS[step][0]}.** Timed alone, it moves {speed[dip]:.2f} TB/s at {dip:,} tokens "
+            f"and {speed[after]:.2f} TB/s at {after:,}, so it costs {extra[step]:.2f} ms more for a billion "
+            f"scores. The other two steps together change by {extra.drop(step).sum():+.2f} ms. PyTorch chooses among "
+            "several kernels by a tensor's shape, and probably takes a slower one here."
         )
     else:
         title = "Timed one by one, standard attention's steps add up to no dip"
@@ -122,7 +124,7 @@ def ceilings(measured: Measured, peak: Measured, warps: Measured) -> Markdown:
     figure, axes = plt.subplots(figsize=(9.5, 3.8))
     drawn = axes.barh(table.index, table.tflops, color=table.colour)
     axes.bar_label(drawn, [with_share(rate, card) for rate in table.tflops], padding=3)
-    axes.set(xlabel="TFLOP/s (and share of the peak)", xmargin=0.13)
+    axes.set(xlabel="TFLOP/s (and share of the peak)", xmargin=0.17)
     axes.invert_yaxis()
     axes.grid(axis="y", visible=False)
     title = f"Our v2's best forward reaches {best.v2:.0f} TFLOP/s"

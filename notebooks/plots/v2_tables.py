@@ -130,13 +130,15 @@ def over_v1(measured: Measured) -> Markdown:
         rows.append(row | {label: f"{typical(ratio):.2f}x" for label, ratio in ratios.items()})
     gain, theirs = typical((ours.v2 / ours.v1)[full]), typical((paper.fa2 / paper.v1)[full])
     v1, v2 = typical((ours.v1 / paper.v1)[full]), typical((ours.v2 / paper.fa2)[full])
-    standing = "falls short of" if gain < (1 - NOISE) * theirs else "reaches"
+    short = gain < (1 - NOISE) * theirs
     text = f"Geometric means, forward + backward. {measured.caption}.\n\n"
-    text += f"Where v1 fills the card, our {gain:.2f}x {standing} the {theirs:.2f}x of the paper's H100 bars."
     if "H100" not in measured.card:
-        text += " These results are from another card, so the last two columns mostly compare the cards."
-    elif standing != "reaches" and min(v1, v2) > 1:
-        text += f" Both of our kernels are faster than the paper's, but v1 by {v1 - 1:.0%} and v2 by only {v2 - 1:.0%}."
+        text += "These results are not from an H100, so the last two columns mostly compare the cards."
+    else:
+        standing = "falls short of" if short else "reaches"
+        text += f"Where v1 fills the card, our {gain:.2f}x {standing} the {theirs:.2f}x of the paper's H100 bars."
+        if short and min(v1, v2) > 1:
+            text += f" Both our kernels are faster than the paper's, but v1 by {v1 - 1:.0%} and v2 by {v2 - 1:.0%}."
     return Markdown(f"{shown(pd.DataFrame(rows)).data}\n\n{text}")
 
 
