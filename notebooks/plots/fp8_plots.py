@@ -12,8 +12,8 @@ from experiments.report.findings import along, by_impl, fp8_rates, table_3
 from experiments.v2.peak import data_sheet_tflops
 from experiments.v3.fp8_error import CENTRE
 
-from .common import COLOURS, NAMES, PAPER, legend_below, length_axis, save, short
-from .v3_plots import LEAD_HEAD_DIM, one_panel
+from .common import COLOURS, NAMES, legend_below, length_axis, save, short
+from .v3_plots import LEAD_HEAD_DIM, MARKER, one_panel
 
 BASELINE, NEITHER = "fp8 per-tensor baseline", "fp8 neither"
 BLOCKS, ROTATION, BOTH = "fp8 blocks only", "fp8 rotation only", "fp8 blocks and rotation"
@@ -37,7 +37,7 @@ RATES = {
     "v3 fp8": "ours, quantiser not timed",
     "v3 fp8 with quantiser": "ours, quantiser timed",
 }
-CURES = {
+CURES: dict[str, dict] = {
     "no cure": {"label": "ours, no cure", "color": COLOURS["standard"], "linewidth": 4},
     "fa3 fp8": {"label": NAMES["fa3 fp8"], "color": COLOURS["fa3 fp8"], "linestyle": "--"},
     "centred V": {"label": "ours, V centred", "color": "#8c510a", "marker": "s"},
@@ -62,7 +62,7 @@ def error(measured: Measured) -> None:
     figure, axes = plt.subplots(figsize=(10.5, 3.7))
     bars = axes.barh(labels, rmse, color=colours)
     axes.bar_label(bars, fmt="%.4f", label_type="center", bbox={"facecolor": "white", "pad": 2})
-    axes.plot(paper, labels, label="the paper's Table 3", **PAPER)
+    axes.plot(paper, labels, label="the paper's Table 3", **MARKER)
     for place, method in enumerate(METHODS):
         ratio = "the baseline" if method == BASELINE else f"our gain: {gain[method]:.1f}x"
         if method != BASELINE and pd.notna(paper[method]):

@@ -1,8 +1,10 @@
 """This module draws the measured figures of the third paper's kernels in 16 bits, and the rates on its grid."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import matplotlib.pyplot as plt
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -19,7 +21,8 @@ from .common import COLOURS, NAMES, PAPER, legend_below, length_axis, save, shor
 
 PLOTTED = ["cudnn", "fa3", "v3"]
 LEAD_HEAD_DIM = 256  # The paper's best rates are at this head dim, without a mask.
-PAPER_LINE = PAPER | {"linestyle": ":", "color": "black", "linewidth": 1}
+MARKER: dict[str, Any] = PAPER
+PAPER_LINE: dict[str, Any] = MARKER | {"linestyle": ":", "color": "black", "linewidth": 1}
 WITHOUT = {  # For each idea, this is the row of the ablation that lacks it.
     "warp specialisation": "no warp specialisation",
     "overlap": "no overlap",
@@ -50,7 +53,9 @@ def one_panel(rates: pd.DataFrame, names: Mapping[str, str], paper: list[float],
         levels, 0.9 * lengths[0], lengths[-1], "#dddddd", linewidth=1, zorder=0
     )  # These stop before the labels.
     if pd.notna(peak):
-        right = axes.secondary_yaxis("right", (lambda rate: 100 * rate / peak, lambda share: share * peak / 100))
+        right = axes.secondary_yaxis(
+            "right", (lambda rate: np.divide(rate, peak / 100), lambda share: np.multiply(share, peak / 100))
+        )
         right.set_ylabel(f"share of the {unit} peak (%)")
         right.set_yticks(range(0, 101, 25))
     return figure
@@ -120,7 +125,7 @@ def ablation(measured: Measured) -> None:
         axes.bar_label(bars, fmt="%.0f", label_type="center", color="white")
     paper = paper_figures()["v3"]["ablation"]
     places = [rows.index(row) + offsets[suffixes[-1]] for row in paper]
-    axes.plot(list(paper.values()), places, label="the paper's Table 2", **PAPER)
+    axes.plot(list(paper.values()), places, label="the paper's Table 2", **MARKER)
     axes.set_yticks(range(len(rows)), rows)
     axes.set_xlabel("TFLOP/s")
     axes.grid(axis="y", visible=False)
