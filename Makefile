@@ -15,13 +15,15 @@ export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 .PHONY: reproduce reproduce-all figures test sanitize sweep fingerprint lint lab
 .NOTPARALLEL:
 
-reproduce: $(call environment,notebooks)  ## measure the kernels as far as this machine can, then draw everything
+reproduce: $(call environment,notebooks)  ## measure the kernels that this machine can, draw everything, and print the key results
 	$(PYTHON) -m experiments
 	$(PYTHON) notebooks/run.py $(if $(GPU),--gpu $(GPU))
+	$(PYTHON) -m experiments.report $(if $(GPU),--gpu $(GPU))
 
 reproduce-all: $(call environment,models)  ## the same, and train and time the whole models too
 	$(PYTHON) -m experiments --all
 	$(PYTHON) notebooks/run.py $(if $(GPU),--gpu $(GPU))
+	$(PYTHON) -m experiments.report $(if $(GPU),--gpu $(GPU))
 
 figures: $(call environment,notebooks)  ## draw from stored results, without measuring
 	$(PYTHON) notebooks/run.py $(if $(GPU),--gpu $(GPU))

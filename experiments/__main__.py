@@ -1,6 +1,7 @@
 """`python -m experiments [--all | name ...]` measures what this machine can, and says what it cannot."""
 
 import argparse
+import os
 import sys
 import time
 import warnings
@@ -11,10 +12,10 @@ import torch
 from flashtrio.api import platform
 
 from . import decoding
-from .harness import store
+from .harness import baselines, store
 from .harness.baselines import UnavailableError
 from .harness.warm_up import in_processes
-from .models import bert, gpt2, gpt3, perplexity, pretrained
+from .models import attentions, bert, gpt2, gpt3, perplexity, pretrained
 from .models.long_range import steps, training
 from .v1 import memory, speedup, standard_steps, traffic
 from .v1.sparse import density, fixed_keys, lengths
@@ -69,7 +70,7 @@ def measure(experiments: list[store.Experiment], results: Path = store.RESULTS, 
         start = time.monotonic()
         in_processes(warm_ups, [module for experiment in pending for module in experiment.imports])
         _say(f"compiling: done in {time.monotonic() - start:.0f} s")
-    for experiment in pending:
+    for number, experiment in enumerate(pending, 1):
         start = time.monotonic()
         try:
             store.run(experiment, results, scratch)
@@ -77,7 +78,7 @@ def measure(experiments: list[store.Experiment], results: Path = store.RESULTS, 
             _say_not_measured(experiment, reason)
             continue
         store.write_atomically(marks[experiment.name], store.record_file(experiment, results).read_text("utf-8"))
-        _say(f"{experiment.name}: done in {time.monotonic() - start:.0f} s")
+        _say(f"{experiment.name}: done in {time.monotonic() - start:.0f} s ({number} of {len(pending)})")
     for mark in marks.values():
         mark.unlink(missing_ok=True)
 
@@ -90,6 +91,18 @@ def _say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
+def hide_refusals() -> None:
+    """Hide the warnings with which PyTorch's kernels decline a case. The results record each refusal.
+
+    The processes that compile the kernels take the same filters from the environment.
+    """
+    filters = [os.environ.get("PYTHONWARNINGS", "")]
+    for module in (baselines.__name__, attentions.__name__):
+        warnings.filterwarnings("ignore", category=UserWarning, module=module)
+        filters.append(f"ignore::UserWarning:{module}")
+    os.environ["PYTHONWARNINGS"] = ",".join(filters).lstrip(",")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m experiments", description=__doc__)
     which = parser.add_mutually_exclusive_group()
@@ -100,6 +113,7 @@ def main() -> None:
         parser.error(f"no experiment is called {', '.join(unknown)}. There are: {', '.join(EXPERIMENTS)}")
     # The warning is harmless, because autograd's thread then sets its CUDA context itself.
     warnings.filterwarnings("ignore", "Attempting to run cuBLAS")
+    hide_refusals()
     measure([EXPERIMENTS[name] for name in arguments.names or (EXPERIMENTS if arguments.all else KERNELS)])
 
 

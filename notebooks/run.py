@@ -41,7 +41,6 @@ def parameter_names(notebook: Path) -> set[str]:
 
 def execute(notebook: Path, folder: Path, parameters: dict[str, object]) -> str | None:
     """Run a notebook into folder/done.ipynb, and what it writes into folder/output. Return its error, if any."""
-    say(f"running {notebook.stem}")
     parameters = {name: value for name, value in parameters.items() if name in parameter_names(notebook)}
     (folder / "output").mkdir(parents=True)
     for page in PAGES:
@@ -99,19 +98,21 @@ def replace(source: Path, target: Path) -> None:
 
 def run(notebooks: list[Path], parameters: dict[str, object], into: Path | None) -> list[str]:
     """Run and publish the notebooks, and return the names of those that failed."""
+    say(f"running {', '.join(notebook.stem for notebook in notebooks)}")
     failed = []
     workers = min(len(notebooks), os.cpu_count() or 1)
     ignore_ctrl_c = functools.partial(signal.signal, signal.SIGINT, signal.SIG_IGN)
     with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(workers, initializer=ignore_ctrl_c) as pool:
         try:
             jobs = {pool.submit(execute, path, Path(scratch, path.stem), parameters): path for path in notebooks}
-            for job in as_completed(jobs):
+            for number, job in enumerate(as_completed(jobs), 1):
                 notebook = jobs[job]
                 if error := job.result():
                     say(f"{notebook.stem} failed:{error}")
                     failed.append(notebook.stem)
                 else:
                     publish(notebook, Path(scratch, notebook.stem), into)
+                    say(f"{notebook.stem}: done ({number} of {len(jobs)})")
         except BaseException:
             kill_workers_and_kernels()
             raise

@@ -1,5 +1,6 @@
 """The notebooks share one plot style, and one way to show tables and excerpts from the source."""
 
+import functools
 import io
 import re
 import textwrap
@@ -12,12 +13,12 @@ from IPython.display import Image, Markdown, display
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
-from matplotlib.lines import Line2D
-from matplotlib.patches import Patch
 from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
 
+from experiments.harness.store import RESULTS
+from experiments.report.claims import PAPERS
 from experiments.report.scoreboard import NAMES, markdown, scoreboard, short
 
 from . import OUTPUT, ROOT
@@ -96,9 +97,16 @@ def extent(values: pd.Series, digits: int = 1, unit: str = "x") -> str:
     return "-".join(dict.fromkeys(f"{end:.{digits}f}" for end in (values.min(), values.max()))) + unit
 
 
+@functools.lru_cache(maxsize=1)
+def _scoreboard(gpu: str | None, last_change: float) -> pd.DataFrame:
+    """Judging all claims takes a second, so it is repeated only when a result or a claim has changed."""
+    return scoreboard(gpu).set_index("id")
+
+
 def verdicts(gpu: str | None, *ids: str) -> Markdown:
     """Show rows of the scoreboard. Their notes stand below the table, which would otherwise be too wide to read."""
-    rows = scoreboard(gpu).set_index("id").loc[list(ids)]
+    last_change = max(file.stat().st_mtime for file in (*RESULTS.glob("*/*.json"), *PAPERS.glob("*.toml")))
+    rows = _scoreboard(gpu, last_change).loc[list(ids)]
     cards = [card for card in rows.card.unique() if card]
     notes = [note for note in rows.note.unique() if note]
     marks = rows.note.map(lambda note: f"&nbsp;({notes.index(note) + 1})" if note and len(rows) > 1 else "")
@@ -151,34 +159,6 @@ def side_by_side(impls: Sequence[str]) -> tuple[float, dict[str, float]]:
     """Return the width of a bar, and how far each implementation's stands from the middle of its group."""
     width = 0.84 / len(impls)
     return width, {impl: (place + 0.5) * width - 0.42 for place, impl in enumerate(impls)}
-
-
-def grid_bars(
-    rates: pd.DataFrame, impls: list[str], marks: dict | None = None, marks_label: str = "", names: dict = NAMES
-) -> Figure:
-    """Draw one panel for each head dim and mask, one bar for each implementation, and the paper's values as markers."""
-    impls = [impl for impl in impls if rates[impl].notna().any()]
-    head_dims = rates.index.unique("head_dim")
-    figure, panels = plt.subplots(2, len(head_dims), figsize=(13, 6.4), sharey=True, sharex=True, squeeze=False)
-    width, offsets = side_by_side(impls)
-    for (head_dim, causal), cells in rates.groupby(["head_dim", "causal"]):
-        axes = panels[int(causal), head_dims.get_loc(head_dim)]
-        marked = (marks or {}).get("causal" if causal else "full", {}).get(str(head_dim), {})
-        for impl, offset in offsets.items():
-            x = [group + offset for group in range(len(cells))]
-            axes.bar(x, cells[impl], width, color=COLOURS[impl], linewidth=0)
-            axes.plot(x[: len(marked.get(impl, []))], marked.get(impl, []), **PAPER)
-            for at in (at for at, rate in zip(x, cells[impl], strict=True) if pd.isna(rate)):
-                axes.text(at, 5, "no result", rotation=90, ha="center", va="bottom", fontsize=6)
-        axes.set_xticks(range(len(cells)), [short(n) for n in cells.index.get_level_values("seqlen")])
-        axes.set_title(f"head dim {head_dim}, {'causal' if causal else 'no mask'}")
-        axes.grid(axis="x", visible=False)
-    plt.setp(panels[:, 0], ylabel="TFLOP/s")
-    plt.setp(panels[-1], xlabel="sequence length (tokens)")
-    handles: list = [Patch(color=COLOURS[impl], label=names[impl]) for impl in impls]
-    handles += [Line2D([], [], label=marks_label, **PAPER)] if marks else []
-    figure.legend(handles=handles, loc="outside lower center", ncols=len(handles), frameon=False)
-    return figure
 
 
 def save(figure: Figure, name: str, title: str, caption: str) -> None:
