@@ -161,7 +161,9 @@ def off_grid(table: pd.DataFrame) -> Figure:
     for axes, direction in zip(panels, ("forward", "backward"), strict=True):
         _bars(axes, by_impl(table[table["pass"] == direction], ["case"], "tflops"), list(cases))
         axes.set(title=direction, ylabel="TFLOP/s")
-    panels[-1].set_xticks(range(len(cases)), [case.replace(", ", "\n") for case in cases], fontsize=8)
+    panels[-1].set_xticks(
+        range(len(cases)), [case.replace(", ", "\n").replace(" on ", "\non ") for case in cases], fontsize=8
+    )
     legend_below(figure, panels[0])
     return figure
 
@@ -176,7 +178,7 @@ def costs(table: pd.DataFrame, predicted_mib: pd.Series) -> Figure:
     lengths = predicted_mib.index.tolist()
     _bars(memory, by_impl(table.query("cost == 'memory'"), ["seqlen"], "mib"), lengths, labelled=True)
     lefts, rights = ([place + side for place in range(len(lengths))] for side in (-0.46, 0.46))
-    memory.hlines(predicted_mib, lefts, rights, color="black", linestyle=":", label="predicted for our v3")
+    memory.hlines(predicted_mib, lefts, rights, color="black", linestyle=":", label="predicted")
     memory.set_xticks(range(len(lengths)), [short(length) for length in lengths])
     memory.set(
         title="peak memory of forward + backward", xlabel="sequence length (tokens)", ylabel="MiB beyond the inputs"
