@@ -22,7 +22,7 @@ def drop_widgets(model: dict[str, Any], **_: Any) -> None:
                 output["data"] = {"text/markdown": "*Choose Run > Run All Cells to get the controls back.*"}
 
 
-c = get_config()  # noqa: F821
+c = get_config()  # type: ignore[name-defined]  # noqa: F821
 c.ServerApp.root_dir = str(HERE.parent)
 c.LabApp.default_url = "/lab/tree/notebooks/0-start.ipynb"
 c.LabApp.app_settings_dir = str(HERE)

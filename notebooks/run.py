@@ -19,7 +19,7 @@ from pathlib import Path
 
 import nbformat
 import papermill
-import psutil
+import psutil  # type: ignore[import-untyped]
 from nbclient.exceptions import DeadKernelError
 from traitlets.config import Config
 

@@ -5,17 +5,19 @@ import io
 import re
 import textwrap
 from collections.abc import Sequence
+from typing import Any
 
 import matplotlib.pyplot as plt
 import pandas as pd
 import seaborn as sns
 from IPython.display import Image, Markdown, display
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import RendererAgg
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
-from pygments import highlight
-from pygments.formatters import HtmlFormatter
-from pygments.lexers import get_lexer_by_name
+from pygments import highlight  # type: ignore[import-untyped]
+from pygments.formatters import HtmlFormatter  # type: ignore[import-untyped]
+from pygments.lexers import get_lexer_by_name  # type: ignore[import-untyped]
 
 from experiments.harness.store import RESULTS
 from experiments.report.claims import PAPERS
@@ -40,7 +42,13 @@ COLOURS = {
     "v3 fp8 with quantiser": "#2b2b2b",
     "fa3 fp8": "#d55e00",
 }
-PAPER = {"marker": "D", "markersize": 4.5, "markerfacecolor": "white", "markeredgecolor": "black", "linestyle": "none"}
+PAPER: dict[str, Any] = {
+    "marker": "D",
+    "markersize": 4.5,
+    "markerfacecolor": "white",
+    "markeredgecolor": "black",
+    "linestyle": "none",
+}
 DPI = 120
 
 sns.set_theme(style="whitegrid", rc={"figure.dpi": 100, "figure.constrained_layout.use": True}, font_scale=0.9)
@@ -177,7 +185,7 @@ def save(figure: Figure, name: str, title: str, caption: str) -> None:
 
 def _wrapped(text: str, figure: Figure) -> list[str]:
     """Break a text into as few lines as fit the figure, of about equal length."""
-    pixels = figure.canvas.get_renderer().get_text_width_height_descent(text, TITLE_FONT, ismath=False)[0]
+    pixels = RendererAgg(1, 1, figure.dpi).get_text_width_height_descent(text, TITLE_FONT, ismath=False)[0]
     letters = int(0.92 * figure.bbox.width / max(pixels, 1) * len(text))
     options = [textwrap.wrap(text, width, break_on_hyphens=False) for width in range(letters // 2 + 1, letters + 2)]
     return min(options, key=len)

@@ -5,6 +5,7 @@ import math
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -45,7 +46,7 @@ def _bars(axes: Axes, rows: pd.DataFrame, value: str, impls: list[str], marks: d
 
 
 def _legend(figure: Figure, impls: list[str], marks_label: str) -> None:
-    handles = [Patch(color=SHADES[impl], label=LABELS[impl]) for impl in impls]
+    handles: list[Artist] = [Patch(color=SHADES[impl], label=LABELS[impl]) for impl in impls]
     handles.append(Line2D([], [], label=marks_label, **PAPER))
     figure.legend(handles=handles, loc="outside lower center", ncols=len(handles), frameon=False)
 
@@ -72,8 +73,8 @@ def gpt2_bars(gains: pd.DataFrame) -> Figure:
     width, offsets = side_by_side(list(labels))
     groups = np.arange(len(gains))
     for name, label in labels.items():
-        style = {"color": COLOURS[name[:2]], "hatch": "//" if "without" in name else None}
-        axes.barh(groups + offsets[name], gains[name], width, label=label, **style)
+        hatch = "//" if "without" in name else None
+        axes.barh(groups + offsets[name], gains[name], width, label=label, color=COLOURS[name[:2]], hatch=hatch)
         plate = {"facecolor": "white", "edgecolor": "none", "pad": 0.6}
         for y, gain in zip(groups + offsets[name], gains[name], strict=True):
             axes.text(0.04, y, "no result" if pd.isna(gain) else f"{gain:.2f}x", va="center", size=9, bbox=plate)

@@ -6,7 +6,7 @@ Only the controls are widgets. The views are ordinary outputs, so a saved notebo
 from dataclasses import asdict, replace
 from typing import Any
 
-import ipywidgets as widgets
+import ipywidgets as widgets  # type: ignore[import-untyped]
 import pandas as pd
 from IPython import get_ipython
 from IPython.display import HTML, DisplayHandle, DisplayObject, Image, Markdown, display

@@ -3,6 +3,7 @@
 import matplotlib.pyplot as plt
 import pandas as pd
 from IPython.display import Markdown
+from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
@@ -56,7 +57,9 @@ def feature_bars(table: pd.DataFrame) -> Figure:
         axes.set_xlim(0, 1.09 * table.tflops.max())
         axes.grid(axis="y", visible=False)
     panels[0].set_yticks(list(middles.values()), list(middles))
-    handles = [Patch(color=colour, label=NAMES[name]) for name, colour in COLOURS.items() if name in drawn]
+    handles: list[Artist] = [
+        Patch(color=colour, label=NAMES[name]) for name, colour in COLOURS.items() if name in drawn
+    ]
     handles.append(Line2D([], [], color="black", marker="|", ms=12, mew=1.5, ls="none", label="ours without it (100%)"))
     figure.legend(handles=handles, loc="outside lower center", ncols=len(handles), frameon=False)
     return figure

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from itertools import pairwise
 from pathlib import Path
 
 import pandas as pd
@@ -142,10 +143,15 @@ def test_the_lab_opens_on_a_start_page_that_gives_the_reading_order():
     lab = runpy.run_path(str(ROOT / ".jupyter/lab_config.py"), {"get_config": Config})["c"]
     assert Path(lab.ServerApp.root_dir) == ROOT
     start = ROOT / lab.LabApp.default_url.removeprefix("/lab/tree/")
-    listed = list(dict.fromkeys(Path(path).stem for path, _ in links(prose(start)) if path.endswith(".ipynb")))
-    assert {start.stem, *listed} == NOTEBOOKS.keys()
-    following = [links(prose(NOTEBOOKS[name]).partition("**Next: ")[2])[0] for name in (start.stem, *listed[:-1])]
-    assert [Path(path).stem for path, _ in following] == listed
+    course, further = (
+        list(dict.fromkeys(Path(path).stem for path, _ in links(part) if path.endswith(".ipynb")))
+        for part in prose(start).partition("## How to use them")[0].split("## Then choose by interest")
+    )
+    assert course[:4] == ["primer", "v1", "v2", "v3"]
+    assert {start.stem, *course, *further} == NOTEBOOKS.keys()
+    for name, following in (*pairwise([start.stem, *course]), *pairwise(further)):
+        (path, _), *_ = links(prose(NOTEBOOKS[name]).partition("**Next: ")[2])
+        assert Path(path).stem == following
 
 
 def test_a_cell_that_is_run_by_hand_writes_no_file(tmp_path):
