@@ -78,7 +78,7 @@ def gpt2_bars(gains: pd.DataFrame) -> Figure:
         plate = {"facecolor": "white", "edgecolor": "none", "pad": 0.6}
         for y, gain in zip(groups + offsets[name], gains[name], strict=True):
             axes.text(0.04, y, "no result" if pd.isna(gain) else f"{gain:.2f}x", va="center", size=9, bbox=plate)
-    axes.plot(gains.paper, groups + offsets["v1"], label="the paper's v1 (A100)", **PAPER | {"markersize": 7})
+    axes.plot(gains.paper, groups + offsets["v1"], label="the paper's v1 (A100)", **PAPER)
     axes.axvline(1, color="black", linewidth=1, linestyle=":")
     names = [f"GPT-2 {model} at {short(n)}\nover {LABELS[baseline]} at 1k" for model, n, baseline in gains.index]
     axes.set_yticks(groups, names)

@@ -194,7 +194,7 @@ def test_ctrl_c_stops_the_run_and_leaves_every_file_whole(tmp_path, runner):
     import psutil
 
     started = tmp_path / "started"
-    write_notebook(tmp_path, "slow", f"pathlib.Path({str(started)!r}).touch()\ntime.sleep(600)")
+    write_notebook(tmp_path, "slow", f"pathlib.Path({str(started)!r}).touch()\ntime.sleep(90)")
     before = files(tmp_path)
     run = psutil.Popen(runner, start_new_session=True, stderr=subprocess.PIPE, text=True)
     deadline = time.monotonic() + 120
