@@ -1,5 +1,7 @@
 """This experiment times attention at 16k beside a large GEMM, which is its ceiling, both rested and sustained."""
 
+import math
+import re
 from collections.abc import Mapping
 
 import torch
@@ -20,12 +22,13 @@ DATA_SHEET: Mapping[str, float] = {
     "H200 NVL": 835,
     "H100": 989,
     "H200": 989,
+    "GH200": 989,
     "A100": 312,
 }
 
 
 def data_sheet_tflops(card: str) -> float:
-    return next((rate for pattern, rate in DATA_SHEET.items() if pattern in card), float("nan"))
+    return next((rate for pattern, rate in DATA_SHEET.items() if re.search(rf"\b{pattern}\b", card)), math.nan)
 
 
 def _sustained_columns(call: Call, gflops: float) -> Row:

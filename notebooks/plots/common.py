@@ -85,6 +85,12 @@ def excerpt(name: str) -> Markdown:
     raise LookupError(f"no source file has the comment [excerpt: {name}]")
 
 
+def check_sizes(**sizes: object) -> None:
+    for name, size in sizes.items():
+        if not isinstance(size, int) or size < 1:
+            raise ValueError(f"{name} must be a positive whole number, got {size!r}")
+
+
 def shown(table: pd.DataFrame) -> Markdown:
     """Show a table, with three significant digits."""
     return Markdown(markdown(table.map(_cell)))

@@ -9,6 +9,7 @@ from matplotlib.colors import ListedColormap
 from experiments.harness.store import Measured
 from experiments.report.findings import by_impl, wins_from
 from experiments.v1 import memory
+from experiments.v1.sparse.fixed_keys import KEYS
 from flashtrio import BlockMask
 
 from .common import COLOURS, length_axis, save, short
@@ -77,29 +78,37 @@ def _named(seqlen: int, head_dim: int, block_size: int) -> str:
     return f"{short(seqlen)} tokens, head dim {head_dim}, blocks of {block_size}"
 
 
-def by_length(measured: Measured) -> Markdown:
-    """Draw the runs that are set up like the paper's. Older results have only the others."""
-    table = measured.table
-    like_paper = "like_paper" in table and table.like_paper.any()
-    ms = by_impl(table[table.like_paper] if like_paper else table, ["seqlen"], "ms")[list(LINES)]
+def by_length(butterfly: Measured, fixed_keys: Measured | None) -> Markdown:
+    """Draw our butterfly, our runs that are set up like the paper's if the results hold them, and the paper's."""
+    setups = {"ours: a butterfly, no mask or dropout": butterfly}
+    if fixed_keys is not None:
+        setups[f"ours: {KEYS} keys a query, mask and dropout"] = fixed_keys
+    ours = {name: by_impl(each.table, ["seqlen"], "ms").filter(list(LINES)) for name, each in setups.items()}
     theirs = pd.DataFrame({impl: pd.Series(times) for impl, times in TABLE_11.items()}).rename(lambda at: 128 * 2**at)
-    figure, panels = plt.subplots(1, 2, figsize=(11, 4.8), sharey=True)
-    setup = "mask, dropout and a fixed number of keys a query" if like_paper else "a butterfly, no mask or dropout"
-    panels[0].set(title=f"ours: {setup}", ylabel="time for each 1,024 tokens of length (ms)")
-    panels[1].set(title="the paper's Table 11, on an A100: mask and dropout")
-    for axes, times in zip(panels, (ms, theirs), strict=True):
+    tables = ours | {"the paper's Table 11, on an A100: mask and dropout": theirs}
+    figure, panels = plt.subplots(1, len(tables), figsize=(5.3 * len(tables), 4.8), sharey=True)
+    panels[0].set_ylabel("time for each 1,024 tokens of length (ms)")
+    for axes, (name, times) in zip(panels, tables.items(), strict=True):
+        axes.set_title(name)
         _labelled_lines(axes, times.div(times.index / 1024, axis="index"))
-    gain = (ms.linformer / ms["v1 sparse"]).dropna()
-    wins = gain[gain > 1]
-    title = f"Sparse v1 is faster than Linformer at {len(wins)} of {len(gain)} lengths"
-    save(figure, "v1-sparse-lengths", title, f"Forward + backward at {shape_of(memory)}. {measured.caption}")
-    crossover = wins_from((ms.v1 / ms.linformer).dropna())
+
+    gains = {name: (ms.linformer / ms["v1 sparse"]).dropna() for name, ms in tables.items()}
+    judged = list(ours)[-1]
+    wins = f"{(gains[judged] > 1).sum()} of {len(gains[judged])} lengths"
+    title = f"Sparse v1 is faster than Linformer at {wins} ({judged.removeprefix('ours: ')})"
+    captions = "; ".join(dict.fromkeys(each.caption for each in setups.values()))
+    save(figure, "v1-sparse-lengths", title, f"Forward + backward at {shape_of(memory)}. {captions}")
+
+    dense = next(iter(ours.values()))
+    crossover = wins_from((dense.v1 / dense.linformer).dropna())
     exact = f"overtakes exact v1 from {crossover:,} tokens on" if crossover else "does not overtake exact v1 for good"
-    return Markdown(
-        f"Here Linformer {exact}. Sparse v1 runs at {span(gain)} Linformer's speed, and the same pattern in the "
-        f"[second paper's](v2.ipynb) kernel at {span(ms.linformer / ms['v2 sparse'])}. In the paper's table, sparse v1 "
-        f"runs at {span(theirs.linformer / theirs['v1 sparse'])} Linformer's speed."
-    )
+    lines = [f"Without mask or dropout, Linformer {exact}. Against Linformer's speed, the sparse kernels reach:", ""]
+    for name, ms in tables.items():
+        v2 = f", and v2 {span(ms.linformer / ms['v2 sparse'])}" if "v2 sparse" in ms else ""
+        lines.append(f"- v1 {span(gains[name])}{v2} ({name})")
+    if fixed_keys is None:
+        lines += ["", "These results do not hold a run of ours that is set up like the paper's."]
+    return Markdown("\n".join(lines))
 
 
 def _labelled_lines(axes: Axes, values: pd.DataFrame) -> None:

@@ -23,12 +23,6 @@ OURS = {True: "ours: mask and dropout", False: "ours: mask only"}
 EDITIONS = {True: ("paper: first edition", "first_edition"), False: ("paper: revised, mask only", "revised_edition")}
 
 
-def check_sizes(**sizes: object) -> None:
-    for name, size in sizes.items():
-        if not isinstance(size, int) or size < 1:
-            raise ValueError(f"{name} must be a positive whole number, got {size!r}")
-
-
 def gb_column(table: pd.DataFrame) -> str:
     """Prefer the hardware counters, where the card had them."""
     return "measured_gb" if table.query("direction == 'both'").measured_gb.notna().all() else "counted_gb"

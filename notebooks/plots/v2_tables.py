@@ -16,7 +16,7 @@ from experiments.report.claims import load_claims, paper_figures
 from experiments.report.findings import by_impl, grid_rates
 from experiments.v2.peak import DATA_SHEET, data_sheet_tflops
 
-from . import DEVICE, v1_tables
+from . import DEVICE, common
 from .common import refusals, shown
 from .v1_words import span
 
@@ -27,7 +27,7 @@ NOISE = 0.03  # between two runs
 
 
 def check_sizes(**sizes: int) -> None:
-    v1_tables.check_sizes(**sizes)
+    common.check_sizes(**sizes)
     if sizes["demo_seqlen"] < 2:
         raise ValueError("demo_seqlen must be at least 2, because a softmax over one key has no gradient")
     for name in ("block_q", "block_k", "demo_seqlen"):

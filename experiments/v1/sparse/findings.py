@@ -1,11 +1,8 @@
-"""This module computes our figure for each claim about block-sparse attention."""
+"""This module computes the gains of block-sparse attention from the stored times."""
 
 import pandas as pd
 
-from ...harness import store
-from ...report.claims import Finding
-from ...report.findings import by_impl, wins_from
-from . import density, lengths
+from ...report.findings import by_impl
 
 SHAPE = ["seqlen", "head_dim", "block_size"]
 
@@ -23,15 +20,3 @@ def gains_at_an_eighth(table: pd.DataFrame) -> pd.DataFrame:
     gains = {f"{name} over its dense self": dense[name] / eighth[name] for name in ("v1", "v2")}
     rivals = {"dense v3": dense.v3, "FlexAttention": eighth.flex}
     return pd.DataFrame(gains | {f"default over {name}": ms / eighth.default for name, ms in rivals.items()})
-
-
-def findings(gpu: str | None) -> dict[str, Finding]:
-    by_density, by_length = (store.load(module.EXPERIMENT, gpu) for module in (density, lengths))
-    gains = gains_at_an_eighth(by_density.table)["v1 over its dense self"]
-    ms, mib = (by_impl(by_length.table, ["seqlen"], values) for values in ("ms", "mib"))
-    return {
-        "v1-block-sparse": Finding(gains[16384, 64, 256], by_density.card),
-        "v1-crossover": Finding(wins_from(ms.v1 / ms.linformer) or float("inf"), by_length.card),
-        "v1-sparse-over-linformer": Finding((ms.linformer / ms["v1 sparse"]).min(), by_length.card),
-        "v1-linformer-memory": Finding(mib.linformer[65536] / mib.v1[65536], by_length.card),
-    }
