@@ -15,13 +15,15 @@ export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 .PHONY: reproduce reproduce-all figures test sanitize sweep fingerprint lint lab
 .NOTPARALLEL:
 
-reproduce: $(call environment,notebooks)  ## measure the kernels as far as this machine can, then draw everything
+reproduce: $(call environment,notebooks)  ## measure the kernels that this machine can, draw everything, and print the key results
 	$(PYTHON) -m experiments
 	$(PYTHON) notebooks/run.py $(if $(GPU),--gpu $(GPU))
+	$(PYTHON) -m experiments.report $(if $(GPU),--gpu $(GPU))
 
 reproduce-all: $(call environment,models)  ## the same, and train and time the whole models too
 	$(PYTHON) -m experiments --all
 	$(PYTHON) notebooks/run.py $(if $(GPU),--gpu $(GPU))
+	$(PYTHON) -m experiments.report $(if $(GPU),--gpu $(GPU))
 
 figures: $(call environment,notebooks)  ## draw from stored results, without measuring
 	$(PYTHON) notebooks/run.py $(if $(GPU),--gpu $(GPU))
@@ -44,8 +46,8 @@ lint: $(call environment,test lint)
 	$(PYTHON) -m mypy
 	$(CLANG_FORMAT) --dry-run --Werror $(CUDA_SOURCES)
 
-lab: $(call environment,lab)
-	$(PYTHON) -m jupyterlab notebooks
+lab: $(call environment,lab)  ## the lab's root is the checkout, so that the notebooks' links to docs/ and src/ open
+	$(PYTHON) -m jupyterlab --config=$(CURDIR)/.jupyter/lab_config.py
 
 .venv/bin/python:
 	$(BASE_PYTHON) -m venv .venv

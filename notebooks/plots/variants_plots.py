@@ -3,6 +3,7 @@
 import matplotlib.pyplot as plt
 import pandas as pd
 from IPython.display import Markdown
+from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
@@ -11,9 +12,19 @@ from experiments.report.scoreboard import FEATURES, MASKS
 from experiments.variants.findings import goals, rates
 from experiments.variants.speed import DENSE, OURS, RIVALS_FOR
 
-from .common import COLOURS, NAMES, shown
+from .common import COLOURS, NAMES, extent, shown
 
 GAP = 0.9  # The gap between two features is measured in bars.
+
+
+def finding(table: pd.DataFrame) -> str:
+    found = rates(table)
+    kept = 100 * found[OURS] / found[DENSE]
+    best_rival = found.drop(columns=[OURS, DENSE, "kernel"]).max(axis="columns")
+    return (
+        f"With a feature we keep {extent(kept, 0, '%')} of our rate without it, "
+        f"and run at {extent(found[OURS] / best_rival)} the speed of the fastest rival"
+    )
 
 
 def feature_bars(table: pd.DataFrame) -> Figure:
@@ -46,7 +57,9 @@ def feature_bars(table: pd.DataFrame) -> Figure:
         axes.set_xlim(0, 1.09 * table.tflops.max())
         axes.grid(axis="y", visible=False)
     panels[0].set_yticks(list(middles.values()), list(middles))
-    handles = [Patch(color=colour, label=NAMES[name]) for name, colour in COLOURS.items() if name in drawn]
+    handles: list[Artist] = [
+        Patch(color=colour, label=NAMES[name]) for name, colour in COLOURS.items() if name in drawn
+    ]
     handles.append(Line2D([], [], color="black", marker="|", ms=12, mew=1.5, ls="none", label="ours without it (100%)"))
     figure.legend(handles=handles, loc="outside lower center", ncols=len(handles), frameon=False)
     return figure
