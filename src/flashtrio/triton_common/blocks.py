@@ -47,7 +47,6 @@ def _line(lists: Lists, head: Head, own: tl.tensor) -> tl.tensor:
     return head_of(lists, head.batch, head.index) + tl.cast(own // lists.SIZE, tl.int64) * 2 * lists.plane
 
 
-# [excerpt: block list]
 @triton.jit
 def to_compact(lists: Lists, head: Head, own: tl.tensor, token: tl.tensor) -> tl.tensor:
     """How many tokens before `token` are listed, for the block that holds token `own` of the other axis."""
@@ -67,9 +66,6 @@ def from_compact(lists: Lists, head: Head, own: tl.tensor, at: tl.tensor) -> tl.
         entry = at // lists.SIZE
         at += (tl.load(_line(lists, head, own) + lists.plane + entry).to(tl.int32) - entry) * lists.SIZE
     return at
-
-
-# [end: block list]
 
 
 @triton.jit

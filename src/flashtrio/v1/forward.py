@@ -112,14 +112,12 @@ def v1_forward(
                 tl.store(new_stats + padded_q + rows, l)
             # [end: v1 forward loop]
             else:  # These queries see no later key, so this is their epilogue.
-                # [excerpt: v1 epilogue]
                 store_tile(Out, q_head, row, o if gain is None else o * gain, HEAD_DIM)
                 if LowBits is not None:
                     store_tile(LowBits, q_head, row, low_bits_of(o, q.dtype), HEAD_DIM)
                 tl.store(Lse + batch_head * seqlen_q + rows, m * scale + tl.log(nonzero(l)), rows < seqlen_q)
                 tl.store(Stats + batch_head * 2 * seqlen_q + rows, finite(m), rows < seqlen_q)
                 tl.store(Stats + (batch_head * 2 + 1) * seqlen_q + rows, tl.log2(nonzero(l)), rows < seqlen_q)
-                # [end: v1 epilogue]
         tl.debug_barrier()  # The next pass reads what other threads have just written.
 
 

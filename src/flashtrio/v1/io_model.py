@@ -12,7 +12,6 @@ def _passes(seqlen: int, block_k: int, density: float | None) -> float:
     return -(-seqlen // block_k) * (1 if density is None else density)
 
 
-# [excerpt: v1 traffic model]
 def forward_bytes(seqlen: int, head_dim: int, block_k: int, density: float | None = None) -> int:
     matrix = seqlen * head_dim
     passes = _passes(seqlen, block_k, density)

@@ -74,7 +74,6 @@ def _smallest_pattern(
     tokens = queries if seen == queries and kv_offset == 0 and (causal or queries == keys) else 0
     simple = base or (stock and local is not None and skip)
 
-    # [excerpt: transformers pattern]
     if simple and not causal:
         if local is None or max(queries, keys) < local:
             return Pattern(keys, False, _real_keys(padding, kv_offset, keys), None, tokens)

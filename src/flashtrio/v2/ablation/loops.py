@@ -34,7 +34,6 @@ def v2_loops(
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    # [excerpt: parallel grid]
     # A program takes one block of queries, or else all the blocks of a head in turn.
     blocks = seqlen_q // BLOCK_Q
     batch_head = tl.program_id(0) // blocks if PARALLEL else tl.program_id(0)
@@ -42,7 +41,6 @@ def v2_loops(
     kv_head = Head(batch_head // heads, batch_head % heads, seqlen_k)
     for m_block in range(1 if PARALLEL else blocks):
         row = (tl.program_id(0) % blocks if PARALLEL else m_block) * BLOCK_Q
-        # [end: parallel grid]
         q = load_tile(Q, q_head, row, BLOCK_Q, WIDTH, HEAD_DIM)
         o = tl.zeros((BLOCK_Q, WIDTH), tl.float32)
         m = tl.full((BLOCK_Q,), float("-inf"), tl.float32)

@@ -5,7 +5,6 @@
 
 // With PINGPONG, the consumers take turns to issue their matmuls, so that one's softmax overlaps another's matmuls.
 // Each waits at a named barrier of its own, at which the consumer before it arrives.
-// [excerpt: v3 ping-pong]
 struct PingPong {
   int consumer;
 
@@ -20,7 +19,6 @@ struct PingPong {
       named_barrier_arrive<256>(consumer == CONSUMERS - 1 ? 1 : 2 + consumer);
     }
   }
-  // [end: v3 ping-pong]
 
   // Gives the first turn to consumer 0.
   INLINE void open() const {

@@ -85,7 +85,6 @@ struct Softmax {
 
   // Updates m in the rows where these scores need it. `is_first` marks a work tile's first block.
   // Without LAZY, every block updates m and rescales O, as in the papers.
-  // [excerpt: v3 running max]
   template <bool LAZY>
   INLINE void update_max(const Scores& s, bool is_first) {
     constexpr float SLACK_LOG2 = LAZY ? 3.f : 0.f;  // A weight may reach 8 before a lazy m is updated.

@@ -34,7 +34,6 @@ struct Exchange {
     }
   }
 
-  // [excerpt: warp exchange]
   // Every warp writes its partial sums of one slab, which begin at fragment `start`, and adds up those that it owns.
   template <int WIDTH>
   INLINE void sum_slab(Fragment (&owned)[STRIPS][SLABS], int slab, const Fragment (&partial)[STRIPS][WIDTH],
@@ -64,5 +63,4 @@ struct Exchange {
       }
     }
   }
-  // [end: warp exchange]
 };

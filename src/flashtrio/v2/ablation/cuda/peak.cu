@@ -33,7 +33,6 @@ extern "C" __global__ void __launch_bounds__(128) v2_mma_peak(const Arguments ar
     b[j / 2][j % 2] = args.b[matrix][j / 2 * 8 + row][j % 2 * 4 + pair];
   }
 
-  // [excerpt: mma peak]
   Fragment c[STRIPS][WIDTH] = {};
 #pragma unroll 4
   for (u32 left = args.rounds; left > 0; --left) {

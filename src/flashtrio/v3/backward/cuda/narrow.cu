@@ -99,7 +99,6 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     shared.do_pipeline.wait(q_state);
     start_product_minus(dp, Rows(shared.v, consumer * CONSUMER_ROWS), Rows(dout), lse_delta, select_delta);
 
-    // [excerpt: v3 backward P and dS]
     // Compute P while dP runs.
     const ScoreMod<BLOCK_Q, /*TRANSPOSED=*/true> score_mod(args.score_mod, work.seqlen_info, work.batch,
                                                            step.head(args, work), step.row(), work.col + 16 * warp);
@@ -153,7 +152,6 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     if (is_last) {
       shared.v_pipeline.release_by_warp(v_state);
     }
-    // [end: v3 backward P and dS]
 
     // Share dS. Start dQ of the previous step, and dV and dK of this one.
     store_transposed(shared.exchange.ds[ds_state.stage()].slab[consumer], ds, warp);

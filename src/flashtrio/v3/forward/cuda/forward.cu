@@ -173,7 +173,6 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp, Callback be
 }
 
 // The ablation without warp specialisation has no producer. A thread of the last consumer loads between its steps.
-// [excerpt: v3 no producer]
 INLINE void consume_and_produce(const Arguments& args, Shared& shared, int warp, Producer& producer) {
   static_assert(SPECIALISED || Q_STAGES > 1, "the thread would wait for a Q that it has yet to release");
   auto produce = [&](bool is_first) {

@@ -44,7 +44,6 @@ INLINE u32 run_of(int i) { return i / 8 * ROW_LANES + threadIdx.x % ROW_LANES; }
 
 // Applies random signs and then the fast Walsh-Hadamard transform, without its factor 1 / sqrt(HEAD_DIM). There is one
 // round of sums and differences for each bit of a channel's number: five within the thread, and the rest between lanes.
-// [excerpt: fp8 rotation]
 INLINE void rotate(float (&x)[HELD], const unsigned char* signs) {
   UNROLL
   for (int i = 0; i < HELD; ++i) {
