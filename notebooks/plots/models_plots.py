@@ -42,6 +42,7 @@ def _bars(axes: Axes, rows: pd.DataFrame, value: str, impls: list[str], marks: d
             axes.annotate(note, (x[row.seqlen], 0), (0, 2), textcoords="offset points", ha="center", size=8, **style)
         axes.plot(list(x.values())[: len(marks.get(impl, []))], marks.get(impl, []), **PAPER)
     axes.set_xticks(range(len(lengths)), [short(length) for length in lengths])
+    axes.set_xlim(-0.5, len(lengths) - 0.5)
     axes.grid(axis="x", visible=False)
 
 
