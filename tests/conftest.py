@@ -1,8 +1,6 @@
 """Without a GPU, v1 and v2 run in Triton's interpreter. That must be chosen before Triton is imported."""
 
 import contextlib
-import dataclasses
-import functools
 import os
 
 import pytest
@@ -34,25 +32,13 @@ def seeded():
 
 @pytest.fixture(autouse=True)
 def quick_interpreter(monkeypatch):
-    """Much of the interpreter's time goes on two things that change no result.
-
-    It patches Triton's language anew at every call of a device function, where once in a launch would do. And it
-    computes whether each integer operation overflows, for an assertion that is off.
-    """
+    """The shortcuts halve the time of v1 and v2 without a GPU."""
     if GPU or not installed("triton"):
         return
-    from triton.runtime import interpreter
+    from support.interpreter import SHORTCUTS
 
-    patch_once, launch = functools.cache(interpreter._patch_lang), interpreter.GridExecutor.__call__
-
-    def launch_afresh(*arguments, **options):
-        patch_once.cache_clear()
-        return launch(*arguments, **options)
-
-    builder = interpreter.interpreter_builder
-    monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
-    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
-    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+    for owner, name, shortcut in SHORTCUTS:
+        monkeypatch.setattr(owner, name, shortcut)
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ changes no hash, and a new constant or tile size does.
 import argparse
 import hashlib
 import json
+import multiprocessing
 import os
 from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor
@@ -38,8 +39,11 @@ def compilers() -> Row:
 def fingerprints(names: Iterable[str], known: Row, listing: Path | None = None) -> Row:
     """The named parts. One whose source and launches are those in `known` is not compiled again."""
     names = list(names)
-    # The library keeps the kernels that it has loaded, so each part is recorded in a new process.
-    with ProcessPoolExecutor(initializer=_without_a_gpu, max_tasks_per_child=1) as pool:
+    # The library keeps the kernels that it has loaded, so each part is recorded in a new process. Those are
+    # forked from one that has imported the slow modules, but not Triton, which reads its environment on import.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["pandas", "torch", "torch.fx.experimental.symbolic_shapes"])
+    with ProcessPoolExecutor(mp_context=context, initializer=_without_a_gpu, max_tasks_per_child=1) as pool:
         kernels = {name: pool.submit(_of_kernels, name, known.get(name), listing) for name in names if name in SAMPLES}
         return {name: kernels[name].result() if name in kernels else _of_python(name) for name in names}
 

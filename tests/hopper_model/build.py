@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import re
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -21,9 +22,10 @@ COMPILER = [
     *("g++", "-std=c++20", "-w", "-Wno-psabi", "-fno-strict-aliasing", "-fno-exceptions", "-iquote", str(HERE)),
     *("-fPIC", "-fvisibility=hidden"),  # each library keeps its own state
     "-U_FORTIFY_SOURCE",  # which forbids a longjmp from one stack to another
+    *(["-fuse-ld=gold"] if shutil.which("ld.gold") else []),  # which links in a third of the time
 ]
 # The matmuls take most of a run, and they are in the runtime. A kernel is compiled for longer than it runs.
-RUNTIME_LEVEL, KERNEL_LEVEL = ["-O3", "-march=native", "-ffp-contract=off"], "-O1"
+RUNTIME_LEVEL, KERNEL_LEVEL = ["-O3", "-march=native", "-ffp-contract=off"], "-Og"
 
 
 def library_of(program, name):

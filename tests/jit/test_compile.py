@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.backends import GPU, causal_or_not, needs_nvrtc, needs_triton
-from support.checks import compile_log
+from support.backends import EVERY_CASE, GPU, causal_or_not, needs_nvrtc, needs_triton
+from support.checks import compiled_afresh
 from support.v3_tiles import LENGTHS, ablations, forward_choices
 
 from flashtrio.v3.backward.config import backward_tiles
@@ -20,7 +20,6 @@ from flashtrio.v3.forward.config import forward_tiles
 from flashtrio.v3.fp8.config import WIDTHS
 
 SHARED_LIMIT = {80: 99 * 1024, 90: 227 * 1024}  # sm_80's tiles also serve the cards with the least shared memory
-EVERY_CASE = GPU or bool(os.environ.get("FLASHTRIO_SLOW_TESTS"))
 
 
 def each_dtype_and(head_dims):
@@ -38,11 +37,13 @@ def both_flags(turn):
 
 
 def assert_compiles_cleanly(program, spill_bytes=0):
-    log = compile_log(program)
+    """Returns the machine code."""
+    cubin, log = compiled_afresh(program)
     assert max(map(int, re.findall(r"(\d+) bytes (?:stack frame|spill stores)", log))) <= spill_bytes, (
         program.files["variant.cuh"] + log
     )
     assert not any(word in log for word in ("serialized", "ignored", "warning")), log
+    return cubin
 
 
 @needs_triton
@@ -157,13 +158,11 @@ def test_the_decoding_kernel_neither_spills_nor_loses_its_eviction_policy(dtype,
 
     from flashtrio.decode import split_kv_cuda
     from flashtrio.decode.config import Problem, cuda_config
-    from flashtrio.jit.cache import cached_cubin
 
     for many_heads, many_rows in both_flags(features + head_dim // 64):
         heads, rows = 512 if many_heads else 8, 16 if many_rows else 4
         sizes, _ = cuda_config(Problem(head_dim, dtype, heads, rows, 4096, None), 132)
         program = split_kv_cuda.program(split_kv_cuda.Variant(dtype, head_dim, sizes, *[features] * 4))
-        assert_compiles_cleanly(program)
-        (cubin := tmp_path / "stream.cubin").write_bytes(cached_cubin(program))
+        (cubin := tmp_path / "stream.cubin").write_bytes(assert_compiles_cleanly(program))
         code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, cubin], text=True)
         assert {int(register) % 2 for register in re.findall(r"LDGSTS.*desc\[UR(\d+)\]", code)} == {0}

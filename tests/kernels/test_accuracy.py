@@ -1,5 +1,7 @@
 """Every version against float64, over shapes, dtypes and head dims."""
 
+import itertools
+
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
@@ -14,6 +16,7 @@ from support.backends import (  # fmt: skip
     both_halves,
     causal_or_not,
     every_version,
+    hurried,
     needs_gpu,
     needs_hopper,
 )
@@ -29,7 +32,9 @@ from flashtrio.v3.config import HEAD_DIMS
 @causal_or_not
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
 def test_each_tuned_kernel(version, dtype, causal, head_dim):
-    check(version, *inputs(193, 321, head_dim, dtype, batch=2 if GPU else 1, heads=2), causal=causal)
+    """The interpreter runs bfloat16 as float32, where v1 has float16's tiles and v2 has tiles of 16 by 16."""
+    lengths = (49, 81) if hurried(version) and dtype == torch.bfloat16 else (193, 321)
+    check(version, *inputs(*lengths, head_dim, dtype, batch=2 if GPU else 1, heads=2), causal=causal)
 
 
 @every_version
@@ -38,7 +43,7 @@ def test_each_tuned_kernel(version, dtype, causal, head_dim):
     "lengths", [(1, 1), (1, 300), (300, 1), (127, 129), (128, 128), (256, 256), (385, 63)], ids=str
 )
 def test_lengths_around_tile_edges(version, causal, lengths):
-    check(version, *inputs(*lengths), causal=causal)
+    check(version, *inputs(*lengths, batch=1 if hurried(version) and min(lengths) > 1 else 2), causal=causal)
 
 
 @every_version
@@ -129,7 +134,8 @@ def test_v3_repeats_its_bits_on_long_sequences(causal, head_dim):
 @given(data=st.data())
 def test_random_calls(version, data):
     seqlen_q, seqlen_k = data.draw(st.integers(1, 280)), data.draw(st.integers(1, 280))
-    batch, kv_heads, group = (data.draw(st.integers(1, 2)) for _ in range(3))
+    counts = [each for each in itertools.product((1, 2), repeat=3) if each.count(2) <= 1 or not hurried(version)]
+    batch, kv_heads, group = data.draw(st.sampled_from(counts))
     options = {"causal": data.draw(st.booleans()), "scale": data.draw(st.sampled_from([None, 0.05, -0.1]))}
     torch.manual_seed(data.draw(st.integers(0, 1000)))
     q, k, v = inputs(seqlen_q, seqlen_k, 64, torch.float16, batch, kv_heads * group, kv_heads)

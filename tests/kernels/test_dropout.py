@@ -5,7 +5,17 @@ from functools import partial
 
 import pytest
 import torch
-from support.backends import DEVICE, GPU, PORTABLE, V2, causal_or_not, every_version, general_versions, needs_gpu
+from support.backends import (
+    DEVICE,
+    GPU,
+    PORTABLE,
+    V2,
+    causal_or_not,
+    every_version,
+    general_versions,
+    needs_gpu,
+    take_turns,
+)
 from support.checks import check, everything, filled, inputs, leaves, next_dropout_choice
 from support.features import captured
 from torch.utils.checkpoint import checkpoint
@@ -50,6 +60,7 @@ def test_the_dropped_share_is_p_and_neighbours_are_independent(dropout_p):
 @causal_or_not
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
 def test_accuracy_with_a_padding_mask(version, causal, head_dim):
+    take_turns(version, causal, head_dim // 128)
     mask = torch.arange(290, device=DEVICE) < torch.tensor([290, 261], device=DEVICE)[:, None, None, None]
     check(version, *inputs(130, 290, head_dim, kv_heads=1), causal=causal, mask=mask, dropout_p=0.2)
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.backends import GPU, PORTABLE, V1, V2, V3, kernels_need_gpu
+from support.backends import GPU, PORTABLE, V1, V2, V3, hurried, kernels_need_gpu
 from support.checks import check, inputs
 from support.features import random, score_changes
 from support.varlen import check_varlen, packed_inputs
@@ -36,7 +36,8 @@ def cut_from_wider(tensors):
 )
 def test_cut_from_wider_tensors(version, head_dim):
     kernels_need_gpu(version, unless=head_dim == 40 or (version != 3 and head_dim != 257))
-    q, k, v = cut_from_wider(inputs(130, 130, head_dim, batch=1, heads=2 if GPU or head_dim <= 256 else 1))
+    seqlen_q = 70 if hurried(version) else 130
+    q, k, v = cut_from_wider(inputs(seqlen_q, 130, head_dim, batch=1, heads=2 if GPU or head_dim <= 256 else 1))
     got, _ = check(version, q, k, v)
     assert torch.equal(got["out"], flashtrio.attention(q, k, v, version=version))
     check(version, q[:, :1], k, v)

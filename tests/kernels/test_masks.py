@@ -4,18 +4,19 @@ import math
 
 import pytest
 import torch
-from support.backends import DEVICE, both_halves, causal_or_not, every_version, general_versions
+from support.backends import DEVICE, both_halves, causal_or_not, every_version, general_versions, take_turns
 from support.checks import check, filled, inputs, leaves, ramp
 
 import flashtrio
 
+MASK_SHAPES = [(), (270,), (70, 1), (70, 270), (2, 1, 1, 270), (4, 1, 270), (2, 4, 70, 270)]
+
 
 @general_versions
 @causal_or_not
-@pytest.mark.parametrize(
-    "shape", [(), (270,), (70, 1), (70, 270), (2, 1, 1, 270), (4, 1, 270), (2, 4, 70, 270)], ids=str
-)
+@pytest.mark.parametrize("shape", MASK_SHAPES, ids=str)
 def test_masks_broadcast(version, causal, shape):
+    take_turns(version, causal, MASK_SHAPES.index(shape))
     mask = torch.rand(shape, device=DEVICE) > 0.3
     check(version, *inputs(70, 270, heads=4, kv_heads=2), mask=mask, causal=causal)
 

@@ -13,6 +13,7 @@ from support.backends import (
     both_halves,
     every_version,
     featured_versions,
+    hurried,
     kernels_need_gpu,
     needs_gpu,
 )
@@ -84,7 +85,8 @@ def test_huge_equal_logits(version, seqlen):
 @pytest.mark.parametrize("size", [50, 700, 5e3, 1e5, 1e12])
 def test_huge_logits_pick_the_largest(version, head_dim, size):
     """Query i is key i, scaled up until the softmax is one-hot. Neither factor is a power of two."""
-    _, k, v = inputs(200, 200, head_dim, torch.bfloat16, batch=1)
+    seqlen = 56 if version == 2 and hurried(version) else 200  # v2's interpreted bfloat16 has tiles of 16 by 16
+    _, k, v = inputs(seqlen, seqlen, head_dim, torch.bfloat16, batch=1)
     k, dout = k.sign() * size, torch.randn_like(v)
     got = everything(partial(flashtrio.attention, scale=0.1, version=version), k, k, v, dout)
     torch.testing.assert_close(got["out"], v)

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import torch
 from support.backends import CAPABILITY, DEVICE, GPU, needs_model, needs_nvrtc, runs_triton
-from support.checks import assert_lse_is_close, assert_within_rule, compile_log, fresh_memory_is_nan, inputs
+from support.checks import assert_lse_is_close, assert_within_rule, compiled_afresh, fresh_memory_is_nan, inputs
 
 import flashtrio
 from experiments.harness import benchmark, counters, store
@@ -150,7 +150,7 @@ def test_the_warps_compile_and_fit(arch, table, room, head_dim, split):
     """128 floats of O and 64 of S leave the widest tiles a few registers short."""
     from flashtrio.v2.ablation.codegen import warps_program
 
-    log = compile_log(warps_program(table[split, head_dim], 16, head_dim, arch))
+    log = compiled_afresh(warps_program(table[split, head_dim], 16, head_dim, arch)).log
     assert "warning" not in log
     assert int(re.search(r"(\d+) bytes spill stores", log)[1]) <= 128
     assert all(table[split, each].shared_bytes(each) <= room * 1024 for each in HEAD_DIMS)

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support.backends import DEVICE, causal_or_not, runs_v3
+from support.backends import DEVICE, causal_or_not, kernels_need_gpu, runs_v3
 from support.checks import check, everything, inputs
 
 import flashtrio
@@ -21,6 +21,8 @@ narrow_and_wide = pytest.mark.parametrize("head_dim", [64, 128, 256])
 @pytest.mark.parametrize("head_dim", HEAD_DIMS)
 def test_each_tile_with_ragged_lengths(causal, deterministic, head_dim):
     """In the second shape most causal rows see no key, and a head has only one block of keys."""
+    # Both the narrow kernel and the wide one serve several head dims, so each still meets all four settings.
+    kernels_need_gpu(3, unless=(causal + deterministic + HEAD_DIMS.index(head_dim)) % 2 == 0)
     for seqlen_q, seqlen_k, heads in ((135, 270, 1), (200, 50, 3), (1, 1, 1)):
         tensors = inputs(seqlen_q, seqlen_k, head_dim, torch.bfloat16, batch=1, heads=heads)
         check(3, *tensors, causal=causal, deterministic=deterministic, through_lse=True)

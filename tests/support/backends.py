@@ -13,6 +13,7 @@ GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
 CAPABILITY = torch.cuda.get_device_capability() if GPU else (0, 0)
 HALVES = [torch.float16, torch.bfloat16]
+EVERY_CASE = GPU or bool(os.environ.get("FLASHTRIO_SLOW_TESTS"))
 
 
 def needs_package(present, reason):
@@ -57,8 +58,19 @@ def needs_memory(gigabytes):
 
 def kernels_need_gpu(version, unless=False):
     """For a case that the interpreter and the model can run, but that CI has no time for."""
-    if version != "portable" and not (GPU or unless or os.environ.get("FLASHTRIO_SLOW_TESTS")):
+    if version != "portable" and not (EVERY_CASE or unless):
         pytest.skip("slow without a GPU: set FLASHTRIO_SLOW_TESTS=1")
+
+
+def hurried(version):
+    """Whether the version runs in Triton's interpreter with little time. Its cost goes with the number of tiles."""
+    return version in (1, 2) and not EVERY_CASE
+
+
+def take_turns(version, causal, index):
+    """In a hurry, v1 runs the case with this index causal and v2 does not, or the reverse. So every pair occurs."""
+    if hurried(version):
+        kernels_need_gpu(version, unless=(version + causal + index) % 2 == 0)
 
 
 def name_of(version):

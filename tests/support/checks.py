@@ -52,12 +52,12 @@ def fresh_memory_is_nan():
         torch._C._set_deterministic_algorithms(False)
 
 
-def compile_log(program):
+def compiled_afresh(program):
     """Where there is a driver, NVRTC keeps a cache of its own, and a hit has no log."""
     from flashtrio.jit import compiler
 
     with mock.patch.object(compiler, "OPTIONS", (*compiler.OPTIONS, "--no-cache")):
-        return compiler.compile_program(program).log
+        return compiler.compile_program(program)
 
 
 def everything(attend, q, k, v, dout, dlse=None, **trained):

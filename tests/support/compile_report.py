@@ -14,8 +14,10 @@ from flashtrio.v1 import forward as v1_forward
 from flashtrio.v2 import backward as v2_backward
 from flashtrio.v2 import forward as v2_forward
 
+from .backends import EVERY_CASE
 from .offline import compiling_for
 
+ARCH = int(sys.argv[1])
 PAIRS, BOUNDS = torch.ones(1, 2, 256, 256), torch.tensor([0, 9, 256], dtype=torch.int32)
 DROPPED = AttentionParams(0.1, causal=True, dropout_p=0.1, seed=torch.ones(1, dtype=torch.int64))
 LOADED = DROPPED._replace(mask=PAIRS.bool())
@@ -46,8 +48,10 @@ CASES = [  # kernels, options, head dims, dtype
     (ALL_OF_V2, "half bias", (128,), torch.bfloat16),
     (FORWARD, "half bias", (256,), torch.bfloat16),
     (ALL_OF_V2, "everything", (64, 128, 256, 512), torch.bfloat16),
-    (ALL_OF_V2, "everything", (512,), torch.float32),
 ]
+# Float32 has the same tiles on every card, and is slow to compile. Only in sm_80's shared memory is the fit close.
+if ARCH == 80 or EVERY_CASE:
+    CASES.append((ALL_OF_V2, "everything", (512,), torch.float32))
 
 
 def needs(arch, kernels, options, head_dim, dtype):
@@ -78,9 +82,9 @@ triton.knobs.compilation.disable_line_info = True
 report = []
 for kernels, options, head_dims, dtype in CASES:
     for head_dim in head_dims:
-        report += needs(int(sys.argv[1]), kernels, options, head_dim, dtype)
+        report += needs(ARCH, kernels, options, head_dim, dtype)
 for case in ((128, torch.bfloat16, 1), (256, torch.bfloat16, 64), (512, torch.bfloat16, 64), (512, torch.float32, 1)):
-    report += decoding_needs(int(sys.argv[1]), *case)
+    report += decoding_needs(ARCH, *case)
 for lookup in ((256, True), (1024, True), (1024, False)):  # a page for each block, for each sequence, and no table
-    report += decoding_needs(int(sys.argv[1]), 128, torch.bfloat16, 1, *lookup)
+    report += decoding_needs(ARCH, 128, torch.bfloat16, 1, *lookup)
 print(json.dumps(report))

@@ -15,7 +15,8 @@ import torch.distributed as dist
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 PATIENCE = 300  # seconds for one job, which may have to compile kernels on a busy machine
 GLOO_TIMEOUT = timedelta(hours=1)  # far longer, so that a hang cannot pass for an error
-PRELOADED = ["torch", "torch.fx.experimental.symbolic_shapes", "pytest", "flashtrio"]  # autograd imports the second
+# Autograd imports the second. The fingerprint's tests fork from the same server, and import their own flashtrio.
+PRELOADED = ["torch", "torch.fx.experimental.symbolic_shapes", "pytest"]
 
 # One worker runs them all, so that the ranks start once.
 ring_marks = [
