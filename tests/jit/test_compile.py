@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.backends import EVERY_CASE, GPU, causal_or_not, needs_nvrtc, needs_triton
+from support.backends import EVERY_CASE, GPU, causal_or_not, kernels_need_gpu, needs_nvrtc, needs_triton
 from support.checks import compiled_afresh
 from support.v3_tiles import LENGTHS, ablations, forward_choices
 
@@ -87,6 +87,7 @@ def test_v3s_forward_neither_spills_nor_serialises_its_matmuls(dtype, causal, he
 def test_an_ablation_neither_spills_nor_serialises_its_matmuls(off, lazy_max):
     from flashtrio.v3.forward.launch import Variant, forward_program
 
+    kernels_need_gpu(3, unless=off.count("-") != 1)  # one switch off, or all three, sets every pair in every way
     tiles = ablations()[off]._replace(lazy_max=lazy_max)
     assert_compiles_cleanly(forward_program(Variant(torch.float16, 128, False, tiles)))
 

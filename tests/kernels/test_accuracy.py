@@ -56,7 +56,9 @@ def test_grouped_heads(version, heads, kv_heads):
 @causal_or_not
 @pytest.mark.parametrize("head_dim", [24, 64, 256])
 def test_float32(version, causal, head_dim):
-    check(version, *inputs(49, 65, head_dim, torch.float32), causal=causal)
+    check(
+        version, *inputs(49, 65, head_dim, torch.float32, batch=1 if hurried(version) and causal else 2), causal=causal
+    )
 
 
 @every_version

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from support.backends import DEVICE, GPU, needs_gpu
+from support.backends import DEVICE, GPU, kernels_need_gpu, needs_gpu
 from support.fp8 import both_kinds, normal, on_hopper, placed, prepared, relative_error, rotation
 
 import flashtrio
@@ -22,6 +22,8 @@ each_width_of_vault = pytest.mark.parametrize("head_dim", [128, 256])
 @long_sums
 @each_width_of_vault
 def test_a_constant_v_comes_back(kind, seqlen_k, head_dim):
+    """Without a GPU, this test and the next share out the four kernels' long sums."""
+    kernels_need_gpu(3, unless=seqlen_k == 1024 or (kind == "plain") == (head_dim == 128))
     q, k, v = normal(128, seqlen_k, head_dim, heads=1)
     out = flashtrio.attention_fp8(prepared(kind, q * 0, k, v.fill_(1.75))[0])
     assert (out / 1.75 - 1).abs().max() < 0.01
@@ -31,6 +33,7 @@ def test_a_constant_v_comes_back(kind, seqlen_k, head_dim):
 @long_sums
 @each_width_of_vault
 def test_a_v_with_a_mean_does_not_drift(kind, seqlen_k, head_dim):
+    kernels_need_gpu(3, unless=seqlen_k == 1024 or (kind == "plain") != (head_dim == 128))
     q, k, v = normal(128, seqlen_k, head_dim, heads=1)
     out = flashtrio.attention_fp8(prepared(kind, q, k, v + 1)[0])
     assert relative_error(out, exact_attention(q, k, v + 1)) < 0.03

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.backends import DEVICE, causal_or_not
+from support.backends import DEVICE, causal_or_not, kernels_need_gpu
 from support.checks import fresh_memory_is_nan
 from support.fp8 import E4M3, assert_as_rounding_explains, both_kinds, normal, on_hopper, placed, prepared
 
@@ -26,6 +26,7 @@ def check(kind, q, k, v, dtype=torch.bfloat16, **options):
 @causal_or_not
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
 def test_ragged_lengths_and_grouped_heads(kind, causal, head_dim):
+    kernels_need_gpu(3, unless=((kind == "plain") + causal + head_dim // 128) % 2 == 0)  # every pair still occurs
     for seqlen_q, seqlen_k in ((1, 1), (129, 127), (270, 70), (64, 257)):
         check(kind, *normal(seqlen_q, seqlen_k, head_dim, batch=2, heads=4, kv_heads=2), causal=causal)
 
