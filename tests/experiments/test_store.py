@@ -163,9 +163,6 @@ def test_an_explanatory_result_comes_from_the_card_asked_for_or_else_from_any(tm
 @pytest.mark.parametrize("name", EXPERIMENTS)
 def test_the_stored_results_cover_every_case(name):
     experiment = EXPERIMENTS[name]
-    load = store.load_if_any if name in ("standard_steps", "fp16_error", "sparse_fixed_keys") else store.load
-    if (measured := load(experiment, store.DEFAULT_GPU)) is None:
-        pytest.skip("it only explains another result, and no card has measured it")
-    table = measured.table
+    table = store.load(experiment, store.DEFAULT_GPU).table
     cases = [{name: row[name] for name in experiment.cases[0]} for row in table.to_dict("records")]
     assert [case for case, _ in itertools.groupby(cases)] == list(experiment.cases)
