@@ -70,6 +70,9 @@ class Claim:
         if reached:
             return "met", paragraph(f"{distance}, which is within noise." if abs(gap) > 0.005 else "", finding.note)
         verdict = "close" if abs(gap) <= self.tolerance else "missed"
+        if abs(gap) <= NOISE:  # Another claim would be met at this distance, so the note says why this one is not.
+            margin = min(self.noise, self.tolerance)
+            distance += f", and this claim allows {f'only {margin:.0%}' if margin else 'no margin'} for noise"
         return verdict, paragraph(f"{distance}.", self.why, finding.why, finding.note)
 
 

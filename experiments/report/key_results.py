@@ -12,7 +12,7 @@ def key_results(gpu: str | None = None) -> pd.DataFrame:
     """Return the results, indexed by the notebook that explains each."""
     board = scoreboard(gpu).set_index("id")
     rows = [
-        _row("v1: less HBM traffic than standard attention", board.loc["v1-traffic"]),
+        _v1_traffic(board.loc["v1-traffic"], board.loc["v1-traffic-no-dropout"]),
         _row("v1: faster than standard attention", board.loc["v1-speedup"]),
         _v2_share(board.loc["v2-forward-utilisation"], board.loc["v2-h100"]),
         _v3_share(board.loc["v3-utilisation"], board.loc["v3-share-sustained"]),
@@ -24,6 +24,17 @@ def key_results(gpu: str | None = None) -> pd.DataFrame:
 def _row(result: str, claim: pd.Series, **changes: str) -> dict[str, str]:
     cells = {"Paper": claim.paper, "Ours": claim.ours or "-", "Our card": claim.card or "-", "Verdict": claim.verdict}
     return {"Result": result} | cells | changes
+
+
+def _v1_traffic(dropout: pd.Series, plain: pd.Series) -> dict[str, str]:
+    """Both cases are shown, because the lower end of the paper's range is from its edition without dropout."""
+    differ = f"{dropout.verdict} with dropout, {plain.verdict} without"
+    return _row(
+        "v1: less HBM traffic than standard attention",
+        dropout,
+        Ours=f"{dropout.ours} with dropout, {plain.ours or '-'} without" if dropout.ours else "-",
+        Verdict=dropout.verdict if dropout.verdict == plain.verdict else differ,
+    )
 
 
 def _v2_share(share: pd.Series, h100_rate: pd.Series) -> dict[str, str]:

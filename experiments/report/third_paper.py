@@ -65,7 +65,7 @@ def _sustained(measured: store.Measured) -> Finding:
 
 
 def _ablation(measured: store.Measured) -> dict[str, Finding]:
-    """The shipped kernel is judged. The gain without its lazy maximum shows whether that explains a miss."""
+    """The kernel with its lazy maximum is judged. The gain without it shows whether that explains a miss."""
     rates = measured.table.set_index("impl").tflops.reindex(list(ablation.VARIANTS))
     lazy = "Our lazy maximum, which the paper's kernel lacks, shortens the softmax and leaves less to hide."
     papers = paper_figures()["v3"]["ablation"]["all three"]
@@ -74,7 +74,7 @@ def _ablation(measured: store.Measured) -> dict[str, Finding]:
         eager = rates["all three" + ablation.EAGER] / rates[variant + ablation.EAGER]
         note = sentence("With the maximum updated at every block, as in the paper, the gain is {:.2f}x.", eager)
         why = f"{lazy} These results do not test whether that is the cause." if pd.isna(eager) else ""
-        without = f"Without it ours still runs at {rates[variant]:.0f} TFLOP/s, and the paper's best at {papers}."
+        without = f"With {variant}, ours runs at {rates[variant]:.0f} TFLOP/s. The paper's whole kernel has {papers}."
         found[claim] = Finding(rates["all three"] / rates[variant], measured.card, None, note, paragraph(without, why))
     return found
 
