@@ -86,16 +86,15 @@ def by_length(butterfly: Measured, fixed_keys: Measured | None) -> Markdown:
     ours = {name: by_impl(each.table, ["seqlen"], "ms").filter(list(LINES)) for name, each in setups.items()}
     theirs = pd.DataFrame({impl: pd.Series(times) for impl, times in TABLE_11.items()}).rename(lambda at: 128 * 2**at)
     tables = ours | {"the paper's Table 11, on an A100: mask and dropout": theirs}
-    figure, panels = plt.subplots(1, len(tables), figsize=(5.3 * len(tables), 4.8), sharey=True)
+    figure, panels = plt.subplots(1, len(tables), figsize=(4.8 * len(tables), 4.8), sharey=True)
     panels[0].set_ylabel("time for each 1,024 tokens of length (ms)")
     for axes, (name, times) in zip(panels, tables.items(), strict=True):
         axes.set_title(name)
         _labelled_lines(axes, times.div(times.index / 1024, axis="index"))
 
     gains = {name: (ms.linformer / ms["v1 sparse"]).dropna() for name, ms in tables.items()}
-    judged = list(ours)[-1]
-    wins = f"{(gains[judged] > 1).sum()} of {len(gains[judged])} lengths"
-    title = f"Sparse v1 is faster than Linformer at {wins} ({judged.removeprefix('ours: ')})"
+    wins = [f"{(gains[name] > 1).sum()} of {len(gains[name])} lengths ({name.removeprefix('ours: ')})" for name in ours]
+    title = f"Sparse v1 is faster than Linformer at {', and at '.join(wins)}"
     captions = "; ".join(dict.fromkeys(each.caption for each in setups.values()))
     save(figure, "v1-sparse-lengths", title, f"Forward + backward at {shape_of(memory)}. {captions}")
 
@@ -120,5 +119,5 @@ def _labelled_lines(axes: Axes, values: pd.DataFrame) -> None:
         floor = max(end, 1.4 * floor)
         axes.text(1.15 * values.index[-1], floor, name, color=colour, va="center", fontweight="bold")
     length_axis(axes, values.index.tolist())
-    axes.set(yscale="log", xlim=(None, 4.2 * values.index[-1]))
+    axes.set(yscale="log", xlim=(None, 7 * values.index[-1]))
     axes.yaxis.set_major_formatter("{x:g}")

@@ -10,7 +10,7 @@ from experiments.report.findings import by_impl
 from experiments.v1 import memory, speedup
 
 from .common import COLOURS, NAMES, PAPER, legend_below, length_axis, save
-from .v1_tables import FIGURE_2, figure_2, gb_column
+from .v1_tables import FIGURE_2, OURS, figure_2, gb_column
 from .v1_words import change, fewer, shape_of, span
 
 CASES = {"neither": (False, False), "mask": (True, False), "dropout": (False, True), "mask and dropout": (True, True)}
@@ -19,7 +19,7 @@ CASES = {"neither": (False, False), "mask": (True, False), "dropout": (False, Tr
 def io(measured: Measured) -> None:
     rows = figure_2(measured)
     figure, panels = plt.subplots(1, 2, figsize=(11, 4.4), sharey=True)
-    source = "by hardware counters" if gb_column(measured.table) == "measured_gb" else "ours counted, not measured"
+    source = "ours by hardware counters" if gb_column(measured.table) == "measured_gb" else "ours counted, not measured"
     for axes, unit, label in zip(panels, ("gb", "ms"), (f"HBM traffic (GB), {source}", "time (ms)"), strict=True):
         for impl, offset in (("standard", -0.19), ("v1", 0.19)):
             values = rows[impl, unit]
@@ -39,10 +39,10 @@ def io(measured: Measured) -> None:
     panels[0].set_yticks(range(len(rows)), [name.replace(": ", ":\n") for name in rows.index])
     panels[0].invert_yaxis()
     legend_below(figure, panels[0])
-    ours = rows.iloc[0]
-    gains = ours["standard"] / ours["v1"]
+    gains, plain = (rows.loc[OURS[dropout], "standard"] / rows.loc[OURS[dropout], "v1"] for dropout in (True, False))
     title = f"With mask and dropout, our v1 moves {fewer(gains.gb, 'fewer', 'more')} bytes"
     title += f" and takes {fewer(gains.ms, 'less', 'more')} time"
+    title += f". With a mask alone, it moves {fewer(plain.gb, 'fewer', 'more')}"
     save(figure, "v1-io", title, f"Forward + backward at {FIGURE_2}. {measured.caption}")
 
 
@@ -67,8 +67,8 @@ def block_size(measured: Measured) -> Markdown:
         f"From {narrowest.block_k:.0f} keys to {best.block_k:.0f}, the count falls from {narrowest.counted_gb:.1f} to "
         f"{best.counted_gb:.1f} GB and the time from {narrowest.ms:.1f} to {best.ms:.1f} ms, for the same matmuls. "
     )
-    if narrowest.counted_gb > baseline.counted_gb:
-        text += f"With {narrowest.block_k:.0f} keys, tiling moves more bytes than standard attention does. "
+    if len(heavier := sweep.block_k[sweep.counted_gb > baseline.counted_gb]):
+        text += f"With up to {heavier.max():.0f} keys, tiling moves more bytes than standard attention does. "
     if widest.ms > best.ms:
         text += (
             f"With {widest.block_k:.0f} keys the time rises again, to {widest.ms:.1f} ms. A tile has to fit on chip, "

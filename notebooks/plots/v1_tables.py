@@ -50,8 +50,15 @@ def _with_ratios(rows: pd.DataFrame, caption: str) -> Markdown:
 def key_table(measured: Measured) -> Markdown:
     counters = gb_column(measured.table) == "measured_gb"
     source = "read from hardware counters" if counters else "counted from the loops, as this card gave no counters"
-    caption = f"At {FIGURE_2}. The paper used an A100. Our bytes are {source}. Stored results: {measured.caption}."
-    return _with_ratios(figure_2(measured), caption)
+    rows = figure_2(measured)
+    ours, first = rows.iloc[0], rows.iloc[1]
+    caption = (
+        f"At {FIGURE_2}. The paper used an A100. Our bytes are {source}. A ratio depends on its baseline: against the "
+        f"first edition's standard attention, our v1 would move "
+        f"{fewer(first['standard', 'gb'] / ours['v1', 'gb'], 'fewer', 'more')} bytes. "
+        f"Stored results: {measured.caption}."
+    )
+    return _with_ratios(rows, caption)
 
 
 def key_table_here(batch: int, heads: int, seqlen: int, head_dim: int) -> Markdown:

@@ -81,7 +81,7 @@ def sustained(peak: Measured) -> Markdown:
     ]
     points += [f"The best sustained rates of the others are: {', '.join(rivals)}."] if rivals else []
     if pd.isna(mhz := ours.get("sustained_mhz")):
-        points.append("These results do not hold the clock during the run.")
+        points.append("The card's clock was not recorded in these runs.")
     else:
         power = f", and the card drew {ours.sustained_watts:.0f} W" if pd.notna(ours.sustained_watts) else ""
         at_that_clock = peak.record["sms"] * FLOPS_PER_CLOCK * mhz / 1e6

@@ -125,12 +125,12 @@ def key_table(rates: Measured, peak: Measured, speed: Measured, errors: Measured
         "our v3": _column(ours, rates.card, peak.card),
         "today's official FA3": _column(official, rates.card, peak.card),
     }
-    origins = "; ".join(dict.fromkeys(measured.caption for measured in (rates, peak, speed, errors)))
+    origins = "; ".join(dict.fromkeys(measured.caption for measured in (rates, peak, speed)))
     caption = (
         "Each rate is the best of the shapes measured. The *peak* is the tensor cores' rate on the data sheet. The "
         "paper's 16 bits are float16, and ours bfloat16. The *quantiser* is the kernel that rounds the inputs to FP8."
     )
-    return _table(columns, f"{caption} Stored results: {origins}.")
+    return _table(columns, f"{caption} Stored rates: {origins}. Stored errors: {errors.caption}.")
 
 
 def key_table_here(batch: int, heads: int, seqlen: int, head_dim: int) -> Markdown:
