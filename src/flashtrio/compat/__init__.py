@@ -1,5 +1,6 @@
 """Other libraries' interfaces, on top of flashtrio's own."""
 
+from ._install import Installation, install
 from ._sdpa import scaled_dot_product_attention
 
-__all__ = ["scaled_dot_product_attention"]
+__all__ = ["Installation", "install", "scaled_dot_product_attention"]

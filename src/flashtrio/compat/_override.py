@@ -1,0 +1,87 @@
+"""The drop-in as the kernel of aten::scaled_dot_product_attention, switched by torch's registry of flash attentions.
+
+The Python function stays torch's own. So every reference to it is reached, and TorchScript and the tensor subclasses
+that know it by identity still do.
+"""
+
+import contextlib
+import functools
+import hashlib
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import attention as registry
+
+from .._torch import are_ordinary
+from ._sdpa import scaled_dot_product_attention
+
+NAME = "flashtrio"
+OP = "aten::scaled_dot_product_attention"
+# The key of torch's own kernel. Under any other, torch.compile would go on using the one that it had found before.
+KEY = "CompositeImplicitAutograd"
+TRACERS = ("FakeTensor", "FunctionalTensor")
+
+
+@contextlib.contextmanager
+def activated() -> Iterator[None]:
+    previous = registry.current_flash_attention_impl()
+    registry.activate_flash_attention_impl(NAME)
+    try:
+        yield
+    finally:
+        if previous is not None:
+            registry.activate_flash_attention_impl(previous)
+        elif registry.current_flash_attention_impl() is not None:
+            registry.restore_flash_attention_impl()
+
+
+class Override:
+    """In force from its creation until `remove`.
+
+    torch.compile has no guard on an op's kernel, and its caches do not know which one was traced. So the graphs in
+    memory are dropped at both ends, and those on disk get a tag.
+    """
+
+    def __init__(self) -> None:
+        torch.compiler.reset()
+        kernel = torch.compiler.disable(functools.partial(_attend, torch.library.get_kernel(OP, "CPU")))
+        self.library = torch.library.Library("aten", "IMPL")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            self.library.impl(OP, kernel, KEY, with_keyset=True)
+        torch.compiler.config.cache_key_tag += _tag()
+
+    def remove(self) -> None:
+        del self.library  # A library's kernels last as long as it does.
+        torch.compiler.config.cache_key_tag = torch.compiler.config.cache_key_tag.replace(_tag(), "")
+        torch.compiler.reset()
+
+
+def _attend(fallback: Any, keys: Any, *arguments: Any, **options: Any) -> Tensor:
+    tensors = [x for x in arguments if isinstance(x, Tensor)]
+    # sdpa_kernel switches this flag off, on any device, to ask for another backend.
+    if torch.backends.cuda.flash_sdp_enabled() and (are_ordinary(*tensors) or _are_compiled(tensors)):
+        with contextlib.suppress(TypeError, ValueError):  # torch runs what we refuse, or raises its own error.
+            return scaled_dot_product_attention(*arguments, **options)
+    return fallback.call_boxed(keys, *arguments, **options)
+
+
+def _are_compiled(tensors: list[Tensor]) -> bool:
+    """Whether torch.compile is tracing plain tensors, into a graph that it will store under our tag."""
+    tagged = _tag() in torch.compiler.config.cache_key_tag
+    plain = all(type(x).__name__ in TRACERS and x.device.type in ("cpu", "cuda") for x in tensors)
+    return tagged and plain and not torch.compiler.is_exporting()
+
+
+@functools.cache
+def _tag() -> str:
+    """A stored graph holds a trace of our Python, so it must not outlive that."""
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return NAME + hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
+
+
+registry.register_flash_attention_impl(NAME, register_fn=Override)
