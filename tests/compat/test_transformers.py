@@ -15,7 +15,7 @@ from flashtrio.compat.transformers import register
 pytestmark, calls = MARKS, tiny_models.calls
 
 KEYS, SQUARE, LAST_KEYS = (2, 1, 1, LENGTH), (2, 1, LENGTH, LENGTH), (WINDOW - 1, 0)
-PARTED = [0, 3, 12, 12, 24]  # the padding of each row, and its tokens
+PARTED = [3, 12, 12, 24]  # where each row's real keys begin and end
 WINDOWS = {"mistral": [LAST_KEYS] * 2, "gemma2": [LAST_KEYS, None], "gpt_oss": [LAST_KEYS, None]}
 decoders = pytest.mark.parametrize("kind", ["llama", "gpt2", "mistral", "gemma2", "gpt_oss"])
 
@@ -163,7 +163,7 @@ def test_models_whose_layers_do_not_say_rightly_whether_they_are_causal(kind, ca
 def test_a_named_version_is_never_replaced():
     ours, _ = pair("llama", 3)
     with pytest.raises(ValueError, match=r"version=3 cannot run this call.*takes no mask"):
-        ours(**batch("right"))
+        ours(**batch("inner"))
 
 
 @pytest.mark.parametrize("padding", [None, "left"])

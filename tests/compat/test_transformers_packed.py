@@ -1,32 +1,28 @@
 """Documents packed into the rows of a batch give what each gives alone with eager attention."""
 
-from importlib import import_module
-from itertools import accumulate
-
 import pytest
 import torch
 from support import tiny_models
 from support.backends import DEVICE, GPU, needs_gpu
-from support.tiny_models import LENGTH, MARKS, WINDOW, Call, assert_same, batch, pair, results, with_gradient
+from support.tiny_models import (
+    BOUNDS,
+    LENGTH,
+    LENGTHS,
+    MARKS,
+    WINDOW,
+    Call,
+    assert_same,
+    batch,
+    one_by_one,
+    packed,
+    pair,
+    results,
+    with_gradient,
+)
 
 from flashtrio.compat.transformers import register
 
 pytestmark, calls = MARKS, tiny_models.calls
-
-LENGTHS = [8, 1, 3, 2, 10]  # three in the first row, and two in the second. Two outgrow the window
-BOUNDS = [0, *accumulate(LENGTHS)]
-
-
-def packed(by_bounds, dtype=torch.int32):
-    positions = torch.cat([torch.arange(length, device=DEVICE) for length in LENGTHS])
-    inputs = {"input_ids": batch()["input_ids"], "position_ids": positions.view(2, LENGTH), "use_cache": False}
-    bounds = torch.tensor(BOUNDS, dtype=dtype, device=DEVICE)
-    return inputs | ({"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds} if by_bounds else {})
-
-
-def one_by_one(model, inputs):
-    logits = [model(tokens[None]).logits[0] for tokens in inputs["input_ids"].flatten().split(LENGTHS)]
-    return with_gradient(model, torch.cat(logits).unflatten(0, (2, LENGTH)))
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "mistral", "gemma2"])
@@ -50,8 +46,7 @@ def collated(inputs, **options):
 @pytest.mark.parametrize("form", ["default", "flash_attn_kwargs", "mask of ones"])
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2", "gpt_oss", "stablelm", "falcon"])
 def test_the_flattening_collator(kind, form, calls):
-    if not hasattr(import_module(f"transformers.models.{kind}.modeling_{kind}"), "ALL_ATTENTION_FUNCTIONS"):
-        pytest.skip(f"{kind} computes attention itself in this version of transformers")
+    tiny_models.skip_if_it_has_its_own_attention(kind)
     ours, eager = pair(kind)
     inputs = packed(by_bounds=False)
     flat = collated(inputs, return_flash_attn_kwargs=form == "flash_attn_kwargs")
@@ -186,10 +181,10 @@ def test_a_graph_refuses_more_documents_than_it_has_room_for():
     """The refusal would end a GPU's context, so this runs on the CPU."""
     from flashtrio.compat.transformers._sequences import bounds_in_a_graph
 
-    starts = torch.arange(256)[None] < 130
-    assert bounds_in_a_graph(starts).tolist() == [*range(130), 256]
+    starts = torch.arange(256)[None] < 131
+    assert bounds_in_a_graph(starts).tolist() == [*range(131), 256]
     with pytest.raises(RuntimeError, match="pass cu_seq_lens_q"):
-        bounds_in_a_graph(torch.arange(256)[None] < 131)
+        bounds_in_a_graph(torch.arange(256)[None] < 132)
 
 
 @needs_gpu

@@ -1,6 +1,8 @@
 """Tiny random transformers models in pairs, one with our attention and one with eager, and a record of our calls."""
 
 import copy
+from importlib import import_module
+from itertools import accumulate
 from typing import NamedTuple
 
 import pytest
@@ -15,6 +17,8 @@ from .backends import DEVICE, needs_package
 MARKS = [needs_package(installed("transformers"), "needs transformers"), pytest.mark.xdist_group("transformers")]
 
 LENGTH, VOCABULARY, WINDOW = 12, 50, 5
+LENGTHS = [8, 1, 3, 2, 10]  # three in the first row, and two in the second. Two outgrow the window
+BOUNDS = [0, *accumulate(LENGTHS)]
 SIZES = {"hidden_size": 128, "num_attention_heads": 2, "num_hidden_layers": 2, "vocab_size": VOCABULARY}
 GROUPED = {"num_key_value_heads": 1, "head_dim": 64, "intermediate_size": 32}
 SLIDING = GROUPED | {"sliding_window": WINDOW}  # in Gemma 2 and gpt-oss, only the first layer slides
@@ -32,6 +36,8 @@ MODELS = {
     },
     "stablelm": {"num_key_value_heads": 1, "intermediate_size": 32},
     "falcon": {"ffn_hidden_size": 32},
+    "qwen3_5_text": GROUPED | {"layer_types": ["full_attention"] * 2},
+    "jamba": GROUPED | {"attn_layer_period": 1, "attn_layer_offset": 0, "num_experts": 1, "use_mamba_kernels": False},
     "gpt2": {"n_inner": 32, "n_positions": 32, "scale_attn_by_inverse_layer_idx": True},
     "bert": {"intermediate_size": 32, "max_position_embeddings": 32},
     "modernbert": {"intermediate_size": 32, "local_attention": 6, "cls_token_id": 1, "sep_token_id": 2},
@@ -41,6 +47,7 @@ MODELS = {
     "bigbird_pegasus": {"decoder_layers": 1, "decoder_ffn_dim": 32, "max_position_embeddings": 32, "init_std": 0.1},
 }  # fmt: skip
 HEADS = {"bert": "ForMaskedLM", "modernbert": "ForMaskedLM", "t5": "ForSeq2SeqLM", "splinter": ""}
+PADDING = {None: slice(0), "left": slice(3), "right": slice(-3, None), "inner": slice(4, 7), "both": [0, -2, -1]}
 SHARPENED = {"sinks": 1.5, "relative_attention_bias.weight": 1.5, "Wqkv.weight": 0.1, "self_attn.A": 1.0}
 
 
@@ -49,6 +56,12 @@ def skip_without(kind):
 
     if kind not in transformers.CONFIG_MAPPING:
         pytest.skip(f"transformers {transformers.__version__} has no {kind}")
+
+
+def skip_if_it_has_its_own_attention(kind):
+    folder = kind.removesuffix("_text")
+    if not hasattr(import_module(f"transformers.models.{folder}.modeling_{folder}"), "ALL_ATTENTION_FUNCTIONS"):
+        pytest.skip(f"{kind} computes attention itself in this version of transformers")
 
 
 def pair(kind, version="portable", **settings):
@@ -75,7 +88,7 @@ def pair(kind, version="portable", **settings):
 def batch(padding=None):
     """Two sequences, of which the first may have three tokens of padding."""
     real = torch.ones(2, LENGTH, dtype=torch.long, device=DEVICE)
-    real[0, {None: slice(0), "left": slice(3), "right": slice(-3, None), "inner": slice(4, 7)}[padding]] = 0
+    real[0, PADDING[padding]] = 0
     return {"input_ids": torch.randint(1, VOCABULARY, real.shape, device=DEVICE), "attention_mask": real}
 
 
@@ -90,6 +103,18 @@ def results(model, inputs):
     """Of the real tokens."""
     logits, real = model(**inputs).logits.float(), inputs.get("attention_mask")
     return with_gradient(model, logits[real.bool()] if real is not None and real.ndim == 2 else logits)
+
+
+def packed(by_bounds, dtype=torch.int32):
+    positions = torch.cat([torch.arange(length, device=DEVICE) for length in LENGTHS])
+    inputs = {"input_ids": batch()["input_ids"], "position_ids": positions.view(2, LENGTH), "use_cache": False}
+    bounds = torch.tensor(BOUNDS, dtype=dtype, device=DEVICE)
+    return inputs | ({"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds} if by_bounds else {})
+
+
+def one_by_one(model, inputs):
+    logits = [model(tokens[None]).logits[0] for tokens in inputs["input_ids"].flatten().split(LENGTHS)]
+    return with_gradient(model, torch.cat(logits).unflatten(0, (2, LENGTH)))
 
 
 def generated(model, inputs, cache, tokens=4):
@@ -107,7 +132,7 @@ class Call(NamedTuple):
     causal: bool
     mask: tuple | None = None  # its shape
     window: tuple | None = None
-    bounds: list | None = None  # of a call of attention_varlen
+    bounds: list | None = None  # of the keys, in a call of attention_varlen
     bias: tuple | None = None
 
 
@@ -121,9 +146,9 @@ def calls(monkeypatch):
         seen.append(Call(options["causal"], mask, options["window"], None, bias))
         return flashtrio.attention(q, k, v, **options)
 
-    def attention_varlen(q, k, v, bounds, *others, **options):
+    def attention_varlen(q, k, v, of_queries, bounds, *others, **options):
         seen.append(Call(options["causal"], None, options["window"], bounds.tolist()))
-        return flashtrio.attention_varlen(q, k, v, bounds, *others, **options)
+        return flashtrio.attention_varlen(q, k, v, of_queries, bounds, *others, **options)
 
     monkeypatch.setattr("flashtrio.compat.transformers._layer.attention", attention)
     monkeypatch.setattr("flashtrio.compat.transformers._layer.attention_varlen", attention_varlen)

@@ -157,7 +157,9 @@ def _spy():
         calls.append(restart or options.get("cu_seq_lens_q") is not None)
         return attend(*arguments, **options)
 
-    with mock.patch.dict(transformers.AttentionInterface._global_mapping, swept=spy):
+    # Padding takes the route that it takes to v3, which relies on more than a mask does.
+    as_for_v3 = mock.patch("flashtrio.compat.transformers._padding._reaches_v3", return_value=True)
+    with mock.patch.dict(transformers.AttentionInterface._global_mapping, swept=spy), as_for_v3:
         yield calls
 
 

@@ -6,15 +6,17 @@ import torch
 from torch import Tensor
 from transformers.utils.import_utils import is_tracing
 
-from ..._torch import assert_async
+from ..._torch import assert_async, autocast_inputs
 from ...api.attention import attention, attention_varlen
-from ...params import Varlen, Version, Window
+from ...params import Version, Window
 from ._keywords import check_keywords
+from ._layout import Layout
 from ._lazy import LazyMask
 from ._models import USE_EAGER, is_eager_only
 from ._packing import keep_apart
+from ._padding import without_padding
 from ._pattern import HIDDEN, Pattern
-from ._sequences import same_sequence
+from ._sequences import same_document, same_sequence
 
 V1_BIAS = "version=1 cannot add a bias to the scores: a float mask may hold only 0, and -10000 or less to hide a key"
 
@@ -59,20 +61,24 @@ def attend(
     if mask is not None and mask.is_floating_point():
         mask, bias = _read_float_mask(mask, bias, query.dtype, version)
 
-    padding = None
-    if sequences is None and pattern.bounds is not None and mask is not None and bias is None and q.shape[1] == keys:
-        sequences, padding, mask = Varlen(pattern.bounds, pattern.bounds, keys, keys), ~mask.transpose(1, 3), None
+    q, k, v = autocast_inputs(q, k, v)
+    layout = None
+    if bias is None and sequences is None:
+        layout = without_padding(pattern._replace(window=window), made, q, v, version)
+    elif bias is None and mask is None and sequences is not None:
+        layout = Layout(sequences)
+    if layout is not None:
+        causal, window = layout.sides(causal, window)
+        out = attention_varlen(
+            *layout.inputs(q, k, v), *layout.sequences, causal=causal, scale=scaling, window=window, softcap=softcap,
+            sinks=s_aux, dropout_p=dropout, deterministic=bool(deterministic), version=version,
+        )  # fmt: skip
+        return layout.output(out, q).contiguous(), None
 
     if sequences is not None:
-        if mask is None and bias is None:
-            out = attention_varlen(
-                q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), *sequences, causal=causal, scale=scaling,
-                window=window, softcap=softcap, sinks=s_aux, dropout_p=dropout, deterministic=bool(deterministic),
-                version=version,
-            ).unflatten(0, q.shape[:2])  # fmt: skip
-            out = out if padding is None else out.masked_fill(padding, 0)  # as under a mask, where it sees no key
-            return out.contiguous(), None
         mask = same_sequence(sequences, q, k) if mask is None else same_sequence(sequences, q, k) & mask
+    elif pattern.starts is not None and mask is not None:
+        mask = same_document(pattern.starts, q.shape[1]) & mask
     # [excerpt: transformers call]
     out = attention(
         q, k, v, causal=causal, scale=scaling, window=window, softcap=softcap, mask=mask, bias=bias, sinks=s_aux,
@@ -104,7 +110,7 @@ def _read_mask(
         if pattern.mask is None:
             return Pattern(keys, tokens=tokens)
         if pattern.mask.shape[2] == 1:
-            return Pattern(keys, False, pattern.mask, None, tokens)
+            return Pattern(keys, False, pattern.mask, None, tokens, padding=pattern.padding)
     if given.shape != (batch, 1, queries, keys):  # it broadcasts, or fails to, as in eager attention
         return Pattern(keys, False, pattern.visible(given.shape, given.device), None, tokens)
     return (

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._layout import Layout
 from ._pattern import Pattern
 
 
@@ -17,6 +18,7 @@ class Contents:
         self.shape, self.pattern = shape, pattern
         self.values = values  # once they exist they have the last word, since the model may write to them
         self.found: tuple[Tensor, Any] | None = None  # position_ids, and the documents that a layer found in them
+        self.layout: tuple[Any, Tensor | None, Layout] | None = None  # a layer's, after what it was made for
 
 
 class LazyMask:

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
@@ -13,8 +12,9 @@ from ..._torch import assert_async
 from ...params import Version
 from ._lazy import Contents, LazyMask
 from ._models import USE_EAGER, has_own_attention
+from ._padding import kind_of_padding
 from ._pattern import Pattern
-from ._sequences import bounds_of_documents, bounds_of_left_padding, sees_neighbour
+from ._sequences import bounds_of_documents, sees_neighbour
 
 BASE_PATTERNS = masking_utils.causal_mask_function, masking_utils.bidirectional_mask_function
 BLOCKS_IN_A_GRAPH = "under torch.compile, tokens that see ahead, such as an image's, need an attention_mask"
@@ -75,21 +75,22 @@ def _smallest_pattern(
     simple = base or (stock and local is not None and skip)
 
     if simple and not causal:
-        if local is None or max(queries, keys) < local:
-            return Pattern(keys, False, _real_keys(padding, kv_offset, keys), None, tokens)
-        if rich and seen == keys:
-            return Pattern(keys, False, _real_keys(padding, kv_offset, keys), window, tokens)
+        limited = local is not None and max(queries, keys) >= local
+        if not limited or (rich and seen == keys):
+            real = _real_keys(padding, kv_offset, keys)
+            kind = kind_of_padding(real) if version != 1 and queries > 1 else None
+            return Pattern(keys, False, real, window if limited else None, tokens, padding=kind)
     elif simple and seen is not None and queries <= seen <= keys:  # a static cache has unwritten keys beyond those seen
         limited = local is not None and (keys >= local if chunked else seen > local)
         if rich or not limited:
             real = _real_keys(padding, kv_offset, seen)
-            bounds = bounds_of_left_padding(real) if real is not None and rich and 1 < queries == seen else None
-            return Pattern(seen, True, real, window if limited else None, tokens, None, bounds)
+            kind = kind_of_padding(real) if version != 1 and 1 < queries == seen else None
+            return Pattern(seen, True, real, window if limited else None, tokens, padding=kind)
 
     packed = stock and not simple and padding is None and 1 < tokens == keys
     packed = packed and not (causal and _looks_ahead(sees, batch, queries, options["device"]))
     if packed and rich:
-        starts = pad(~sees_neighbour(sees, batch, queries, options["device"], ahead=False), (1, 0), value=True)
+        starts = ~sees_neighbour(sees, batch, queries, options["device"], ahead=False)
         bounds = None if is_tracing() else bounds_of_documents(starts)  # a graph cannot count them
         return Pattern(keys, causal, None, window, tokens, starts, bounds)
     options = options | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}

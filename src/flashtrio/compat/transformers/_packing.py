@@ -32,7 +32,7 @@ def keep_apart(
     pattern: Pattern, made: LazyMask | None, options: dict[str, Any], q: Tensor, k: Tensor, causal_layer: bool,
     version: Version | None,
 ) -> tuple[Pattern, Varlen | None]:  # fmt: skip
-    """The documents as sequences, or else as part of the pattern's mask, which then applies within each sequence."""
+    """The documents as sequences, within which the pattern's mask applies, or else as part of the pattern."""
     batch, queries = q.shape[:2]
     last_rows = queries < pattern.tokens == k.shape[1]  # the model has dropped the other queries, and has no cache
     cached = causal_layer and queries != k.shape[1] and not last_rows
@@ -56,11 +56,11 @@ def keep_apart(
         if found is None:
             return pattern, None
         starts, bounds = found
+        if pattern.padding is not None:
+            return pattern._replace(starts=starts, bounds=bounds), None
         if pattern.mask is not None or version == 1:
             return _as_mask(pattern, starts, queries), None
-        bounds = bounds_in_a_graph(starts) if bounds is None else bounds
-    if bounds is None:
-        return _as_mask(pattern, starts, queries), None
+    bounds = bounds_in_a_graph(starts) if bounds is None else bounds
     return pattern, Varlen(of_last_queries(bounds, queries, pattern.keys), bounds, queries, pattern.keys)
 
 

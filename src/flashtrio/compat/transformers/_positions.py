@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.nn.functional import pad
 
 from ..._torch import dynamo_comptime, is_view
 
@@ -38,11 +37,13 @@ def starts_of_documents(positions: Tensor, real: Tensor | None, batch: int) -> T
         real = torch.ones_like(positions[0], dtype=torch.bool)
     lowest = torch.where(real, positions, positions.amax()).amin(2, keepdim=True)
     restarts = (positions == lowest).all(0) & real
+    # Rolling keeps the length. A slice that is one shorter would make torch.export rule out a length of 2.
+    first = torch.arange(real.shape[1], device=real.device) == 0
+    falls = (positions < positions.roll(1, 2)).all(0) & real & real.roll(1, 1) & ~restarts & ~first
     # Shuffled positions also have a lowest, but reach it only once, and fall elsewhere too.
-    falls = (positions.diff() < 0).all(0) & real[:, :-1] & real[:, 1:] & ~restarts[:, 1:]
     shuffled = (restarts.sum(1, keepdim=True) == 1) & falls.any(1, keepdim=True)
     follows_a_token = real.cumsum(1) > 1
-    return pad((restarts & follows_a_token & ~shuffled)[:, 1:], (1, 0), value=True)
+    return first | (restarts & follows_a_token & ~shuffled)
 
 
 def _look_at_the_graph(context: Any) -> None:

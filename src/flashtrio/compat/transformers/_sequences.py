@@ -13,19 +13,18 @@ from ...params import Varlen
 
 SPARE = 128  # each empty document costs a kernel a little time, so a graph cannot leave room for one in every token
 TOO_MANY = (
-    f"a compiled or captured model has room for {SPARE} + tokens / {SPARE} documents packed by position_ids: "
-    "pass cu_seq_lens_q and cu_seq_lens_k, or use_cache=False"
+    f"a compiled or captured model has room for rows + {SPARE} + tokens / {SPARE} documents packed by position_ids: "
+    "pass cu_seq_lens_q and cu_seq_lens_k"
 )
 
 
 def sees_neighbour(
     sees: Callable[..., Any], batch: int, length: int, device: torch.device | None, *, ahead: bool
 ) -> Tensor:
-    """Whether each token sees the next one, or else the one before it: (batch, length - 1)."""
+    """Whether each token sees the next one, or else the one before it: (batch, length). False where there is none."""
     rows, tokens = torch.arange(batch, device=device)[:, None], torch.arange(length, device=device)[None]
-    earlier, later = tokens[:, :-1], tokens[:, 1:]
-    query, key = (earlier, later) if ahead else (later, earlier)
-    return sees(rows, rows.new_zeros(()), query, key).expand(batch, -1)
+    neighbours = (tokens + (1 if ahead else -1)).clamp(0, length - 1)
+    return (sees(rows, rows.new_zeros(()), tokens, neighbours) & (neighbours != tokens)).expand(batch, -1)
 
 
 def bounds_of_documents(starts: Tensor) -> Tensor:
@@ -35,7 +34,7 @@ def bounds_of_documents(starts: Tensor) -> Tensor:
 
 def bounds_in_a_graph(starts: Tensor) -> Tensor:
     """The same with no wait. A graph needs their number beforehand, so there are spare ones, of empty documents."""
-    room = SPARE + starts.numel() // SPARE
+    room = starts.shape[0] + SPARE + starts.numel() // SPARE
     begun = starts.flatten().cumsum(0)
     assert_async(begun[-1] <= room, TOO_MANY)
     return torch.searchsorted(begun, torch.arange(1, room + 2, device=starts.device)).int()
@@ -44,15 +43,6 @@ def bounds_in_a_graph(starts: Tensor) -> Tensor:
 def of_last_queries(bounds: Tensor, queries: int, length: int) -> Tensor:
     """Bounds over rows of `length` tokens, counted through only the last `queries` of each row."""
     return bounds if queries == length else bounds // length * queries + (bounds % length - length + queries).clamp(0)
-
-
-def bounds_of_left_padding(real: Tensor) -> Tensor | None:
-    """Each row's padding and its tokens, as two sequences. None unless all padding is known to be on the left."""
-    real = real[:, 0, 0]
-    if is_tracing(real) or (real[:, :-1] & ~real[:, 1:]).any():
-        return None
-    tokens = real.sum(1)
-    return pad(torch.stack([real.shape[1] - tokens, tokens], 1).flatten().cumsum(0), (1, 0)).int()
 
 
 def given_sequences(options: dict[str, Any], q: Tensor, k: Tensor) -> Varlen:
