@@ -89,6 +89,14 @@ def test_other_threads_are_switched_too():
         assert pool.submit(is_switched).result()
 
 
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3)], ids=["heads", "tokens", "tokens-first"])
+def test_the_output_is_laid_out_as_the_query_is(order):
+    fused = torch.randn([(2, 4, 9, 48)[axis] for axis in order], device=DEVICE)
+    q, k, v = fused.movedim((0, 1, 2, 3), order).chunk(3, -1)
+    with install():
+        assert attend(q, k, v).permute(order).is_contiguous()
+
+
 @pytest.mark.parametrize("rule", ["causal_upper_left", "causal_lower_right"])
 def test_a_causal_bias(rule):
     from torch.nn.attention import bias
@@ -152,6 +160,13 @@ def test_torchscript_and_pickle_still_know_the_function():
 def test_a_compiled_function_follows_both_ends():
     tensors, compiled = qkv(requires_grad=True), torch.compile(attend, backend="aot_eager", fullgraph=True)
     check(lambda: with_gradients(compiled, *tensors), 2)
+
+
+def test_torch_keeps_a_size_that_depends_on_data():
+    tensors = qkv()
+    for x in tensors:
+        torch._dynamo.decorators.mark_unbacked(x, 0, shape_id="batch")
+    check(lambda: torch.compile(attend, backend="aot_eager", fullgraph=True)(*tensors), 0)
 
 
 def test_graphs_on_disk_are_kept_apart():

@@ -2,15 +2,18 @@
 
 import importlib
 import pickle
+import subprocess
 import sys
 from importlib import metadata
 from importlib.util import find_spec
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 from support.backends import DEVICE
 
+import flashtrio
 from flashtrio.api import dispatch
 from flashtrio.compat import install
 
@@ -123,6 +126,14 @@ def test_a_second_installation_does_not_take_the_first_for_the_real_package():
             first.undo()
             assert importlib.import_module("flash_attn") is module
     assert find_spec("flash_attn") is None
+
+
+def test_it_outlasts_its_result_and_the_process_ends_quietly():
+    code = "import flashtrio.compat\nflashtrio.compat.install(shadow=True)\nimport flash_attn.bert_padding"
+    source = Path(flashtrio.__file__).parents[1]
+    ended = subprocess.run([sys.executable, "-c", code], cwd=source, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stderr
+    assert "Exception ignored" not in ended.stderr
 
 
 def test_shadow_must_be_a_flag():

@@ -1,6 +1,5 @@
 """Answering `import flash_attn` and its kin with the drop-ins."""
 
-import contextlib
 import importlib
 import importlib.metadata
 import importlib.util
@@ -8,7 +7,7 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -23,6 +22,7 @@ DISTRIBUTIONS = {
         "flash_attn_interface": "flashtrio.compat.flash_attn_3.flash_attn_interface",
     },
 }
+EVERYWHERE = importlib.metadata.DistributionFinder.Context()
 
 
 def is_present(distribution: str) -> bool:
@@ -30,17 +30,18 @@ def is_present(distribution: str) -> bool:
     return any(name in sys.modules or importlib.util.find_spec(name) for name in DISTRIBUTIONS[distribution])
 
 
-@contextlib.contextmanager
-def standing_in_for(distribution: str) -> Iterator[None]:
+def stand_in_for(distribution: str) -> Callable[[], None]:
+    """Returns what undoes it."""
     finder = Finder(distribution)
     hidden = _take_imported(distribution)
     sys.meta_path.insert(0, finder)
-    try:
-        yield
-    finally:
+
+    def undo() -> None:
         sys.meta_path.remove(finder)
         _take_imported(distribution)
         sys.modules.update(hidden)
+
+    return undo
 
 
 def _take_imported(distribution: str) -> dict[str, ModuleType]:
@@ -69,7 +70,7 @@ class Finder(MetaPathFinder):
             name=name,
         )
 
-    def find_distributions(self, context: Any) -> list[importlib.metadata.Distribution]:
+    def find_distributions(self, context: Any = EVERYWHERE) -> list[importlib.metadata.Distribution]:
         """importlib.metadata calls this. A search of other folders than sys.path is not ours to answer."""
         named = context.name is None or re.sub(r"[-_.]+", "-", context.name.lower()) == self.distribution
         return [Metadata(self.distribution)] if named and context.path == sys.path else []

@@ -3,6 +3,7 @@
 import contextlib
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from typing import Self
 
 from ..api.checks import check_flag
@@ -11,7 +12,7 @@ from . import _imports, _override
 SDPA = "SDPA"
 # A part is SDPA or a distribution. It is switched while any installation holds it.
 _holders: Counter[str] = Counter()
-_switched: dict[str, contextlib.ExitStack] = {}
+_undo: dict[str, Callable[[], None]] = {}
 
 
 class Installation:
@@ -57,13 +58,11 @@ def install(*, shadow: bool = False) -> Installation:
 
 def _hold(part: str) -> None:
     if not _holders[part]:
-        stack = contextlib.ExitStack()
-        stack.enter_context(_override.activated() if part == SDPA else _imports.standing_in_for(part))
-        _switched[part] = stack
+        _undo[part] = _override.activate() if part == SDPA else _imports.stand_in_for(part)
     _holders[part] += 1
 
 
 def _release(part: str) -> None:
     _holders[part] -= 1
     if not _holders[part]:
-        _switched.pop(part).close()
+        _undo.pop(part)()

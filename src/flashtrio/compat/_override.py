@@ -8,7 +8,7 @@ import contextlib
 import functools
 import hashlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -26,17 +26,18 @@ KEY = "CompositeImplicitAutograd"
 TRACERS = ("FakeTensor", "FunctionalTensor")
 
 
-@contextlib.contextmanager
-def activated() -> Iterator[None]:
+def activate() -> Callable[[], None]:
+    """Returns what undoes it."""
     previous = registry.current_flash_attention_impl()
     registry.activate_flash_attention_impl(NAME)
-    try:
-        yield
-    finally:
+
+    def undo() -> None:
         if previous is not None:
             registry.activate_flash_attention_impl(previous)
         elif registry.current_flash_attention_impl() is not None:
             registry.restore_flash_attention_impl()
+
+    return undo
 
 
 class Override:
@@ -47,8 +48,11 @@ class Override:
     """
 
     def __init__(self) -> None:
+        from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode  # This import takes seconds.
+
         torch.compiler.reset()
-        kernel = torch.compiler.disable(functools.partial(_attend, torch.library.get_kernel(OP, "CPU")))
+        refusals = (TypeError, ValueError, GuardOnDataDependentSymNode)
+        kernel = torch.compiler.disable(functools.partial(_attend, torch.library.get_kernel(OP, "CPU"), refusals))
         self.library = torch.library.Library("aten", "IMPL")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
@@ -61,13 +65,22 @@ class Override:
         torch.compiler.reset()
 
 
-def _attend(fallback: Any, keys: Any, *arguments: Any, **options: Any) -> Tensor:
+def _attend(fallback: Any, refusals: tuple[type[Exception], ...], keys: Any, *arguments: Any, **options: Any) -> Tensor:
     tensors = [x for x in arguments if isinstance(x, Tensor)]
     # sdpa_kernel switches this flag off, on any device, to ask for another backend.
     if torch.backends.cuda.flash_sdp_enabled() and (are_ordinary(*tensors) or _are_compiled(tensors)):
-        with contextlib.suppress(TypeError, ValueError):  # torch runs what we refuse, or raises its own error.
-            return scaled_dot_product_attention(*arguments, **options)
+        with contextlib.suppress(*refusals):  # torch runs what we refuse, or raises its own error.
+            return _laid_out_like(tensors[0], scaled_dot_product_attention(*arguments, **options))
     return fallback.call_boxed(keys, *arguments, **options)
+
+
+def _laid_out_like(query: Tensor, out: Tensor) -> Tensor:
+    """torch's flash kernels order the output's axes as the query's are, and a caller's `view` may rely on that."""
+    if query.ndim != 4 or query.stride(3) != 1 or query.stride(1) >= query.stride(2):
+        return out.contiguous()
+    if 0 < query.stride(0) < query.stride(2):  # (seqlen, batch, heads, head_dim)
+        return out.permute(2, 0, 1, 3).contiguous().permute(1, 2, 0, 3)
+    return out
 
 
 def _are_compiled(tensors: list[Tensor]) -> bool:
