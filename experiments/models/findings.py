@@ -32,7 +32,7 @@ def _gpt2(measured: store.Measured) -> dict[str, Finding]:
             return shared.typical((ours[impl][dropout] / usual[baseline][True]).dropna(), measured.card)
 
         why = paragraph(
-            shared.sentence("With no dropout in v1's model it would be {:.2f}x.", over_baseline(False, "v1").value),
+            shared.sentence("With no dropout in v1's attention it would be {:.2f}x.", over_baseline(False, "v1").value),
             shared.sentence("Attention that took no time would give {:.2f}x.", over_baseline(True, "none").value),
         )
         return over_baseline(True, "v1")._replace(why=why)

@@ -153,7 +153,7 @@ def findings(gpu: str | None = None) -> dict[str, Finding]:
     spread = seeds.max() - seeds.min()
     note = (
         f"Standard attention's own perplexity varies by {np.expm1(spread):.1%} over {len(seeds)} seeds, "
-        f"so our difference is {'within' if abs(np.log(ratio)) <= spread else 'beyond'} what a seed changes."
+        f"and our difference is {'no larger' if abs(np.log(ratio)) <= spread else 'larger'} than that."
     )
     return {"v1-perplexity": Finding(ratio, measured.card, note=note if len(seeds) > 1 else "")}
 

@@ -1,12 +1,14 @@
 """How torch's modes bear on a call: tracing, autocast, devices and streams. Every private torch API is used here."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 Returned = TypeVar("Returned")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -64,8 +66,13 @@ def in_functorch_grad() -> bool:
     return any(level.key() == torch._C._functorch.TransformType.Grad for level in levels)
 
 
+def in_forward_mode() -> bool:
+    """Whether any tensor may carry a tangent, under torch.func.jvp and its kin or in a dual level."""
+    return forward_ad._current_level >= 0
+
+
 def has_tangent(x: Tensor | None) -> bool:
-    return forward_ad._current_level >= 0 and x is not None and forward_ad.unpack_dual(x).tangent is not None
+    return in_forward_mode() and x is not None and forward_ad.unpack_dual(x).tangent is not None
 
 
 def argument_names(op: Any) -> list[str]:
@@ -88,6 +95,25 @@ def compiler_may_recompute() -> bool:
 
     in_region = any("memory_budget" in key for key in torch.fx.traceback.get_current_meta().get("custom", ()))
     return in_region or config.activation_memory_budget < 1 or config.aggressive_recomputation
+
+
+def add_flop_formulas(formulas: dict[Any, Callable[..., int]]) -> None:
+    """Adds formulas, which take an op's own arguments, to the FLOP counters that are running and to later ones.
+
+    Registering them on import would import Triton, before a program can ask for its interpreter.
+    """
+    if (module := sys.modules.get("torch.utils.flop_counter")) is None:
+        return
+    modes: list[Any] = _get_current_dispatch_mode_stack()
+    counters = [mode.counter for mode in modes if type(mode) is module._FlopCounterMode]
+    for owner in (module, *counters):
+        for op, formula in formulas.items():
+            owner.flop_registry.setdefault(op, formula)
+
+
+def is_dtensor(x: Tensor | None) -> bool:
+    """Importing DTensor to ask would take half a second."""
+    return hasattr(x, "device_mesh")
 
 
 def dynamo_comptime() -> Any:

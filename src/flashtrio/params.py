@@ -164,6 +164,16 @@ class Result(NamedTuple):
         return Result(self.out.to(dtype), self.lse, self.stats, low_bits)
 
 
+class Direction(NamedTuple):
+    """A tangent for each differentiable input, in that input's shape. None stands for zeros."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    bias: Tensor | None = None
+    sinks: Tensor | None = None
+
+
 class Gradients(NamedTuple):
     dq: Tensor
     dk: Tensor

@@ -108,7 +108,7 @@ BAD_PACKED_ARGUMENTS = [
     (lambda: {"max_seqlen_q": ints(3)[0]}, TypeError, "max_seqlen_q must be a Python int, got Tensor"),
     (lambda: {"max_seqlen_k": True}, TypeError, "max_seqlen_k must be a Python int, got bool"),
     (lambda: {"max_seqlen_k": -1}, ValueError, "max_seqlen_k must be at least 0, got -1"),
-    (lambda: {"cu_seqlens_q": ints(0).expand(2**26)}, ValueError, "too large for one call: heads .* batch"),
+    (lambda: {f"cu_seqlens_{x}": ints(0).expand(2**26) for x in "qk"}, ValueError, "for one call: heads .* batch"),
     (lambda: {"alibi_slopes": zeros(3, 4)}, ValueError, r"alibi_slopes must have shape .*\(2, 4\), got \(3, 4\)"),
     (lambda: {"mask": zeros(6, dtype=torch.bool)}, TypeError, "unexpected keyword argument 'mask'"),
     (lambda: {"version": 1}, ValueError, "version=1 cannot .* it takes no varlen"),

@@ -32,7 +32,7 @@ def test_the_examples_run(page, request, monkeypatch):
         request.getfixturevalue("hopper")
     names = {"__name__": "example"}
     for code in blocks(page, "python"):
-        exec(compile(code if GPU else code.replace('device="cuda"', 'device="cpu"'), page, "exec"), names)
+        exec(compile(code.replace('"cuda"', '"cpu"') if page in NEED_HOPPER and not GPU else code, page, "exec"), names)
 
 
 def test_the_signatures_are_the_real_ones():

@@ -25,7 +25,6 @@ from support.checks import everything, inputs, leaves
 from support.features import batch_or_packed, captured, random, score_changes, with_everything
 from support.varlen import bounds, packed_inputs, varlen
 from torch._subclasses import FakeTensorMode
-from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -275,27 +274,6 @@ def test_only_a_bias_or_only_sinks_are_trained(road, version):
         with road():
             attend(*tensors, **trained | {name: x}).backward(tensors[0])
         torch.testing.assert_close(x.grad, expected[f"d{name}"], rtol=2e-3, atol=1e-3)
-
-
-@both_roads
-def test_a_second_derivative_raises(road):
-    q, k, v = leaves(*inputs(4, 4))
-    with road():
-        (dq,) = torch.autograd.grad(flashtrio.attention(q, k, v).sum(), q, create_graph=True)
-    with pytest.raises(RuntimeError, match=r"flashtrio\.backward"):
-        dq.sum().backward()
-
-
-def test_forward_mode_raises_and_does_not_give_zero():
-    q, k, v = (x.contiguous() for x in inputs(4, 4))
-    with pytest.raises(ValueError, match="v carries a forward-mode tangent"):
-        torch.func.jvp(partial(flashtrio.attention, q, k), (v,), (v,))
-    with forward_ad.dual_level():
-        dual = forward_ad.make_dual(q, v)
-        with pytest.raises(ValueError, match="q carries a forward-mode tangent"):
-            flashtrio.attention(dual, k, v)
-        with pytest.raises(ValueError, match="gradient carries a forward-mode tangent"):
-            flashtrio.attention(*leaves(q, k, v)).backward(dual)
 
 
 @needs_gpu

@@ -148,12 +148,6 @@ def test_the_jacobian():
     torch.testing.assert_close(*(jacrev(f, (0, 1, 2))(q, k, v) for f in (flashtrio.attention, exact_attention)))
 
 
-def test_a_second_derivative_raises_and_does_not_give_zero():
-    q, k, v = inputs(4, 4, 8, torch.float64)
-    with pytest.raises(RuntimeError, match="only once"):
-        grad(lambda q: grad(loss)(q, k, v).sum())(q)
-
-
 @pytest.mark.parametrize("version", [PORTABLE, V3])
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 def test_autocast_casts_the_inputs_and_nothing_inside(version, compiled):

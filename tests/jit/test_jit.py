@@ -31,6 +31,14 @@ def test_a_compile_error_carries_the_compilers_message(cache):
         cache.cached_cubin(program("*x = missing;"))
 
 
+@pytest.mark.parametrize(("name", "folder"), [("FLASHTRIO_CACHE_DIR", "x"), ("XDG_CACHE_HOME", "x/flashtrio")])
+def test_a_tilde_means_the_home_folder(cache, name, folder, tmp_path, monkeypatch):
+    monkeypatch.delenv("FLASHTRIO_CACHE_DIR")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv(name, "~/x")
+    assert cache.cache_dir() == tmp_path / folder
+
+
 def test_the_second_request_is_read_from_disk(cache, monkeypatch):
     cubin = cache.cached_cubin(program())
     assert cubin.startswith(b"\x7fELF")

@@ -160,3 +160,13 @@ def test_fp8(two_sms, kind, head_dim, causal):
         else:
             out = flashtrio.attention(*(x.bfloat16().to(DEVICE) for x in (q, k, v)), causal=causal, fp8=True)
         assert relative_error(out, flashtrio.attention(q.double(), k.double(), v.double(), causal=causal)) < 0.07
+
+
+@pytest.mark.parametrize("version", [V2])
+@pytest.mark.parametrize("head_dim", [59, 128])
+def test_forward_mode(version, head_dim):
+    tensors = tuple(torch.randn(1, seqlen, 1, head_dim).bfloat16() for seqlen in (200, 300, 300))
+    moved = tuple(x.to(DEVICE) for x in tensors)
+    got = torch.func.jvp(partial(flashtrio.attention, causal=True, version=version), moved, moved)[1]
+    expected = torch.func.jvp(partial(flashtrio.attention, causal=True), tensors, tensors)[1]
+    assert (got.cpu() - expected).float().norm() < 0.01 * expected.float().norm()

@@ -8,11 +8,12 @@ import triton
 
 from flashtrio import BlockMask
 from flashtrio.decode import forward as decoding
-from flashtrio.params import AttentionParams, Cache, Varlen
+from flashtrio.params import AttentionParams, Cache, Direction, Varlen
 from flashtrio.v1 import backward as v1_backward
 from flashtrio.v1 import forward as v1_forward
 from flashtrio.v2 import backward as v2_backward
 from flashtrio.v2 import forward as v2_forward
+from flashtrio.v2 import tangent as v2_tangent
 
 from .backends import EVERY_CASE
 from .offline import compiling_for
@@ -68,6 +69,14 @@ def needs(arch, kernels, options, head_dim, dtype):
     return [kernel | {"head_dim": head_dim, "dtype": str(dtype), "options": options} for kernel in found + ordered]
 
 
+def tangent_needs(arch, options, head_dim):
+    x, params = torch.zeros(1, 256, 2, head_dim, dtype=torch.bfloat16), OPTIONS[options]
+    with compiling_for(arch, ["v2_tangent"]) as found:
+        v2_tangent.tangent(x, x, x, Direction(x, x, x, None, params.sinks), params)
+    (kernel,) = found
+    return [kernel | {"head_dim": head_dim, "dtype": str(x.dtype), "options": options}]
+
+
 def decoding_needs(arch, head_dim, dtype, queries, page_size=16, paged=True):
     x, table = torch.zeros(1, page_size, 1, head_dim, dtype=dtype), torch.zeros(1, 1024 // page_size, dtype=torch.int32)
     params = CHANGED._replace(alibi_slopes=None, sinks=None, window=None)
@@ -83,6 +92,8 @@ report = []
 for kernels, options, head_dims, dtype in CASES:
     for head_dim in head_dims:
         report += needs(ARCH, kernels, options, head_dim, dtype)
+for case in (("packed", 64), ("sparse", 128), ("loaded", 256)):
+    report += tangent_needs(ARCH, *case)
 for case in ((128, torch.bfloat16, 1), (256, torch.bfloat16, 64), (512, torch.bfloat16, 64), (512, torch.float32, 1)):
     report += decoding_needs(ARCH, *case)
 for lookup in ((256, True), (1024, True), (1024, False)):  # a page for each block, for each sequence, and no table

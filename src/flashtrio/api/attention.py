@@ -8,9 +8,9 @@ from .._torch import autocast, autocast_inputs, autocast_like
 from ..decode.config import FEW_QUERIES
 from ..params import Varlen, Version, Window
 from ..sparse import BlockMask
-from . import dispatch, fp8_checks, kvcache, vmap  # noqa: F401  # Importing vmap registers its rule.
+from . import dispatch, fp8_checks, kvcache, report, vmap  # noqa: F401  # Importing vmap registers its rule.
 from .cache_checks import check_rotary, checked_cache
-from .checks import check_flag, check_inputs, checked_params
+from .checks import check_flag, check_limits, check_shapes, checked_params
 from .fp8 import quantize_and_attend
 from .ops import attend
 from .varlen_checks import checked_varlen
@@ -50,7 +50,7 @@ def attention(
     return_lse: bool = False,
     version: Version | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Exact attention, softmax(scale * q k^T) v, in memory linear in the lengths. Differentiable once.
+    """Exact attention, softmax(scale * q k^T) v, in memory linear in the lengths. Differentiable twice, in either mode.
 
     Query i stands at p = i + seqlen_k - seqlen_q. Scores are scaled, capped, given their ALiBi penalty and bias, and
     masked, in that order. Under autocast, q, k and v are cast as the operands of a matmul are.
@@ -86,7 +86,7 @@ def attention(
     q, k, v = autocast_inputs(q, k, v)
     check_flag("fp8", fp8)
     check_flag("return_lse", return_lse)
-    check_inputs(q, k, v)
+    check_shapes(q, k, v)
     params = checked_params(
         q, k, causal=causal, scale=scale, window=window, softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks,
         deterministic=deterministic, dropout_p=dropout_p, mask=mask, bias=bias, block_mask=block_mask,
@@ -264,7 +264,7 @@ def explain(
     q, k, v = (autocast(x, shape_only=True) for x in (q, k, v))
     check_flag("fp8", fp8)
     check_flag("return_lse", return_lse)
-    check_inputs(q, k, v)
+    check_shapes(q, k, v)
     params = checked_params(
         q, k, causal=causal, scale=scale, window=window, softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks,
         deterministic=deterministic, dropout_p=dropout_p, mask=mask, bias=bias, block_mask=block_mask,
@@ -273,13 +273,14 @@ def explain(
         fp8_checks.check_call(q, k, v, params, version)
         return "forward: v3 in FP8, after its quantiser\nbackward: none"
 
-    problem = dispatch.problem_of(q, v, params)
-    params = dispatch.select(q, k, v, params, problem, version, eager=False)
+    check_limits(q, k, None)
+    dispatch.check_version(version)
+    choice = dispatch.choose(dispatch.problem_of(q, v, params), version)
+    params = dispatch.selected(q, k, v, params, choice)
     if params.may_decode and q.shape[1] <= FEW_QUERIES:
         return "forward: v2's decoding kernel, as there are few queries and no gradient is needed\nbackward: none"
     lines = [
         f"forward: {params.kernel}",
         f"backward: {params.kernel}{', deterministic' if params.deterministic else ''}",
     ]
-    passed_over = dispatch.choose(problem, version).passed_over
-    return "\n".join(lines + [f"not {name}: {'; '.join(reasons)}" for name, reasons in passed_over.items()])
+    return "\n".join(lines + report.why_not(choice.passed_over))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..params import Cache, Spans
-from .checks import MAX_SEQLEN, as_length, check_device, check_floats, check_inputs, check_tensor
+from .checks import MAX_SEQLEN, as_length, check_device, check_floats, check_inputs, check_tensor, refuse_tangent
 from .overlap import overlap, overlaps_itself
 
 SHARED_MEMORY = "k_cache and v_cache share memory, so the new values would overwrite the new keys"
@@ -98,6 +98,8 @@ def check_rotary(cos: Tensor | None, sin: Tensor | None, q: Tensor, k: Tensor | 
         raise ValueError("rotary_cos and rotary_sin need new k and v, whose places the queries share")
     check_floats("rotary_cos", cos, q)
     check_floats("rotary_sin", sin, q)
+    refuse_tangent("rotary_cos", cos)
+    refuse_tangent("rotary_sin", sin)
     if cos.ndim != 2 or cos.shape[0] < capacity or not 1 <= cos.shape[1] <= q.shape[3] // 2:
         raise ValueError(
             f"rotary_cos must have shape (places, pairs), with at least the cache's {capacity} places and "

@@ -46,8 +46,8 @@ def checked_params(
     scale = operator.index(q.shape[3]) ** -0.5 if scale is None else float(scale)
     return AttentionParams(
         scale=scale,
-        causal=causal,
-        deterministic=deterministic or torch.are_deterministic_algorithms_enabled(),
+        causal=bool(causal),
+        deterministic=bool(deterministic) or torch.are_deterministic_algorithms_enabled(),
         window=None if window is None else _checked_window(window),
         softcap=None if softcap is None else _checked_softcap(softcap, scale),
         alibi_slopes=None if alibi_slopes is None else _checked_slopes(alibi_slopes, q, varlen),
@@ -89,11 +89,11 @@ def check_floats(name: str, x: Tensor, q: Tensor, dtypes: tuple[torch.dtype, ...
     check_tensor(name, x)
     check_dtype(name, x.dtype, dtypes)
     check_device(name, x, q)
-    refuse_tangent(name, x)
 
 
 def _checked_slopes(slopes: Tensor, q: Tensor, varlen: Varlen | None) -> Tensor:
     check_floats("alibi_slopes", slopes, q)
+    refuse_tangent("alibi_slopes", slopes)
     batch = q.shape[0] if varlen is None else varlen.cu_seqlens_q.shape[0] - 1
     heads = q.shape[2]
     if slopes.ndim not in (1, 2) or slopes.shape[-1] != heads or not broadcasts((1, *slopes.shape)[-2], batch):
@@ -155,7 +155,9 @@ def _checked_block_mask(block_mask: BlockMask, q: Tensor, k: Tensor) -> BlockLis
 
 def as_length(tokens: int) -> int:
     """A number of tokens as an op takes it. int() would fix a symbolic size."""
-    return min(tokens if isinstance(tokens, (int, torch.SymInt)) else int(tokens), MAX_SEQLEN)
+    if isinstance(tokens, torch.SymInt):
+        return torch.sym_min(tokens, MAX_SEQLEN)
+    return min(tokens if isinstance(tokens, int) else int(tokens), MAX_SEQLEN)
 
 
 def lse_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -168,7 +170,7 @@ def broadcasts(size: int, full: int) -> bool:
 
 
 def check_flag(name: str, value: object) -> None:
-    if not isinstance(value, bool):
+    if not isinstance(value, (bool, torch.SymBool)):
         raise TypeError(f"{name} must be True or False, got {value!r}")
 
 
@@ -181,7 +183,7 @@ def check_scale(scale: float | None) -> None:
 
 
 def check_number(name: str, value: float) -> None:
-    if isinstance(value, bool) or not isinstance(value, (float, int, Real)):
+    if isinstance(value, bool) or not isinstance(value, (float, int, Real, torch.SymFloat, torch.SymInt)):
         raise TypeError(f"{name} must be a Python number, got {type(value).__name__}")
     if not -math.inf < value < math.inf:
         raise ValueError(f"{name} must be finite, got {value}")
@@ -206,16 +208,27 @@ def check_device(name: str, x: Tensor, q: Tensor) -> None:
 
 def refuse_tangent(name: str, x: Tensor | None) -> None:
     if has_tangent(x):
-        raise ValueError(f"{name} carries a forward-mode tangent, and attention has only a reverse-mode derivative")
+        raise ValueError(f"{name} carries a forward-mode tangent, and this call has no forward-mode derivative in it")
 
 
 def check_inputs(
+    q: Tensor, k: Tensor, v: Tensor, dtypes: tuple[torch.dtype, ...] = DTYPES, paged: bool = False,
+    names: tuple[str, str] = ("k", "v"),
+) -> None:  # fmt: skip
+    """For a call that does not go through `ops.attend`, which has forward mode and checks the limits itself."""
+    check_shapes(q, k, v, dtypes, paged=paged, names=names)
+    check_limits(q, k, None, names[0])
+    for name, x in zip(("q", *names), (q, k, v), strict=True):
+        refuse_tangent(name, x)
+
+
+def check_shapes(
     q: Tensor, k: Tensor, v: Tensor, dtypes: tuple[torch.dtype, ...] = DTYPES, varlen: bool = False,
     paged: bool = False, names: tuple[str, str] = ("k", "v"),
 ) -> None:  # fmt: skip
     """`varlen` tensors have been given a batch of 1, which errors leave out. A `paged` k's first axis is no batch."""
     k_name, v_name = names
-    batch, seqlen_q, heads, head_dim = _checked_shape("q", q, q, dtypes)
+    batch, _, heads, head_dim = _checked_shape("q", q, q, dtypes)
     k_batch, seqlen_k, kv_heads, k_dim = _checked_shape(k_name, k, q, dtypes)
     v_batch, seqlen_v, v_heads, _ = _checked_shape(v_name, v, q, dtypes)
     if k_batch != batch and not paged:
@@ -232,11 +245,22 @@ def check_inputs(
             f"{k_name}'s number of heads must divide q's {heads}, got {kv_heads}. "
             f"The layout is ({'tokens' if varlen else 'batch, seqlen'}, heads, head_dim)"
         )
-    for seqlen in (seqlen_q, seqlen_k):
-        check_size("batch * heads * ceil(seqlen / 16)", batch * heads * ((seqlen + 15) // 16))
 
 
-def check_size(formula: str, blocks: int) -> None:
+def check_limits(q: Tensor, k: Tensor, varlen: Varlen | None, k_name: str = "k") -> None:
+    """The bounds on sizes. While a graph is traced they would constrain its symbols, so its op checks them instead."""
+    batch, seqlen_q, heads, _ = q.shape
+    for side, name, seqlen in (("q", "q", seqlen_q), ("k", k_name, k.shape[1])):
+        if seqlen > MAX_SEQLEN:
+            raise ValueError(f"{name} may have at most {MAX_SEQLEN} tokens in a sequence, got {seqlen}")
+        _check_size("batch * heads * ceil(seqlen / 16)", batch * heads * ((seqlen + 15) // 16))
+        if varlen is not None:
+            _check_size("heads * (tokens // 16 + batch + 4)", heads * varlen.slots(seqlen, 16))
+            if (longest := varlen.max_seqlen_q if side == "q" else varlen.max_seqlen_k) < 0:
+                raise ValueError(f"max_seqlen_{side} must be at least 0, got {longest}")
+
+
+def _check_size(formula: str, blocks: int) -> None:
     if blocks > MAX_BLOCKS:
         raise ValueError(f"q and k are too large for one call: {formula} may be at most {MAX_BLOCKS}, got {blocks}")
 
@@ -253,10 +277,6 @@ def _checked_shape(name: str, x: Tensor, q: Tensor, dtypes: tuple[torch.dtype, .
         raise TypeError(f"{name} must have q's dtype, {q.dtype}, got {dtype}")
     else:
         check_device(name, x, q)
-    if shape[1] > MAX_SEQLEN:
-        raise ValueError(f"{name} may have at most {MAX_SEQLEN} tokens in a sequence, got {shape[1]}")
-    if has_tangent(x):
-        refuse_tangent(name, x)
     if shape[3] == 0:
         raise ValueError(f"{name} must have a head dim of at least 1, got 0")
     return shape

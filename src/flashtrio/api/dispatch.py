@@ -14,7 +14,7 @@ from ..decode.config import FEW_QUERIES
 from ..low_bits import with_low_bits
 from ..params import AttentionParams, BlockLists, Cache, Gradients, Result, Varlen, Version
 from ..v3 import config as v3_config
-from . import platform, row_gradients
+from . import platform, report, row_gradients
 from .checks import DTYPES, HALVES, MAX_SEQLEN, lse_dtype
 from .varlen_checks import check_values
 
@@ -68,6 +68,8 @@ KERNELS = {
     ),
 }  # fmt: skip
 IN_TRITON = ("v1", "v2")
+SLOW_INTERPRETER = "Triton's interpreter is on, and is slower than eager PyTorch"
+TANGENT_SUPPORTS = KERNELS["v2"].supports - {"bias"}
 DECODE_SUPPORTS = {"window", "softcap", "alibi_slopes", "sinks", "mask"}
 
 
@@ -124,8 +126,8 @@ def choose(problem: Problem, version: Version | None) -> Choice:
         if version is not None and version != kernel.version:
             continue
         reasons = unsupported_reasons(name, problem)
-        if not reasons and version is None and name in IN_TRITON and platform.interpreting():
-            reasons = ["Triton's interpreter is on, and is slower than eager PyTorch"]
+        if not reasons and version is None and name in IN_TRITON and not platform.triton_can_build():
+            reasons = [SLOW_INTERPRETER if platform.interpreting() else platform.NO_COMPILER]
         if not reasons:
             decodes = version is None and name in ("v2", "v3") and problem.dtype in HALVES
             decodes = decodes and all(feature in DECODE_SUPPORTS for feature in problem.features)
@@ -137,7 +139,13 @@ def choose(problem: Problem, version: Version | None) -> Choice:
     raise ValueError(f"version={version!r} cannot run this call: {'; '.join(reasons)}{advice}")
 
 
-cached_choice = functools.cache(choose)  # Dynamo cannot trace it, so it serves only eager calls.
+def choose_and_report(problem: Problem, version: Version | None) -> Choice:
+    choice = choose(problem, version)
+    report.choice(*problem, *choice)
+    return choice
+
+
+cached_choice = functools.cache(choose_and_report)  # Dynamo cannot trace it, so it serves only eager calls.
 
 
 def select(
@@ -147,18 +155,33 @@ def select(
     if type(version) is int:
         version = operator.index(version)  # This fixes a symbol of torch.compile.
     check_version(version)
-    kernel, may_decode, _ = (cached_choice if eager else choose)(problem, version)
+    return selected(q, k, v, params, (cached_choice if eager else choose_and_report)(problem, version))
+
+
+def selected(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, choice: Choice) -> AttentionParams:
+    kernel, may_decode, _ = choice
     training = needs_gradient(q, k, v, params)
     by_key = params.mask is None or (params.mask.shape[1] == 1 and params.mask.shape[2] == 1)
     # A backward rounds its scores as its own forward does, so training never decodes. `forward` counts the queries, so
     # that no graph fixes their number.
     may_decode = may_decode and by_key and not training and not params.deterministic
-    saves_low_bits = training and problem.dtype in HALVES
+    saves_low_bits = training and q.dtype in HALVES
     # A kernel that applies the gain needs its own low bits to take it out again, and a run in float32 has none.
     applies_gain = KERNELS[kernel].applies_gain and not needs_float32(kernel, q)
     # These are the last four fields. `_replace` would take three times as long, on every call.
     given: tuple[Any, ...] = (*params[:-4], kernel, may_decode, saves_low_bits, applies_gain)
     return AttentionParams(*given)
+
+
+def has_tangent_kernel(problem: Problem, kernel: str) -> bool:
+    """Whether v2/tangent.py serves forward mode in a call whose forward runs `kernel`. Otherwise `portable` does."""
+    if kernel == "portable" or platform.triton_fault(problem.device) or not set(problem.features) <= TANGENT_SUPPORTS:
+        return False
+    if platform.interpreting():
+        dtypes: tuple[torch.dtype, ...] = (torch.float16,)  # The interpreter multiplies bfloat16 wrongly.
+    else:
+        dtypes = HALVES if platform.triton_can_build() else ()
+    return problem.dtype in dtypes and max(problem.head_dim, problem.value_dim) <= 256
 
 
 def needs_gradient(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> bool:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..params import AttentionParams, Version
 from ..v3.fp8.config import WIDTHS
-from .checks import HALVES, broadcasts, check_device, check_dtype, check_inputs, check_tensor
+from .checks import HALVES, broadcasts, check_device, check_inputs, check_tensor
 from .dispatch import problem_of
 from .platform import hopper_fault
 
@@ -18,7 +18,7 @@ def check_call(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, version
         raise ValueError(f"fp8=True takes no {features[0]}. Leave out one or the other")
     if version is not None and (type(version) is not int or version != 3):
         raise ValueError(f"fp8=True needs version=3 or None, got {version!r}")
-    check_dtype("q", q.dtype, HALVES)
+    check_inputs(q, k, v, HALVES)
     _check_for_kernel(q, k, v)
 
 

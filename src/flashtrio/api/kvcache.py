@@ -11,6 +11,7 @@ from ..params import AttentionParams, Cache, Rotary, Version
 from ..portable import cache as portable
 from . import dispatch
 from .cache_checks import check_memory, check_rows_differ, check_values, refuse_gradients
+from .checks import refuse_tangent
 from .dispatch import launcher
 from .ops import SCHEMA, attend, flattened, unflattened
 
@@ -25,6 +26,7 @@ def append_and_attend(
     """`rotary` holds RoPE's cosines and sines, and whether its pairs are interleaved."""
     tensors = q, k_cache, v_cache, k, v, *rotary[:2], params.sinks
     refuse_gradients(*tensors)
+    refuse_tangent("sinks", params.sinks)
     eager = is_eager(*tensors, params.alibi_slopes, *cache[:3])
     problem = dispatch.problem_of(q, v_cache, params, dispatch.KV_CACHE)
     selected = dispatch.select(q, k_cache, v_cache, params, problem, version, eager)

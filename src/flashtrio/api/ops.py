@@ -10,23 +10,34 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from .._torch import any_requires_grad, in_functorch_grad, is_eager, savable
+from .._torch import (
+    any_requires_grad,
+    constant_while_tracing,
+    in_forward_mode,
+    in_functorch_grad,
+    is_dtensor,
+    is_eager,
+    savable,
+)
 from ..params import AttentionParams, BlockLists, Result, Varlen, Version
-from . import dispatch
-from .checks import HALVES, refuse_tangent
+from . import dispatch, flops
+from .checks import HALVES, check_limits
+from .derivatives import Backward, Tangent
 from .seed import draw_seed
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, version: Version | None) -> tuple[Tensor, Tensor]:
     """Returns the output and the LSE."""
+    if not torch.compiler.is_compiling():
+        check_limits(q, k, params.varlen)
     problem = dispatch.problem_of(q, v, params)
     eager = is_eager(q, k, v, *flattened(params, TENSOR_SLOTS)) if problem.features else is_eager(q, k, v)
     q, params = dispatch.with_positive_scale(q, dispatch.select(q, k, v, params, problem, version, eager))
     if params.dropout_p is not None:
         params = params._replace(seed=draw_seed(q.device))
 
-    if not eager:
-        out, lse, *_ = (FunctorchForward.apply if in_functorch_grad() else forward)(q, k, v, *flattened(params))
+    if not eager or in_forward_mode():
+        out, lse = _by_the_op(q, k, v, params)
     elif torch.is_grad_enabled() and any_requires_grad(q, k, v, params.bias, params.sinks):
         out, lse, *_ = _apply_eagerly(q, k, v, params.bias, params.sinks, params)
     else:
@@ -37,6 +48,30 @@ def attend(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, version: Ve
         # O that it reads has to be v itself, and not v times the gain, rounded.
         out = out * (1 / (1 - params.dropout_p))
     return out, lse
+
+
+def _by_the_op(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> tuple[Tensor, Tensor]:
+    flat = flattened(params)
+    if any(is_dtensor(x) for x in (q, k, v, *flat[:TENSORS])):
+        from . import sharded
+
+        return sharded.attend(_by_the_op, q, k, v, params)
+    flops.register()
+    if not (in_forward_mode() or in_functorch_grad()):
+        return forward(q, k, v, *flat)[:2]
+    if torch.compiler.is_dynamo_compiling():
+        _hide_from_dynamo()
+    return _transformed(q, k, v, *flat)
+
+
+def _transformed(*inputs: Any) -> tuple[Tensor, Tensor]:
+    return TransformedAttention.apply(*inputs)[:2]
+
+
+@constant_while_tracing
+def _hide_from_dynamo() -> None:
+    """Dynamo cannot follow a Function's `jvp`, but the compiler's next stage can. On import this would be slow."""
+    torch.compiler.allow_in_graph(_transformed)
 
 
 # The fields of AttentionParams that are tuples, and the types of their items.
@@ -95,7 +130,9 @@ DIFFERENTIABLE = 5  # q, k, v, the bias and the sinks
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, *flat: Any) -> tuple[Tensor, ...]:
-    return _as_tensors(dispatch.forward(q, k, v, unflattened(flat)))
+    params = unflattened(flat)
+    check_limits(q, k, params.varlen)
+    return _as_tensors(dispatch.forward(q, k, v, params))
 
 
 def _as_tensors(result: Result) -> tuple[Tensor, ...]:
@@ -142,22 +179,25 @@ def _empty_gradients(dout: Tensor, dlse: Tensor | None, of_bias: bool, *saved: A
     return tuple(dout.new_empty(0) if x is None else x.new_empty(x.shape) for x in inputs)
 
 
-def save(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
-    ctx.save_for_backward(*output, *[x if x is None else savable(x) for x in inputs[: 3 + TENSORS]])
+def save(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> Sequence[Tensor | None]:
+    tensors = *output, *[x if x is None else savable(x) for x in inputs[: 3 + TENSORS]]
+    ctx.save_for_backward(*tensors)
     ctx.numbers = inputs[3 + TENSORS :]
     ctx.mark_non_differentiable(output[2])
     ctx.set_materialize_grads(False)
+    return tensors
 
 
 def differentiate(
-    ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_: Tensor | None, run: Callable[..., Any] | None = None
+    ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_: Tensor | None, transformed: bool = False
 ) -> tuple[Tensor | None, ...]:
     saved, wanted = ctx.saved_tensors, ctx.needs_input_grad
     dout = torch.zeros_like(saved[0]) if dout is None else dout
-    refuse_tangent("the output's gradient", dout)
-    refuse_tangent("the LSE's gradient", dlse)
-    if run is None:  # under create_graph the op records itself, and raises if a second derivative reaches it
-        run = _eager_backward if not torch.is_grad_enabled() and is_eager(dout, dlse, *saved) else backward
+    run: Callable[..., Any] = Backward.apply  # It can be differentiated in turn. Grad mode is on under create_graph.
+    if not (transformed or torch.is_grad_enabled() or in_forward_mode()):
+        run = _eager_backward if is_eager(dout, dlse, *saved) else backward
+    if run is not _eager_backward:
+        flops.register()
     dq, dk, dv, dbias, dsinks = run(dout, dlse, wanted[3], *saved, *ctx.numbers)
     rest = [None] * (len(wanted) - DIFFERENTIABLE)
     return dq, dk, dv, dbias if wanted[3] else None, dsinks if wanted[4] else None, *rest
@@ -184,8 +224,8 @@ class EagerAttention(torch.autograd.Function):
 _apply_eagerly = super(torch.autograd.Function, EagerAttention).apply
 
 
-class FunctorchForward(torch.autograd.Function):
-    """torch.func.grad cannot differentiate an op. This style of Function costs the host too much for other calls."""
+class TransformedAttention(torch.autograd.Function):
+    """An op has no forward mode, and torch.func.grad cannot differentiate one. Other calls avoid this style's cost."""
 
     generate_vmap_rule = True
 
@@ -193,21 +233,16 @@ class FunctorchForward(torch.autograd.Function):
     def forward(*inputs: Any) -> tuple[Tensor, ...]:
         return forward(*inputs)
 
-    setup_context = staticmethod(save)
-    backward = staticmethod(lambda ctx, *seeds: differentiate(ctx, *seeds, run=FunctorchBackward.apply))
-
-
-class FunctorchBackward(torch.autograd.Function):
-    generate_vmap_rule = True
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
+        ctx.save_for_forward(*save(ctx, inputs, output))
+        ctx.mark_non_differentiable()  # vmap would lose the mark on the row statistics, so they always get a tangent.
 
     @staticmethod
-    def forward(*inputs: Any) -> tuple[Tensor, ...]:
-        return backward(*inputs)
+    def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
+        return differentiate(ctx, *seeds, transformed=True)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: tuple[Tensor, ...]) -> None:
-        """Nothing to save, as there is no derivative."""
-
-    @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> None:
-        raise RuntimeError("flashtrio.backward has no derivative: attention can be differentiated only once")
+    def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        _, _, stats, _, *tensors = ctx.saved_tensors
+        return *Tangent.apply(*tangents[:DIFFERENTIABLE], *tensors, *ctx.numbers), torch.zeros_like(stats), None

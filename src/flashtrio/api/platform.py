@@ -12,6 +12,8 @@ import torch
 
 from .._torch import constant_while_tracing
 
+NO_TRITON = "it needs the triton package"
+NO_COMPILER = "Triton needs a C compiler, such as gcc, and Python's headers"
 Probe = TypeVar("Probe", bound=Callable[..., Any])
 
 
@@ -43,8 +45,10 @@ def interpreting() -> bool:
 def triton_can_build() -> bool:
     """Whether Triton compiles for a GPU here. It builds each kernel's launcher from C, against Python's headers."""
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
-    headers = os.path.exists(os.path.join(sysconfig.get_config_var("INCLUDEPY"), "Python.h"))
-    return any(map(shutil.which, compilers)) and headers and installed("triton") and not interpreting()
+    folders = sysconfig.get_config_var("INCLUDEPY"), sysconfig.get_path("include")
+    headers = any(os.path.exists(os.path.join(folder, "Python.h")) for folder in folders)
+    tools = os.name == "nt" or (any(map(shutil.which, compilers)) and headers)  # Triton for Windows brings its own.
+    return tools and installed("triton") and not interpreting()
 
 
 @_asked_once
@@ -75,7 +79,7 @@ def nvrtc_fault() -> str | None:
 def triton_fault(device: torch.device) -> str | None:
     """Why our Triton kernels cannot run on the device, if they cannot."""
     if not installed("triton"):
-        return "it needs the triton package"
+        return NO_TRITON
     if interpreting() and device.type in ("cpu", "cuda"):
         return interpreter_fault()
     if (capability(device) or (0, 0)) < (8, 0):
@@ -88,6 +92,14 @@ def hopper_fault(device: torch.device) -> str | None:
     if not is_hopper(device):
         return f"it needs a Hopper GPU (compute capability 9.0), and the tensors are on {_named(device)}"
     return nvrtc_fault()
+
+
+def missing_software(device: torch.device) -> list[str]:
+    """The faults that keep a kernel from a GPU that could run it, and that an installation would cure."""
+    if (capability(device) or (0, 0)) < (8, 0):
+        return []
+    nvrtc = nvrtc_fault() if is_hopper(device) else None
+    return [NO_TRITON, NO_COMPILER] + ([nvrtc] if nvrtc else [])
 
 
 def _named(device: torch.device) -> str:

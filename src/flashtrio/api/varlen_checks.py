@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..params import Varlen
-from .checks import as_length, check_device, check_inputs, check_size, check_tensor
+from .checks import as_length, check_device, check_shapes, check_tensor
 
 
 def checked_varlen(q: Tensor, k: Tensor, v: Tensor, varlen: Varlen) -> tuple[Tensor, Tensor, Tensor, Varlen]:
@@ -16,14 +16,14 @@ def checked_varlen(q: Tensor, k: Tensor, v: Tensor, varlen: Varlen) -> tuple[Ten
         if x.ndim != 3:
             raise ValueError(f"{name} must have shape (tokens, heads, head_dim), got {tuple(x.shape)}")
     q, k, v = q[None], k[None], v[None]
-    check_inputs(q, k, v, varlen=True)
-    _check_layout(varlen, q, k)
+    check_shapes(q, k, v, varlen=True)
+    _check_layout(varlen, q)
     return q, k, v, Varlen(*varlen[:2], as_length(varlen.max_seqlen_q), as_length(varlen.max_seqlen_k))
 
 
-def _check_layout(varlen: Varlen, q: Tensor, k: Tensor) -> None:
-    """All that can be seen without waiting for the device. q and k have a batch of 1."""
-    for side, bounds, longest, x in zip("qk", varlen[:2], varlen[2:], (q, k), strict=True):
+def _check_layout(varlen: Varlen, q: Tensor) -> None:
+    """All that can be seen without waiting for the device."""
+    for side, bounds, longest in zip("qk", varlen[:2], varlen[2:], strict=True):
         name = f"cu_seqlens_{side}"
         check_tensor(name, bounds)
         if bounds.dtype != torch.int32:
@@ -33,9 +33,6 @@ def _check_layout(varlen: Varlen, q: Tensor, k: Tensor) -> None:
             raise ValueError(f"{name} must have shape (batch + 1,), got {tuple(bounds.shape)}")
         if isinstance(longest, bool) or not isinstance(longest, (int, Integral, torch.SymInt)):
             raise TypeError(f"max_seqlen_{side} must be a Python int, got {type(longest).__name__}")
-        if longest < 0:
-            raise ValueError(f"max_seqlen_{side} must be at least 0, got {longest}")
-        check_size("heads * (tokens // 16 + batch + 4)", q.shape[2] * varlen.slots(x.shape[1], 16))
     if (count_q := varlen.cu_seqlens_q.shape[0]) != (count_k := varlen.cu_seqlens_k.shape[0]):
         raise ValueError(f"cu_seqlens_k must have cu_seqlens_q's {count_q} entries, got {count_k}")
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._torch import argument_names
-from . import ops  # noqa: F401  # It registers the ops.
+from . import derivative_ops  # noqa: F401  # It registers the ops, and so does its own import of ops.py.
 
 Tensors = tuple[Tensor, ...]
 BY_BATCH = ("mask", "alibi_slopes", "block_mask_keys", "block_mask_queries")  # Their first axis may broadcast.
@@ -41,5 +41,6 @@ def _joined(name: str, x: Tensor, batch: int) -> Tensor:
     return x.expand(-1, batch, *x.shape[2:]).flatten(0, 1)
 
 
-for _op in (torch.ops.flashtrio.forward.default, torch.ops.flashtrio.backward.default):
+for _name in ("forward", "backward", "tangent", "second_tangent", "hessian_product"):
+    _op = getattr(torch.ops.flashtrio, _name).default
     torch.library.register_vmap(_op, partial(_vmapped, _op))

@@ -39,6 +39,11 @@ def integer(name: str, value: int | Tensor | None, least: int | None = 0) -> int
     return value if isinstance(value, (int, torch.SymInt)) else int(value)  # int() would fix a symbolic size
 
 
+def max_seqlen(name: str, value: int | Tensor | None) -> int:
+    """In a graph it may come from a tensor, and then cannot be compared."""
+    return integer(name, value, None if torch.compiler.is_compiling() else 0)
+
+
 def window(window_size: tuple[int, int]) -> Window | None:
     """A negative side is no limit. The pair may be a tensor or a NumPy array."""
     is_pair = len(window_size) == 2 if isinstance(window_size, (tuple, list)) else _shape_of(window_size) == (2,)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._torch import is_eager
 from ..api import dispatch, ops
-from ..api.checks import check_device, check_dtype, check_inputs, checked_params, lse_dtype
+from ..api.checks import check_device, check_dtype, check_inputs, check_limits, checked_params, lse_dtype
 from ..api.seed import draw_seed
 from ..api.varlen_checks import checked_varlen
 from ..params import AttentionParams, Result, Varlen
@@ -75,10 +75,10 @@ def delivered(gradients: tuple[Tensor, Tensor, Tensor], buffers: Buffers, dout: 
 def _prepared(
     q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], varlen: Varlen | None
 ) -> tuple[Tensor, Tensor, Tensor, AttentionParams]:
-    if varlen is None:
-        check_inputs(q, k, v)
-    else:
+    if varlen is not None:
         q, k, v, varlen = checked_varlen(q, k, v, varlen)
+        check_limits(q, k, varlen)
+    check_inputs(q, k, v)
     params = checked_params(q, k, varlen=varlen, **options)
     params = dispatch.select(q, k, v, params, dispatch.problem_of(q, v, params), None, is_eager(q, k, v))
     params = params._replace(may_decode=False, saves_low_bits=False, applies_gain=False)

@@ -16,8 +16,8 @@ from .compiler import OPTIONS, Program, compile_program, compiler_version
 
 def cache_dir() -> Path:
     if chosen := os.environ.get("FLASHTRIO_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "flashtrio"
+        return Path(os.path.expanduser(chosen))
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache")) / "flashtrio"
 
 
 def cached_cubin(program: Program) -> bytes:

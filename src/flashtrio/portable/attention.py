@@ -1,4 +1,4 @@
-"""The entry points of the forward and the backward. They choose between batched.py and varlen.py."""
+"""The entry points of the forward and of its derivatives. They choose between a batch and varlen sequences."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..low_bits import with_low_bits
-from ..params import AttentionParams, BlockLists, Gradients, Result
-from . import batched, varlen
+from ..params import AttentionParams, BlockLists, Direction, Gradients, Result
+from . import batched, derivatives, varlen
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> Result:
@@ -28,6 +28,27 @@ def backward(
         dbias = _backward(*inputs, params).dbias
         return backward(*inputs, params._replace(bias_gradient=False))._replace(dbias=dbias)
     return Gradients(*_by_sequence(_backward, inputs, params))
+
+
+def tangent(q: Tensor, k: Tensor, v: Tensor, direction: Direction, params: AttentionParams) -> tuple[Tensor, Tensor]:
+    if params.varlen is None:
+        return derivatives.tangent(q, k, v, direction, params)
+    return varlen.tangents(derivatives.tangent, q, k, v, [direction], params, direction.sinks)
+
+
+def second_tangent(
+    q: Tensor, k: Tensor, v: Tensor, one: Direction, other: Direction, params: AttentionParams
+) -> tuple[Tensor, Tensor]:
+    if params.varlen is None:
+        return derivatives.second_tangent(q, k, v, one, other, params)
+    return varlen.tangents(derivatives.second_tangent, q, k, v, [one, other], params)
+
+
+def hessian_product(
+    dout: Tensor, dlse: Tensor, q: Tensor, k: Tensor, v: Tensor, direction: Direction, params: AttentionParams
+) -> Direction:
+    run = derivatives.hessian_product if params.varlen is None else varlen.hessian_product
+    return run(dout, dlse, q, k, v, direction, params)
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> Result:

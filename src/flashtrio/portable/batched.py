@@ -13,7 +13,7 @@ from .scores import Tile, score_tiles, tile_of, tile_size
 def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, places: Places | None = None) -> Result:
     """Online softmax over the tiles of scores. The output is not yet rounded to 16 bits."""
     kv_heads = k.shape[2]
-    q, k, v = (_by_group(x, kv_heads) for x in (q, k, v))
+    q, k, v = (by_group(x, kv_heads) for x in (q, k, v))
     o = q.new_zeros(*q.shape[:-1], v.shape[-1])
     m = q.new_full((*q.shape[:-1], 1), -torch.inf)
     if params.sinks is not None:  # A sink is a first key, whose value is zero.
@@ -30,7 +30,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, places: Pl
         l[i].mul_(rescale).add_(p.sum(-1, keepdim=True))
         o[i].mul_(rescale).add_(tile.over_keys(p if keep is None else p.mul_(keep), v[j]))
 
-    out = _by_head(o.div_(l.masked_fill_(l == 0, 1)), o.dtype)
+    out = by_head(o.div_(l.masked_fill_(l == 0, 1)), o.dtype)
     m, l = (x.flatten(1, 2).squeeze(-1) for x in (m, l))
     return Result(out, m + l.log(), torch.stack([_finite(m), l], 2))
 
@@ -43,7 +43,7 @@ def backward(
     dtype = q.dtype
     kv_heads = k.shape[2]
     size = tile_size(q.shape[0] * q.shape[2])
-    do, o, q, k, v = (_by_group(x, kv_heads) for x in (dout, out, q, k, v))
+    do, o, q, k, v = (by_group(x, kv_heads) for x in (dout, out, q, k, v))
     m, l = stats.unflatten(1, (kv_heads, -1)).mT.split(1, dim=-1)
     # On a GPU the order of a sum depends on the number of rows, so delta is summed a tile at a time.
     delta = torch.cat([(a * b).sum(-1, True) for a, b in zip(do.split(size, 3), o.split(size, 3), strict=True)], 3)
@@ -83,7 +83,7 @@ def backward(
         dq[i].add_(tile.over_keys(ds, k[j]))
         dk[j].add_(tile.over_queries(ds, q[i]))
 
-    dq, dk, dv = (_by_head(x, dtype) for x in (dq.mul_(params.scale), dk.mul_(params.scale), dv))
+    dq, dk, dv = (by_head(x, dtype) for x in (dq.mul_(params.scale), dk.mul_(params.scale), dv))
     dbias = None if bias is None or dbias is None else dbias.to(bias.dtype)
     return Gradients(dq, dk, dv, dbias, (delta if correction is None else delta + correction).flatten(1, 2).squeeze(-1))
 
@@ -93,12 +93,12 @@ def _finite(m: Tensor) -> Tensor:
     return m.masked_fill(m == -torch.inf, 0)
 
 
-def _by_group(x: Tensor, kv_heads: int) -> Tensor:
+def by_group(x: Tensor, kv_heads: int) -> Tensor:
     """From (batch, seqlen, heads, head_dim) to this file's layout, in at least float32."""
     wide = torch.promote_types(x.dtype, torch.float32)
     return x.transpose(1, 2).to(wide).contiguous().unflatten(1, (kv_heads, -1))
 
 
-def _by_head(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """The inverse of `_by_group`. It always copies, because autograd forbids changing a returned view in place."""
+def by_head(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """The inverse of `by_group`. It always copies, because autograd forbids changing a returned view in place."""
     return x.flatten(1, 2).transpose(1, 2).to(dtype, memory_format=torch.contiguous_format, copy=True)

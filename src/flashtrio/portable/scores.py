@@ -36,6 +36,19 @@ class Tile(NamedTuple):
         product = weights.mT @ x if unlisted is None else _by_blocks(weights.mT, x, unlisted.mT, self.block_size)
         return product.sum(2, keepdim=True)
 
+    def dropped(self, weights: Tensor) -> Tensor:
+        return weights if self.keep is None else weights * self.keep
+
+    def slope(self) -> Tensor | float:
+        """The derivative of a score in the scaled product that it comes from."""
+        return 1.0 if self.tanh is None else 1 - self.tanh.square()
+
+    def curvature(self, params: AttentionParams) -> Tensor | float:
+        """Its second derivative."""
+        if self.tanh is None or params.softcap is None:
+            return 0.0
+        return self.tanh * self.slope() * (-2 / params.softcap)
+
     def only_listed(self, x: Tensor) -> Tensor:
         """Zeroes, in place, what the block mask leaves out."""
         return x if self.unlisted is None else x.masked_fill_(self.unlisted, 0)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._torch import autocast_inputs
 from ..api import dispatch
-from ..api.checks import check_flag, check_inputs, checked_params
+from ..api.checks import check_flag, check_inputs, checked_params, refuse_tangent
 from ..api.ops import attend
 from ..params import AttentionParams, Version
 from .agreement import agreed, check_ordinary
@@ -112,6 +112,7 @@ def _check_for_a_ring(
 ) -> None:
     for name, x in (("q", q), ("k", k), ("v", v), ("sinks", params.sinks)):
         check_ordinary(name, x)
+        refuse_tangent(name, x)
     if params.causal and q.shape[1] != k.shape[1]:
         raise ValueError(f"with causal=True, k must have q's length, {q.shape[1]}, got {k.shape[1]}")
     if layout is not None:

@@ -86,6 +86,17 @@ GENERAL_FORWARD_WITH_BIAS = {
         128: TileConfig(block_q=64, block_k=32, warps=4, stages=3),
     },
 }
+# Forward mode loads twice the forward's tiles, and has two accumulators. These were chosen to fit, and not searched.
+HOPPER_TANGENT = {
+    64: TileConfig(block_q=64, block_k=64, warps=4, stages=2),
+    128: TileConfig(block_q=128, block_k=32, warps=8, stages=3),
+    256: TileConfig(block_q=64, block_k=32, warps=8, stages=2),
+}
+GENERAL_TANGENT = {
+    64: TileConfig(block_q=64, block_k=32, warps=4, stages=2),
+    128: TileConfig(block_q=64, block_k=16, warps=4, stages=2),
+    256: TileConfig(block_q=32, block_k=16, warps=8, stages=1),
+}
 # Float32 matmuls do not run on the tensor cores, and their operands take registers.
 FLOAT32 = TileConfig(block_q=16, block_k=16, warps=8, stages=1)
 
@@ -143,6 +154,10 @@ def bias_gradient_tiles(
     else:
         configs = GENERAL_BIAS_GRADIENT
     return _look_up(configs, head_dim, dtype, block_size)
+
+
+def tangent_tiles(head_dim: int, hopper: bool, block_size: int | None) -> TileConfig:
+    return (HOPPER_TANGENT if hopper else GENERAL_TANGENT)[max(64, tile_width(head_dim))].within(block_size)
 
 
 def _with_room(configs: Configs, with_bias: dict[int, Configs], extra: int) -> Configs:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...params import Spans, Varlen, Window
-from .._arguments import check_axes, check_between, check_indices, integer
+from .._arguments import check_axes, check_between, check_indices, max_seqlen
 from .._copies import check_pages, first_seen, out_of_pages, spoiled, without_padding
 from .._tokens import check_bounds, longest_of, places_of
 
@@ -31,7 +31,7 @@ def keys_of(
     starts: Tensor | None = None, used: Tensor | None = None,
 ) -> Keys:  # fmt: skip
     cu_q, cu_k = sequences[:2]
-    longest_q, longest_k = integer("max_seqlen_q", sequences[2]), integer("max_seqlen_k", sequences[3])
+    longest_q, longest_k = max_seqlen("max_seqlen_q", sequences[2]), max_seqlen("max_seqlen_k", sequences[3])
     check_axes("q", q, "tokens", "heads", "head_dim")
     if table is None:
         check_axes("k", k, "tokens", "kv_heads", "head_dim")

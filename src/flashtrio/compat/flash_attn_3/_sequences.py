@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...api.checks import MAX_SEQLEN
-from .._arguments import check_axes, check_between, check_indices, integer
+from .._arguments import check_axes, check_between, check_indices, max_seqlen
 from .._copies import spoiled
 from .._tokens import bounds_of, check_bounds, even_bounds, longest_of, places_of
 
@@ -49,7 +49,7 @@ def side_of(
     else:
         check_axes(f"with cu_seqlens_{name}, {name}", x, "tokens", "heads", "head_dim")
         check_bounds(f"cu_seqlens_{name}", bounds, x)
-        batch, longest = bounds.shape[0] - 1, min(integer(f"max_seqlen_{name}", longest), x.shape[0])
+        batch, longest = bounds.shape[0] - 1, min(max_seqlen(f"max_seqlen_{name}", longest), x.shape[0])
     if used is not None:
         check_indices(f"seqused_{name}", used, x, batch)
         check_between(f"seqused_{name}", used, longest if bounds is None else bounds.diff(), "its sequence's length")
