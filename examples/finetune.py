@@ -1,7 +1,7 @@
 """Fine-tune a transformers model on packed documents.
 
     python examples/finetune.py
-    python examples/finetune.py --model gpt2 --text documents.txt --save tuned
+    python examples/finetune.py --model openai-community/gpt2 --text documents.txt --save tuned
 
 The documents of a batch lie end to end in one row, with no padding, and each attends only to itself. Without --model
 it trains a tiny random Llama on bytes, which needs no download.

@@ -1,7 +1,7 @@
 """Continue a batch of prompts with a transformers model and its KV cache.
 
     python examples/generate.py
-    python examples/generate.py --model gpt2 "The capital of France is" "One, two,"
+    python examples/generate.py --model openai-community/gpt2 "The capital of France is" "One, two,"
 
 Without --model it runs a tiny random Llama on bytes, which needs no download and writes nonsense. The folder that
 `finetune.py --save` writes is a model too.
