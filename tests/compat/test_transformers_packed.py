@@ -183,6 +183,7 @@ def test_a_graph_refuses_more_documents_than_it_has_room_for():
 
     starts = torch.arange(256)[None] < 131
     assert bounds_in_a_graph(starts).tolist() == [*range(131), 256]
+    assert bounds_in_a_graph(torch.arange(2).expand(300, 2) == 0)[:301].tolist() == [*range(0, 601, 2)]
     with pytest.raises(RuntimeError, match="pass cu_seq_lens_q"):
         bounds_in_a_graph(torch.arange(256)[None] < 132)
 

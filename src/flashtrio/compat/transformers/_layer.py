@@ -69,8 +69,9 @@ def attend(
         layout = Layout(sequences)
     if layout is not None:
         causal, window = layout.sides(causal, window)
+        flat_q, flat_k, flat_v = layout.inputs(q, k, v)
         out = attention_varlen(
-            *layout.inputs(q, k, v), *layout.sequences, causal=causal, scale=scaling, window=window, softcap=softcap,
+            flat_q, flat_k, flat_v, *layout.sequences, causal=causal, scale=scaling, window=window, softcap=softcap,
             sinks=s_aux, dropout_p=dropout, deterministic=bool(deterministic), version=version,
         )  # fmt: skip
         return layout.output(out, q).contiguous(), None
