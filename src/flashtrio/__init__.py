@@ -1,5 +1,6 @@
 """FlashAttention v1, v2 and v3, rebuilt from the papers."""
 
+from . import compat as compat
 from . import reference as reference
 from .api.attention import attention, attention_varlen, attention_with_kvcache, explain
 from .api.fp8 import attention_fp8, quantize_fp8

@@ -6,6 +6,7 @@ import warnings
 
 import pytest
 import torch
+from support.backends import needs_nvrtc
 from support.checks import inputs
 
 import flashtrio
@@ -77,3 +78,18 @@ def test_software_that_would_not_help_is_not_asked_for(capability, dtype, monkey
 def test_a_version_that_is_asked_for_may_still_use_tritons_cache(monkeypatch):
     pretend_to_be_an_h100(monkeypatch, triton_can_build=lambda: False)
     assert dispatch.choose(dispatch.Problem(torch.device("cuda"), torch.float16, 64, 64), 2).kernel == "v2"
+
+
+@needs_nvrtc
+@pytest.mark.parametrize(("most_axes", "kernel"), [(5, "v3"), (4, "v2"), (0, "v3")])
+def test_varlen_leaves_v3_only_if_the_driver_refuses_just_its_map(most_axes, kernel, monkeypatch):
+    def tensor_map(address, sizes, strides, box):
+        if len(sizes) > most_axes:
+            raise RuntimeError("CUDA_ERROR_INVALID_VALUE")
+        return bytes(128)
+
+    monkeypatch.setattr("flashtrio.jit.driver.tensor_map", tensor_map)
+    pretend_to_be_an_h100(monkeypatch, varlen_map_fault=platform.varlen_map_fault.__wrapped__)
+    plain = dispatch.Problem(torch.device("cuda"), torch.float16, 64, 64)
+    assert dispatch.choose(plain, None).kernel == "v3"
+    assert dispatch.choose(plain._replace(features=("varlen",)), None).kernel == kernel

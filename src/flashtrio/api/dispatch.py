@@ -92,7 +92,10 @@ def problem_of(q: Tensor, v: Tensor, params: AttentionParams, *more_features: st
 def unsupported_reasons(name: str, problem: Problem) -> list[str]:
     kernel = KERNELS[name]
     fault = platform.triton_fault(problem.device) if name in IN_TRITON else None
-    fault = platform.hopper_fault(problem.device) if name == "v3" else fault
+    if name == "v3":
+        fault = platform.hopper_fault(problem.device)
+        if fault is None and "varlen" in problem.features:
+            fault = platform.varlen_map_fault()
     reasons = [fault] if fault else []
     if problem.dtype not in kernel.dtypes:
         *others, last = (str(dtype).removeprefix("torch.") for dtype in kernel.dtypes)

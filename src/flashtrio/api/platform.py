@@ -76,6 +76,14 @@ def nvrtc_fault() -> str | None:
     return None
 
 
+@_asked_once
+def varlen_map_fault() -> str | None:
+    """Why v3 cannot address varlen sequences here, if it cannot."""
+    from ..v3.arguments import driver_refuses_varlen_maps
+
+    return "this CUDA driver refuses its tensor map for varlen sequences" if driver_refuses_varlen_maps() else None
+
+
 def triton_fault(device: torch.device) -> str | None:
     """Why our Triton kernels cannot run on the device, if they cannot."""
     if not installed("triton"):

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from .._torch import is_dtensor
 from ..api.attention import attention
 from ..api.checks import DTYPES, broadcasts, check_device, check_dtype, check_flag, check_number, check_tensor
 
@@ -75,7 +76,9 @@ def _heads(x: Tensor) -> int:
 
 
 def _joins_freely(x: Tensor, leading: tuple[int, ...]) -> bool:
-    """Whether its heads can join its batch without a copy."""
+    """Whether its heads can join its batch without a copy, or a gather from other ranks."""
+    if is_dtensor(x):
+        return False
     return x.shape[:-2] == leading and (x.ndim < 4 or x.stride(-4) == x.shape[-3] * x.stride(-3))
 
 

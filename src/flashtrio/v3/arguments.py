@@ -3,6 +3,7 @@
 An object here may own device memory that a kernel reads, so it must live until the launch.
 """
 
+import contextlib
 import functools
 import struct
 
@@ -170,6 +171,16 @@ def mapped(x: Tensor, rows: int, varlen: bool = False) -> tuple[Tensor, bytes]:
     """`x` or its copy, which must live until the launch, and its map for slabs of `rows` rows."""
     found = _tensor_map(x.data_ptr(), x.shape, x.stride(), x.element_size(), rows, varlen)
     return mapped(x.clone(memory_format=torch.contiguous_format), rows, varlen) if found is None else (x, found)
+
+
+def driver_refuses_varlen_maps() -> bool:
+    """A varlen map's axes overlap, which the driver need not accept. A failure of the plain map has another cause."""
+    accepted = []
+    for varlen in (False, True):
+        with contextlib.suppress(RuntimeError):
+            _tensor_map.__wrapped__(2**40, (1, 128, 2, 64), (16384, 128, 64, 1), 2, 64, varlen)
+            accepted.append(varlen)
+    return accepted == [False]
 
 
 _strides = functools.lru_cache(maxsize=1024)(tma_strides_at)
