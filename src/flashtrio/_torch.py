@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._library.autograd import make_autograd_impl
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
@@ -17,6 +18,7 @@ Given = TypeVar("Given", Tensor, Tensor | None)
 any_autocast_enabled = torch._C._is_any_autocast_enabled
 any_requires_grad = torch._C._any_requires_grad
 assert_async = torch._assert_async
+without_dynamo = torch._disable_dynamo  # It is torch.compiler.disable, but imports Dynamo only when first called.
 
 
 def _all_keys_but(*names: str) -> int:
@@ -73,6 +75,23 @@ def in_forward_mode() -> bool:
 
 def has_tangent(x: Tensor | None) -> bool:
     return in_forward_mode() and x is not None and forward_ad.unpack_dual(x).tangent is not None
+
+
+def refuse_tangents_in(*ops: Any) -> None:
+    """torch lets a custom op drop a tangent without a word, which gives a derivative of zero. These then raise."""
+    for op in ops:
+        kernel = functools.partial(_unless_tangent, make_autograd_impl(op._opoverload, op))
+        for device in ("CPU", "CUDA", "MPS", "XPU", "PrivateUse1"):
+            op._lib.impl(op._name, kernel, f"Autograd{device}", with_keyset=True)
+
+
+def _unless_tangent(kernel: Callable[..., Any], keys: Any, *arguments: Any) -> Any:
+    if in_forward_mode() and any(isinstance(x, Tensor) and has_tangent(x) for x in arguments):
+        raise NotImplementedError(
+            "a forward-mode tangent reached a flashtrio op in a graph that was exported, traced or compiled without "
+            "one. Call the original module, or put torch.func.jvp inside the compiled function"
+        )
+    return kernel(keys, *arguments)
 
 
 def argument_names(op: Any) -> list[str]:

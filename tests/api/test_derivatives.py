@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import flashtrio
 from flashtrio.api import dispatch
+from flashtrio.compat.flash_attn import flash_attn_func
 from flashtrio.portable import scores
 from flashtrio.reference import standard_attention
 
@@ -161,6 +162,49 @@ def test_forward_mode_compiles():
     torch.testing.assert_close(*(torch.autograd.grad(f(q, q.cos())[1].square().sum(), q) for f in (compiled, function)))
 
 
+class SelfAttention(torch.nn.Module):
+    def __init__(self, attend):
+        super().__init__()
+        self.attend = attend
+
+    def forward(self, x):
+        return x + self.attend(x, x, x)
+
+
+def tangent_by_duals(function, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(function(forward_ad.make_dual(x, x.cos()))).tangent
+
+
+@pytest.mark.parametrize("attend", [flashtrio.attention, partial(flashtrio.attention_with_kvcache, cache_seqlens=4)])
+def test_an_exported_program_refuses_a_tangent_and_does_not_give_zero(attend):
+    x = double(1, 4, 2, 8)
+    program = torch.export.export(SelfAttention(attend), (x,)).module()
+    for route in (lambda: jvp(program, (x,), (x,)), lambda: tangent_by_duals(program, x)):
+        with pytest.raises(NotImplementedError, match="tangent reached a flashtrio op"):
+            route()
+    tangent = jvp(lambda y: y * program(x), (x,), (x,))[1]  # A frozen teacher gets no tangent.
+    torch.testing.assert_close(tangent, x * program(x))
+
+
+def test_duals_that_enter_a_compiled_function_are_carried_or_refused():
+    """torch 2.11 traces the function without them, and later releases run it eagerly."""
+    x, layer = double(1, 4, 2, 8), SelfAttention(flashtrio.attention)
+    torch.compiler.reset()
+    try:
+        got = tangent_by_duals(torch.compile(layer, backend="aot_eager"), x)
+    except NotImplementedError as error:
+        assert "tangent reached a flashtrio op" in str(error)
+    else:
+        torch.testing.assert_close(got, tangent_by_duals(layer, x))
+
+
+def test_a_gradient_penalty_inside_a_compiled_function():
+    x, function = double(3), partial(penalty, scalar(flashtrio.attention))
+    torch.compiler.reset()
+    torch.testing.assert_close(torch.compile(function, backend="eager")(x), function(x))
+
+
 def derivatives(attend, tensors, tangents, seeds, second):
     """The tangents of the results and, if `second`, of the gradients."""
     tensors, tangents = (tuple(x.contiguous() for x in each) for each in (tensors, tangents))
@@ -295,6 +339,8 @@ def test_a_backward_is_linear_in_a_tangent_of_its_gradient():
 REFUSED = {
     "alibi_slopes": lambda q, x: flashtrio.attention(q, q, q, alibi_slopes=x[0, 0, :, 0]),
     "q": lambda q, x: flashtrio.attention(x, q, q, fp8=True),
+    "alibi_slopes carries": lambda q, x: flash_attn_func(q, q, q, alibi_slopes=x[0, 0, :, 0].float()),
+    "a number": lambda q, x: flash_attn_func(q, q, q, softmax_scale=x[0, 0, 0, 0]),
     "k_cache": lambda q, x: flashtrio.attention_with_kvcache(q, x, q, 4),
     "sinks": lambda q, x: flashtrio.attention_with_kvcache(q, q, q, 4, sinks=x[0, 0, :, 0]),
     "rotary_sin": lambda q, x: flashtrio.attention_with_kvcache(
@@ -306,7 +352,7 @@ REFUSED = {
 @pytest.mark.parametrize("name", REFUSED)
 def test_a_tangent_that_would_be_dropped_is_refused(name):
     q = inputs(4, 4)[0].contiguous()
-    with forward_ad.dual_level(), pytest.raises(ValueError, match=f"{name} carries a forward-mode tangent"):
+    with forward_ad.dual_level(), pytest.raises(ValueError, match=f"{name}.* a forward-mode tangent"):
         REFUSED[name](q, forward_ad.make_dual(q, q))
 
 

@@ -8,7 +8,8 @@ Every rule is made of four maps, each linear in a direction t. They keep no matr
     HessianProduct    H(g) t
     SecondTangent     how J t changes along another direction
 
-`call` stands for the arguments of `flashtrio::forward`, of which the first five are differentiable.
+`call` stands for the arguments of `flashtrio::forward`, of which the first five are differentiable. Dynamo cannot trace
+these Functions, so every way into them from a compiled region is closed to it.
 """
 
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch import savable
+from .._torch import savable, without_dynamo
 from ..params import Direction
 
 OPS = torch.ops.flashtrio
@@ -26,6 +27,11 @@ BIAS, SINKS = 3, 4  # These are their places in a call and in a direction.
 BEFORE_CALL = 7  # `flashtrio::backward` first takes dO, dLSE, `of_bias` and the forward's four results.
 THIRD = "attention has first and second derivatives, and this asks for a third"
 Tensors = Sequence[Tensor | None]
+
+
+@without_dynamo
+def apply(function: Any, *inputs: Any) -> Any:
+    return function.apply(*inputs)
 
 
 class _Map(torch.autograd.Function):
@@ -73,6 +79,7 @@ class Tangent(_Map):
         return OPS.tangent(*inputs)
 
     @staticmethod
+    @without_dynamo
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
         inputs, wanted = _inputs(ctx), ctx.needs_input_grad
         direction, call = inputs[:SIZE], inputs[SIZE:]
@@ -107,6 +114,7 @@ class Backward(_Map):
         return OPS.backward(*inputs)
 
     @staticmethod
+    @without_dynamo
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         inputs, wanted = _inputs(ctx), ctx.needs_input_grad
         (dout, dlse, of_bias), call = inputs[:3], inputs[BEFORE_CALL:]
@@ -173,6 +181,7 @@ class HessianProduct(_Last):
         return OPS.hessian_product(*inputs)
 
     @staticmethod
+    @without_dynamo
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         """H is symmetric, so the gradient of its direction is one more product."""
         dout, dlse, of_bias, *rest = _inputs(ctx)

@@ -5,6 +5,7 @@ torch.func understand. An op takes no records, so it gets the fields of Attentio
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, get_args
 
 import torch
@@ -17,12 +18,13 @@ from .._torch import (
     in_functorch_grad,
     is_dtensor,
     is_eager,
+    refuse_tangents_in,
     savable,
 )
 from ..params import AttentionParams, BlockLists, Result, Varlen, Version
 from . import dispatch, flops
 from .checks import HALVES, check_limits
-from .derivatives import Backward, Tangent
+from .derivatives import Backward, Tangent, apply
 from .seed import draw_seed
 
 
@@ -65,7 +67,7 @@ def _by_the_op(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> tupl
 
 
 def _transformed(*inputs: Any) -> tuple[Tensor, Tensor]:
-    return TransformedAttention.apply(*inputs)[:2]
+    return apply(TransformedAttention, *inputs)[:2]
 
 
 @constant_while_tracing
@@ -193,7 +195,7 @@ def differentiate(
 ) -> tuple[Tensor | None, ...]:
     saved, wanted = ctx.saved_tensors, ctx.needs_input_grad
     dout = torch.zeros_like(saved[0]) if dout is None else dout
-    run: Callable[..., Any] = Backward.apply  # It can be differentiated in turn. Grad mode is on under create_graph.
+    run: Callable[..., Any] = partial(apply, Backward)  # Grad mode is on here under create_graph.
     if not (transformed or torch.is_grad_enabled() or in_forward_mode()):
         run = _eager_backward if is_eager(dout, dlse, *saved) else backward
     if run is not _eager_backward:
@@ -204,6 +206,7 @@ def differentiate(
 
 
 forward.register_autograd(differentiate, setup_context=save)
+refuse_tangents_in(forward, backward)
 
 
 class EagerAttention(torch.autograd.Function):

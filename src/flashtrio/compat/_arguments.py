@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._torch import any_autocast_enabled
-from ..api.checks import HALVES, MAX_SEQLEN, check_device, check_flag, check_tensor
+from ..api.checks import HALVES, MAX_SEQLEN, check_device, check_flag, check_tensor, refuse_tangent
 from ..params import Window
 
 
@@ -17,6 +17,7 @@ def number(value: Any) -> Any:
     if value is None or isinstance(value, (int, float, torch.SymInt, torch.SymFloat)):
         return value
     if isinstance(value, Tensor):  # one that needs a gradient would silently get none
+        refuse_tangent("a tensor that stands for a number", value)
         return value.item() if value.numel() == 1 and not (value.requires_grad and torch.is_grad_enabled()) else value
     return value.item() if getattr(value, "size", None) == 1 and hasattr(value, "item") else value
 

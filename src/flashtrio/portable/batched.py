@@ -72,14 +72,14 @@ def backward(
             correction -= (params.sinks.view(kv_heads, -1, 1, 1) - m).exp_().div_(l).mul_(delta)
 
     for tile, p, dp in recomputed():
-        i, j, tanh, keep = tile.queries, tile.keys, tile.tanh, tile.keep
+        i, j, keep = tile.queries, tile.keys, tile.keep
         dv[j].add_(tile.over_queries(p if keep is None else p * keep, do[i]))
         ds = (dp if correction is None else dp.sub_(correction[i])).mul_(p)
         if dbias is not None:
             dbias_tile = tile_of(dbias, i[-1], j[-1])
             dbias_tile.add_(tile.only_listed(ds).flatten(1, 2).sum_to_size(dbias_tile.shape))
-        if tanh is not None:
-            ds.mul_(1 - tanh.square_())
+        if isinstance(slope := tile.slope(), Tensor):
+            ds.mul_(slope)
         dq[i].add_(tile.over_keys(ds, k[j]))
         dk[j].add_(tile.over_queries(ds, q[i]))
 

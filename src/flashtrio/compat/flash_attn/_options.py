@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ...api.checks import refuse_tangent
 from .._arguments import cap, flag, number, window
 
 FIXED_SLOPES = "alibi_slopes has no gradient. Detach it, or pass the penalties to flashtrio.attention as a bias"
@@ -27,7 +28,10 @@ def options_of(
             f"{probs_name}=True with dropout_p={dropout_p} asks for S_dmask, all the weights, which no kernel "
             "here stores. For the LSE with dropout, call flashtrio.attention or attention_varlen with return_lse=True"
         )
-    slopes = alibi_slopes.detach() if isinstance(alibi_slopes, Tensor) else alibi_slopes
+    slopes = alibi_slopes
+    if isinstance(slopes, Tensor):
+        refuse_tangent("alibi_slopes", slopes)
+        slopes = slopes.detach()
     return {
         "dropout_p": dropout_p, "scale": number(scale), "causal": flag("causal", causal), "window": window(window_size),
         "softcap": cap(softcap), "alibi_slopes": slopes, "deterministic": flag("deterministic", deterministic),
