@@ -135,13 +135,24 @@ def jagged(x):
         lambda *tensors: imported_before(*(jagged(x).transpose(1, 2) for x in tensors)).values(),
         lambda q, k, v: imported_before(q, k, v, scale=1e-35),
         lambda q, k, v: imported_before(q, k, v[..., :0]),
-        lambda q, k, v: torch.func.grad(lambda q: attend(q, k, v).square().sum())(q),
+        lambda q, k, v: torch.func.grad(lambda q: imported_before(q, k, v, scale=1e-35).square().sum())(q),
     ],
-    ids=["subclass", "jagged", "tiny-scale", "no-channels", "func-grad"],
+    ids=["subclass", "jagged", "tiny-scale", "no-channels", "transformed"],
 )
 def test_torch_keeps_the_calls_that_are_not_ours(call):
     tensors = qkv()
     check(lambda: call(*tensors), 0)
+
+
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.jacfwd, torch.func.hessian])
+def test_the_transforms_of_torch_func_get_our_derivatives(transform):
+    """torch's flash kernels have neither forward mode nor a second derivative."""
+    q, k, v = (x.detach() for x in qkv())
+    function = transform(lambda x: attend(q * x, k, v).square().sum())
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        expected = function(q.new_ones(()))
+    with install():
+        torch.testing.assert_close(function(q.new_ones(())), expected, rtol=1e-3, atol=1e-3)
 
 
 def test_a_bad_call_gets_torchs_error():

@@ -23,6 +23,8 @@ NAME = "flashtrio"
 OP = "aten::scaled_dot_product_attention"
 # The key of torch's own kernel. Under any other, torch.compile would go on using the one that it had found before.
 KEY = "CompositeImplicitAutograd"
+# A call meets this key before any transform of torch.func has acted on it, so our rules for those still apply.
+TRANSFORMS_KEY = "FuncTorchDynamicLayerFrontMode"
 TRACERS = ("FakeTensor", "FunctionalTensor")
 
 
@@ -52,11 +54,13 @@ class Override:
 
         torch.compiler.reset()
         refusals = (TypeError, ValueError, GuardOnDataDependentSymNode)
-        kernel = torch.compiler.disable(functools.partial(_attend, torch.library.get_kernel(OP, "CPU"), refusals))
         self.library = torch.library.Library("aten", "IMPL")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            self.library.impl(OP, kernel, KEY, with_keyset=True)
+            for key, are_ours in ((KEY, _are_plain), (TRANSFORMS_KEY, _are_plain_inside)):
+                fallback = torch.library.get_kernel(OP, "CPU" if key == KEY else key)
+                kernel = functools.partial(_attend, are_ours, fallback, refusals)
+                self.library.impl(OP, torch.compiler.disable(kernel), key, with_keyset=True)
         torch.compiler.config.cache_key_tag += _tag()
 
     def remove(self) -> None:
@@ -65,10 +69,17 @@ class Override:
         torch.compiler.reset()
 
 
-def _attend(fallback: Any, refusals: tuple[type[Exception], ...], keys: Any, *arguments: Any, **options: Any) -> Tensor:
+def _attend(
+    are_ours: Callable[[list[Tensor]], bool],
+    fallback: Any,
+    refusals: tuple[type[Exception], ...],
+    keys: Any,
+    *arguments: Any,
+    **options: Any,
+) -> Tensor:
     tensors = [x for x in arguments if isinstance(x, Tensor)]
     # sdpa_kernel switches this flag off, on any device, to ask for another backend.
-    if torch.backends.cuda.flash_sdp_enabled() and (are_ordinary(*tensors) or _are_compiled(tensors)):
+    if torch.backends.cuda.flash_sdp_enabled() and are_ours(tensors):
         with contextlib.suppress(*refusals):  # torch runs what we refuse, or raises its own error.
             return _laid_out_like(tensors[0], scaled_dot_product_attention(*arguments, **options))
     return fallback.call_boxed(keys, *arguments, **options)
@@ -81,6 +92,15 @@ def _laid_out_like(query: Tensor, out: Tensor) -> Tensor:
     if 0 < query.stride(0) < query.stride(2):  # (seqlen, batch, heads, head_dim)
         return out.permute(2, 0, 1, 3).contiguous().permute(1, 2, 0, 3)
     return out
+
+
+def _are_plain(tensors: list[Tensor]) -> bool:
+    return are_ordinary(*tensors) or _are_compiled(tensors)
+
+
+def _are_plain_inside(tensors: list[Tensor]) -> bool:
+    """Whether they are ordinary once the wrappers of torch.func are taken off."""
+    return are_ordinary(*map(torch.func.debug_unwrap, tensors))
 
 
 def _are_compiled(tensors: list[Tensor]) -> bool:
