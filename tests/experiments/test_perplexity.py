@@ -73,7 +73,7 @@ def test_the_claim_is_judged_on_the_version_that_differs_most(v2, ratio, monkeyp
     monkeypatch.setattr(store, "load", lambda *_: store.Measured(table, {"card": "a card"}, False))
     finding = perplexity.findings()["v1-perplexity"]
     assert finding.value == pytest.approx(ratio)
-    assert ("beyond" if math.isinf(ratio) else "within") in finding.note
+    assert ("is larger" if math.isinf(ratio) else "is no larger") in finding.note
 
 
 @needs_transformers
