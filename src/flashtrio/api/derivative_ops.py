@@ -15,10 +15,10 @@ from ..params import AttentionParams, Direction
 from ..portable import attention as portable
 from . import dispatch
 from .checks import lse_dtype
-from .ops import QKV, SCHEMA, unflattened
+from .derivatives import DIFFERENTIABLE
+from .ops import QKV, SCHEMA, empty_gradients, unflattened
 
 CALL = f"{QKV}, {SCHEMA}"
-SIZE = len(Direction._fields)
 
 
 def _schema_of_direction(prefix: str) -> str:
@@ -33,13 +33,12 @@ def _call(arguments: Sequence[Any]) -> tuple[Tensor, Tensor, Tensor, AttentionPa
 def _direction(tangents: Sequence[Any], *qkv: Tensor) -> Direction:
     """Kernels always get tangents of q, k and v, in the inputs' dtype. Autograd accepts any."""
     tq, tk, tv = (torch.zeros_like(x) if t is None else t.to(x.dtype) for t, x in zip(tangents, qkv, strict=False))
-    tbias, tsinks = tangents[3:SIZE]
+    tbias, tsinks = tangents[3:DIFFERENTIABLE]
     return Direction(tq, tk, tv, tbias, None if tsinks is None else tsinks.to(lse_dtype(tq.dtype)).contiguous())
 
 
 def _empty_tangents(q: Tensor, k: Tensor, v: Tensor, *flat: Any) -> tuple[Tensor, Tensor]:
-    batch, seqlen_q, heads, _ = q.shape
-    return q.new_empty(*q.shape[:3], v.shape[3]), q.new_empty((batch, heads, seqlen_q), dtype=lse_dtype(q.dtype))
+    return dispatch.empty_result(q, k, v, AttentionParams(1.0))[:2]
 
 
 def _with_gain(x: Tensor, params: AttentionParams) -> Tensor:
@@ -47,36 +46,34 @@ def _with_gain(x: Tensor, params: AttentionParams) -> Tensor:
 
 
 def _tangent(*arguments: Any) -> tuple[Tensor, Tensor]:
-    q, k, v, params = _call(arguments[SIZE:])
+    q, k, v, params = _call(arguments[DIFFERENTIABLE:])
     direction = _direction(arguments, q, k, v)
     if q.numel() == 0 or k.numel() == 0:  # The LSE is then the sink.
         tout, tlse = (x.zero_() for x in _empty_tangents(q, k, v))
         return tout, tlse if direction.sinks is None else tlse.copy_(direction.sinks[:, None])
     run: Callable[..., tuple[Tensor, Tensor]] = portable.tangent
-    if dispatch.has_tangent_kernel(dispatch.problem_of(q, v, params), params.kernel):
+    if dispatch.has_tangent_kernel(q, v, params):
         run = dispatch.launcher("v2.tangent", "tangent")
     tout, tlse = on_device_of(q, run, q, k, v, direction, params)
     return _with_gain(tout, params), tlse
 
 
 def _second_tangent(*arguments: Any) -> tuple[Tensor, Tensor]:
-    q, k, v, params = _call(arguments[2 * SIZE :])
+    q, k, v, params = _call(arguments[2 * DIFFERENTIABLE :])
     if q.numel() == 0 or k.numel() == 0:
         ttout, ttlse = _empty_tangents(q, k, v)
         return ttout.zero_(), ttlse.zero_()
-    one, other = (_direction(arguments[first:], q, k, v) for first in (0, SIZE))
+    one, other = (_direction(arguments[first:], q, k, v) for first in (0, DIFFERENTIABLE))
     ttout, ttlse = on_device_of(q, portable.second_tangent, q, k, v, one, other, params)
     return _with_gain(ttout, params), ttlse
 
 
 def _empty_products(dout: Tensor, dlse: Tensor | None, of_bias: bool, *arguments: Any) -> tuple[Tensor, ...]:
-    q, k, v, bias, sinks, *_ = arguments[SIZE:]
-    inputs = q, k, v, bias if of_bias else None, sinks
-    return tuple(dout.new_empty(0) if x is None else x.new_empty(x.shape) for x in inputs)
+    return empty_gradients(dout, of_bias, arguments[DIFFERENTIABLE:])
 
 
 def _hessian_product(dout: Tensor, dlse: Tensor | None, of_bias: bool, *arguments: Any) -> tuple[Tensor, ...]:
-    q, k, v, params = _call(arguments[SIZE:])
+    q, k, v, params = _call(arguments[DIFFERENTIABLE:])
     if q.numel() == 0 or k.numel() == 0:
         return tuple(x.zero_() for x in _empty_products(dout, dlse, of_bias, *arguments))
     dlse = _empty_tangents(q, k, v)[1].zero_() if dlse is None else dlse
@@ -98,7 +95,7 @@ hessian_product = torch.library.custom_op(
     schema=f"(Tensor dout, Tensor? dlse, bool of_bias, {_schema_of_direction('t')}, {CALL})"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
 )  # fmt: skip
-tangent.register_fake(lambda *arguments: _empty_tangents(*arguments[SIZE:]))
-second_tangent.register_fake(lambda *arguments: _empty_tangents(*arguments[2 * SIZE :]))
+tangent.register_fake(lambda *arguments: _empty_tangents(*arguments[DIFFERENTIABLE:]))
+second_tangent.register_fake(lambda *arguments: _empty_tangents(*arguments[2 * DIFFERENTIABLE :]))
 hessian_product.register_fake(_empty_products)
 refuse_tangents_in(tangent, second_tangent, hessian_product)

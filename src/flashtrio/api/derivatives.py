@@ -22,7 +22,7 @@ from .._torch import savable, without_dynamo
 from ..params import Direction
 
 OPS = torch.ops.flashtrio
-SIZE = len(Direction._fields)
+DIFFERENTIABLE = len(Direction._fields)  # q, k, v, the bias and the sinks
 BIAS, SINKS = 3, 4  # These are their places in a call and in a direction.
 BEFORE_CALL = 7  # `flashtrio::backward` first takes dO, dLSE, `of_bias` and the forward's four results.
 THIRD = "attention has first and second derivatives, and this asks for a third"
@@ -82,27 +82,27 @@ class Tangent(_Map):
     @without_dynamo
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
         inputs, wanted = _inputs(ctx), ctx.needs_input_grad
-        direction, call = inputs[:SIZE], inputs[SIZE:]
+        direction, call = inputs[:DIFFERENTIABLE], inputs[DIFFERENTIABLE:]
         q, _, v = call[:3]
         dout = q.new_zeros(*q.shape[:3], v.shape[3]) if dout is None else dout
-        of_direction: Tensors = (None,) * SIZE
+        of_direction: Tensors = (None,) * DIFFERENTIABLE
         of_call: Tensors = ()
-        if any(wanted[:SIZE]):
+        if any(wanted[:DIFFERENTIABLE]):
             results = OPS.forward(*[x.detach() if isinstance(x, Tensor) else x for x in call])
             of_direction = Backward.apply(dout, dlse, wanted[BIAS], *results, *call)
-        if any(wanted[SIZE:]):
-            of_call = _hessian_product(dout, dlse, wanted[SIZE + BIAS], direction, call)
+        if any(wanted[DIFFERENTIABLE:]):
+            of_call = _hessian_product(dout, dlse, wanted[DIFFERENTIABLE + BIAS], direction, call)
         return _padded(ctx, *of_direction, *of_call)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor, ...]:
         inputs = _inputs(ctx)
-        direction, call = inputs[:SIZE], inputs[SIZE:]
+        direction, call = inputs[:DIFFERENTIABLE], inputs[DIFFERENTIABLE:]
         parts = []
-        if _any(tangents[:SIZE]):
-            parts.append(Tangent.apply(*tangents[:SIZE], *call))
-        if _any(tangents[SIZE:]):
-            parts.append(SecondTangent.apply(*direction, *tangents[SIZE : 2 * SIZE], *call))
+        if _any(tangents[:DIFFERENTIABLE]):
+            parts.append(Tangent.apply(*tangents[:DIFFERENTIABLE], *call))
+        if _any(tangents[DIFFERENTIABLE:]):
+            parts.append(SecondTangent.apply(*direction, *tangents[DIFFERENTIABLE : 2 * DIFFERENTIABLE], *call))
         return _total(parts)
 
 
@@ -128,7 +128,7 @@ class Backward(_Map):
     @staticmethod
     def jvp(ctx: Any, tdout: Tensor | None, tdlse: Tensor | None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
         dout, dlse, of_bias, *rest = inputs = _inputs(ctx)
-        direction = tangents[BEFORE_CALL - 2 :][:SIZE]
+        direction = tangents[BEFORE_CALL - 2 :][:DIFFERENTIABLE]
         parts = []
         if _any(direction):
             parts.append(_hessian_product(dout, dlse, of_bias, direction, inputs[BEFORE_CALL:]))
@@ -171,8 +171,8 @@ def _hessian_product(
     dout: Tensor, dlse: Tensor | None, of_bias: bool, direction: Tensors, call: Sequence[Any]
 ) -> tuple[Tensor, ...]:
     """torch.autograd.functional.hvp differentiates this in the direction alone, which is still a second derivative."""
-    held = [None if x is None else _Held.apply(x) for x in (dout, dlse, *call[:SIZE])]
-    return HessianProduct.apply(*held[:2], of_bias, *direction, *held[2:], *call[SIZE:])
+    held = [None if x is None else _Held.apply(x) for x in (dout, dlse, *call[:DIFFERENTIABLE])]
+    return HessianProduct.apply(*held[:2], of_bias, *direction, *held[2:], *call[DIFFERENTIABLE:])
 
 
 class HessianProduct(_Last):
@@ -185,6 +185,6 @@ class HessianProduct(_Last):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         """H is symmetric, so the gradient of its direction is one more product."""
         dout, dlse, of_bias, *rest = _inputs(ctx)
-        direction = _as_direction(gradients, of_bias, rest[SIZE:])
-        products = HessianProduct.apply(dout, dlse, ctx.needs_input_grad[3 + BIAS], *direction, *rest[SIZE:])
+        direction = _as_direction(gradients, of_bias, rest[DIFFERENTIABLE:])
+        products = HessianProduct.apply(dout, dlse, ctx.needs_input_grad[3 + BIAS], *direction, *rest[DIFFERENTIABLE:])
         return _padded(ctx, None, None, None, *products)

@@ -176,15 +176,14 @@ def selected(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, choice: C
     return AttentionParams(*given)
 
 
-def has_tangent_kernel(problem: Problem, kernel: str) -> bool:
-    """Whether v2/tangent.py serves forward mode in a call whose forward runs `kernel`. Otherwise `portable` does."""
-    if kernel == "portable" or platform.triton_fault(problem.device) or not set(problem.features) <= TANGENT_SUPPORTS:
+def has_tangent_kernel(q: Tensor, v: Tensor, params: AttentionParams) -> bool:
+    """Whether v2/tangent.py serves forward mode in this call. Otherwise `portable` does."""
+    if params.kernel == "portable" or platform.triton_fault(q.device) or needs_float32("v2", q):
         return False
-    if platform.interpreting():
-        dtypes: tuple[torch.dtype, ...] = (torch.float16,)  # The interpreter multiplies bfloat16 wrongly.
-    else:
-        dtypes = HALVES if platform.triton_can_build() else ()
-    return problem.dtype in dtypes and max(problem.head_dim, problem.value_dim) <= 256
+    problem = problem_of(q, v, params)
+    fits = problem.dtype in HALVES and max(problem.head_dim, problem.value_dim) <= 256
+    runs = platform.interpreting() or platform.triton_can_build()
+    return fits and runs and set(problem.features) <= TANGENT_SUPPORTS
 
 
 def needs_gradient(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> bool:

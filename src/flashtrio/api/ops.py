@@ -24,7 +24,7 @@ from .._torch import (
 from ..params import AttentionParams, BlockLists, Result, Varlen, Version
 from . import dispatch, flops
 from .checks import HALVES, check_limits
-from .derivatives import Backward, Tangent, apply
+from .derivatives import DIFFERENTIABLE, Backward, Tangent, apply
 from .seed import draw_seed
 
 
@@ -128,7 +128,6 @@ def unflattened(values: Sequence[Any]) -> AttentionParams:
 
 QKV = "Tensor q, Tensor k, Tensor v"
 RESULT = "Tensor out, Tensor lse, Tensor stats, Tensor low_bits"
-DIFFERENTIABLE = 5  # q, k, v, the bias and the sinks
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, *flat: Any) -> tuple[Tensor, ...]:
@@ -175,8 +174,13 @@ def _empty_result(q: Tensor, k: Tensor, v: Tensor, *flat: Any) -> tuple[Tensor, 
 
 
 @backward.register_fake
-def _empty_gradients(dout: Tensor, dlse: Tensor | None, of_bias: bool, *saved: Any) -> tuple[Tensor, ...]:
-    _, _, _, _, q, k, v, bias, sinks, *_ = saved
+def _empty_backward(dout: Tensor, dlse: Tensor | None, of_bias: bool, *saved: Any) -> tuple[Tensor, ...]:
+    return empty_gradients(dout, of_bias, saved[len(Result._fields) :])
+
+
+def empty_gradients(dout: Tensor, of_bias: bool, call: Sequence[Any]) -> tuple[Tensor, ...]:
+    """`call` holds the arguments of the op `forward`."""
+    q, k, v, bias, sinks, *_ = call
     inputs = q, k, v, bias if of_bias else None, sinks
     return tuple(dout.new_empty(0) if x is None else x.new_empty(x.shape) for x in inputs)
 
@@ -195,11 +199,11 @@ def differentiate(
 ) -> tuple[Tensor | None, ...]:
     saved, wanted = ctx.saved_tensors, ctx.needs_input_grad
     dout = torch.zeros_like(saved[0]) if dout is None else dout
-    run: Callable[..., Any] = partial(apply, Backward)  # Grad mode is on here under create_graph.
-    if not (transformed or torch.is_grad_enabled() or in_forward_mode()):
-        run = _eager_backward if is_eager(dout, dlse, *saved) else backward
-    if run is not _eager_backward:
+    differentiable = transformed or torch.is_grad_enabled() or in_forward_mode()  # create_graph turns grad mode on.
+    run: Callable[..., Any] = _eager_backward
+    if differentiable or not is_eager(dout, dlse, *saved):
         flops.register()
+        run = partial(apply, Backward) if differentiable else backward
     dq, dk, dv, dbias, dsinks = run(dout, dlse, wanted[3], *saved, *ctx.numbers)
     rest = [None] * (len(wanted) - DIFFERENTIABLE)
     return dq, dk, dv, dbias if wanted[3] else None, dsinks if wanted[4] else None, *rest

@@ -72,8 +72,8 @@ def backward(
             correction -= (params.sinks.view(kv_heads, -1, 1, 1) - m).exp_().div_(l).mul_(delta)
 
     for tile, p, dp in recomputed():
-        i, j, keep = tile.queries, tile.keys, tile.keep
-        dv[j].add_(tile.over_queries(p if keep is None else p * keep, do[i]))
+        i, j = tile.queries, tile.keys
+        dv[j].add_(tile.over_queries(tile.dropped(p), do[i]))
         ds = (dp if correction is None else dp.sub_(correction[i])).mul_(p)
         if dbias is not None:
             dbias_tile = tile_of(dbias, i[-1], j[-1])

@@ -112,7 +112,7 @@ def _check_for_a_ring(
 ) -> None:
     for name, x in (("q", q), ("k", k), ("v", v), ("sinks", params.sinks)):
         check_ordinary(name, x)
-        refuse_tangent(name, x)
+    refuse_tangent("sinks", params.sinks)
     if params.causal and q.shape[1] != k.shape[1]:
         raise ValueError(f"with causal=True, k must have q's length, {q.shape[1]}, got {k.shape[1]}")
     if layout is not None:
