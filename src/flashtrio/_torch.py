@@ -131,7 +131,7 @@ def add_flop_formulas(formulas: dict[Any, Callable[..., int]]) -> None:
 
 
 def is_dtensor(x: Tensor | None) -> bool:
-    """Importing DTensor to ask would take half a second."""
+    """It avoids isinstance, for which every program would have to import DTensor."""
     return hasattr(x, "device_mesh")
 
 

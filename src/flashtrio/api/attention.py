@@ -276,7 +276,7 @@ def explain(
     check_limits(q, k, None)
     dispatch.check_version(version)
     choice = dispatch.choose(dispatch.problem_of(q, v, params), version)
-    params = dispatch.selected(q, k, v, params, choice)
+    params = dispatch.with_choice(q, k, v, params, choice)
     if params.may_decode and q.shape[1] <= FEW_QUERIES:
         return "forward: v2's decoding kernel, as there are few queries and no gradient is needed\nbackward: none"
     lines = [

@@ -208,7 +208,7 @@ def check_device(name: str, x: Tensor, q: Tensor) -> None:
 
 def refuse_tangent(name: str, x: Tensor | None) -> None:
     if has_tangent(x):
-        raise ValueError(f"{name} carries a forward-mode tangent, and this call has no forward-mode derivative in it")
+        raise ValueError(f"{name} carries a forward-mode tangent, which this call cannot propagate")
 
 
 def check_inputs(

@@ -1,11 +1,11 @@
 """Autograd's rules beyond the plain backward: forward mode, and second derivatives by any pair of modes.
 
 Let J be the Jacobian of (O, LSE) in the inputs, and H(g) the Hessian of their product with g = (dO, dLSE).
-Every rule is made of four maps, each linear in a direction t. They keep no matrix of scores.
+A direction t is a tangent for each input. Every rule is made of four products, and none keeps a matrix of scores.
 
-    Tangent           J t
-    Backward          J^T g
-    HessianProduct    H(g) t
+    Tangent           J t, the Jacobian-vector product
+    Backward          J^T g, the vector-Jacobian product
+    HessianProduct    H(g) t, the Hessian-vector product
     SecondTangent     how J t changes along another direction
 
 `call` stands for the arguments of `flashtrio::forward`, of which the first five are differentiable. Dynamo cannot trace
@@ -34,7 +34,7 @@ def apply(function: Any, *inputs: Any) -> Any:
     return function.apply(*inputs)
 
 
-class _Map(torch.autograd.Function):
+class _OpFunction(torch.autograd.Function):
     """torch.func cannot differentiate an op, and an op has no rule for forward mode. A Function around it has both."""
 
     generate_vmap_rule = True
@@ -71,7 +71,7 @@ def _total(parts: Sequence[Sequence[Tensor]]) -> tuple[Tensor, ...]:
     return tuple(sum(rest, first) for first, *rest in zip(*parts, strict=True))
 
 
-class Tangent(_Map):
+class Tangent(_OpFunction):
     """Its inputs are a direction and a call."""
 
     @staticmethod
@@ -106,7 +106,7 @@ class Tangent(_Map):
         return _total(parts)
 
 
-class Backward(_Map):
+class Backward(_OpFunction):
     """Its inputs are those of `flashtrio::backward`. The forward's results count as constants, since H covers them."""
 
     @staticmethod
@@ -119,11 +119,11 @@ class Backward(_Map):
         inputs, wanted = _inputs(ctx), ctx.needs_input_grad
         (dout, dlse, of_bias), call = inputs[:3], inputs[BEFORE_CALL:]
         direction = _as_direction(gradients, of_bias, call)
-        of_seeds = Tangent.apply(*direction, *call) if any(wanted[:2]) else (None, None)
+        of_gradients = Tangent.apply(*direction, *call) if any(wanted[:2]) else (None, None)
         of_call: Tensors = ()
         if any(wanted[BEFORE_CALL:]):
             of_call = _hessian_product(dout, dlse, wanted[BEFORE_CALL + BIAS], direction, call)
-        return _padded(ctx, *of_seeds, *[None] * (BEFORE_CALL - 2), *of_call)
+        return _padded(ctx, *of_gradients, *[None] * (BEFORE_CALL - 2), *of_call)
 
     @staticmethod
     def jvp(ctx: Any, tdout: Tensor | None, tdlse: Tensor | None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
@@ -137,8 +137,8 @@ class Backward(_Map):
         return _total(parts)
 
 
-class _Last(_Map):
-    """A map that has no derivative, because that would be attention's third."""
+class _SecondOrder(_OpFunction):
+    """A Function that has no derivative, because that would be attention's third."""
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor | None) -> Any:
@@ -149,14 +149,14 @@ class _Last(_Map):
         raise NotImplementedError(THIRD)
 
 
-class SecondTangent(_Last):
+class SecondTangent(_SecondOrder):
     @staticmethod
     def forward(*inputs: Any) -> tuple[Tensor, Tensor]:
         return OPS.second_tangent(*inputs)
 
 
-class _Held(_Last):
-    """The identity. Autograd runs its backward only if it needs a gradient that passes through it."""
+class _RefuseThirdDerivative(_SecondOrder):
+    """The identity, whose backward raises. Autograd runs that only if it needs a gradient that passes through."""
 
     @staticmethod
     def forward(x: Tensor) -> Tensor:
@@ -171,11 +171,11 @@ def _hessian_product(
     dout: Tensor, dlse: Tensor | None, of_bias: bool, direction: Tensors, call: Sequence[Any]
 ) -> tuple[Tensor, ...]:
     """torch.autograd.functional.hvp differentiates this in the direction alone, which is still a second derivative."""
-    held = [None if x is None else _Held.apply(x) for x in (dout, dlse, *call[:DIFFERENTIABLE])]
+    held = [None if x is None else _RefuseThirdDerivative.apply(x) for x in (dout, dlse, *call[:DIFFERENTIABLE])]
     return HessianProduct.apply(*held[:2], of_bias, *direction, *held[2:], *call[DIFFERENTIABLE:])
 
 
-class HessianProduct(_Last):
+class HessianProduct(_SecondOrder):
     @staticmethod
     def forward(*inputs: Any) -> tuple[Tensor, ...]:
         return OPS.hessian_product(*inputs)

@@ -158,10 +158,10 @@ def select(
     if type(version) is int:
         version = operator.index(version)  # This fixes a symbol of torch.compile.
     check_version(version)
-    return selected(q, k, v, params, (cached_choice if eager else choose_and_report)(problem, version))
+    return with_choice(q, k, v, params, (cached_choice if eager else choose_and_report)(problem, version))
 
 
-def selected(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, choice: Choice) -> AttentionParams:
+def with_choice(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, choice: Choice) -> AttentionParams:
     kernel, may_decode, _ = choice
     training = needs_gradient(q, k, v, params)
     by_key = params.mask is None or (params.mask.shape[1] == 1 and params.mask.shape[2] == 1)

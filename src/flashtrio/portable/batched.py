@@ -78,8 +78,8 @@ def backward(
         if dbias is not None:
             dbias_tile = tile_of(dbias, i[-1], j[-1])
             dbias_tile.add_(tile.only_listed(ds).flatten(1, 2).sum_to_size(dbias_tile.shape))
-        if isinstance(slope := tile.slope(), Tensor):
-            ds.mul_(slope)
+        if isinstance(derivative := tile.derivative(), Tensor):
+            ds.mul_(derivative)
         dq[i].add_(tile.over_keys(ds, k[j]))
         dk[j].add_(tile.over_queries(ds, q[i]))
 

@@ -19,8 +19,8 @@ from .dropout import Places
 from .scores import Tile, score_tiles, tile_of
 
 
-class Moving(NamedTuple):
-    """One tile, as the inputs move along a direction."""
+class TangentTile(NamedTuple):
+    """One tile with its P, and the tangents of its U and S."""
 
     tile: Tile
     p: Tensor
@@ -59,15 +59,15 @@ class FirstOrder:
             self.to[i].add_(tile.over_keys(tile.dropped(h), self.v[j]) + tile.over_keys(tile.dropped(p), self.tv[j]))
         self.to.sub_(self.tlse * self.o)
 
-    def tiles(self) -> Iterator[Moving]:
+    def tiles(self) -> Iterator[TangentTile]:
         for tile in score_tiles(self.q, self.k, self.params, self.places):
             i, j, s = tile.queries, tile.keys, tile.scores
             tu = (self.tq[i] @ self.k[j].mT).add_(self.q[i] @ self.tk[j].mT).mul_(self.params.scale)
-            ts = tu * tile.slope()
+            ts = tu * tile.derivative()
             if self.tbias is not None:
                 ts.flatten(1, 2).add_(tile_of(self.tbias, i[-1], j[-1]))
             ts.masked_fill_(s == -torch.inf, 0)
-            yield Moving(tile, s.sub_(self.m[i]).exp_().div_(self.l[i]), tu, ts)
+            yield TangentTile(tile, s.sub_(self.m[i]).exp_().div_(self.l[i]), tu, ts)
 
 
 def tangent(
@@ -89,7 +89,7 @@ def second_tangent(
     for (tile, p, tu_a, ts_a), (_, _, tu_b, ts_b) in zip(a.tiles(), b.tiles(), strict=True):
         i, j = tile.queries, tile.keys
         ttu = (a.tq[i] @ b.tk[j].mT + b.tq[i] @ a.tk[j].mT) * params.scale
-        tts = (ttu * tile.slope() + tu_a * tu_b * tile.curvature(params)).masked_fill_(p == 0, 0)
+        tts = (ttu * tile.derivative() + tu_a * tu_b * tile.second_derivative(params)).masked_fill_(p == 0, 0)
         ts_a.sub_(a.tlse[i])
         ts_b.sub_(b.tlse[i])
         h = p * (ts_a * ts_b + tts)
@@ -123,8 +123,8 @@ def hessian_product(
         if tdbias is not None:
             bias_tile = tile_of(tdbias, i[-1], j[-1])
             bias_tile.add_(tile.only_listed(tds).flatten(1, 2).sum_to_size(bias_tile.shape))
-        du = ds * tile.slope()
-        tdu = tds * tile.slope() + ds * tu * tile.curvature(params)
+        du = ds * tile.derivative()
+        tdu = tds * tile.derivative() + ds * tu * tile.second_derivative(params)
         tdq[i].add_(tile.over_keys(tdu, x.k[j]) + tile.over_keys(du, x.tk[j]))
         tdk[j].add_(tile.over_queries(tdu, x.q[i]) + tile.over_queries(du, x.tq[i]))
 

@@ -37,17 +37,18 @@ class Tile(NamedTuple):
         return product.sum(2, keepdim=True)
 
     def dropped(self, weights: Tensor) -> Tensor:
+        """The weights with dropout's zeros."""
         return weights if self.keep is None else weights * self.keep
 
-    def slope(self) -> Tensor | float:
-        """The derivative of a score in the scaled product that it comes from."""
+    def derivative(self) -> Tensor | float:
+        """The derivative of a score with respect to the scaled product q . k that it comes from."""
         return 1.0 if self.tanh is None else 1 - self.tanh.square()
 
-    def curvature(self, params: AttentionParams) -> Tensor | float:
-        """Its second derivative."""
+    def second_derivative(self, params: AttentionParams) -> Tensor | float:
+        """The second derivative of a score with respect to that product."""
         if self.tanh is None or params.softcap is None:
             return 0.0
-        return self.tanh * self.slope() * (-2 / params.softcap)
+        return self.tanh * self.derivative() * (-2 / params.softcap)
 
     def only_listed(self, x: Tensor) -> Tensor:
         """Zeroes, in place, what the block mask leaves out."""

@@ -83,8 +83,8 @@ def v2_tangent(
             v = load_tile(V, info.kv, col, BLOCK_K, V_WIDTH, V_DIM)
             tv = load_tile(TV, info.kv, col, BLOCK_K, V_WIDTH, V_DIM)
             keys = keys_at(score_mod, info, col, BLOCK_K)
-            s, slope = apply_score_mod(matmul(q, k.T), score_mod, None, info, row, keys, EDGE)
-            ts = matmul(q, tk.T, matmul(tq, k.T)) * (slope * score_mod.scale)
+            s, derivative = apply_score_mod(matmul(q, k.T), score_mod, None, info, row, keys, EDGE)
+            ts = matmul(q, tk.T, matmul(tq, k.T)) * (derivative * score_mod.scale)
             if EDGE or score_mod.key_mask is not None or score_mod.pair_mask is not None:
                 ts = tl.where(s == float("-inf"), 0.0, ts)  # A weight of zero would not keep out NaN in a hidden key.
             p, m, rescale = online_softmax(s, m, score_mod.exp_scale)

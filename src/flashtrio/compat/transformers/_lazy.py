@@ -18,7 +18,8 @@ class Contents:
         self.shape, self.pattern = shape, pattern
         self.values = values  # once they exist they have the last word, since the model may write to them
         self.found: tuple[Tensor, Any] | None = None  # position_ids, and the documents that a layer found in them
-        self.layout: tuple[Any, Tensor | None, Layout] | None = None  # a layer's, after what it was made for
+        # The Layout that a layer made from this mask, behind the two values that tell whether the next may reuse it.
+        self.layout: tuple[Any, Tensor | None, Layout] | None = None
 
 
 class LazyMask:
