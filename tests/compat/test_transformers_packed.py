@@ -213,11 +213,11 @@ def test_by_cu_seq_lens(kind, use_cache, calls):
 
 
 @pytest.mark.parametrize("kind", ["bert", "modernbert"])
-def test_an_encoder_is_parted_if_it_hands_on_its_position_ids(kind, calls):
-    """BERT does, and ModernBERT does not. Neither needs a mask."""
+def test_an_encoder_is_parted_without_a_mask(kind, calls):
+    """BERT hands its position_ids to its layers, and ModernBERT does not."""
     ours, eager = pair(kind)
     inputs = packed(by_bounds=False)
-    assert_same(results(ours, inputs), one_by_one(eager, inputs) if kind == "bert" else results(eager, inputs))
+    assert_same(results(ours, inputs), one_by_one(eager, inputs))
     assert [call.mask for call in calls] == [None] * 2
 
 

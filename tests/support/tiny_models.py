@@ -35,6 +35,8 @@ MODELS = {
         "global_head_dim": 64, "vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8,
     },
     "stablelm": {"num_key_value_heads": 1, "intermediate_size": 32},
+    "persimmon": {"intermediate_size": 32},
+    "deberta": {"intermediate_size": 32, "max_position_embeddings": 32},
     "falcon": {"ffn_hidden_size": 32},
     "qwen3_5_text": GROUPED | {"layer_types": ["full_attention"] * 2},
     "jamba": GROUPED | {"attn_layer_period": 1, "attn_layer_offset": 0, "num_experts": 1, "use_mamba_kernels": False},
@@ -46,7 +48,7 @@ MODELS = {
     "splinter": {"intermediate_size": 32, "max_position_embeddings": 32, "question_token_id": 1},
     "bigbird_pegasus": {"decoder_layers": 1, "decoder_ffn_dim": 32, "max_position_embeddings": 32, "init_std": 0.1},
 }  # fmt: skip
-HEADS = {"bert": "ForMaskedLM", "modernbert": "ForMaskedLM", "t5": "ForSeq2SeqLM", "splinter": ""}
+HEADS = {"bert": "ForMaskedLM", "modernbert": "ForMaskedLM", "t5": "ForSeq2SeqLM", "splinter": "", "deberta": ""}
 PADDING = {None: slice(0), "left": slice(3), "right": slice(-3, None), "inner": slice(4, 7), "both": [0, -2, -1]}
 SHARPENED = {"sinks": 1.5, "relative_attention_bias.weight": 1.5, "Wqkv.weight": 0.1, "self_attn.A": 1.0}
 

@@ -15,12 +15,12 @@ import transformers
 
 from flashtrio.compat.transformers import register
 
-from .cases import DOCUMENTED, MIXES, NOT_BUILT, OWN, REFUSED, RIGHT, UNCLEAR, UNTOLD, WRONG, verdicts
+from .cases import DOCUMENTED, NOT_BUILT, OWN, REFUSED, RIGHT, UNCLEAR, WRONG, verdicts
 from .configs import tiny_config
 from .models import build, tokens
 
 SECONDS, BYTES = 120, 5 * 2**30
-WORST_FIRST = WRONG, UNCLEAR, REFUSED, UNTOLD, MIXES, DOCUMENTED, RIGHT, OWN, NOT_BUILT
+WORST_FIRST = WRONG, UNCLEAR, REFUSED, DOCUMENTED, RIGHT, OWN, NOT_BUILT
 
 
 def work(kind, pipe):

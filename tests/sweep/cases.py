@@ -8,12 +8,11 @@ import torch
 import transformers
 
 from .configs import RECIPES, tiny_config
-from .controls import as_the_manual_says, block_diagonal_masks
+from .controls import as_the_manual_says
 from .models import LENGTH, build, candidate_inputs, takes, tokens
 
 RIGHT, REFUSED, WRONG, UNCLEAR, NOT_BUILT = "right", "refused", "wrong", "unclear error", "not buildable"
-OWN, MIXES, UNTOLD = "keeps its own attention", "mixes tokens outside attention", "hides the packing"
-DOCUMENTED = "differs as the manual says"
+OWN, DOCUMENTED = "keeps its own attention", "differs as the manual says"
 DOCUMENTS = [3, 1, 8]  # the last outgrows the window
 TOLERANCE = 1e-3  # of the largest value. A wrong mask is off by a tenth or more
 
@@ -39,7 +38,7 @@ def verdicts(kind, when_built):
     for name, case in _cases(eager, inputs).items():
         with _spy() as calls:
             try:
-                verdict, detail = case(ours, eager, calls)
+                verdict, detail = case(ours, eager)
                 found[name] = OWN if verdict == RIGHT and not calls else verdict, detail
             except NotApplicable:
                 continue
@@ -99,7 +98,7 @@ def _padded(inputs, main, side):
 
 
 def _same(run, inputs):
-    def case(ours, eager, calls):
+    def case(ours, eager):
         expected = _expected(run, eager, inputs)
         got = run(ours, inputs)
         if (gap := _gap(got, expected)) < TOLERANCE:
@@ -126,21 +125,12 @@ def _packed(more):
         pairs = zip(ids.split(DOCUMENTS, 1), positions, strict=True)
         return [torch.cat([_outputs(model, {"input_ids": x, "position_ids": at})[0] for x, at in pairs], 1)]
 
-    def case(ours, eager, calls):
+    def case(ours, eager):
         alone, together = _expected(each_alone, eager), _expected(_outputs, eager, inputs)[:1]
         if alone[0].shape != together[0].shape:
             raise NotApplicable("the model adds tokens of its own, so a packed row has no meaning")
-        got = _outputs(ours, inputs)[:1]
-        if (gap := _gap(got, alone)) < TOLERANCE:
+        if (gap := _gap(_outputs(ours, inputs)[:1], alone)) < TOLERANCE:
             return RIGHT, ""
-        if not calls:
-            return (OWN, "") if _gap(got, together) < TOLERANCE else (WRONG, "differs from eager attention")
-        if not all(calls) and _gap(got, together) < TOLERANCE:
-            return UNTOLD, ""
-        with block_diagonal_masks(DOCUMENTS):
-            apart = _expected(_outputs, eager, inputs)[:1]
-        if _gap(apart, alone) >= TOLERANCE and _gap(got, apart) < TOLERANCE:
-            return MIXES, ""
         return WRONG, f"off by {gap:.2g} of the largest value"
 
     return case
@@ -148,14 +138,12 @@ def _packed(more):
 
 @contextlib.contextmanager
 def _spy():
-    """For each call of our attention function, whether it was told of the packing."""
+    """A list with the layer of each call of our attention function."""
     calls, attend = [], transformers.AttentionInterface()["swept"]
 
-    def spy(*arguments, **options):
-        positions = options.get("position_ids")
-        restart = positions is not None and bool((positions.diff() <= 0).any())
-        calls.append(restart or options.get("cu_seq_lens_q") is not None)
-        return attend(*arguments, **options)
+    def spy(module, *arguments, **options):
+        calls.append(module)
+        return attend(module, *arguments, **options)
 
     # Padding takes the route that it takes to v3, which relies on more than a mask does.
     as_for_v3 = mock.patch("flashtrio.compat.transformers._padding._reaches_v3", return_value=True)

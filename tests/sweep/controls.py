@@ -1,23 +1,9 @@
-"""Eager attention with one change each. They tell, by a rule and not by a model's name, why a result differs."""
+"""Eager attention as the manual describes ours. It tells, by a rule and not by a model's name, why a result differs."""
 
 from unittest import mock
 
 import torch
 import transformers
-from transformers import masking_utils
-
-
-def block_diagonal_masks(lengths):
-    """Eager attention then keeps the documents apart, whatever the model is told."""
-    document = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
-
-    def make(**options):
-        mask = masking_utils.eager_mask(**options | {"allow_is_bidirectional_skip": False})
-        if mask.shape[2:] != (len(document), len(document)):
-            return mask
-        return mask.masked_fill(document[:, None] != document, torch.finfo(mask.dtype).min)
-
-    return mock.patch.dict(transformers.AttentionMaskInterface._global_mapping, eager=make)
 
 
 def as_the_manual_says(supports_sdpa, noise=0.0):

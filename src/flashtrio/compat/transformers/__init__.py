@@ -36,9 +36,9 @@ def register(name: str = "trio", *, version: Version | None = None) -> None:
     if versions.parse(transformers.__version__).release < (5, 17):
         raise ImportError(f"register needs transformers 5.17 or later, and found {transformers.__version__}")
 
+    from ._construction import prepare_models
     from ._layer import attend
     from ._masks import make_mask
-    from ._models import refuse_in_tables
 
     taken = transformers.AttentionInterface().get(name)
     if taken is not None and getattr(taken, "func", None) is not attend:
@@ -46,4 +46,4 @@ def register(name: str = "trio", *, version: Version | None = None) -> None:
     transformers.AttentionInterface.register(name, functools.partial(attend, version=version))
     # Without a mask function, models drop their padding.
     transformers.AttentionMaskInterface.register(name, functools.partial(make_mask, version=version))
-    refuse_in_tables(name)
+    prepare_models(name)

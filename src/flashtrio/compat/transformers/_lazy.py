@@ -8,14 +8,17 @@ import torch
 from torch import Tensor
 
 from ._layout import Layout
+from ._model_call import Packing
 from ._pattern import Pattern
 
 
 class Contents:
     """What a LazyMask shares with the views of its last rows."""
 
-    def __init__(self, shape: tuple[int, ...], pattern: Pattern | None = None, values: Tensor | None = None) -> None:
-        self.shape, self.pattern = shape, pattern
+    def __init__(
+        self, shape: tuple[int, ...], packing: Packing, pattern: Pattern | None = None, values: Tensor | None = None
+    ) -> None:
+        self.shape, self.packing, self.pattern = shape, packing, pattern
         self.values = values  # once they exist they have the last word, since the model may write to them
         self.found: tuple[Tensor, Any] | None = None  # position_ids, and the documents that a layer found in them
         # The Layout that a layer made from this mask, behind the two values that tell whether the next may reuse it.
@@ -77,7 +80,8 @@ class LazyMask:
             return _call(Tensor.to, self, *args, **kwargs)
         if like.device == self.device:
             return self
-        return LazyMask(Contents(self.shape, pattern.to(like.device)), self.queries, self.dtype, like.device)
+        moved = Contents(self.shape, self.contents.packing, pattern.to(like.device))
+        return LazyMask(moved, self.queries, self.dtype, like.device)
 
     def __getitem__(self, index: Any) -> Any:
         """The last rows, which a model takes if it needs only the last logits, still need no values."""
@@ -129,7 +133,8 @@ def _computed(x: Any) -> Any:
 
 def _kept(result: Any, mask: LazyMask) -> Any:
     if isinstance(result, Tensor) and result.ndim >= 4 and result.shape[-1] == mask.shape[-1]:
-        return LazyMask(Contents(result.shape, values=result), result.shape[2], result.dtype, result.device)
+        contents = Contents(result.shape, mask.contents.packing, values=result)
+        return LazyMask(contents, result.shape[2], result.dtype, result.device)
     return result
 
 

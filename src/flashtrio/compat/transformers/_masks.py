@@ -11,6 +11,7 @@ from transformers.utils.import_utils import is_tracing
 from ..._torch import assert_async
 from ...params import Version
 from ._lazy import Contents, LazyMask
+from ._model_call import current_packing
 from ._models import USE_EAGER, has_own_attention
 from ._padding import kind_of_padding
 from ._pattern import Pattern
@@ -42,7 +43,7 @@ def make_mask(
     padding = None if attention_mask is None else attention_mask[:batch_size]  # eager attention ignores further rows
     sizes = batch_size, q_length, kv_length, q_offset, kv_offset
     pattern = _smallest_pattern(*sizes, mask_function, padding, version, options)
-    contents = Contents((batch_size, 1, q_length, kv_length), pattern)
+    contents = Contents((batch_size, 1, q_length, kv_length), current_packing(options.get("config")), pattern)
     return LazyMask(contents, q_length, options.get("dtype", torch.float32), device)
 
 

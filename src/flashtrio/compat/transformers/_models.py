@@ -1,4 +1,4 @@
-"""Models that were written for eager attention alone. transformers lets any model take any registered name.
+"""What can be known of a model from its classes and its config. transformers lets any model take any registered name.
 
 Those that never call a registered function are refused. One that goes unnoticed gets eager attention's mask, and keeps
 its own attention.
@@ -6,27 +6,48 @@ its own attention.
 
 import functools
 import sys
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
+import transformers
+from packaging.version import Version
 from transformers import PreTrainedModel
 
 USE_EAGER = "use attn_implementation='eager'"
-_names: set[str] = set()
+NAMES: set[str] = set()  # those that `register` has given to our attention
+
+# In these kinds of layer, only attention carries anything from one token to another.
+PLAIN_LAYERS = ("full_attention", "sliding_attention", "chunked_attention", "attention", "moe", "mlp")
+# These mix tokens in their embeddings or in a Fourier transform, and their configs do not show it.
+MIXING_TYPES = ("fnet", "neomme")
+# The gated delta rule of these model types, and its convolution, start again at each entry of cu_seq_lens_q.
+READ_BOUNDS = ("lara_mini", "olmo_hybrid", "qwen3_5_moe_text", "qwen3_5_text", "qwen3_next")
+READ_BOUNDS_SINCE_5_27 = Version(transformers.__version__).release >= (5, 27)
 
 
 def _contents(module: str) -> dict[str, Any]:
     return getattr(sys.modules.get(module), "__dict__", {})
 
 
-@torch.compiler.assume_constant_result
-def has_own_attention(config: type) -> bool:
+def _names_in_model(config: type) -> list[str]:
     """A mask function is given only the config. The model of configuration_x, or of its subclass, is in modeling_x."""
     files = [base.__module__ for base in config.__mro__ if "configuration_" in base.__module__]
     models = [_contents(file.replace("configuration_", "modeling_")) for file in files if not file.endswith("_utils")]
-    names = [name for model in models for name in model]
+    return [name for model in models for name in model]
+
+
+@torch.compiler.assume_constant_result
+def has_own_attention(config: type) -> bool:
+    names = _names_in_model(config)
     return "ALL_ATTENTION_FUNCTIONS" not in names and any(name.endswith("Attention") for name in names)
+
+
+@torch.compiler.assume_constant_result
+def has_own_mask(config: type[transformers.PreTrainedConfig]) -> bool:
+    """Whether the model builds its mask without our mask function. Its layers cannot tell that from a user's mask."""
+    names = _names_in_model(config)
+    asks = any(name.startswith("create_") and "_mask" in name for name in names)
+    return "ALL_ATTENTION_FUNCTIONS" in names and not asks and not config.sub_configs
 
 
 @torch.compiler.assume_constant_result
@@ -38,30 +59,30 @@ def is_eager_only(layer: type) -> bool:
     return not any(x._supports_sdpa or x._supports_flash_attn for x in classes if issubclass(x, PreTrainedModel))
 
 
-def refuse_in_tables(name: str) -> None:
-    """Some models, such as GPT-Neo, look the name up in a table of layer classes, and would raise a bare KeyError.
-
-    transformers has no hook for a model's construction, so this wraps the check that it makes of the name there.
-    """
-    if not _names:
-        check = PreTrainedModel.get_correct_attn_implementation
-        PreTrainedModel.get_correct_attn_implementation = _filling_tables(check)
-    _names.add(name)
+def mixes_tokens(config: Any) -> bool:
+    """Whether a convolution, a recurrent state or a kind of layer that we do not know joins the tokens of a row."""
+    layers = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
+    in_layers = any(kind not in PLAIN_LAYERS for kind in layers)
+    return in_layers or config.model_type in MIXING_TYPES or getattr(config, "trigram_input", False)
 
 
-def _filling_tables(check: Callable[..., str]) -> Callable[..., str]:
-    @functools.wraps(check)
-    def wrapper(model: PreTrainedModel, *args: Any, **kwargs: Any) -> str:
-        name = check(model, *args, **kwargs)
-        if name in _names:
-            for base in type(model).__mro__:
-                for table in list(_contents(base.__module__).values()):
-                    layer = table.get("eager") if type(table) is dict else None
-                    if isinstance(layer, type) and issubclass(layer, torch.nn.Module):
-                        table.setdefault(name, functools.partial(_refuse, layer))
-        return name
+def mixers_read_bounds(config: Any) -> bool:
+    return READ_BOUNDS_SINCE_5_27 and config.model_type in READ_BOUNDS
 
-    return wrapper
+
+def restarts_in_images(config: Any, positions: Any) -> bool:
+    """HunYuan-VL counts its last three axes within each image. Without a fourth, an image looks like a new document."""
+    three_axes = isinstance(positions, torch.Tensor) and positions.ndim == 3 and len(positions) == 3
+    return three_axes and config.model_type.startswith("hunyuan_vl")
+
+
+def refuse_in_tables(model: PreTrainedModel, name: str) -> None:
+    """Some models, such as GPT-Neo, look the name up in a table of layer classes, and would raise a bare KeyError."""
+    for base in type(model).__mro__:
+        for table in list(_contents(base.__module__).values()):
+            layer = table.get("eager") if type(table) is dict else None
+            if isinstance(layer, type) and issubclass(layer, torch.nn.Module):
+                table.setdefault(name, functools.partial(_refuse, layer))
 
 
 def _refuse(layer: type, /, *args: Any, **kwargs: Any) -> NoReturn:

@@ -1,4 +1,4 @@
-"""Keeps packed documents apart, by cu_seq_lens_q if a layer is given it, and otherwise by position_ids."""
+"""Keeps packed documents apart, by cu_seq_lens_q if the layer or its model has it, and otherwise by position_ids."""
 
 from typing import Any
 
@@ -34,6 +34,8 @@ def keep_apart(
 ) -> tuple[Pattern, Varlen | None]:  # fmt: skip
     """The documents as sequences, within which the pattern's mask applies, or else as part of the pattern."""
     batch, queries = q.shape[:2]
+    if made is not None and made.contents.packing and pattern.tokens:  # The keys are the tokens that the caller packed.
+        options = made.contents.packing | {name: value for name, value in options.items() if value is not None}
     last_rows = queries < pattern.tokens == k.shape[1]  # the model has dropped the other queries, and has no cache
     cached = causal_layer and queries != k.shape[1] and not last_rows
     padding = pattern.mask if pattern.mask is not None and pattern.mask.shape[2] == 1 else None
@@ -50,9 +52,7 @@ def keep_apart(
     starts, bounds = pattern.starts, pattern.bounds
     if starts is None:
         positions = options.get("position_ids")
-        found = (
-            _by_positions(positions, pattern, made, batch) if may_restart(positions, batch, pattern.tokens) else None
-        )
+        found = _by_positions(positions, pattern, made, q) if may_restart(positions, batch, pattern.tokens) else None
         if found is None:
             return pattern, None
         starts, bounds = found
@@ -80,17 +80,18 @@ def _has_bounds(options: dict[str, Any], batch: int, padding: Tensor | None, cac
 
 
 def _by_positions(
-    positions: Any, pattern: Pattern, made: LazyMask | None, batch: int
+    positions: Any, pattern: Pattern, made: LazyMask | None, q: Tensor
 ) -> tuple[Tensor, Tensor | None] | None:
     """The starts and, outside a graph, the bounds. None if each row is one document.
 
     Finding that out waits for the device, so the first layer leaves the answer with the mask for the others.
     """
+    batch = q.shape[0]
     if is_tracing(positions):
-        return starts_of_documents(positions, _real_tokens(pattern), batch), None
+        return starts_of_documents(positions.to(q.device), _real_tokens(pattern), batch), None
     if made is not None and made.contents.found is not None and made.contents.found[0] is positions:
         return made.contents.found[1]
-    starts = starts_of_documents(positions, _real_tokens(pattern), batch)
+    starts = starts_of_documents(positions.to(q.device), _real_tokens(pattern), batch)
     bounds = bounds_of_documents(starts)
     found = (starts, bounds) if len(bounds) > batch + 1 else None
     if made is not None:

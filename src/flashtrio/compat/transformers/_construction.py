@@ -1,0 +1,29 @@
+"""transformers has no hook for a model's construction, so this wraps the check that it makes of the name there."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from ._model_call import watch
+from ._models import NAMES, refuse_in_tables
+
+
+def prepare_models(name: str) -> None:
+    """From now on, prepare each model that is built with this attention, or is switched to it."""
+    if not NAMES:
+        PreTrainedModel.get_correct_attn_implementation = _preparing(PreTrainedModel.get_correct_attn_implementation)
+    NAMES.add(name)
+
+
+def _preparing(check: Callable[..., str]) -> Callable[..., str]:
+    @functools.wraps(check)
+    def wrapper(model: PreTrainedModel, *args: Any, **kwargs: Any) -> str:
+        name = check(model, *args, **kwargs)
+        if name in NAMES:
+            refuse_in_tables(model, name)
+            watch(model)
+        return name
+
+    return wrapper

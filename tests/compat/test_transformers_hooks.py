@@ -1,0 +1,118 @@
+"""Packed documents in models whose attention layers are not told of them, or that join them outside attention."""
+
+import copy
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
+
+import pytest
+import torch
+from support import tiny_models
+from support.backends import GPU
+from support.tiny_models import BOUNDS, MARKS, assert_same, batch, one_by_one, packed, pair, results, with_gradient
+
+pytestmark, calls = MARKS, tiny_models.calls
+WITH_MAMBA = {"attn_layer_period": 2, "attn_layer_offset": 1}
+
+
+@pytest.mark.parametrize("form", ["plain", "by position", "checkpointed", "compiled", "copied", "switched"])
+def test_position_ids_that_the_layers_do_not_get(form):
+    ours, eager = pair("persimmon")
+    inputs = packed(by_bounds=False)
+    inputs["attention_mask"] = batch()["attention_mask"]  # Without it, transformers might part the documents itself.
+    expected = one_by_one(eager, inputs)
+    if form == "checkpointed":
+        ours.train().gradient_checkpointing_enable()
+    elif form == "compiled":
+        torch.compiler.reset()
+        ours.compile(fullgraph=True, backend="aot_eager" if GPU else "eager")
+    elif form == "copied":
+        ours = pickle.loads(pickle.dumps(copy.deepcopy(ours)))
+    elif form == "switched":
+        eager.set_attn_implementation("trio")
+        ours = eager
+    if form == "by position":
+        logits = ours(inputs["input_ids"], inputs["attention_mask"], inputs["position_ids"]).logits
+        assert_same([logits], expected[:1])
+    else:
+        assert_same(with_gradient(ours, ours(**inputs).logits), expected)
+
+
+def test_cu_seq_lens_that_the_layers_do_not_get(calls):
+    """With rotary embeddings, positions that run on through the row give the same scores."""
+    ours, eager = pair("stablelm")
+    inputs = packed(by_bounds=True) | {"position_ids": None}
+    assert_same(results(ours, inputs), one_by_one(eager, inputs))
+    assert [call.bounds for call in calls] == [BOUNDS] * 2
+
+
+@torch.no_grad()
+def test_a_call_that_fails_leaves_nothing_to_the_next():
+    ours, eager = pair("persimmon")
+    with pytest.raises(NotImplementedError, match="output_attentions"):
+        ours(**packed(by_bounds=True), output_attentions=True)
+    inputs = batch()
+    assert_same([ours(**inputs).logits], [eager(**inputs).logits])
+
+
+def test_threads_that_share_a_model_keep_their_own_documents():
+    ours, eager = pair("persimmon")
+    both_inside = Barrier(2, timeout=60)
+
+    def wait(*_):
+        both_inside.wait()
+
+    ours.model.embed_tokens.register_forward_hook(wait)
+    documents, whole = packed(by_bounds=False) | {"use_cache": True}, batch()
+    with ThreadPoolExecutor(2) as pool:
+        got = list(pool.map(lambda inputs: ours(**inputs).logits, (documents, whole)))
+    assert_same(got, [one_by_one(eager, documents)[0], eager(**whole).logits])
+
+
+@pytest.mark.parametrize("by_bounds", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "settings", "cause"),
+    [
+        ("jamba", WITH_MAMBA, "mixes tokens outside attention"),
+        ("qwen3_5_text", {"layer_types": ["linear_attention", "full_attention"]}, "pack a single row"),
+        ("deberta", {}, "computes attention itself"),
+    ],
+)
+def test_documents_that_would_be_joined_are_refused(kind, settings, cause, by_bounds):
+    from flashtrio.compat.transformers._models import READ_BOUNDS_SINCE_5_27
+
+    if kind == "qwen3_5_text" and not READ_BOUNDS_SINCE_5_27:
+        cause = "mixes tokens outside attention"
+    ours, _ = pair(kind, **settings)
+    with pytest.raises(NotImplementedError, match=cause):
+        ours(**packed(by_bounds))
+
+
+@torch.no_grad()
+def test_a_hybrid_model_takes_the_positions_of_padded_rows():
+    ours, eager = pair("jamba", **WITH_MAMBA)
+    inputs = batch("left")
+    inputs["position_ids"] = (inputs["attention_mask"].cumsum(1) - 1).clamp(0)
+    real = inputs["attention_mask"].bool()
+    assert_same([ours(**inputs).logits[real]], [eager(**inputs).logits[real]])
+
+
+@torch.no_grad()
+def test_a_model_that_is_switched_back_is_not_refused():
+    ours, eager = pair("jamba", **WITH_MAMBA)
+    ours.set_attn_implementation("eager")
+    inputs = packed(by_bounds=False)
+    assert_same([ours(**inputs).logits], [eager(**inputs).logits])
+
+
+@pytest.mark.parametrize("kind", ["hunyuan_vl", "kosmos_2_text_model", "qwen3_5_text", "siglip_text_model"])
+def test_the_models_that_need_a_rule_of_their_own(kind):
+    from sweep.cases import UNCLEAR, WRONG, verdicts
+
+    from flashtrio.compat.transformers import register
+
+    tiny_models.skip_without(kind)
+    register("swept", version="portable")
+    found = verdicts(kind, lambda: None)
+    assert {case: each for case, each in found.items() if each[0] in (WRONG, UNCLEAR)} == {}
+    assert len(found) > 4
