@@ -10,6 +10,7 @@ from .low_bits import low_bits_of
 Version = Literal[1, 2, 3, "portable"]
 Window = tuple[int | None, int | None]
 LEADING = 2  # A table of bounds has this many sequences before the caller's first, and as many after the last.
+DROPOUT_MULTIPLIER = 0x93D765DD  # from Steele and Vigna (2022). portable/dropout.py says how it is used
 
 
 class BlockLists(NamedTuple):

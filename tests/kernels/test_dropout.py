@@ -56,6 +56,20 @@ def test_the_dropped_share_is_p_and_neighbours_are_independent(dropout_p):
         assert both.float().mean().item() == pytest.approx(dropout_p**2, abs=2 * noise * dropout_p)
 
 
+@pytest.mark.parametrize("dropout_p", [0.02, 0.1, 0.5])
+def test_the_weights_of_a_square_are_independent(dropout_p):
+    """They share one start. Every pair of them must be uncorrelated, and their count must be binomial."""
+    dropped = ~next_dropout_choice(*inputs(1024, 1024)[:2], dropout_p)
+    squares = dropped.unflatten(3, (-1, 16)).unflatten(2, (-1, 16)).transpose(3, 4).reshape(-1, 256).double().cpu()
+    correlations = torch.corrcoef(squares.T) - torch.eye(256)
+    assert correlations.abs().max() < 6.5 / len(squares) ** 0.5
+    assert correlations.std() == pytest.approx(len(squares) ** -0.5, rel=0.03)
+    law = torch.distributions.Binomial(256, torch.tensor(dropout_p, dtype=torch.float64))
+    counts = torch.bincount(squares.sum(1).long(), minlength=257) / len(squares)
+    gap = (counts - law.log_prob(torch.arange(257.0, dtype=torch.float64)).exp()).cumsum(0).abs().max()
+    assert gap < 2.2 / len(squares) ** 0.5  # Kolmogorov's bound, which chance exceeds once in 10,000 times
+
+
 @general_versions
 @causal_or_not
 @pytest.mark.parametrize("head_dim", [64, 128, 256])

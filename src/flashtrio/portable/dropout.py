@@ -1,8 +1,10 @@
 """Which weights dropout keeps. This is the definition that the Triton and CUDA kernels follow bit for bit.
 
-Query 16a + 8x + b and key 16c + 8y + d take word 2x + y of the Philox draw whose counter is
-(8c + d, 8a + b, head, batch) and whose key is the seed. One thread holds those four weights in a tensor core's
-accumulator, even if the tile is transposed. No tile size enters, so a backward pass can replay the choice.
+The weights of a head are cut into squares of 16 queries by 16 keys, and Philox gives each square a random start.
+Square (2a + x, 2c + y) takes word 2x + y of the draw whose counter is (c, a, head, batch) and whose key is the seed.
+The start is made odd, and the weight at (i, j) of the square takes start * DROPOUT_MULTIPLIER ** (16i + j), modulo
+2**32. So each square runs a multiplicative congruential generator for 256 steps, which costs one multiplication for
+each weight in any layout. No tile size enters, so a backward pass can replay the choice.
 """
 
 from functools import partial
@@ -11,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..params import AttentionParams
+from ..params import DROPOUT_MULTIPLIER, AttentionParams
 
 WORD = 0xFFFFFFFF
 
@@ -37,30 +39,30 @@ def philox(key: Tensor, c0: Tensor, c1: Tensor, c2: Tensor, c3: Tensor) -> list[
 def kept(
     params: AttentionParams, batch: int, heads: int, rows: range, cols: range, places: Places | None = None
 ) -> Tensor:
-    """Boolean (batch, heads, rows, cols). Both ranges start at a multiple of 16."""
-    assert params.seed is not None and rows.start % 16 == cols.start % 16 == 0
-    arange = partial(torch.arange, device=params.seed.device)
-    if places is None:
-        row_pairs, col_pairs = (arange(span.start // 2, -(-span.stop // 16) * 8) for span in (rows, cols))
-        return _draw(params, arange(batch), arange(heads), row_pairs, col_pairs)[..., : len(rows), : len(cols)]
-
-    # Padding shifts each sequence by its own amount. So this draws whole squares of 16 around the tile, and picks from
-    # them.
-    pairs, picks = [], []
-    for span, padding in ((rows, places.padding_q), (cols, places.padding_k)):
-        start = span.start - padding[:, None]
-        pairs.append(start // 16 * 8 + arange((len(span) + 30) // 16 * 8))
-        picks.append(start % 16 + arange(len(span)))
-    keep = _draw(params, places.sequence, arange(heads), *pairs)
-    return keep.take_along_dim(picks[0][:, None, :, None], 2).take_along_dim(picks[1][:, None, None, :], 3)
-
-
-def _draw(params: AttentionParams, batch: Tensor, heads: Tensor, row_pairs: Tensor, col_pairs: Tensor) -> Tensor:
-    """Draws whole squares of 16 x 16 weights. The pairs may have a row for each entry of the batch."""
+    """Boolean (batch, heads, rows, cols)."""
     assert params.seed is not None
-    counter = col_pairs[..., None, None, :], row_pairs[..., None, :, None], heads[:, None, None]
-    words = philox(params.seed, *torch.broadcast_tensors(*counter, batch[:, None, None, None]))
-    keep = torch.stack([word >> 1 >= params.drop_below for word in words], dim=-1)
-    _, _, height, width, _ = keep.shape
-    keep = keep.view(len(batch) * len(heads), height // 8, 8, width // 8, 8, 2, 2).permute(0, 1, 5, 2, 3, 6, 4)
-    return keep.reshape(len(batch), len(heads), 2 * height, 2 * width)
+    arange = partial(torch.arange, device=params.seed.device)
+    sequence, padding_q, padding_k = places or (arange(batch), arange(1), arange(1))
+    # Each is (batch, tokens) or (1, tokens). The padding in front of a sequence gets negative places, and any choice.
+    queries = arange(rows.start, rows.stop) - padding_q[:, None]
+    keys = arange(cols.start, cols.stop) - padding_k[:, None]
+
+    # Draw once for each pair of squares that the tile may touch, and hand each square's start to its weights.
+    first_q, first_k = queries[:, :1] >> 5, keys[:, :1] >> 5
+    row_pairs, col_pairs = first_q + arange((len(rows) + 62) // 32), first_k + arange((len(cols) + 62) // 32)
+    counter = col_pairs[:, None, None, :], row_pairs[:, None, :, None], arange(heads)[:, None, None]
+    words = philox(params.seed, *torch.broadcast_tensors(*counter, sequence[:, None, None, None]))
+    starts = torch.stack(words, -1).unflatten(-1, (2, 2)).transpose(3, 4).flatten(4).flatten(2, 3) | 1
+    starts = starts.take_along_dim(((queries >> 4) - 2 * first_q)[:, None, :, None], 2)
+    starts = starts.take_along_dim(((keys >> 4) - 2 * first_k)[:, None, None, :], 3)
+
+    steps = _power(DROPOUT_MULTIPLIER**16, queries)[:, None, :, None] * _power(DROPOUT_MULTIPLIER, keys)[:, None, None]
+    return (starts * steps & WORD) >> 1 >= params.drop_below  # The products wrap, which leaves their low bits right.
+
+
+def _power(base: int, exponents: Tensor) -> Tensor:
+    """`base` to the power of each exponent's lowest four bits. Only the low 32 bits of the result count."""
+    result = torch.ones_like(exponents)
+    for bit in (1, 2, 4, 8):
+        result = torch.where(exponents & bit != 0, result * (base**bit & WORD), result)
+    return result

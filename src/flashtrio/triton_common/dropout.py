@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..params import AttentionParams
+from ..params import DROPOUT_MULTIPLIER, AttentionParams
 from .target import interpreted
 
 
@@ -49,6 +49,8 @@ def _philox_in_ptx() -> str:
 
 
 PHILOX = tl.constexpr(_philox_in_ptx())
+SELECT = tl.constexpr("{.reg .pred kept; setp.ge.u32 kept, $2, $3; selp.f32 $0, $1, 0f00000000, kept;}")
+STEP, ROW_STEP = tl.constexpr(DROPOUT_MULTIPLIER), tl.constexpr(DROPOUT_MULTIPLIER**16 % 2**32)
 INTERPRETED = tl.constexpr(interpreted())
 
 
@@ -68,20 +70,37 @@ def philox(
 
 
 @triton.jit
-def dropout_factor(
-    dropout: Dropout,
-    batch: tl.tensor,
-    head: tl.tensor,
-    row: tl.tensor,
-    col: tl.tensor,
-    BLOCK_Q: tl.constexpr,
-    BLOCK_K: tl.constexpr,
+def power(BASE: tl.constexpr, exponents: tl.tensor) -> tl.tensor:
+    """BASE to the power of each exponent's lowest four bits, modulo 2**32."""
+    result = tl.full(exponents.shape, 1, tl.uint32)
+    for bit in tl.static_range(4):
+        result *= tl.where((exponents & 1 << bit) != 0, tl.full((), BASE ** (1 << bit) % 2**32, tl.uint32), 1)
+    return result
+
+
+@triton.jit
+def tokens_from(first: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """A block starts at a multiple of its size. Saying so lets the compiler see which weights share a draw."""
+    return tl.cast(first, tl.uint32) // BLOCK * BLOCK + tl.arange(0, BLOCK).to(tl.uint32)
+
+
+@triton.jit
+def drop(
+    x: tl.tensor, dropout: Dropout, batch: tl.tensor, head: tl.tensor, row: tl.tensor, col: tl.tensor
 ) -> tl.tensor:
-    """Returns 0 for each dropped weight of the tile at (row, col), and 1 for each kept one."""
-    row_pairs = row // 2 + tl.arange(0, BLOCK_Q // 2)[:, None]
-    col_pairs = col // 2 + tl.arange(0, BLOCK_K // 2)[None, :]
-    row_pairs, col_pairs = tl.broadcast(row_pairs.to(tl.uint32), col_pairs.to(tl.uint32))
-    w0, w1, w2, w3 = philox(dropout.seed, col_pairs, row_pairs, tl.cast(head, tl.uint32), tl.cast(batch, tl.uint32))
-    words = tl.join(tl.join(w0, w2), tl.join(w1, w3)).reshape(BLOCK_Q // 16, 8, BLOCK_K // 16, 8, 2, 2)
-    words = words.permute(0, 4, 1, 2, 5, 3).reshape(BLOCK_Q, BLOCK_K)
-    return tl.where(words >= tl.cast(dropout.limit - 1, tl.uint32), 1.0, 0.0)
+    """The float32 tile x, which starts at query `row` and key `col`, with zeros for the dropped weights.
+
+    This is written for each weight. The compiler merges the calls of Philox that have the same counter.
+    """
+    rows, cols = tokens_from(row, x.shape[0])[:, None], tokens_from(col, x.shape[1])[None, :]
+    c0, c1 = tl.broadcast(cols // 32, rows // 32)
+    w0, w1, w2, w3 = philox(dropout.seed, c0, c1, tl.cast(head, tl.uint32), tl.cast(batch, tl.uint32))
+    lower, right = (rows & 16) != 0, (cols & 16) != 0
+    starts = tl.where(right, tl.where(lower, w3, w1), tl.where(lower, w2, w0)) | 1
+    words = starts * power(ROW_STEP, rows) * power(STEP, cols)
+    limit = tl.cast(dropout.limit - 1, tl.uint32)
+    if INTERPRETED:
+        kept = tl.where(words >= limit, x, 0.0)
+    else:  # The compiler would move `tl.where` behind the rounding to 16 bits, and then unpack and repack each pair.
+        kept = tl.inline_asm_elementwise(SELECT, "=f,f,r,r", [x, words, limit], tl.float32, True, 1)
+    return kept

@@ -14,7 +14,7 @@ from ..params import AttentionParams, Gradients, Result
 from ..triton_common.blocks import Lists, from_compact, lists_of, to_compact
 from ..triton_common.broadcast import Broadcast, by_key_or_pair
 from ..triton_common.config import TileConfig, tile_width
-from ..triton_common.dropout import Dropout, dropout_factor, dropout_of, with_seed_loaded
+from ..triton_common.dropout import Dropout, drop, dropout_of, with_seed_loaded
 from ..triton_common.low_bits import with_low_bits
 from ..triton_common.mask import key_range, query_range, visible_keys, visible_pairs
 from ..triton_common.memory import Head, Strided, by_pointer, by_tile, load_tile, store_tile
@@ -136,14 +136,14 @@ def v1_backward(
                 pairs = visible_pairs(pair_mask, batch, head, rows[None, :], cols[:, None], seqlen_q, seqlen_k, CAUSAL)
                 s = tl.where(keys[:, None] & pairs, matmul(k, q.T), float("-inf"))
                 p = tl.exp2((s - m[None, :]) * (scale * LOG2_E) - log2_l[None, :])
-                p_kept = p
                 dp = matmul(v, do.T)
-                if dropout is not None:
-                    factor = dropout_factor(dropout, batch, head, row, col, BLOCK_Q, BLOCK_K).T
-                    p_kept = p * factor
-                    dp = dp * factor
+                if dropout is None:
+                    p_kept = p
+                    ds = (p * (dp - delta[None, :])).to(q.dtype)
+                else:
+                    p_kept = drop(p.T, dropout, batch, head, row, col).T
+                    ds = (p_kept * dp - p * delta[None, :]).to(q.dtype)
 
-                ds = (p * (dp - delta[None, :])).to(q.dtype)
                 dv = matmul(p_kept, do, dv)
                 dk = matmul(ds, q, dk)
                 dq = matmul(k.T, ds, dq.T).T

@@ -13,7 +13,7 @@ from ..params import AttentionParams, Result
 from ..triton_common.blocks import Lists, from_compact, lists_of, to_compact
 from ..triton_common.broadcast import Broadcast, by_key_or_pair
 from ..triton_common.config import TileConfig, tile_width
-from ..triton_common.dropout import Dropout, dropout_factor, dropout_of, with_seed_loaded
+from ..triton_common.dropout import Dropout, drop, dropout_of, with_seed_loaded
 from ..triton_common.low_bits import low_bits_of
 from ..triton_common.mask import key_range, query_range, visible_keys, visible_pairs
 from ..triton_common.memory import Head, Strided, by_pointer, by_tile, load_tile, store_tile
@@ -101,7 +101,7 @@ def v1_forward(
                 p, m, rescale = online_softmax(s, m, scale)
                 l = l * rescale + tl.sum(p, 1)
                 if dropout is not None:
-                    p *= dropout_factor(dropout, batch, head, row, col + tile * TILE_K, BLOCK_Q, TILE_K)
+                    p = drop(p, dropout, batch, head, row, col + tile * TILE_K)
                 o = matmul(p, v, o * rescale[:, None])
             o *= (1 / nonzero(l))[:, None]
 

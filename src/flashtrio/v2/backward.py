@@ -24,7 +24,7 @@ from ..triton_common.block_info import query_span, token_at
 from ..triton_common.blocks import Lists, lists_of
 from ..triton_common.broadcast import Broadcast, by_key_or_pair, by_pair_tile
 from ..triton_common.config import TileConfig, tile_width
-from ..triton_common.dropout import Dropout, dropout_factor, dropout_of, with_seed_loaded
+from ..triton_common.dropout import Dropout, drop, dropout_of, with_seed_loaded
 from ..triton_common.grid import KEYS, Sizes, block_count, first_block, head_at, own_block, sizes_of
 from ..triton_common.memory import Strided, add_tile, by_pointer, by_tile, load_tile, store_tile
 from ..triton_common.scores import ScoreMod, apply_score_mod, keys_at, score_mod_of, seqlen_info
@@ -107,9 +107,8 @@ def v2_backward(
                 p_kept = p
                 dp = matmul(v, do.T)
                 if dropout is not None:
-                    factor = dropout_factor(dropout, info.batch, head, row, col, BLOCK_Q, BLOCK_K).T
-                    p_kept = p * factor
-                    dp = dp * factor
+                    p_kept = drop(p.T, dropout, info.batch, head, row, col).T
+                    dp = drop(dp.T, dropout, info.batch, head, row, col).T
 
                 ds = p * minus_delta(dp, lse_and_delta, FIELDS)
                 if dKeyBias is not None:

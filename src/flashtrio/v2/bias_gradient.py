@@ -13,7 +13,7 @@ from torch import Tensor
 from ..triton_common.blocks import Lists, is_listed
 from ..triton_common.broadcast import Broadcast, store_pairs
 from ..triton_common.config import TileConfig
-from ..triton_common.dropout import Dropout, dropout_factor, with_seed_loaded
+from ..triton_common.dropout import Dropout, drop, with_seed_loaded
 from ..triton_common.grid import Sizes, first_block
 from ..triton_common.memory import Head, Strided, load_tile
 from ..triton_common.scores import ScoreMod, apply_score_mod, keys_at, seqlen_info
@@ -93,7 +93,7 @@ def v2_bias_gradient(
             p = recompute_p(s, lse_and_delta, score_mod, FIELDS)
             dp = dp_of(do, v)
             if dropout is not None:
-                dp *= dropout_factor(dropout, batch, head, row, col, BLOCK_Q, BLOCK_K)
+                dp = drop(dp, dropout, batch, head, row, col)
             dbias += p * minus_delta(dp, lse_and_delta, FIELDS)
 
     store_pairs(dBias, own, row, col, seqlen_k, dbias)

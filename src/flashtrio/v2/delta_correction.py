@@ -11,7 +11,7 @@ import triton.language as tl
 from ..triton_common.block_info import key_span, token_at
 from ..triton_common.blocks import Lists
 from ..triton_common.broadcast import Broadcast
-from ..triton_common.dropout import Dropout, dropout_factor, with_seed_loaded
+from ..triton_common.dropout import Dropout, drop, with_seed_loaded
 from ..triton_common.grid import QUERIES, Sizes, first_block, first_row, own_block
 from ..triton_common.memory import Strided, load_tile
 from ..triton_common.scores import ScoreMod, apply_score_mod, keys_at, seqlen_info
@@ -79,7 +79,7 @@ def v2_delta_correction(
             p = recompute_p(s, lse_and_delta, score_mod, FIELDS)
             dp = dp_of(do, v)
             if dropout is not None:
-                dp *= dropout_factor(dropout, info.batch, head, row, col, BLOCK_Q, BLOCK_K)
+                dp = drop(dp, dropout, info.batch, head, row, col)
             ds += p * (dp - lse_and_delta.delta)
 
     correction = tl.sum(ds, 1)

@@ -10,7 +10,7 @@ import triton.language as tl
 from ..triton_common.block_info import key_span, token_at
 from ..triton_common.blocks import Lists
 from ..triton_common.broadcast import Broadcast
-from ..triton_common.dropout import Dropout, dropout_factor, with_seed_loaded
+from ..triton_common.dropout import Dropout, drop, with_seed_loaded
 from ..triton_common.grid import QUERIES, Sizes, first_block, own_block
 from ..triton_common.memory import Strided, load_tile, store_tile
 from ..triton_common.scores import ScoreMod, apply_score_mod, keys_at, seqlen_info
@@ -73,7 +73,7 @@ def v2_deterministic_dq(
             p = recompute_p(s, lse_and_delta, score_mod, FIELDS)
             dp = dp_of(do, v)
             if dropout is not None:
-                dp *= dropout_factor(dropout, info.batch, head, row, col, BLOCK_Q, BLOCK_K)
+                dp = drop(dp, dropout, info.batch, head, row, col)
             dq = matmul(p * minus_delta(dp, lse_and_delta, FIELDS) * derivative, k, dq)
 
     store_tile(dQ, info.q, row, dq * score_mod.scale, HEAD_DIM)

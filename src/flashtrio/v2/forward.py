@@ -15,7 +15,7 @@ from ..triton_common.block_info import key_span, token_at
 from ..triton_common.blocks import Lists, lists_of
 from ..triton_common.broadcast import Broadcast, by_pair_tile
 from ..triton_common.config import TileConfig, tile_width
-from ..triton_common.dropout import Dropout, dropout_factor, dropout_of, with_seed_loaded
+from ..triton_common.dropout import Dropout, drop, dropout_of, with_seed_loaded
 from ..triton_common.grid import QUERIES, Sizes, block_count, first_row, own_block, sizes_of
 from ..triton_common.low_bits import low_bits_of
 from ..triton_common.memory import Strided, by_tile, load_tile, store_tile
@@ -88,7 +88,7 @@ def v2_forward(
             p, m, rescale = online_softmax(s, m, score_mod.exp_scale)
             l = l * rescale + tl.sum(p, 1)
             if dropout is not None:
-                p *= dropout_factor(dropout, info.batch, head, row, col, BLOCK_Q, BLOCK_K)
+                p = drop(p, dropout, info.batch, head, row, col)
             o = matmul(p, v, o * rescale[:, None])
 
     # Epilogue: O is normalised once, and one number is saved for each row.

@@ -14,7 +14,7 @@ from ..params import AttentionParams, Direction
 from ..triton_common.block_info import key_span, token_at
 from ..triton_common.blocks import Lists, lists_of
 from ..triton_common.config import tile_width
-from ..triton_common.dropout import Dropout, dropout_factor, dropout_of, with_seed_loaded
+from ..triton_common.dropout import Dropout, drop, dropout_of, with_seed_loaded
 from ..triton_common.grid import QUERIES, Sizes, block_count, first_row, own_block, sizes_of
 from ..triton_common.memory import Strided, by_tile, load_tile, store_tile
 from ..triton_common.scores import ScoreMod, apply_score_mod, keys_at, score_mod_of, seqlen_info
@@ -92,9 +92,8 @@ def v2_tangent(
             l = l * rescale + tl.sum(p, 1)
             tlse = tlse * rescale + tl.sum(h, 1)
             if dropout is not None:
-                keep = dropout_factor(dropout, info.batch, head, row, col, BLOCK_Q, BLOCK_K)
-                p *= keep
-                h *= keep
+                p = drop(p, dropout, info.batch, head, row, col)
+                h = p * ts
             o = matmul(p, v, o * rescale[:, None])
             to = matmul(p, tv, matmul(h, v, to * rescale[:, None]))
 
