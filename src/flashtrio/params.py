@@ -79,6 +79,7 @@ class AttentionParams(NamedTuple):
     alibi_slopes: Tensor | None = None  # (batch or 1, heads), in the LSE's dtype.
     dropout_p: float | None = None  # The kept weights are multiplied by 1 / (1 - p), which is called the gain.
     varlen: Varlen | None = None
+    return_max: bool | None = None  # The forward saves its row statistics, with the exact maximum in natural units.
 
     seed: Tensor | None = None  # Dropout's seed, one int64 on the device.
     bias_gradient: bool = False  # The backward computes it. It is never set for a bias whose last axis has size 1.

@@ -26,7 +26,7 @@ def features():
     x, heads, cu_seqlens = torch.zeros(1, 16, 1, 64), torch.ones(1), torch.tensor([0, 16], dtype=torch.int32)
     options = {
         "window": (1, 1), "softcap": 1.0, "alibi_slopes": heads, "sinks": heads, "dropout_p": 0.5, "bias": heads,
-        "mask": heads > 0, "block_mask": flashtrio.BlockMask.local(16, radius=0, block_size=16),
+        "mask": heads > 0, "block_mask": flashtrio.BlockMask.local(16, radius=0, block_size=16), "return_max": True,
     }  # fmt: skip
     assert set(dispatch.FEATURES) == {"varlen", *options}
     calls = {name: partial(flashtrio.attention, x, x, x, **{name: value}) for name, value in options.items()}

@@ -21,15 +21,25 @@ def attention(
     q: Tensor, k: Tensor, v: Tensor, *, causal: bool = ..., scale: float | None = ..., window: Window | None = ...,
     softcap: float | None = ..., alibi_slopes: Tensor | None = ..., mask: Tensor | None = ...,
     bias: Tensor | None = ..., block_mask: BlockMask | None = ..., sinks: Tensor | None = ..., dropout_p: float = ...,
-    deterministic: bool = ..., fp8: bool = ..., return_lse: Literal[False] = ..., version: Version | None = ...,
+    deterministic: bool = ..., fp8: bool = ..., return_lse: Literal[False] = ..., return_max: Literal[False] = ...,
+    version: Version | None = ...,
 ) -> Tensor: ...  # fmt: skip
 @overload
 def attention(
     q: Tensor, k: Tensor, v: Tensor, *, causal: bool = ..., scale: float | None = ..., window: Window | None = ...,
     softcap: float | None = ..., alibi_slopes: Tensor | None = ..., mask: Tensor | None = ...,
     bias: Tensor | None = ..., block_mask: BlockMask | None = ..., sinks: Tensor | None = ..., dropout_p: float = ...,
-    deterministic: bool = ..., fp8: bool = ..., return_lse: Literal[True], version: Version | None = ...,
+    deterministic: bool = ..., fp8: bool = ..., return_lse: Literal[True], return_max: Literal[False] = ...,
+    version: Version | None = ...,
 ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, causal: bool = ..., scale: float | None = ..., window: Window | None = ...,
+    softcap: float | None = ..., alibi_slopes: Tensor | None = ..., mask: Tensor | None = ...,
+    bias: Tensor | None = ..., block_mask: BlockMask | None = ..., sinks: Tensor | None = ..., dropout_p: float = ...,
+    deterministic: bool = ..., fp8: bool = ..., return_lse: bool = ..., return_max: Literal[True],
+    version: Version | None = ...,
+) -> tuple[Tensor, ...]: ...  # fmt: skip
 def attention(
     q: Tensor,
     k: Tensor,
@@ -48,8 +58,9 @@ def attention(
     deterministic: bool = False,
     fp8: bool = False,
     return_lse: bool = False,
+    return_max: bool = False,
     version: Version | None = None,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Tensor | tuple[Tensor, ...]:
     """Exact attention, softmax(scale * q k^T) v, in memory linear in the lengths. Differentiable twice, in either mode.
 
     Query i stands at p = i + seqlen_k - seqlen_q. Scores are scaled, capped, given their ALiBi penalty and bias, and
@@ -74,6 +85,7 @@ def attention(
         fp8: run `attention_fp8` on `quantize_fp8(q, k, v)`. It is not exact, and has no gradient, and of the options
             above takes only `causal` and `scale`.
         return_lse: also return each row's log-sum-exp, (batch, heads, seqlen_q), which is differentiable too.
+        return_max: also return, last, each row's largest score or sink, in the log-sum-exp's shape. It has no gradient.
         version: 1, 2 or 3 for that paper's kernel, "portable" for eager PyTorch, None for the fastest that can run.
 
     Returns:
@@ -90,13 +102,18 @@ def attention(
     params = checked_params(
         q, k, causal=causal, scale=scale, window=window, softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks,
         deterministic=deterministic, dropout_p=dropout_p, mask=mask, bias=bias, block_mask=block_mask,
+        return_max=return_max,
     )  # fmt: skip
     if fp8:
         fp8_checks.check_call(q, k, v, params, version)
-        out, lse = quantize_and_attend(q, k, v, causal, scale)
-    else:
-        out, lse = attend(q, k, v, params, version)
-    return (out, lse) if return_lse else out
+        return _asked_for(*quantize_and_attend(q, k, v, causal, scale), None, return_lse)
+    return _asked_for(*attend(q, k, v, params, version), return_lse)
+
+
+def _asked_for(out: Tensor, lse: Tensor, row_max: Tensor | None, return_lse: bool) -> Tensor | tuple[Tensor, ...]:
+    if row_max is None:
+        return (out, lse) if return_lse else out
+    return (out, lse, row_max) if return_lse else (out, row_max)
 
 
 @overload
@@ -104,15 +121,22 @@ def attention_varlen(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int,
     *, causal: bool = ..., scale: float | None = ..., window: Window | None = ..., softcap: float | None = ...,
     alibi_slopes: Tensor | None = ..., sinks: Tensor | None = ..., dropout_p: float = ..., deterministic: bool = ...,
-    return_lse: Literal[False] = ..., version: Version | None = ...,
+    return_lse: Literal[False] = ..., return_max: Literal[False] = ..., version: Version | None = ...,
 ) -> Tensor: ...  # fmt: skip
 @overload
 def attention_varlen(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int,
     *, causal: bool = ..., scale: float | None = ..., window: Window | None = ..., softcap: float | None = ...,
     alibi_slopes: Tensor | None = ..., sinks: Tensor | None = ..., dropout_p: float = ..., deterministic: bool = ...,
-    return_lse: Literal[True], version: Version | None = ...,
+    return_lse: Literal[True], return_max: Literal[False] = ..., version: Version | None = ...,
 ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+@overload
+def attention_varlen(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int,
+    *, causal: bool = ..., scale: float | None = ..., window: Window | None = ..., softcap: float | None = ...,
+    alibi_slopes: Tensor | None = ..., sinks: Tensor | None = ..., dropout_p: float = ..., deterministic: bool = ...,
+    return_lse: bool = ..., return_max: Literal[True], version: Version | None = ...,
+) -> tuple[Tensor, ...]: ...  # fmt: skip
 def attention_varlen(
     q: Tensor,
     k: Tensor,
@@ -131,8 +155,9 @@ def attention_varlen(
     dropout_p: float = 0.0,
     deterministic: bool = False,
     return_lse: bool = False,
+    return_max: bool = False,
     version: Version | None = None,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Tensor | tuple[Tensor, ...]:
     """`attention` within each of many sequences, without padding. The options apply by each sequence's own lengths.
 
     Args:
@@ -143,7 +168,8 @@ def attention_varlen(
         max_seqlen_q, max_seqlen_k: at least the longest length.
 
     Returns:
-        The output, (tokens_q, heads, v's head dim), and with `return_lse` the log-sum-exp, (heads, tokens_q).
+        The output, (tokens_q, heads, v's head dim), and if asked for the log-sum-exp and the row maxima, each
+        (heads, tokens_q).
 
     Raises:
         TypeError, ValueError: for bad arguments. Only on the CPU are the values in cu_seqlens checked. Elsewhere that
@@ -154,10 +180,10 @@ def attention_varlen(
     q, k, v, varlen = checked_varlen(*autocast_inputs(q, k, v), varlen)
     params = checked_params(
         q, k, causal=causal, scale=scale, window=window, softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks,
-        deterministic=deterministic, dropout_p=dropout_p, varlen=varlen,
+        deterministic=deterministic, dropout_p=dropout_p, varlen=varlen, return_max=return_max,
     )  # fmt: skip
-    out, lse = attend(q, k, v, params, version)
-    return (out.squeeze(0), lse.squeeze(0)) if return_lse else out.squeeze(0)
+    results = _asked_for(*attend(q, k, v, params, version), return_lse)
+    return results.squeeze(0) if isinstance(results, Tensor) else tuple(x.squeeze(0) for x in results)
 
 
 @overload
@@ -255,6 +281,7 @@ def explain(
     deterministic: bool = False,
     fp8: bool = False,
     return_lse: bool = False,
+    return_max: bool = False,
     version: Version | None = None,
 ) -> str:
     """Which kernels `attention` would run for these arguments, and why not faster ones. It launches nothing.
@@ -268,6 +295,7 @@ def explain(
     params = checked_params(
         q, k, causal=causal, scale=scale, window=window, softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks,
         deterministic=deterministic, dropout_p=dropout_p, mask=mask, bias=bias, block_mask=block_mask,
+        return_max=return_max,
     )  # fmt: skip
     if fp8:
         fp8_checks.check_call(q, k, v, params, version)

@@ -35,10 +35,12 @@ def checked_params(
     dropout_p: float = 0.0,
     deterministic: bool = False,
     varlen: Varlen | None = None,
+    return_max: bool = False,
 ) -> AttentionParams:
     """Checks each option, and brings it into the form that AttentionParams describes. q and k have been checked."""
     check_flag("causal", causal)
     check_flag("deterministic", deterministic)
+    check_flag("return_max", return_max)
     check_scale(scale)
     check_number("dropout_p", dropout_p)
     if not 0 <= dropout_p < 1:
@@ -57,6 +59,7 @@ def checked_params(
         block_mask=None if block_mask is None else _checked_block_mask(block_mask, q, k),
         dropout_p=float(dropout_p) if dropout_p else None,
         varlen=varlen,
+        return_max=True if return_max else None,
     )
 
 

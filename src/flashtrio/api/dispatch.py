@@ -47,12 +47,13 @@ class Kernel(NamedTuple):
 KERNELS = {
     "v3": Kernel(
         3, "v3.forward.launch", "v3.backward.launch",
-        supports={"window", "softcap", "alibi_slopes", "sinks", "dropout_p", "varlen"},
+        supports={"window", "softcap", "alibi_slopes", "sinks", "dropout_p", "varlen", "return_max"},
         dtypes=HALVES, head_dims=v3_config.ACCEPTED,
     ),
     "v2": Kernel(
         2, "v2.forward", "v2.backward",
-        supports={"window", "softcap", "alibi_slopes", "sinks", "dropout_p", "varlen", "mask", "bias", "block_mask"},
+        supports={"window", "softcap", "alibi_slopes", "sinks", "dropout_p", "varlen", "mask", "bias", "block_mask",
+                  "return_max"},
         dtypes=(*HALVES, torch.float32), head_dims=range(1, 513),
     ),
     "v1": Kernel(
@@ -63,7 +64,7 @@ KERNELS = {
     "portable": Kernel(
         "portable", "portable.attention", "portable.attention",
         supports={"window", "softcap", "alibi_slopes", "sinks", "dropout_p", "varlen", "mask", "bias", "block_mask",
-                  KV_CACHE},
+                  "return_max", KV_CACHE},
         dtypes=DTYPES, head_dims=range(1, MAX_SEQLEN), saves_stats=True,
     ),
 }  # fmt: skip
@@ -245,7 +246,8 @@ def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> Result:
     if q.numel() == 0 or k.numel() == 0:
         out, lse, stats, low_bits = empty_result(q, k, v, params)
         lse = lse.fill_(-torch.inf) if params.sinks is None else lse.copy_(params.sinks[:, None])
-        return Result(out.zero_(), lse, stats.zero_(), None if low_bits is None else low_bits.zero_())
+        stats = torch.stack([lse, torch.ones_like(lse)], 2) if stats.ndim > 1 else stats
+        return Result(out.zero_(), lse, stats, None if low_bits is None else low_bits.zero_())
     if params.may_decode and q.shape[1] <= FEW_QUERIES:
         out, lse = decode(q, k, v, params)
         return Result(out, lse, lse.new_empty(0))
@@ -321,9 +323,9 @@ def unrounded_output(result: Result, kernel: str) -> Tensor:
 
 
 def saves_stats(q: Tensor, params: AttentionParams) -> bool:
-    """Whether the backward reads each row's maximum and sum, rather than its LSE."""
+    """Whether the forward saves each row's maximum and sum, for the caller or for a backward that needs them."""
     in_float32 = q.dtype == torch.float32 or needs_float32(params.kernel, q)
-    return KERNELS[params.kernel].saves_stats or in_float32 or params.bias is not None
+    return KERNELS[params.kernel].saves_stats or in_float32 or params.bias is not None or bool(params.return_max)
 
 
 def needs_float32(kernel: str, q: Tensor) -> bool:

@@ -44,7 +44,7 @@ def append_and_attend(
         # This is a prefill over equal lengths without pages, which the kernels for training run faster.
         end = cache.seqlen + cache.added
         begin = 0 if left is None else max(end - q.shape[1] - left, 0)  # Earlier slots may hold NaN.
-        return attend(q, k_cache[:, begin:end], v_cache[:, begin:end], params, None)
+        return attend(q, k_cache[:, begin:end], v_cache[:, begin:end], params, None)[:2]
     q, params = dispatch.with_positive_scale(q, selected)
     if eager:
         return read(q, k_cache, v_cache, cache, params)

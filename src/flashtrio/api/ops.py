@@ -28,8 +28,10 @@ from .derivatives import DIFFERENTIABLE, Backward, Tangent, apply
 from .seed import draw_seed
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, version: Version | None) -> tuple[Tensor, Tensor]:
-    """Returns the output and the LSE."""
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, version: Version | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Returns the output, the LSE and, with `return_max`, each row's largest score."""
     if not torch.compiler.is_compiling():
         check_limits(q, k, params.varlen)
     problem = dispatch.problem_of(q, v, params)
@@ -39,20 +41,22 @@ def attend(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, version: Ve
         params = params._replace(seed=draw_seed(q.device))
 
     if not eager or in_forward_mode():
-        out, lse = _by_the_op(q, k, v, params)
+        out, lse, stats = _by_the_op(q, k, v, params)
     elif torch.is_grad_enabled() and any_requires_grad(q, k, v, params.bias, params.sinks):
-        out, lse, *_ = _apply_eagerly(q, k, v, params.bias, params.sinks, params)
+        out, lse, stats, _ = _apply_eagerly(q, k, v, params.bias, params.sinks, params)
     else:
-        out, lse, *_ = dispatch.forward(q, k, v, params)
+        out, lse, stats, _ = dispatch.forward(q, k, v, params)
 
     if params.dropout_p is not None and not params.applies_gain:
         # The backward subtracts dO . O from each dO . v. Where one key has all the weight the two must cancel, so the
         # O that it reads has to be v itself, and not v times the gain, rounded.
         out = out * (1 / (1 - params.dropout_p))
-    return out, lse
+    if not params.return_max:
+        return out, lse, None
+    return out, lse, stats[:, :, 0].detach().masked_fill(lse == -torch.inf, -torch.inf)
 
 
-def _by_the_op(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> tuple[Tensor, Tensor]:
+def _by_the_op(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> tuple[Tensor, Tensor, Tensor]:
     flat = flattened(params)
     if any(is_dtensor(x) for x in (q, k, v, *flat[:TENSORS])):
         from . import sharded
@@ -60,14 +64,14 @@ def _by_the_op(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> tupl
         return sharded.attend(_by_the_op, q, k, v, params)
     flops.register()
     if not (in_forward_mode() or in_functorch_grad()):
-        return forward(q, k, v, *flat)[:2]
+        return forward(q, k, v, *flat)[:3]
     if torch.compiler.is_dynamo_compiling():
         _hide_from_dynamo()
     return _transformed(q, k, v, *flat)
 
 
-def _transformed(*inputs: Any) -> tuple[Tensor, Tensor]:
-    return apply(TransformedAttention, *inputs)[:2]
+def _transformed(*inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return apply(TransformedAttention, *inputs)[:3]
 
 
 @constant_while_tracing

@@ -14,8 +14,8 @@ Split = list[int | None]  # For each dimension of the mesh: BATCH, HEADS, or Non
 
 
 def attend(
-    local: Callable[..., tuple[Tensor, Tensor]], q: Tensor, k: Tensor, v: Tensor, params: AttentionParams
-) -> tuple[Tensor, Tensor]:
+    local: Callable[..., tuple[Tensor, Tensor, Tensor]], q: Tensor, k: Tensor, v: Tensor, params: AttentionParams
+) -> tuple[Tensor, Tensor, Tensor]:
     """The results are sharded as q is by batch and heads. Whatever is sharded otherwise is first redistributed."""
     if not (isinstance(q, DTensor) and isinstance(k, DTensor) and isinstance(v, DTensor)):
         raise TypeError("q, k and v must all be DTensors, if they or any option is one")
@@ -46,11 +46,12 @@ def attend(
         bias=part(params.bias, 0, 1), mask=part(params.mask, 0, 1), alibi_slopes=part(params.alibi_slopes, 0, 1),
         sinks=part(params.sinks, None, 0), block_mask=blocks, varlen=varlen, seed=_own_seed(params.seed, q, split),
     )  # fmt: skip
-    out, lse = local(part(q, BATCH, HEADS), part(k, BATCH, HEADS), part(v, BATCH, HEADS), params)
+    out, lse, stats = local(part(q, BATCH, HEADS), part(k, BATCH, HEADS), part(v, BATCH, HEADS), params)
     batch, seqlen, heads, _ = q.shape
     return (
         _whole(out, q, _placements(split, BATCH, HEADS), (batch, seqlen, heads, v.shape[3])),
         _whole(lse, q, _placements(split, 0, 1), (batch, heads, seqlen)),
+        _whole(stats, q, _placements(split, 0, 1), (batch, heads, 2, seqlen)) if params.return_max else stats,
     )
 
 

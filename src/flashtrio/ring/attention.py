@@ -86,7 +86,7 @@ def _run(
         params = checked_params(q, k, **options)
         _check_for_a_ring(q, k, v, params, link, layout)
         if link.size == 1:
-            return attend(q, k, v, params, version)
+            return attend(q, k, v, params, version)[:2]
         agreement.facts = _facts(q, k, v, params) | {"deterministic": options["deterministic"]}
         agreement.facts |= {"return_lse": return_lse, "version": version, "layout": layout}
         params = dispatch.select(q, k, v, params, dispatch.problem_of(q, v, params), version, eager=True)

@@ -48,7 +48,9 @@ class ScoreMod(NamedTuple):
 
 def is_prescaled(params: AttentionParams) -> bool:
     """Whether the scale is applied to the scores. Otherwise it is left to the softmax's exponent."""
-    return not (params.softcap is None and params.alibi_slopes is None and params.bias is None and params.sinks is None)
+    return any(
+        x is not None for x in (params.softcap, params.alibi_slopes, params.bias, params.sinks, params.return_max)
+    )
 
 
 class Factors(NamedTuple):

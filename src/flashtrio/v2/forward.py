@@ -121,7 +121,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, tiles: Til
     varlen = bounds is not None
     out = q.new_empty((batch, seqlen_q, heads, v_dim))
     lse = q.new_empty((batch, heads, seqlen_q), dtype=torch.float32)
-    stats = lse.new_empty((batch, heads, 2, seqlen_q)) if saves_stats(q, params) else None
+    stats = lse.new_empty((batch, heads, 2, seqlen_q)) if saves_stats(q, params) or params.return_max else None
     low_bits = torch.empty_like(out, dtype=torch.int8) if params.saves_low_bits else None
     # [excerpt: v2 launch]
     v2_forward[(block_count(q, block_q, params),)](

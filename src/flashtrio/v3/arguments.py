@@ -39,6 +39,7 @@ def features_of(params: AttentionParams, is_forward: bool) -> Features:
         alibi=params.alibi_slopes is not None,
         dropout=params.dropout_p is not None,
         sinks=params.sinks is not None and is_forward,
+        row_max=params.return_max is not None and is_forward,
     )
 
 
@@ -143,6 +144,7 @@ class ForwardLaunch:
         batch, seqlen_q, heads, _ = q.shape
         self.out = q.new_empty((batch, seqlen_q, heads, value_dim), dtype=dtype)
         self.lse = q.new_empty((batch, heads, seqlen_q), dtype=torch.float32)
+        self.stats = self.lse.new_empty((batch, heads, 2, seqlen_q) if params.return_max else 0)
         self.low_bits = None
         if params.saves_low_bits:  # config.low_bits_shape explains the layout.
             groups = -(-value_dim // LOW_BITS_GROUP)
@@ -155,6 +157,7 @@ class ForwardLaunch:
             out=self.out.data_ptr(),
             lse=self.lse.data_ptr(),
             low_bits=low_bits_arguments(self.low_bits),
+            stats=self.stats.data_ptr(),
         )
         self.scheduler_arguments = pack_forward_scheduler(
             tiles=self.scheduler.arguments, seqlens=seqlens.arguments, gqa_group=heads // k.shape[2]

@@ -20,6 +20,7 @@ class Features(NamedTuple):
     alibi: bool = False
     dropout: bool = False
     sinks: bool = False  # Only the forward applies them.
+    row_max: bool = False  # The forward saves each row's exact maximum.
 
     @property
     def modifies_scores(self) -> bool:

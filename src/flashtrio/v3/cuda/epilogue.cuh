@@ -10,14 +10,21 @@ struct Epilogue {
   uint4* out;     // contiguous (batch, seqlen_q, heads, VALUE_DIM)
   float* lse;     // contiguous (batch, heads, seqlen_q)
   LowBits low_bits;
+  float* stats;  // contiguous (batch, heads, 2, seqlen_q), with ROW_MAX
 
   INLINE void store_lse(const float (&value)[2], const ForwardWorkTile& work,
                         const ForwardTileScheduler& scheduler) const {
-    const int row = work.row + lane() / 4 + lane() % 2 * 8;
-    if (lane() % 4 < 2 && row < work.seqlen_info.queries.length) {
-      lse[scheduler.seqlens.row_index(work.seqlen_info.queries, scheduler.tiles.num_heads, work.head, row)] =
-          lane() % 2 ? value[1] : value[0];
-    }
+    store_by_row<1>(lse, 0, value, work, scheduler);
+  }
+
+  // Stores each row's maximum, which is in natural units, and the sum of its weights relative to that.
+  INLINE void store_stats(const float (&row_max)[2], const float (&row_lse)[2], const ForwardWorkTile& work,
+                          const ForwardTileScheduler& scheduler) const {
+    auto sum = [&](int r) {
+      return row_lse[r] == minus_infinity() ? 0.f : exp2_fast((row_lse[r] - row_max[r]) * LOG2_E);
+    };
+    store_by_row<2>(stats, 0, row_max, work, scheduler);
+    store_by_row<2>(stats, 1, {sum(0), sum(1)}, work, scheduler);
   }
 
   // Normalises O, rounds it and stores it, through this warp's BUFFERS staging buffers if it has any.
@@ -43,6 +50,17 @@ struct Epilogue {
   }
 
  private:
+  // Stores one number for each row, in one of the LINES that `target` has for each head.
+  template <int LINES>
+  static INLINE void store_by_row(float* target, int line, const float (&value)[2], const ForwardWorkTile& work,
+                                  const ForwardTileScheduler& scheduler) {
+    const int row = work.row + lane() / 4 + lane() % 2 * 8;
+    if (lane() % 4 < 2 && row < work.seqlen_info.queries.length) {
+      target[scheduler.seqlens.row_index(work.seqlen_info.queries, LINES * scheduler.tiles.num_heads,
+                                         LINES * work.head + line, row)] = lane() % 2 ? value[1] : value[0];
+    }
+  }
+
   // This serves tile sizes that leave no shared memory over. The four lanes of a row first transpose their 4 x 4
   // words, so that each stores 16 adjacent bytes.
   INLINE void store_from_registers(const Packed<VALUE_DIM>& o, const ForwardWorkTile& work,

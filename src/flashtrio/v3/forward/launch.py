@@ -34,7 +34,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, tiles: Til
         score_mod=score_mod_arguments(params), unit=unit, unit_log2=unit * LOG2_E,
     )  # fmt: skip
     kernel.launch(launch.scheduler.grid, arguments, launch.scheduler.stream)
-    return Result(launch.out, launch.lse, launch.lse.new_empty(0), launch.low_bits)
+    return Result(launch.out, launch.lse, launch.stats, launch.low_bits)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -45,6 +45,8 @@ def _choose(
     """The kernel for a shape, and its numbers of queries and keys in a block."""
     width, value_width = widths(head_dim, value_dim)
     tiles = tiles or forward_tiles(width, causal, seqlen_k, features, value_dim)
+    if features.row_max:
+        tiles = tiles._replace(lazy_max=False, speculative_max=False)
     variant = Variant(dtype, width, causal, tiles, features, value_width, saves_low_bits)
     return _kernel(variant, device), tiles.block_q, tiles.block_k
 

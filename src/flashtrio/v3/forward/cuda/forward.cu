@@ -18,6 +18,7 @@ constexpr int PRODUCER_REGISTERS = CONSUMERS == 2 ? 24 : 32;
 constexpr int CONSUMER_REGISTERS = CONSUMERS == 2 ? 240 : 160;
 static_assert(!(SPECULATIVE_MAX && DROPOUT), "the speculative max rounds the weights before they could be dropped");
 static_assert(LAZY_MAX || !SPECULATIVE_MAX, "the speculative max is a kind of lazy max");
+static_assert(!(LAZY_MAX && ROW_MAX), "a lazy max may be below the true one");
 
 // v3/forward/launch.py packs this.
 struct Arguments {
@@ -115,6 +116,11 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp, Callback be
       softmax.add_sink(__ldg(args.score_mod.sinks + work.head), normalise, lse);
     }
     args.epilogue.store_lse(lse, work, args.scheduler);
+    if constexpr (ROW_MAX) {
+      const float sink = SINKS ? __ldg(args.score_mod.sinks + work.head) : minus_infinity();
+      const float row_max[2] = {fmaxf(softmax.m[0] * args.unit, sink), fmaxf(softmax.m[1] * args.unit, sink)};
+      args.epilogue.store_stats(row_max, lse, work, args.scheduler);
+    }
     softmax.reset();
   };
   auto end_epilogue = [&](const WorkTile& work) {
