@@ -172,7 +172,8 @@ def backward(
 ) -> Gradients:
     batch, seqlen_q, heads, head_dim = q.shape
     _, seqlen_k, kv_heads, _ = k.shape
-    tiles = tiles or backward_tiles(head_dim, is_hopper() and q.element_size() == 2, params.block_size)
+    hopper = is_hopper() and q.element_size() == 2
+    tiles = tiles or backward_tiles(head_dim, hopper, params.block_size, params.dropout_p is not None)
     padded_q = triton.cdiv(seqlen_q, tiles.block_q) * tiles.block_q
     width = tile_width(head_dim)
     dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))

@@ -10,10 +10,12 @@ HOPPER_FORWARD = {
 # This leaves room for a mask that differs among queries, and fits the smaller blocks of a block mask.
 HOPPER_NARROW_FORWARD_64 = TileConfig(block_q=64, block_k=128, warps=4, stages=3)
 HOPPER_BACKWARD = {
-    64: TileConfig(block_q=32, block_k=256, warps=8, stages=2),
+    64: TileConfig(block_q=32, block_k=256, warps=8, stages=3),
     128: TileConfig(block_q=32, block_k=128, warps=8, stages=2),
     256: TileConfig(block_q=16, block_k=64, warps=8, stages=2),
 }
+# With dropout, a third stage makes the registers spill.
+HOPPER_DROPOUT_BACKWARD_64 = HOPPER_BACKWARD[64]._replace(stages=2)
 # This serves a block mask whose blocks are too small for HOPPER_BACKWARD[64].
 HOPPER_NARROW_BACKWARD_64 = TileConfig(block_q=64, block_k=128, warps=8, stages=3)
 # These fit the 99 KB of shared memory that every card since Ampere has.
@@ -37,12 +39,14 @@ def forward_tiles(head_dim: int, hopper: bool, block_size: int | None = None, pa
 
 def score_columns(tiles: TileConfig, dropout: bool) -> int:
     """How many of a block's keys the forward scores at a time. Dropout's bits leave no registers for 256 scores."""
-    return 64 if dropout and tiles.block_k > 128 else tiles.block_k
+    return min(tiles.block_k, 128) if dropout else tiles.block_k
 
 
-def backward_tiles(head_dim: int, hopper: bool, block_size: int | None = None) -> TileConfig:
+def backward_tiles(head_dim: int, hopper: bool, block_size: int | None = None, dropout: bool = False) -> TileConfig:
     if hopper and head_dim <= 64 and not _fits(HOPPER_BACKWARD[64], block_size):
         return HOPPER_NARROW_BACKWARD_64.within(block_size)
+    if hopper and head_dim <= 64 and dropout:
+        return HOPPER_DROPOUT_BACKWARD_64
     return (HOPPER_BACKWARD if hopper else GENERAL_BACKWARD)[max(64, tile_width(head_dim))].within(block_size)
 
 

@@ -22,6 +22,8 @@ from ..triton_common.softmax import matmul, nonzero, online_softmax
 from ..triton_common.target import is_hopper
 from .config import tangent_tiles
 
+V_CHANNELS = 128  # Two wider accumulators would not fit in registers, so a wider V takes several launches.
+
 
 @triton.jit(do_not_specialize=Sizes._fields)
 def v2_tangent(
@@ -106,18 +108,20 @@ def v2_tangent(
 
 def tangent(q: Tensor, k: Tensor, v: Tensor, direction: Direction, params: AttentionParams) -> tuple[Tensor, Tensor]:
     batch, seqlen_q, heads, head_dim = q.shape
-    v_dim = v.shape[3]
-    tiles = tangent_tiles(max(head_dim, v_dim), is_hopper(), params.block_size)
+    tiles = tangent_tiles(max(head_dim, min(v.shape[3], V_CHANNELS)), is_hopper(), params.block_size)
     score_mod, _ = score_mod_of(params, q.dtype)
     bounds, sizes = sizes_of(q, k, params)
     varlen = bounds is not None
-    tout = q.new_empty((batch, seqlen_q, heads, v_dim))
+    tout = q.new_empty((batch, seqlen_q, heads, v.shape[3]))
     tlse = q.new_empty((batch, heads, seqlen_q), dtype=torch.float32)
     blocks = (tiles.block_q, tiles.block_k, tiles.block_k) * 2 + (tiles.block_q,)
-    tensors = [by_tile(x, block, varlen) for x, block in zip((q, k, v, *direction[:3], tout), blocks, strict=True)]
-    v2_tangent[(block_count(q, tiles.block_q, params),)](
-        *tensors, tlse, params.sinks, direction.sinks, score_mod, lists_of(params)[0], dropout_of(params),
-        bounds, *sizes, head_dim, tile_width(head_dim), v_dim, tile_width(v_dim), tiles.block_q, tiles.block_k,
-        num_warps=tiles.warps, num_stages=tiles.stages,
-    )  # fmt: skip
+    for v_part, tv_part, tout_part in zip(*(x.split(V_CHANNELS, 3) for x in (v, direction.v, tout)), strict=True):
+        v_dim = v_part.shape[3]
+        tensors = q, k, v_part, direction.q, direction.k, tv_part, tout_part
+        v2_tangent[(block_count(q, tiles.block_q, params),)](
+            *[by_tile(x, block, varlen) for x, block in zip(tensors, blocks, strict=True)],
+            tlse, params.sinks, direction.sinks, score_mod, lists_of(params)[0], dropout_of(params),
+            bounds, *sizes, head_dim, tile_width(head_dim), v_dim, tile_width(v_dim), tiles.block_q, tiles.block_k,
+            num_warps=tiles.warps, num_stages=tiles.stages,
+        )  # fmt: skip
     return tout, tlse
