@@ -25,7 +25,7 @@ def verdicts(kind, when_built):
     """{case: (verdict, detail)}. `when_built` is called once the model has run with eager attention."""
     torch.manual_seed(0)
     try:
-        config, eager, inputs = _first_that_runs(kind)
+        config, eager, inputs = first_that_runs(kind)
     except NotApplicable as reason:
         return {"build": (NOT_BUILT, str(reason))}
     when_built()
@@ -47,7 +47,7 @@ def verdicts(kind, when_built):
     return found
 
 
-def _first_that_runs(kind):
+def first_that_runs(kind):
     reasons = []
     for recipe in RECIPES:
         try:

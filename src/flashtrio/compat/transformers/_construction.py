@@ -14,7 +14,15 @@ def prepare_models(name: str) -> None:
     """From now on, prepare each model that is built with this attention, or is switched to it."""
     if not NAMES:
         PreTrainedModel.get_correct_attn_implementation = _preparing(PreTrainedModel.get_correct_attn_implementation)
+        PreTrainedModel.__setstate__ = _restore
     NAMES.add(name)
+
+
+def _restore(model: PreTrainedModel, state: dict[str, Any]) -> None:
+    """A model that is unpickled has not been constructed in this process."""
+    super(PreTrainedModel, model).__setstate__(state)
+    if model.config._attn_implementation in NAMES:
+        watch(type(model))
 
 
 def _preparing(check: Callable[..., str]) -> Callable[..., str]:
@@ -23,7 +31,7 @@ def _preparing(check: Callable[..., str]) -> Callable[..., str]:
         name = check(model, *args, **kwargs)
         if name in NAMES:
             refuse_in_tables(model, name)
-            watch(model)
+            watch(type(model))
         return name
 
     return wrapper

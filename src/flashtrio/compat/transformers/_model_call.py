@@ -1,7 +1,7 @@
 """What a model's caller says about packed documents, which many models do not hand on to their attention layers.
 
-Hooks on the model's forward note it, and refuse documents that the model cannot keep apart. The mask function runs
-inside that forward, and leaves the note on the mask. A layer reads it there, so it is still at hand when gradient
+A wrapper around the model's forward notes it, and refuses documents that the model cannot keep apart. The mask function
+runs inside that forward, and leaves the note on the mask. A layer reads it there, so it is still at hand when gradient
 checkpointing runs the layer again.
 """
 
@@ -21,7 +21,7 @@ from ._models import NAMES, has_own_attention, has_own_mask, mixers_read_bounds,
 from ._positions import may_restart, starts_of_documents
 
 Packing = dict[str, Any]  # position_ids, cu_seq_lens_q and their companions, as far as they were given
-PAD_INSTEAD = "so it cannot keep packed documents apart: give each document a row of its own, and pad the rows"
+PAD_INSTEAD = "so it cannot keep packed documents apart: give each a row of its own, and mask the padding"
 
 
 class _Running(threading.local):
@@ -32,13 +32,31 @@ class _Running(threading.local):
 _running = _Running()
 
 
-def watch(model: PreTrainedModel) -> None:
-    """Hook the model, once. The hooks are plain functions, so the model can still be copied and pickled."""
-    parameters = tuple(inspect.signature(model.forward).parameters)
-    if "position_ids" in parameters and not hasattr(model, "_watched_by_flashtrio"):
-        model._watched_by_flashtrio = True
-        model.register_forward_pre_hook(functools.partial(_enter, parameters), with_kwargs=True)
-        model.register_forward_hook(_leave, always_call=True)
+def watch(model_class: type[PreTrainedModel]) -> None:
+    """Wrap the class's forward, once. Hooks would miss a direct call of `forward`, which is how PEFT calls a model."""
+    forward = model_class.forward
+    if forward is torch.nn.Module.forward or getattr(forward, "watched_for", None) is forward:
+        return
+    _, *parameters = inspect.signature(forward).parameters
+
+    @functools.wraps(forward)
+    def wrapper(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:
+        config, outer = model.config, _running.calls
+        if config._attn_implementation not in NAMES:
+            return forward(model, *args, **kwargs)
+        if outer and "input_ids" not in parameters and not current_packing(config):
+            kwargs = _without_packing_of(outer[0][1], kwargs)
+        _running.calls = (
+            *outer,
+            (config, _checked_packing(config, dict(zip(parameters, args, strict=False)) | kwargs)),
+        )
+        try:
+            return forward(model, *args, **kwargs)
+        finally:
+            _running.calls = outer
+
+    wrapper.__dict__["watched_for"] = wrapper  # `wraps` copies attributes, so a mere flag would pass to other wrappers.
+    model_class.forward = wrapper
 
 
 def current_packing(config: Any) -> Packing:
@@ -46,19 +64,21 @@ def current_packing(config: Any) -> Packing:
     return {name: value for owner, packing in _running.calls if owner is config for name, value in packing.items()}
 
 
-def _enter(parameters: tuple[str, ...], model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    given = dict(zip(parameters, args, strict=False)) | kwargs
+def _without_packing_of(text: Packing, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Some models hand all their keywords to a vision or audio tower, whose tokens the text's bounds do not count."""
+    if not text or kwargs.get("inputs_embeds") is not None:
+        return kwargs
+    return {name: value for name, value in kwargs.items() if name not in text or name == "position_ids"}
+
+
+def _checked_packing(config: Any, given: dict[str, Any]) -> Packing:
     packing = {name: value for name, value in given.items() if name in APPLIED and value is not None}
     made_by_outer_model = _running.calls and "position_ids" not in _running.calls[0][1]
-    if made_by_outer_model or restarts_in_images(model.config, packing.get("position_ids")):
+    if made_by_outer_model or restarts_in_images(config, packing.get("position_ids")):
         packing.pop("position_ids", None)
-    _running.calls = (*_running.calls, (model.config, packing))
-    if packing and model.config._attn_implementation in NAMES:
-        _refuse_inseparable(model.config, packing, given)
-
-
-def _leave(model: PreTrainedModel, args: Any, output: Any) -> None:
-    _running.calls = _running.calls[:-1]
+    if packing:
+        _refuse_inseparable(config, packing, given)
+    return packing
 
 
 def _refuse_inseparable(config: Any, packing: Packing, given: dict[str, Any]) -> None:
@@ -67,6 +87,8 @@ def _refuse_inseparable(config: Any, packing: Packing, given: dict[str, Any]) ->
         reason = f"the model of {type(config).__name__} computes attention itself, {PAD_INSTEAD}"
     elif mixes_tokens(config):
         reason = f"the model of {type(config).__name__} mixes tokens outside attention, {PAD_INSTEAD}"
+    elif getattr(config, "is_encoder_decoder", False):
+        reason = f"the model of {type(config).__name__} has cross-attention, {PAD_INSTEAD}"
     elif has_own_mask(type(config)) and "cu_seq_lens_q" not in packing:
         reason = f"the model of {type(config).__name__} builds its own mask, {PAD_INSTEAD}, or pass cu_seq_lens_q"
     else:
@@ -77,9 +99,9 @@ def _refuse_inseparable(config: Any, packing: Packing, given: dict[str, Any]) ->
     batch, length = tokens.shape[:2]
     bounds, positions, mask = packing.get("cu_seq_lens_q"), packing.get("position_ids"), given.get("attention_mask")
     if mixers_read_bounds(config):
-        if bounds is not None and batch == 1:
+        if bounds is not None and given.get("seq_idx") is not None and batch == 1:
             return
-        reason += ", or pack a single row and pass cu_seq_lens_q and cu_seq_lens_k"
+        reason += ", or pack a single row and pass cu_seq_lens_q, cu_seq_lens_k and seq_idx"
     if bounds is not None and len(bounds) > batch + 1:
         raise NotImplementedError(reason)
     # Any other mask than one of padding is the whole pattern, whatever the positions.

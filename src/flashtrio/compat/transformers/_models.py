@@ -20,7 +20,8 @@ NAMES: set[str] = set()  # those that `register` has given to our attention
 PLAIN_LAYERS = ("full_attention", "sliding_attention", "chunked_attention", "attention", "moe", "mlp")
 # These mix tokens in their embeddings or in a Fourier transform, and their configs do not show it.
 MIXING_TYPES = ("fnet", "neomme")
-# The gated delta rule of these model types, and its convolution, start again at each entry of cu_seq_lens_q.
+# In these, the gated delta rule reads cu_seq_lens_q and the convolution reads seq_idx. transformers raises if the
+# packages that can do so are missing.
 READ_BOUNDS = ("lara_mini", "olmo_hybrid", "qwen3_5_moe_text", "qwen3_5_text", "qwen3_next")
 READ_BOUNDS_SINCE_5_27 = Version(transformers.__version__).release >= (5, 27)
 

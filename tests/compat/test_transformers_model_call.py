@@ -9,13 +9,26 @@ import pytest
 import torch
 from support import tiny_models
 from support.backends import GPU
-from support.tiny_models import BOUNDS, MARKS, assert_same, batch, one_by_one, packed, pair, results, with_gradient
+from support.tiny_models import (
+    BOUNDS,
+    LENGTH,
+    MARKS,
+    assert_same,
+    batch,
+    one_by_one,
+    packed,
+    pair,
+    results,
+    with_gradient,
+)
+
+from flashtrio.compat.transformers import register
 
 pytestmark, calls = MARKS, tiny_models.calls
 WITH_MAMBA = {"attn_layer_period": 2, "attn_layer_offset": 1}
 
 
-@pytest.mark.parametrize("form", ["plain", "by position", "checkpointed", "compiled", "copied", "switched"])
+@pytest.mark.parametrize("form", ["plain", "by position", "checkpointed", "compiled", "copied", "switched", "direct"])
 def test_position_ids_that_the_layers_do_not_get(form):
     ours, eager = pair("persimmon")
     inputs = packed(by_bounds=False)
@@ -31,7 +44,10 @@ def test_position_ids_that_the_layers_do_not_get(form):
     elif form == "switched":
         eager.set_attn_implementation("trio")
         ours = eager
-    if form == "by position":
+    if form == "direct":
+        hidden = ours.model.forward(**inputs).last_hidden_state
+        assert_same([ours.lm_head(hidden)], expected[:1])
+    elif form == "by position":
         logits = ours(inputs["input_ids"], inputs["attention_mask"], inputs["position_ids"]).logits
         assert_same([logits], expected[:1])
     else:
@@ -75,6 +91,7 @@ def test_threads_that_share_a_model_keep_their_own_documents():
     [
         ("jamba", WITH_MAMBA, "mixes tokens outside attention"),
         ("qwen3_5_text", {"layer_types": ["linear_attention", "full_attention"]}, "pack a single row"),
+        ("t5", {}, "has cross-attention"),
         ("deberta", {}, "computes attention itself"),
     ],
 )
@@ -86,6 +103,19 @@ def test_documents_that_would_be_joined_are_refused(kind, settings, cause, by_bo
     ours, _ = pair(kind, **settings)
     with pytest.raises(NotImplementedError, match=cause):
         ours(**packed(by_bounds))
+
+
+@torch.no_grad()
+def test_a_vision_tower_does_not_get_the_texts_bounds():
+    from sweep.cases import first_that_runs
+    from sweep.models import build
+
+    register(version="portable")
+    config, eager, inputs = first_that_runs("qwen2_5_vl")
+    assert "pixel_values" in inputs
+    ours = build(config, "trio")
+    bounds = torch.arange(3, dtype=torch.int32) * inputs["input_ids"].shape[1]
+    assert_same([ours(**inputs, cu_seq_lens_q=bounds, cu_seq_lens_k=bounds).logits], [eager(**inputs).logits])
 
 
 @torch.no_grad()
@@ -108,8 +138,6 @@ def test_a_model_that_is_switched_back_is_not_refused():
 @pytest.mark.parametrize("kind", ["hunyuan_vl", "kosmos_2_text_model", "qwen3_5_text", "siglip_text_model"])
 def test_the_models_that_need_a_rule_of_their_own(kind):
     from sweep.cases import UNCLEAR, WRONG, verdicts
-
-    from flashtrio.compat.transformers import register
 
     tiny_models.skip_without(kind)
     register("swept", version="portable")
