@@ -31,6 +31,13 @@ def seeded():
 
 
 @pytest.fixture(autouse=True)
+def no_plans_from_other_tests():
+    from support.plans import forget_plans
+
+    forget_plans()
+
+
+@pytest.fixture(autouse=True)
 def quick_interpreter(monkeypatch):
     """The shortcuts halve the time of v1 and v2 without a GPU."""
     if GPU or not installed("triton"):

@@ -1,5 +1,6 @@
 """The records that describe a call to a kernel, beside Q, K and V, and those that a kernel returns."""
 
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -164,6 +165,9 @@ class Result(NamedTuple):
         """From a result whose output is still wide."""
         low_bits = low_bits_of(self.out, dtype) if saves_low_bits else None
         return Result(self.out.to(dtype), self.lse, self.stats, low_bits)
+
+
+Forward = Callable[[Tensor, Tensor, Tensor, AttentionParams], Result]  # It takes q, k and v.
 
 
 class Direction(NamedTuple):

@@ -64,7 +64,7 @@ def test_opcheck_with_every_option(version, packed):
     attend, tensors, trained = with_everything(version, packed)
     with mock.patch.object(ops.dispatch, "forward", wraps=ops.dispatch.forward) as call:
         attend(*tensors, **trained)
-    q, k, v, options = call.call_args.args
+    q, k, v, options, _ = call.call_args.args
     options = options._replace(**{name: leaves(getattr(options, name))[0] for name in trained})
     results = torch.library.opcheck(ops.forward, (*leaves(q, k, v), *flattened(options)), rtol=2e-3, atol=1e-3)
     assert set(results.values()) == {"SUCCESS"}

@@ -11,7 +11,6 @@ from support import tiny_models
 from support.backends import GPU
 from support.tiny_models import (
     BOUNDS,
-    LENGTH,
     MARKS,
     assert_same,
     batch,

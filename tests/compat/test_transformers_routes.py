@@ -29,9 +29,9 @@ def kernels(monkeypatch):
     """The kernel of each forward. `portable` stands in for v3, in float32, and takes only the features that v3 does."""
     seen, forward = [], dispatch.forward
 
-    def spy(q, k, v, params):
+    def spy(q, k, v, params, launch=None):
         seen.append(params.kernel)
-        return forward(q, k, v, params)
+        return forward(q, k, v, params, launch)
 
     stand_in = dispatch.KERNELS["portable"]._replace(version=3, supports=dispatch.KERNELS["v3"].supports)
     monkeypatch.setitem(dispatch.KERNELS, "v3", stand_in)
@@ -86,7 +86,7 @@ def test_cross_attention_to_a_padded_batch(kernels):
 def test_a_mask_stays_where_v3_cannot_run(kernels, monkeypatch):
     """Moving the tokens would then be a cost with no gain."""
     monkeypatch.setattr(platform, "hopper_fault", lambda device: "there is no Hopper")
-    monkeypatch.setattr("flashtrio.compat.transformers._layer.attention_varlen", None)
+    monkeypatch.setattr("flashtrio.compat.transformers._layer.attend_sequences", None)
     inputs = batch("right")
     assert_same(*(results(model, inputs) for model in pair("llama", None)))
 

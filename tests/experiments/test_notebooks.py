@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -196,7 +197,8 @@ def test_ctrl_c_stops_the_run_and_leaves_every_file_whole(tmp_path, runner):
     started = tmp_path / "started"
     write_notebook(tmp_path, "slow", f"pathlib.Path({str(started)!r}).touch()\ntime.sleep(90)")
     before = files(tmp_path)
-    run = psutil.Popen(runner, start_new_session=True, stderr=subprocess.PIPE, text=True)
+    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A shell's background jobs ignore it.
+    run = psutil.Popen(runner, start_new_session=True, preexec_fn=heed_ctrl_c, stderr=subprocess.PIPE, text=True)
     deadline = time.monotonic() + 120
     while not started.exists() and run.poll() is None and time.monotonic() < deadline:
         time.sleep(0.05)

@@ -15,6 +15,7 @@ from unittest import mock
 import torch
 
 from flashtrio.api.dispatch import cached_choice
+from flashtrio.api.plans import PLANS
 
 from .build import library_of
 
@@ -63,9 +64,10 @@ def as_hopper():
         "torch.cuda.is_current_stream_capturing": lambda: False,
     }
     _counter().zero_()
-    cached_choice.cache_clear()
     with contextlib.ExitStack() as stack:
-        stack.callback(cached_choice.cache_clear)
+        for forget in (cached_choice.cache_clear, PLANS.clear):
+            forget()
+            stack.callback(forget)
         for target, replacement in replacements.items():
             stack.enter_context(mock.patch(target, replacement, create=target.startswith("torch._C")))
         yield

@@ -20,6 +20,7 @@ from flashtrio.v3.forward.config import forward_tiles
 from flashtrio.v3.fp8.config import WIDTHS
 
 SHARED_LIMIT = {80: 99 * 1024, 90: 227 * 1024}  # sm_80's tiles also serve the cards with the least shared memory
+WITH_LAZY_MAX = tuple(name for name in Features._fields if name != "row_max")
 
 
 def each_dtype_and(head_dims):
@@ -109,8 +110,9 @@ def test_v3s_backward_neither_spills_nor_serialises_its_matmuls(dtype, head_dim)
 @pytest.mark.parametrize(
     ("head_dim", "value_dim", "names"),
     [
-        *((128, None, [name]) for name in ("varlen", "window", "softcap", "alibi", "dropout")),
-        *((*dims, Features._fields) for dims in ((64, None), (192, 128), (256, None))),
+        *((128, None, [name]) for name in ("varlen", "window", "softcap", "alibi", "dropout", "row_max")),
+        *((*dims, WITH_LAZY_MAX) for dims in ((64, None), (192, 128), (256, None))),
+        (64, None, Features._fields),
     ],
     ids=str,
 )

@@ -22,7 +22,6 @@ def test_a_missing_step_is_reported(monkeypatch, file, step, error, symptom):
     files = codegen.cuda_files(*codegen.SHARED, launch.FOLDER)
     assert files[file].count(step) == 1
     monkeypatch.setattr(codegen, "cuda_files", lambda *_: files | {file: files[file].replace(step, "")})
-    monkeypatch.setattr(launch, "_choose", launch._choose.__wrapped__)
     monkeypatch.setattr(launch, "_kernel", launch._kernel.__wrapped__)
     with pytest.raises(error, match=symptom):
         check_forward(3, *inputs(5, 600, batch=1, heads=1))

@@ -39,5 +39,6 @@ def test_the_kernel_that_writes_the_bounds_follows_their_definition(count):
     rising = torch.arange(count, device=DEVICE)
     cu_q, cu_k = ((rising + torch.randint_like(rising, -9, 9)).int() for _ in "qk")
     given, q, k = Varlen(cu_q, cu_k, 0, 0), random(1, count // 2, 1, 8), random(1, 2 * count, 1, 8)
-    written = arguments.Seqlens(q, k, AttentionParams(1.0, varlen=given))._bounds
+    params = AttentionParams(1.0, varlen=given)
+    _, written = arguments.Seqlens(arguments.addressable_inputs(q, k, k, params)[3]).arguments(params, stream=0)
     assert torch.equal(written, given.bounds(count // 2, 2 * count))

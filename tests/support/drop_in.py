@@ -10,6 +10,7 @@ import torch
 from flashtrio.api import dispatch
 
 from .backends import DEVICE, GPU, kernels_need_gpu
+from .plans import without_plans
 
 TAIL_2 = (
     "dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0, alibi_slopes=None, "
@@ -105,6 +106,7 @@ def unchecked():
         yield
 
 
+@contextlib.contextmanager
 def running_on(version):
     """The drop-in functions take no version, so this makes the choice for them."""
     kernels_need_gpu(version)
@@ -115,7 +117,8 @@ def running_on(version):
         appends_only = dispatch.KV_CACHE in problem.features and version in (1, 3)
         return choose(problem, "portable" if appends_only else version)
 
-    return mock.patch.multiple(dispatch, choose=chosen, cached_choice=chosen)
+    with without_plans(), mock.patch.multiple(dispatch, choose=chosen, cached_choice=chosen):
+        yield
 
 
 def chunk_mask(seqlen_q, seqlen_k, chunk):

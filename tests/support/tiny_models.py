@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import flashtrio
+from flashtrio.api.attention import attend_sequences
 from flashtrio.api.platform import installed
 from flashtrio.compat.transformers import register
 
@@ -148,11 +149,11 @@ def calls(monkeypatch):
         seen.append(Call(options["causal"], mask, options["window"], None, bias))
         return flashtrio.attention(q, k, v, **options)
 
-    def attention_varlen(q, k, v, of_queries, bounds, *others, **options):
-        seen.append(Call(options["causal"], None, options["window"], bounds.tolist()))
-        return flashtrio.attention_varlen(q, k, v, of_queries, bounds, *others, **options)
+    def in_sequences(q, k, v, varlen, **options):
+        seen.append(Call(options["causal"], None, options["window"], varlen.cu_seqlens_k.tolist()))
+        return attend_sequences(q, k, v, varlen, **options)
 
     monkeypatch.setattr("flashtrio.compat.transformers._layer.attention", attention)
-    monkeypatch.setattr("flashtrio.compat.transformers._layer.attention_varlen", attention_varlen)
+    monkeypatch.setattr("flashtrio.compat.transformers._layer.attend_sequences", in_sequences)
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", None)
     return seen

@@ -8,6 +8,8 @@ import torch
 
 from flashtrio.v3.forward.config import forward_tiles
 
+from .plans import without_plans
+
 LENGTHS = torch.logspace(0, 20, 200, 2).int().tolist()
 SWITCHES = ("specialised", "overlap", "pingpong")
 
@@ -24,12 +26,9 @@ def ablations():
 
 @contextlib.contextmanager
 def forward_with(tiles):
-    """The launcher remembers the kernel for each shape, so its cache is bypassed here."""
+    """The library remembers the kernel for each shape, so it has to forget before and after."""
     from flashtrio.v3.forward import launch
 
-    with (
-        mock.patch.object(launch, "_choose", launch._choose.__wrapped__),
-        mock.patch.object(launch, "forward_tiles", return_value=tiles) as table,
-    ):
+    with without_plans(), mock.patch.object(launch, "forward_tiles", return_value=tiles) as table:
         yield
     table.assert_called()

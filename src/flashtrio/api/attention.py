@@ -1,6 +1,6 @@
 """The public functions of 16-bit and wider attention. Each checks its arguments and builds one AttentionParams."""
 
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
 from torch import Tensor
 
@@ -8,12 +8,12 @@ from .._torch import autocast, autocast_inputs, autocast_like
 from ..decode.config import FEW_QUERIES
 from ..params import Varlen, Version, Window
 from ..sparse import BlockMask
-from . import dispatch, fp8_checks, kvcache, report, vmap  # noqa: F401  # Importing vmap registers its rule.
+from . import dispatch, fp8_checks, kvcache, plans, report, vmap  # noqa: F401  # Importing vmap registers its rule.
 from .cache_checks import check_rotary, checked_cache
-from .checks import check_flag, check_limits, check_shapes, checked_params
+from .checks import as_length, check_flag, check_limits, check_shapes, checked_params
 from .fp8 import quantize_and_attend
-from .ops import attend
-from .varlen_checks import checked_varlen
+from .ops import attend, run
+from .varlen_checks import checked_varlen, with_a_batch
 
 
 @overload
@@ -96,6 +96,13 @@ def attention(
         TypeError, ValueError: for bad arguments, or a version that cannot run them, before anything is launched.
     """
     q, k, v = autocast_inputs(q, k, v)
+    key = None
+    if alibi_slopes is None and mask is None and bias is None and block_mask is None and sinks is None and fp8 is False:
+        options = causal, scale, softcap, dropout_p, deterministic, return_lse, return_max, version
+        key = plans.key_of((q, k, v), window, options)
+    if key is not None and (plan := plans.PLANS.get(key)):
+        return _asked_for(*run(q, k, v, plan.params, True, plan.launch), return_lse)
+
     check_flag("fp8", fp8)
     check_flag("return_lse", return_lse)
     check_shapes(q, k, v)
@@ -107,7 +114,10 @@ def attention(
     if fp8:
         fp8_checks.check_call(q, k, v, params, version)
         return _asked_for(*quantize_and_attend(q, k, v, causal, scale), None, return_lse)
-    return _asked_for(*attend(q, k, v, params, version), return_lse)
+    if key is None:
+        return _asked_for(*attend(q, k, v, params, version), return_lse)
+    plan = plans.remember(key, q, k, v, params, version)
+    return _asked_for(*run(q, k, v, plan.params, True, plan.launch), return_lse)
 
 
 def _asked_for(out: Tensor, lse: Tensor, row_max: Tensor | None, return_lse: bool) -> Tensor | tuple[Tensor, ...]:
@@ -175,15 +185,39 @@ def attention_varlen(
         TypeError, ValueError: for bad arguments. Only on the CPU are the values in cu_seqlens checked. Elsewhere that
             would make the host wait, so each is clamped between the one before it and the number of tokens.
     """
-    check_flag("return_lse", return_lse)
-    varlen = Varlen(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    q, k, v, varlen = checked_varlen(*autocast_inputs(q, k, v), varlen)
-    params = checked_params(
-        q, k, causal=causal, scale=scale, window=window, softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks,
-        deterministic=deterministic, dropout_p=dropout_p, varlen=varlen, return_max=return_max,
+    results = attend_sequences(
+        *with_a_batch(*autocast_inputs(q, k, v)), Varlen(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k),
+        causal=causal, scale=scale, window=window, softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks,
+        dropout_p=dropout_p, deterministic=deterministic, return_lse=return_lse, return_max=return_max, version=version,
     )  # fmt: skip
-    results = _asked_for(*attend(q, k, v, params, version), return_lse)
     return results.squeeze(0) if isinstance(results, Tensor) else tuple(x.squeeze(0) for x in results)
+
+
+def attend_sequences(
+    q: Tensor, k: Tensor, v: Tensor, varlen: Varlen, *, causal: bool, scale: float | None, window: Window | None,
+    softcap: float | None, sinks: Tensor | None, dropout_p: float, deterministic: bool, version: Version | None,
+    alibi_slopes: Tensor | None = None, return_lse: bool = False, return_max: bool = False,
+) -> Any:  # fmt: skip
+    """`attention_varlen` after autocast, for tensors and results with a batch of 1.
+
+    Each view costs the host a node of autograd's, so a caller that has to reshape anyway comes here directly.
+    """
+    key, (cu_seqlens_q, cu_seqlens_k, longest_q, longest_k) = None, varlen
+    if alibi_slopes is None and sinks is None:
+        options = causal, scale, softcap, dropout_p, deterministic, return_lse, return_max, version
+        key = plans.key_of((q, k, v, cu_seqlens_q, cu_seqlens_k), window, (*options, longest_q, longest_k))
+    if key is None or not (plan := plans.PLANS.get(key)):
+        check_flag("return_lse", return_lse)
+        params = checked_params(
+            q, k, varlen=checked_varlen(q, k, v, varlen), causal=causal, scale=scale, window=window, softcap=softcap,
+            alibi_slopes=alibi_slopes, sinks=sinks, deterministic=deterministic, dropout_p=dropout_p,
+            return_max=return_max,
+        )  # fmt: skip
+        if key is None:
+            return _asked_for(*attend(q, k, v, params, version), return_lse)
+        plan = plans.remember(key, q, k, v, params, version)
+    varlen = Varlen(cu_seqlens_q, cu_seqlens_k, as_length(longest_q), as_length(longest_k))
+    return _asked_for(*run(q, k, v, plan.params._replace(varlen=varlen), True, plan.launch), return_lse)
 
 
 @overload

@@ -12,7 +12,7 @@ from torch import Tensor
 from .._torch import on_device_of
 from ..decode.config import FEW_QUERIES
 from ..low_bits import with_low_bits
-from ..params import AttentionParams, BlockLists, Cache, Gradients, Result, Varlen, Version
+from ..params import AttentionParams, BlockLists, Cache, Forward, Gradients, Result, Varlen, Version
 from ..v3 import config as v3_config
 from . import platform, report, row_gradients
 from .checks import DTYPES, HALVES, MAX_SEQLEN, lse_dtype
@@ -41,6 +41,7 @@ class Kernel(NamedTuple):
     any_value_dim: bool = True  # V's head dim may differ from K's.
     saves_stats: bool = False  # The backward always reads each row's maximum and sum, and not its LSE.
     applies_gain: bool = False  # It applies dropout's gain itself, which saves a trip of O and one of dO through HBM.
+    prepares: bool = False  # Its forward's module has `forward_for`, which prepares the launch of a repeated call.
 
 
 # The fastest comes first.
@@ -48,7 +49,7 @@ KERNELS = {
     "v3": Kernel(
         3, "v3.forward.launch", "v3.backward.launch",
         supports={"window", "softcap", "alibi_slopes", "sinks", "dropout_p", "varlen", "return_max"},
-        dtypes=HALVES, head_dims=v3_config.ACCEPTED,
+        dtypes=HALVES, head_dims=v3_config.ACCEPTED, prepares=True,
     ),
     "v2": Kernel(
         2, "v2.forward", "v2.backward",
@@ -239,10 +240,21 @@ def launcher(module: str, name: str) -> Callable[..., Any]:
     return getattr(importlib.import_module(f"..{module}", __package__), name)
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> Result:
+def launch_for(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> Forward | None:
+    """The kernel's forward, prepared for these layouts and options, if it can be prepared and would run."""
+    kernel, decodes = KERNELS[params.kernel], params.may_decode and q.shape[1] <= FEW_QUERIES
+    if not kernel.prepares or decodes or params.scale <= 0 or q.numel() == 0 or k.numel() == 0:
+        return None
+    return on_device_of(q, launcher(kernel.forward, "forward_for"), q, k, v, fitted(params, q.shape[1], k.shape[1]))
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, launch: Forward | None = None) -> Result:
+    """`launch` is what `launch_for` gave for a call with the same layouts and options."""
     params = fitted(params, q.shape[1], k.shape[1])
     if params.varlen is not None and q.is_cpu:
         check_values(params.varlen, q.shape[1], k.shape[1])
+    if launch is not None:
+        return on_device_of(q, launch, q, k, v, params)
     if q.numel() == 0 or k.numel() == 0:
         out, lse, stats, low_bits = empty_result(q, k, v, params)
         lse = lse.fill_(-torch.inf) if params.sinks is None else lse.copy_(params.sinks[:, None])

@@ -6,6 +6,7 @@ torch.func understand. An op takes no records, so it gets the fields of Attentio
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any, get_args
 
 import torch
@@ -21,7 +22,7 @@ from .._torch import (
     refuse_tangents_in,
     savable,
 )
-from ..params import AttentionParams, BlockLists, Result, Varlen, Version
+from ..params import AttentionParams, BlockLists, Forward, Result, Varlen, Version
 from . import dispatch, flops
 from .checks import HALVES, check_limits
 from .derivatives import DIFFERENTIABLE, Backward, Tangent, apply
@@ -36,16 +37,24 @@ def attend(
         check_limits(q, k, params.varlen)
     problem = dispatch.problem_of(q, v, params)
     eager = is_eager(q, k, v, *flattened(params, TENSOR_SLOTS)) if problem.features else is_eager(q, k, v)
-    q, params = dispatch.with_positive_scale(q, dispatch.select(q, k, v, params, problem, version, eager))
+    params = dispatch.select(q, k, v, params, problem, version, eager)
+    return run(q, k, v, params, eager and not in_forward_mode())
+
+
+def run(
+    q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, direct: bool, launch: Forward | None = None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """`attend`, once the kernel is chosen. A `direct` call needs no op, and may have a prepared `launch`."""
+    q, params = dispatch.with_positive_scale(q, params)
     if params.dropout_p is not None:
         params = params._replace(seed=draw_seed(q.device))
 
-    if not eager or in_forward_mode():
+    if not direct:
         out, lse, stats = _by_the_op(q, k, v, params)
     elif torch.is_grad_enabled() and any_requires_grad(q, k, v, params.bias, params.sinks):
-        out, lse, stats, _ = _apply_eagerly(q, k, v, params.bias, params.sinks, params)
+        out, lse, stats, _ = _apply_eagerly(q, k, v, params.bias, params.sinks, params, launch)
     else:
-        out, lse, stats, _ = dispatch.forward(q, k, v, params)
+        out, lse, stats, _ = dispatch.forward(q, k, v, params, launch)
 
     if params.dropout_p is not None and not params.applies_gain:
         # The backward subtracts dO . O from each dO . v. Where one key has all the weight the two must cancel, so the
@@ -107,11 +116,15 @@ SLOTS = _slots()
 SCHEMA = ", ".join(entry for _, _, entry in SLOTS)
 TENSORS = SCHEMA.count("Tensor?")
 TENSOR_SLOTS = SLOTS[:TENSORS]
-# For each field: the positions of its arguments, and what builds it from them if it is a tuple.
-POSITIONS = [
-    ([at for at, slot in enumerate(SLOTS) if slot[0] == field], TUPLES[name][0] if name in TUPLES else None)
-    for field, name in enumerate(AttentionParams._fields)
-]
+
+
+def _getter_of(name: str) -> itemgetter:
+    """It picks a field's arguments out of an op's."""
+    return itemgetter(*[at for at, slot in enumerate(SLOTS) if AttentionParams._fields[slot[0]] == name])
+
+
+GETTERS = [_getter_of(name) for name in AttentionParams._fields]
+TUPLE_FIELDS = [(AttentionParams._fields.index(name), make) for name, (make, _) in TUPLES.items()]
 
 
 def flattened(params: AttentionParams, slots: list[tuple[int, int | None, str]] = SLOTS) -> list[Any]:
@@ -120,13 +133,10 @@ def flattened(params: AttentionParams, slots: list[tuple[int, int | None, str]] 
 
 
 def unflattened(values: Sequence[Any]) -> AttentionParams:
-    fields = []
-    for positions, make in POSITIONS:
-        if make is None:
-            fields.append(values[positions[0]])
-        else:  # A window may lack either side. Any other tuple has all of its items or none.
-            given = values[positions[0]] is not None or values[positions[1]] is not None
-            fields.append(make(*[values[at] for at in positions]) if given else None)
+    fields = [get(values) for get in GETTERS]
+    for at, make in TUPLE_FIELDS:  # A window may lack either side. Any other tuple has all of its items or none.
+        items = fields[at]
+        fields[at] = None if items[0] is None and items[1] is None else make(*items)
     return AttentionParams(*fields)
 
 
@@ -204,11 +214,11 @@ def differentiate(
     saved, wanted = ctx.saved_tensors, ctx.needs_input_grad
     dout = torch.zeros_like(saved[0]) if dout is None else dout
     differentiable = transformed or torch.is_grad_enabled() or in_forward_mode()  # create_graph turns grad mode on.
-    run: Callable[..., Any] = _eager_backward
+    gradients: Callable[..., Any] = _eager_backward
     if differentiable or not is_eager(dout, dlse, *saved):
         flops.register()
-        run = partial(apply, Backward) if differentiable else backward
-    dq, dk, dv, dbias, dsinks = run(dout, dlse, wanted[3], *saved, *ctx.numbers)
+        gradients = partial(apply, Backward) if differentiable else backward
+    dq, dk, dv, dbias, dsinks = gradients(dout, dlse, wanted[3], *saved, *ctx.numbers)
     rest = [None] * (len(wanted) - DIFFERENTIABLE)
     return dq, dk, dv, dbias if wanted[3] else None, dsinks if wanted[4] else None, *rest
 
@@ -222,9 +232,10 @@ class EagerAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, sinks: Tensor | None, params: AttentionParams
-    ) -> tuple[Tensor, ...]:
-        output = _as_tensors(dispatch.forward(q, k, v, params))
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, sinks: Tensor | None, params: AttentionParams,
+        launch: Forward | None,
+    ) -> tuple[Tensor, ...]:  # fmt: skip
+        output = _as_tensors(dispatch.forward(q, k, v, params, launch))
         save(ctx, (q, k, v, *flattened(params)), output)
         return output
 

@@ -9,16 +9,20 @@ from ..params import Varlen
 from .checks import as_length, check_device, check_shapes, check_tensor
 
 
-def checked_varlen(q: Tensor, k: Tensor, v: Tensor, varlen: Varlen) -> tuple[Tensor, Tensor, Tensor, Varlen]:
-    """Returns q, k and v with a batch of 1, and the sequences as an op takes them."""
+def with_a_batch(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """From (tokens, heads, head_dim) to a batch of 1, which is how every later step takes them."""
     for name, x in (("q", q), ("k", k), ("v", v)):
         check_tensor(name, x)
         if x.ndim != 3:
             raise ValueError(f"{name} must have shape (tokens, heads, head_dim), got {tuple(x.shape)}")
-    q, k, v = q[None], k[None], v[None]
+    return q[None], k[None], v[None]
+
+
+def checked_varlen(q: Tensor, k: Tensor, v: Tensor, varlen: Varlen) -> Varlen:
+    """Returns the sequences as an op takes them. q, k and v have a batch of 1."""
     check_shapes(q, k, v, varlen=True)
     _check_layout(varlen, q)
-    return q, k, v, Varlen(*varlen[:2], as_length(varlen.max_seqlen_q), as_length(varlen.max_seqlen_k))
+    return Varlen(*varlen[:2], as_length(varlen.max_seqlen_q), as_length(varlen.max_seqlen_k))
 
 
 def _check_layout(varlen: Varlen, q: Tensor) -> None:

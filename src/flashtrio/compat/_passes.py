@@ -12,7 +12,7 @@ from .._torch import is_eager
 from ..api import dispatch, ops
 from ..api.checks import check_device, check_dtype, check_inputs, check_limits, checked_params, lse_dtype
 from ..api.seed import draw_seed
-from ..api.varlen_checks import checked_varlen
+from ..api.varlen_checks import checked_varlen, with_a_batch
 from ..params import AttentionParams, Result, Varlen
 from ._arguments import check_axes
 
@@ -76,7 +76,8 @@ def _prepared(
     q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], varlen: Varlen | None
 ) -> tuple[Tensor, Tensor, Tensor, AttentionParams]:
     if varlen is not None:
-        q, k, v, varlen = checked_varlen(q, k, v, varlen)
+        q, k, v = with_a_batch(q, k, v)
+        varlen = checked_varlen(q, k, v, varlen)
         check_limits(q, k, varlen)
     check_inputs(q, k, v)
     params = checked_params(q, k, varlen=varlen, **options)

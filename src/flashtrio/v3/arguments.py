@@ -1,11 +1,14 @@
 """The arguments that v3's kernels share: tensor maps, the tile scheduler, the lengths, the score mod and the epilogue.
 
-An object here may own device memory that a kernel reads, so it must live until the launch.
+An object here works out once whatever follows from a call's shapes, and each call then adds only its addresses. Where a
+method returns a tensor beside an argument, the kernel reads that tensor, so the caller must keep it until the launch.
 """
 
 import contextlib
 import functools
 import struct
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,13 +17,14 @@ from .._torch import current_stream
 from ..jit import driver
 from ..jit.compiler import Program
 from ..jit.structs import address, packer
-from ..layout import tma_strides, tma_strides_at
-from ..params import AttentionParams
+from ..layout import tma_strides_at
+from ..params import AttentionParams, Result
 from .codegen import SHARED, program
-from .config import LOW_BITS_GROUP, Features
+from .config import Features, low_bits_shape
 
 FAR = 2**30  # As in cuda_common/tma.cuh.
 BOUNDS_THREADS = 256
+MAPS_KEPT = 256  # For each layout. A model needs about one for each layer.
 
 pack_tile_scheduler = packer("TileScheduler", *SHARED)
 pack_seqlens = packer("Seqlens", *SHARED)
@@ -29,6 +33,91 @@ pack_score_mod = packer("ScoreModParams", *SHARED)
 pack_low_bits = packer("LowBits", *SHARED)
 pack_epilogue = packer("Epilogue", *SHARED)
 pack_bounds = packer("Arguments", *SHARED, main="bounds.cu")
+
+
+class Layout(NamedTuple):
+    """How a (batch, seqlen, heads, channels) tensor that TMA can address lies in memory."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # Of the first three axes, in elements.
+    itemsize: int
+
+
+def addressable(x: Tensor) -> tuple[Tensor, Layout]:
+    """`x`, or a copy if TMA cannot address it, and its layout."""
+    layout = _layout(x.data_ptr() % 16, x.shape, x.stride(), x.element_size())
+    return addressable(x.clone(memory_format=torch.contiguous_format)) if layout is None else (x, layout)
+
+
+def new_layout(shape: tuple[int, ...]) -> Layout:
+    """The layout of a 16-bit tensor that is yet to be allocated."""
+    _, seqlen, heads, channels = shape
+    layout = _layout(0, shape, (seqlen * heads * channels, heads * channels, channels, 1), 2)
+    assert layout is not None
+    return layout
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout(address: int, shape: tuple[int, ...], all_strides: tuple[int, ...], itemsize: int) -> Layout | None:
+    strides = tma_strides_at(address, shape, all_strides, itemsize)
+    return None if strides is None else Layout(tuple(shape), tuple(strides), itemsize)
+
+
+class TensorMaps(dict[int, bytes]):
+    """The TMA maps of one layout for slabs of `rows` rows, by the tensor's address.
+
+    The driver takes longer to encode a map than to launch a kernel, and torch's allocator hands a model the same
+    addresses again and again.
+    """
+
+    def __init__(self, layout: Layout, rows: int, varlen: bool = False) -> None:
+        (batch, seqlen, heads, channels), strides, size = layout
+        words, (batch_bytes, row_bytes, head_bytes) = channels * size // 2, (size * stride for stride in strides)
+        self.sizes: tuple[int, ...] = (words, seqlen, heads, batch)
+        self.byte_strides: tuple[int, ...] = (row_bytes, head_bytes, batch_bytes)
+        self.box: tuple[int, ...] = (64 if size == 2 else min(words, 64), rows, 1, 1)
+        if varlen:
+            # cuda_common/tma.cuh explains the five axes. The last has to go backwards, and a stride cannot be negative.
+            # But addresses wrap at 2**64, which divides FAR * 2**35.
+            self.sizes = (words, FAR, heads, seqlen + 1, FAR + 1)
+            self.byte_strides = (row_bytes, head_bytes, row_bytes, -row_bytes % 2**35)
+            self.box = (*self.box, 1)
+
+    def __missing__(self, address: int) -> bytes:
+        if len(self) >= MAPS_KEPT:
+            self.clear()
+        self[address] = encoded = driver.tensor_map(address, self.sizes, self.byte_strides, self.box)
+        return encoded
+
+
+def driver_refuses_varlen_maps() -> bool:
+    """A varlen map's axes overlap, which the driver need not accept. A failure of the plain map has another cause."""
+    accepted = []
+    for varlen in (False, True):
+        with contextlib.suppress(RuntimeError):
+            TensorMaps(new_layout((1, 128, 2, 64)), 64, varlen)[2**40]
+            accepted.append(varlen)
+    return accepted == [False]
+
+
+class Geometry(NamedTuple):
+    """Which queries meet which keys, and where they lie. With a kernel's features, it decides a launch."""
+
+    q: Layout
+    k: Layout
+    v: Layout
+    device: int
+    causal: bool
+    window: tuple[int, int] | None
+    varlen_rows: int  # Varlen.rows, or 0 for a dense batch.
+
+
+def addressable_inputs(
+    q: Tensor, k: Tensor, v: Tensor, params: AttentionParams
+) -> tuple[Tensor, Tensor, Tensor, Geometry]:
+    (q, of_q), (k, of_k), (v, of_v) = addressable(q), addressable(k), addressable(v)
+    rows = 0 if params.varlen is None else params.varlen.rows
+    return q, k, v, Geometry(of_q, of_k, of_v, q.get_device(), params.causal, params.window, rows)
 
 
 def features_of(params: AttentionParams, is_forward: bool) -> Features:
@@ -74,55 +163,69 @@ def processors(device: int) -> int:
 
 
 class TileScheduler:
-    """Hands out the work tiles of one launch, which are `blocks` blocks of tokens in each head.
+    """Hands out the work tiles of a launch, which are `blocks` blocks of tokens in each head.
 
     A thread block increments a counter in global memory to get its next work tile. With `first_from_counter` it also
-    gets its first one that way. `x` is any tensor on the device.
+    gets its first one that way.
     """
 
-    def __init__(self, x: Tensor, batch: int, heads: int, blocks: int, causal: bool, first_from_counter: bool) -> None:
-        device, work_tiles = x.get_device(), batch * heads * blocks
-        self.stream = current_stream(device)
-        self.grid = min(work_tiles, processors(device))
-        # A captured graph may be replayed on any stream, so it gets a counter of its own.
-        self._counter = x.new_zeros(1, dtype=torch.int32) if torch.cuda.is_current_stream_capturing() else None
-        self.arguments = pack_tile_scheduler(
-            counter=driver.stream_counter(device, self.stream) if self._counter is None else self._counter.data_ptr(),
+    def __init__(self, geometry: Geometry, heads: int, blocks: int, first_from_counter: bool) -> None:
+        self.device, all_heads = geometry.device, geometry.q.shape[0] * heads
+        work_tiles, sms = all_heads * blocks, processors(self.device)
+        self.grid = min(work_tiles, sms)
+        self._by_stream: dict[int, bytes] = {}
+        self._pack = functools.partial(
+            pack_tile_scheduler,
             num_tiles=work_tiles,
             num_blocks=blocks,
             num_heads=heads,
             # The tail evens out the end of a causal kernel. It has a work tile for every SM, and two heads more.
             # A longer one would not fit in L2.
-            tail_heads=min(processors(device) // blocks + 2, batch * heads) if causal else 1,
+            tail_heads=min(sms // blocks + 2, all_heads) if geometry.causal else 1,
             last_count=work_tiles - 1 + first_from_counter * self.grid,
         )
 
+    def arguments(self, x: Tensor, stream: int) -> tuple[bytes, Tensor | None]:
+        """`x` is any tensor on the device."""
+        if torch.cuda.is_current_stream_capturing():
+            # A captured graph may be replayed on any stream, so it gets a counter of its own.
+            counter = x.new_zeros(1, dtype=torch.int32)
+            return self._pack(counter=counter.data_ptr()), counter
+        if stream not in self._by_stream:
+            self._by_stream[stream] = self._pack(counter=driver.stream_counter(self.device, stream))
+        return self._by_stream[stream], None
+
 
 class Seqlens:
-    """The lengths and the window. For varlen sequences this launches the kernel that writes their bounds."""
+    """The lengths and the window."""
 
-    def __init__(self, q: Tensor, k: Tensor, params: AttentionParams) -> None:
-        self._varlen, self._bounds, rows = params.varlen, None, 0
-        if (varlen := params.varlen) is not None:
-            rows, device = varlen.rows, q.get_device()
-            self._bounds = varlen.cu_seqlens_q.new_empty((2, rows + 1))
-            arguments = pack_bounds(
-                cu_seqlens=struct.pack("<2Q", varlen.cu_seqlens_q.data_ptr(), varlen.cu_seqlens_k.data_ptr()),
-                bounds=self._bounds.data_ptr(),
-                tokens=struct.pack("<2i", q.shape[1], k.shape[1]),
-                num_sequences=rows,
-            )
-            _bounds_kernel(device).launch(2, arguments, current_stream(device))
-        left, right = params.window or (0, 0)
-        bounds = 0 if self._bounds is None else self._bounds.data_ptr()
-        self.arguments = pack_seqlens(
-            seqlen_q=q.shape[1], seqlen_k=k.shape[1], window_left=left, window_right=right, bounds=bounds,
-            num_sequences=rows,
+    def __init__(self, geometry: Geometry) -> None:
+        self.device, self.rows = geometry.device, geometry.varlen_rows
+        (left, right), seqlen_q, seqlen_k = geometry.window or (0, 0), geometry.q.shape[1], geometry.k.shape[1]
+        self._tokens = struct.pack("<2i", seqlen_q, seqlen_k)
+        self._pack = functools.partial(
+            pack_seqlens, seqlen_q=seqlen_q, seqlen_k=seqlen_k, window_left=left, window_right=right,
+            num_sequences=self.rows,
         )  # fmt: skip
+        self._dense = self._pack(bounds=0)
 
     def blocks(self, tokens: int, block: int) -> int:
-        """How many blocks a head has."""
-        return -(-tokens // block) if self._varlen is None else self._varlen.slots(tokens, block)
+        """How many blocks a head has. For varlen sequences these are the slots that params.Varlen describes."""
+        return tokens // block + self.rows if self.rows else -(-tokens // block)
+
+    def arguments(self, params: AttentionParams, stream: int) -> tuple[bytes, Tensor | None]:
+        """For varlen sequences this launches the kernel that writes their table of bounds."""
+        if (varlen := params.varlen) is None:
+            return self._dense, None
+        bounds = varlen.cu_seqlens_q.new_empty(2, self.rows + 1)
+        arguments = pack_bounds(
+            cu_seqlens=struct.pack("<2Q", varlen.cu_seqlens_q.data_ptr(), varlen.cu_seqlens_k.data_ptr()),
+            bounds=bounds.data_ptr(),
+            tokens=self._tokens,
+            num_sequences=self.rows,
+        )
+        _bounds_kernel(self.device).launch(2, arguments, stream)
+        return self._pack(bounds=bounds.data_ptr()), bounds
 
 
 def bounds_program() -> Program:
@@ -136,73 +239,33 @@ def _bounds_kernel(device: int) -> driver.Kernel:
 
 
 class ForwardLaunch:
-    """The results of one forward call, and the arguments that say where they go and in what order they are computed."""
+    """What the 16-bit and the FP8 forward share: the results, where they go, and in what order they are computed."""
 
     def __init__(
-        self, q: Tensor, k: Tensor, value_dim: int, dtype: torch.dtype, params: AttentionParams, block_q: int
+        self, kernel: driver.Kernel, geometry: Geometry, value_dim: int, dtype: torch.dtype, block_q: int
     ) -> None:
-        batch, seqlen_q, heads, _ = q.shape
-        self.out = q.new_empty((batch, seqlen_q, heads, value_dim), dtype=dtype)
-        self.lse = q.new_empty((batch, heads, seqlen_q), dtype=torch.float32)
-        self.stats = self.lse.new_empty((batch, heads, 2, seqlen_q) if params.return_max else 0)
-        self.low_bits = None
-        if params.saves_low_bits:  # config.low_bits_shape explains the layout.
-            groups = -(-value_dim // LOW_BITS_GROUP)
-            self.low_bits = q.new_empty((batch, heads, groups, seqlen_q, LOW_BITS_GROUP), dtype=torch.int8)
-        self._seqlens = seqlens = Seqlens(q, k, params)
-        blocks = seqlens.blocks(seqlen_q, block_q)
-        self.scheduler = TileScheduler(q, batch, heads, blocks, params.causal, first_from_counter=False)
-        self.epilogue = pack_epilogue(
-            map=mapped(self.out, 16, params.varlen is not None)[1],
-            out=self.out.data_ptr(),
-            lse=self.lse.data_ptr(),
-            low_bits=low_bits_arguments(self.low_bits),
-            stats=self.stats.data_ptr(),
-        )
-        self.scheduler_arguments = pack_forward_scheduler(
-            tiles=self.scheduler.arguments, seqlens=seqlens.arguments, gqa_group=heads // k.shape[2]
-        )
+        batch, seqlen_q, heads, _ = geometry.q.shape
+        self.kernel, self.dtype, self.gqa_group = kernel, dtype, heads // geometry.k.shape[2]
+        self.out_shape, self.lse_shape = (batch, seqlen_q, heads, value_dim), (batch, heads, seqlen_q)
+        self.stats_shape, self.low_bits_shape = (batch, heads, 2, seqlen_q), low_bits_shape(self.out_shape)
+        self.out_maps = TensorMaps(new_layout(self.out_shape), 16, geometry.varlen_rows > 0)
+        self.seqlens = Seqlens(geometry)
+        blocks = self.seqlens.blocks(seqlen_q, block_q)
+        self.scheduler = TileScheduler(geometry, heads, blocks, first_from_counter=False)
 
-
-def addressable(x: Tensor) -> tuple[Tensor, list[int]]:
-    """`x`, or a copy if TMA cannot address it, and its (batch, seqlen, heads) strides."""
-    strides = tma_strides(x)
-    return addressable(x.clone(memory_format=torch.contiguous_format)) if strides is None else (x, strides)
-
-
-def mapped(x: Tensor, rows: int, varlen: bool = False) -> tuple[Tensor, bytes]:
-    """`x` or its copy, which must live until the launch, and its map for slabs of `rows` rows."""
-    found = _tensor_map(x.data_ptr(), x.shape, x.stride(), x.element_size(), rows, varlen)
-    return mapped(x.clone(memory_format=torch.contiguous_format), rows, varlen) if found is None else (x, found)
-
-
-def driver_refuses_varlen_maps() -> bool:
-    """A varlen map's axes overlap, which the driver need not accept. A failure of the plain map has another cause."""
-    accepted = []
-    for varlen in (False, True):
-        with contextlib.suppress(RuntimeError):
-            _tensor_map.__wrapped__(2**40, (1, 128, 2, 64), (16384, 128, 64, 1), 2, 64, varlen)
-            accepted.append(varlen)
-    return accepted == [False]
-
-
-_strides = functools.lru_cache(maxsize=1024)(tma_strides_at)
-
-
-@functools.lru_cache(maxsize=1024)  # torch's allocator hands a model the same addresses again and again.
-def _tensor_map(
-    address: int, shape: tuple[int, ...], all_strides: tuple[int, ...], size: int, rows: int, varlen: bool
-) -> bytes | None:
-    strides = _strides(address % 16, shape, all_strides, size)
-    if strides is None:
-        return None
-    batch, seqlen, heads, channels = shape
-    words, (batch_bytes, row_bytes, head_bytes) = channels * size // 2, (size * stride for stride in strides)
-    box = (64 if size == 2 else min(words, 64), rows, 1, 1)
-    if not varlen:
-        return driver.tensor_map(address, (words, seqlen, heads, batch), (row_bytes, head_bytes, batch_bytes), box)
-    # cuda_common/tma.cuh explains the five axes. The last has to go backwards, and a stride cannot be negative. But
-    # addresses wrap at 2**64, which divides FAR * 2**35.
-    back = -row_bytes % 2**35
-    sizes, byte_strides = (words, FAR, heads, seqlen + 1, FAR + 1), (row_bytes, head_bytes, row_bytes, back)
-    return driver.tensor_map(address, sizes, byte_strides, (*box, 1))
+    def run(self, q: Tensor, params: AttentionParams, pack: Callable[[bytes, bytes], bytes]) -> Result:
+        """`pack` makes the kernel's arguments from those of the epilogue and those of the scheduler."""
+        out = q.new_empty(*self.out_shape, dtype=self.dtype)  # torch parses loose sizes faster than a tuple.
+        lse = q.new_empty(*self.lse_shape, dtype=torch.float32)
+        stats = lse.new_empty(*self.stats_shape) if params.return_max else lse.new_empty(0)
+        low_bits = q.new_empty(*self.low_bits_shape, dtype=torch.int8) if params.saves_low_bits else None
+        out_address, stream = out.data_ptr(), current_stream(self.scheduler.device)
+        epilogue = pack_epilogue(
+            map=self.out_maps[out_address], out=out_address, lse=lse.data_ptr(), low_bits=low_bits_arguments(low_bits),
+            stats=stats.data_ptr(),
+        )  # fmt: skip
+        seqlens, _bounds = self.seqlens.arguments(params, stream)
+        tiles, _counter = self.scheduler.arguments(q, stream)
+        scheduler = pack_forward_scheduler(tiles=tiles, seqlens=seqlens, gqa_group=self.gqa_group)
+        self.kernel.launch(self.scheduler.grid, pack(epilogue, scheduler), stream)
+        return Result(out, lse, stats, low_bits)

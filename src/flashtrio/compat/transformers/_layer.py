@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers.utils.import_utils import is_tracing
 
 from ..._torch import assert_async, autocast_inputs
-from ...api.attention import attention, attention_varlen
+from ...api.attention import attend_sequences, attention
 from ...params import Version, Window
 from ._keywords import check_keywords
 from ._layout import Layout
@@ -69,9 +69,8 @@ def attend(
         layout = Layout(sequences)
     if layout is not None:
         causal, window = layout.sides(causal, window)
-        flat_q, flat_k, flat_v = layout.inputs(q, k, v)
-        out = attention_varlen(
-            flat_q, flat_k, flat_v, *layout.sequences, causal=causal, scale=scaling, window=window, softcap=softcap,
+        out = attend_sequences(
+            *layout.inputs(q, k, v), layout.sequences, causal=causal, scale=scaling, window=window, softcap=softcap,
             sinks=s_aux, dropout_p=dropout, deterministic=bool(deterministic), version=version,
         )  # fmt: skip
         return layout.output(out, q).contiguous(), None

@@ -14,9 +14,8 @@ class Layout(NamedTuple):
     query_origins: Tensor | None = None  # the inverse of query_places
 
     def inputs(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """From (batch, seqlen, heads, head_dim) to (tokens, heads, head_dim)."""
-        q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
-        return moved(q, self.query_places), moved(k, self.key_places), moved(v, self.key_places)
+        """From (batch, seqlen, heads, head_dim) to (1, tokens, heads, head_dim)."""
+        return _in_one_row(q, self.query_places), _in_one_row(k, self.key_places), _in_one_row(v, self.key_places)
 
     def sides(self, causal: bool, window: Window | None) -> tuple[bool, Window | None]:
         """Among reversed tokens, the past lies to the right."""
@@ -26,7 +25,14 @@ class Layout(NamedTuple):
         return False, (0 if causal else right, left)
 
     def output(self, out: Tensor, q: Tensor) -> Tensor:
-        return moved(out, self.query_origins).unflatten(0, q.shape[:2])
+        if self.query_origins is not None:
+            out = moved(out.squeeze(0), self.query_origins)
+        return out.view(*q.shape[:3], out.shape[-1])
+
+
+def _in_one_row(x: Tensor, places: Tensor | None) -> Tensor:
+    batch, seqlen, heads, head_dim = x.shape
+    return x.reshape(1, batch * seqlen, heads, head_dim) if places is None else moved(x.flatten(0, 1), places)[None]
 
 
 def moved(x: Tensor, places: Tensor | None) -> Tensor:

@@ -14,12 +14,16 @@ from ...jit.structs import address, packer
 from ...params import AttentionParams, Gradients, Result
 from .. import arguments
 from ..arguments import (
+    Geometry,
+    Layout,
     Seqlens,
+    TensorMaps,
     TileScheduler,
     addressable,
+    addressable_inputs,
     features_of,
     low_bits_arguments,
-    mapped,
+    new_layout,
     score_mod_arguments,
     score_unit,
 )
@@ -62,72 +66,100 @@ def backward(
     params: AttentionParams,
     tiles: TileConfig | None = None,
 ) -> Gradients:
-    (batch, seqlen_q, heads, head_dim), value_dim, device = q.shape, v.shape[3], q.get_device()
-    (width, value_width), features = widths(head_dim, value_dim), features_of(params, is_forward=False)
-    tiles = tiles or backward_tiles(width, features)
-    variant = Variant(q.dtype, width, params.causal, params.deterministic, tiles, features, value_width)
-    seqlens, stream, side = Seqlens(q, k, params), current_stream(device), (q.dtype, width, tiles, features)
-    m_blocks = seqlens.blocks(seqlen_q, tiles.block_q)
-    count, pieces = batch * heads * m_blocks, tiles.pieces(width)
-
-    lse_delta_operand = q.new_empty((count, tiles.lse_delta_bytes), dtype=torch.uint8)
-    lse_delta_float32 = q.new_empty((count, 2, tiles.block_q), dtype=torch.float32)
-    dq_accum = q.new_empty((count, tiles.block_q, width), dtype=torch.float32)
-    dq_semaphores = q.new_empty((count, pieces), dtype=torch.int32)
-    workspace = pack_workspace(
-        lse_delta_operand=lse_delta_operand.data_ptr(), lse_delta_float32=lse_delta_float32.data_ptr(),
-        dq_accum=dq_accum.data_ptr(), dq_semaphores=dq_semaphores.data_ptr(), num_heads=heads, num_m_blocks=m_blocks,
-    )  # fmt: skip
-
-    dout, (batch_stride, row_stride, head_stride) = addressable(dout)
-    out = addressable(result.out.contiguous())[0]
-    delta = None if params.sinks is None else torch.empty_like(result.lse)
-    preprocess = pack_preprocess(
-        workspace=workspace, seqlens=seqlens.arguments, low_bits=low_bits_arguments(result.low_bits),
-        out=out.data_ptr(), dout=dout.data_ptr(), lse=result.lse.data_ptr(), dlse=address(dlse), deltas=address(delta),
-        batch_stride=batch_stride // 8, row_stride=row_stride // 8, head_stride=head_stride // 8,
-        inverse_unit=1 / score_unit(params),
-    )  # fmt: skip
-    _side_kernel("preprocess", *side, value_dim, device).launch(count, preprocess, stream)
-
-    dk, dv = _run_main(variant, dout, q, k, v, workspace, seqlens, params)
-
-    del lse_delta_operand, lse_delta_float32, dq_semaphores  # Allocating dQ is the peak of memory.
-    dq = q.new_empty(q.shape)
-    dq_map = mapped(dq, tiles.piece_rows(width), features.varlen)[1]
-    postprocess = pack_postprocess(dq=dq_map, workspace=workspace, seqlens=seqlens.arguments, scale=params.scale)
-    _side_kernel("postprocess", *side, value_dim, device).launch(count * pieces, postprocess, stream)
-    return Gradients(dq, dk, dv, None, delta)
+    q, k, v, geometry = addressable_inputs(q, k, v, params)
+    dout, dout_layout = addressable(dout)
+    launch = prepare(geometry, dout_layout, q.dtype, features_of(params, is_forward=False), params.deterministic, tiles)
+    return launch.run(dout, dlse, q, k, v, result, params)
 
 
-def _run_main(
-    variant: Variant, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, workspace: bytes, seqlens: Seqlens,
-    params: AttentionParams,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    (batch, seqlen_k, kv_heads, _), tiles, device = k.shape, variant.tiles, k.get_device()
-    n_blocks, group, varlen = seqlens.blocks(seqlen_k, tiles.block_k), q.shape[2] // kv_heads, variant.features.varlen
-    # A deterministic call must split in the same way whatever the batch size.
-    work_tiles = (1 if variant.deterministic else batch) * kv_heads * n_blocks
-    wanted = -(-WORK_TILES_WANTED * arguments.processors(device) // work_tiles)
-    splits = 1 if varlen and variant.deterministic else _group_splits(group, wanted)
-    dk, dv = (x.new_empty((batch, seqlen_k, kv_heads * splits, x.shape[3])) for x in (k, v))
+class Launch:
+    """The three kernels, with all of their arguments that follow from a call's shapes."""
 
-    stored_rows = 16 if variant.head_dim <= NARROW_LIMIT else tiles.block_k
-    (q, q_map), (dout, dout_map) = mapped(q, tiles.block_q, varlen), mapped(dout, tiles.block_q, varlen)
-    (k, k_map), (v, v_map) = mapped(k, tiles.block_k, varlen), mapped(v, tiles.block_k, varlen)
-    scheduler = TileScheduler(k, batch, kv_heads * splits, n_blocks, variant.causal, first_from_counter=True)
-    unit = score_unit(params)
-    main = pack_main(
-        q=q_map, dout=dout_map, k=k_map, v=v_map,
-        dk=mapped(dk, stored_rows, varlen)[1], dv=mapped(dv, stored_rows, varlen)[1],
-        workspace=workspace, scheduler=pack_scheduler(tiles=scheduler.arguments, seqlens=seqlens.arguments),
-        score_mod=score_mod_arguments(params), heads_per_split=group // splits, num_splits=splits,
-        scale=params.scale, unit=unit, unit_log2=unit * math.log2(math.e),
-    )  # fmt: skip
-    _kernel(variant, device).launch(scheduler.grid, main, scheduler.stream)
-    if splits > 1:
-        dk, dv = (x.unflatten(2, (kv_heads, splits)).sum(3) for x in (dk, dv))
-    return dk, dv
+    def __init__(
+        self, geometry: Geometry, dout: Layout, dtype: torch.dtype, features: Features, deterministic: bool,
+        tiles: TileConfig | None,
+    ) -> None:  # fmt: skip
+        (batch, seqlen_q, self.heads, head_dim), (_, seqlen_k, kv_heads, value_dim) = geometry.q.shape, geometry.v.shape
+        (self.width, value_width), self.device, varlen = widths(head_dim, value_dim), geometry.device, features.varlen
+        self.tiles = tiles = tiles or backward_tiles(self.width, features)
+        variant = Variant(dtype, self.width, geometry.causal, deterministic, tiles, features, value_width)
+        side = dtype, self.width, tiles, features, value_dim, self.device
+        self.preprocess = _side_kernel("preprocess", *side)
+        self.main = _kernel(variant, self.device)
+        self.postprocess = _side_kernel("postprocess", *side)
+
+        self.seqlens, self.pieces, self.dout_strides = Seqlens(geometry), tiles.pieces(self.width), dout.strides
+        self.m_blocks = self.seqlens.blocks(seqlen_q, tiles.block_q)
+        self.all_m_blocks = batch * self.heads * self.m_blocks
+        n_blocks, group = self.seqlens.blocks(seqlen_k, tiles.block_k), self.heads // kv_heads
+        # A deterministic call must split in the same way whatever the batch size.
+        work_tiles = (1 if deterministic else batch) * kv_heads * n_blocks
+        wanted = -(-WORK_TILES_WANTED * arguments.processors(self.device) // work_tiles)
+        self.splits = 1 if varlen and deterministic else _group_splits(group, wanted)
+        self.heads_per_split = group // self.splits
+        self.scheduler = TileScheduler(geometry, kv_heads * self.splits, n_blocks, first_from_counter=True)
+
+        self.dq_shape = geometry.q.shape
+        self.dk_shape = (batch, seqlen_k, kv_heads * self.splits, head_dim)
+        self.dv_shape = (batch, seqlen_k, kv_heads * self.splits, value_dim)
+        stored_rows = 16 if self.width <= NARROW_LIMIT else tiles.block_k
+        self.q_maps = TensorMaps(geometry.q, tiles.block_q, varlen)
+        self.dout_maps = TensorMaps(dout, tiles.block_q, varlen)
+        self.k_maps = TensorMaps(geometry.k, tiles.block_k, varlen)
+        self.v_maps = TensorMaps(geometry.v, tiles.block_k, varlen)
+        self.dq_maps = TensorMaps(new_layout(self.dq_shape), tiles.piece_rows(self.width), varlen)
+        self.dk_maps = TensorMaps(new_layout(self.dk_shape), stored_rows, varlen)
+        self.dv_maps = TensorMaps(new_layout(self.dv_shape), stored_rows, varlen)
+
+    def run(
+        self, dout: Tensor, dlse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, result: Result,
+        params: AttentionParams,
+    ) -> Gradients:  # fmt: skip
+        tiles, count, stream, unit = self.tiles, self.all_m_blocks, current_stream(self.device), score_unit(params)
+        seqlens, _bounds = self.seqlens.arguments(params, stream)
+        lse_delta_operand = q.new_empty(count, tiles.lse_delta_bytes, dtype=torch.uint8)
+        lse_delta_float32 = q.new_empty(count, 2, tiles.block_q, dtype=torch.float32)
+        dq_accum = q.new_empty(count, tiles.block_q, self.width, dtype=torch.float32)
+        dq_semaphores = q.new_empty(count, self.pieces, dtype=torch.int32)
+        workspace = pack_workspace(
+            lse_delta_operand=lse_delta_operand.data_ptr(), lse_delta_float32=lse_delta_float32.data_ptr(),
+            dq_accum=dq_accum.data_ptr(), dq_semaphores=dq_semaphores.data_ptr(), num_heads=self.heads,
+            num_m_blocks=self.m_blocks,
+        )  # fmt: skip
+
+        out = addressable(result.out.contiguous())[0]
+        delta = None if params.sinks is None else torch.empty_like(result.lse)
+        batch_stride, row_stride, head_stride = self.dout_strides
+        preprocess = pack_preprocess(
+            workspace=workspace, seqlens=seqlens, low_bits=low_bits_arguments(result.low_bits), out=out.data_ptr(),
+            dout=dout.data_ptr(), lse=result.lse.data_ptr(), dlse=address(dlse), deltas=address(delta),
+            batch_stride=batch_stride // 8, row_stride=row_stride // 8, head_stride=head_stride // 8,
+            inverse_unit=1 / unit,
+        )  # fmt: skip
+        self.preprocess.launch(count, preprocess, stream)
+
+        dk, dv = k.new_empty(*self.dk_shape), v.new_empty(*self.dv_shape)
+        work_tiles, _counter = self.scheduler.arguments(k, stream)
+        main = pack_main(
+            q=self.q_maps[q.data_ptr()], dout=self.dout_maps[dout.data_ptr()], k=self.k_maps[k.data_ptr()],
+            v=self.v_maps[v.data_ptr()], dk=self.dk_maps[dk.data_ptr()], dv=self.dv_maps[dv.data_ptr()],
+            workspace=workspace, scheduler=pack_scheduler(tiles=work_tiles, seqlens=seqlens),
+            score_mod=score_mod_arguments(params), heads_per_split=self.heads_per_split, num_splits=self.splits,
+            scale=params.scale, unit=unit, unit_log2=unit * math.log2(math.e),
+        )  # fmt: skip
+        self.main.launch(self.scheduler.grid, main, stream)
+        if self.splits > 1:
+            dk, dv = (x.unflatten(2, (-1, self.splits)).sum(3) for x in (dk, dv))
+
+        del lse_delta_operand, lse_delta_float32, dq_semaphores  # Allocating dQ is the peak of memory.
+        dq = q.new_empty(*self.dq_shape)
+        dq_map = self.dq_maps[dq.data_ptr()]
+        postprocess = pack_postprocess(dq=dq_map, workspace=workspace, seqlens=seqlens, scale=params.scale)
+        self.postprocess.launch(count * self.pieces, postprocess, stream)
+        return Gradients(dq, dk, dv, None, delta)
+
+
+prepare = functools.lru_cache(maxsize=256)(Launch)
 
 
 def _group_splits(group: int, wanted: int) -> int:

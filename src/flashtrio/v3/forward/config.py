@@ -52,6 +52,9 @@ def forward_tiles(
 
     A varlen sequence's bits must not depend on the other sequences, so its tiles do not depend on `seqlen_k`.
     """
+    if features.row_max:  # A lazy or a speculative maximum may stay below the true one.
+        tiles = forward_tiles(head_dim, causal, seqlen_k, features._replace(row_max=False), value_dim)
+        return tiles._replace(lazy_max=False, speculative_max=False)
     short_causal = causal and seqlen_k <= 1536 and not features.varlen
     narrow = short_causal or features.window or features.dropout  # Dropout's bits need the registers.
     if head_dim == 64 and not narrow:

@@ -10,8 +10,16 @@ from torch import Tensor
 from ...jit import driver
 from ...jit.compiler import Program
 from ...jit.structs import packer
-from ...params import AttentionParams, Result
-from ..arguments import ForwardLaunch, features_of, mapped, score_mod_arguments, score_unit
+from ...params import AttentionParams, Forward, Result
+from ..arguments import (
+    ForwardLaunch,
+    Geometry,
+    TensorMaps,
+    addressable_inputs,
+    features_of,
+    score_mod_arguments,
+    score_unit,
+)
 from ..codegen import SHARED, constants_of, program
 from ..config import NO_FEATURES, Features, widths
 from .config import TileConfig, forward_tiles
@@ -22,33 +30,44 @@ pack_arguments = packer("Arguments", *SHARED, FOLDER, main="forward.cu")
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, tiles: TileConfig | None = None) -> Result:
-    features, unit, value_dim = features_of(params, is_forward=True), score_unit(params), v.shape[3]
-    shape = q.dtype, q.shape[3], value_dim, k.shape[1]
-    kernel, block_q, block_k = _choose(*shape, params.causal, features, params.saves_low_bits, tiles, q.get_device())
-    launch = ForwardLaunch(q, k, value_dim, q.dtype, params, block_q)
-    q, q_map = mapped(q, 64, features.varlen)
-    k, k_map = mapped(k, block_k, features.varlen)
-    v, v_map = mapped(v, block_k, features.varlen)
-    arguments = pack_arguments(
-        q=q_map, k=k_map, v=v_map, epilogue=launch.epilogue, scheduler=launch.scheduler_arguments,
-        score_mod=score_mod_arguments(params), unit=unit, unit_log2=unit * LOG2_E,
-    )  # fmt: skip
-    kernel.launch(launch.scheduler.grid, arguments, launch.scheduler.stream)
-    return Result(launch.out, launch.lse, launch.stats, launch.low_bits)
+    q, k, v, geometry = addressable_inputs(q, k, v, params)
+    features = features_of(params, is_forward=True)
+    return prepare(geometry, q.dtype, features, params.saves_low_bits, tiles)(q, k, v, params)
 
 
-@functools.lru_cache(maxsize=1024)
-def _choose(
-    dtype: torch.dtype, head_dim: int, value_dim: int, seqlen_k: int, causal: bool, features: Features,
-    saves_low_bits: bool, tiles: TileConfig | None, device: int,
-) -> tuple[driver.Kernel, int, int]:  # fmt: skip
-    """The kernel for a shape, and its numbers of queries and keys in a block."""
+def forward_for(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> Forward:
+    """`forward` for calls that differ from this one only in their tensors' values and 16-byte aligned addresses."""
+    *inputs, geometry = addressable_inputs(q, k, v, params)
+    if any(x is not given for x, given in zip(inputs, (q, k, v), strict=True)):
+        return forward
+    return prepare(geometry, q.dtype, features_of(params, is_forward=True), params.saves_low_bits, None)
+
+
+@functools.lru_cache(maxsize=256)
+def prepare(
+    geometry: Geometry, dtype: torch.dtype, features: Features, saves_low_bits: bool, tiles: TileConfig | None
+) -> Forward:
+    """Chooses and loads the kernel, and returns the function that launches it."""
+    (_, seqlen_k, _, head_dim), value_dim = geometry.k.shape, geometry.v.shape[3]
     width, value_width = widths(head_dim, value_dim)
-    tiles = tiles or forward_tiles(width, causal, seqlen_k, features, value_dim)
-    if features.row_max:
-        tiles = tiles._replace(lazy_max=False, speculative_max=False)
-    variant = Variant(dtype, width, causal, tiles, features, value_width, saves_low_bits)
-    return _kernel(variant, device), tiles.block_q, tiles.block_k
+    tiles = tiles or forward_tiles(width, geometry.causal, seqlen_k, features, value_dim)
+    variant = Variant(dtype, width, geometry.causal, tiles, features, value_width, saves_low_bits)
+    launch = ForwardLaunch(_kernel(variant, geometry.device), geometry, value_dim, dtype, tiles.block_q)
+    q_maps = TensorMaps(geometry.q, 64, features.varlen)
+    k_maps = TensorMaps(geometry.k, tiles.block_k, features.varlen)
+    v_maps = TensorMaps(geometry.v, tiles.block_k, features.varlen)
+
+    def run(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> Result:
+        def pack(epilogue: bytes, scheduler: bytes) -> bytes:
+            unit = score_unit(params)
+            return pack_arguments(
+                q=q_maps[q.data_ptr()], k=k_maps[k.data_ptr()], v=v_maps[v.data_ptr()], epilogue=epilogue,
+                scheduler=scheduler, score_mod=score_mod_arguments(params), unit=unit, unit_log2=unit * LOG2_E,
+            )  # fmt: skip
+
+        return launch.run(q, params, pack)
+
+    return run
 
 
 class Variant(NamedTuple):

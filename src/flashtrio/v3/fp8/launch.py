@@ -12,7 +12,7 @@ from ...jit import driver
 from ...jit.compiler import Program
 from ...jit.structs import packer
 from ...params import AttentionParams
-from ..arguments import ForwardLaunch, mapped
+from ..arguments import ForwardLaunch, Geometry, TensorMaps, addressable_inputs
 from ..codegen import SHARED, constants_of, program
 from .config import RAW_STAGES, SCALE_ROWS, TileConfig, forward_tiles, outer_sum_bytes, padded_head_dim
 from .layout import Blocks, with_channels
@@ -71,18 +71,25 @@ def forward_per_head(
 def _run(
     variant: Variant, q: Tensor, k: Tensor, v: Tensor, scales: Sequence[Tensor | None], params: AttentionParams
 ) -> tuple[Tensor, Tensor]:
-    tiles = variant.tiles
-    kernel = _kernel(variant, q.device.index)
-    launch = ForwardLaunch(q, k, q.shape[3], variant.dtype, params, tiles.block_q)
+    q, k, v, geometry = addressable_inputs(q, k, v, params)
+    launch, q_maps, k_maps, v_maps = prepare(variant, geometry)
+
+    def pack(epilogue: bytes, scheduler: bytes) -> bytes:
+        return pack_arguments(
+            q=q_maps[q.data_ptr()], k=k_maps[k.data_ptr()], v=v_maps[v.data_ptr()], epilogue=epilogue,
+            scheduler=scheduler, scales=b"".join(_scale_table(table, q.shape[2]) for table in scales),
+            scale_log2=params.scale * math.log2(math.e),
+        )  # fmt: skip
+
+    return launch.run(q, params, pack)[:2]
+
+
+@functools.lru_cache(maxsize=256)
+def prepare(variant: Variant, geometry: Geometry) -> tuple[ForwardLaunch, TensorMaps, TensorMaps, TensorMaps]:
+    kernel, tiles = _kernel(variant, geometry.device), variant.tiles
+    launch = ForwardLaunch(kernel, geometry, geometry.q.shape[3], variant.dtype, tiles.block_q)
     v_rows = variant.head_dim if variant.block_scales else tiles.block_k
-    (q, q_map), (k, k_map), (v, v_map) = mapped(q, 64), mapped(k, tiles.block_k), mapped(v, v_rows)
-    arguments = pack_arguments(
-        q=q_map, k=k_map, v=v_map, epilogue=launch.epilogue, scheduler=launch.scheduler_arguments,
-        scales=b"".join(_scale_table(table, q.shape[2]) for table in scales),
-        scale_log2=params.scale * math.log2(math.e),
-    )  # fmt: skip
-    kernel.launch(launch.scheduler.grid, arguments, launch.scheduler.stream)
-    return launch.out, launch.lse
+    return launch, TensorMaps(geometry.q, 64), TensorMaps(geometry.k, tiles.block_k), TensorMaps(geometry.v, v_rows)
 
 
 def _scale_table(table: Tensor | None, heads: int) -> bytes:

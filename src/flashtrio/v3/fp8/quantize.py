@@ -11,7 +11,7 @@ from ..._torch import current_stream
 from ...jit import driver
 from ...jit.compiler import Program
 from ...jit.structs import packer
-from ..arguments import addressable
+from ..arguments import Layout, addressable
 from ..codegen import SHARED, program
 from .config import SCALE_ROWS, padded_head_dim
 from .layout import Blocks, empty_blocks, signs, with_channels
@@ -35,13 +35,14 @@ def quantize(q: Tensor, k: Tensor, v: Tensor, scale_rows: int | None, rotate: bo
     *starts, tiles = itertools.accumulate((table.numel() for table in tables), initial=0)
     if tiles == 0:
         return blocks
-    inputs = [addressable(with_channels(x, pieces * PIECE)) if x.numel() else (x, [0, 0, 0]) for x in (q, k, v)]
+    empty = Layout((), (0, 0, 0), 2)
+    inputs = [addressable(with_channels(x, pieces * PIECE)) if x.numel() else (x, empty) for x in (q, k, v)]
     sources = b"".join(
         pack_source(
             data=x.data_ptr(),
-            batch_stride=strides[0] // PIECE,
-            row_stride=strides[1] // PIECE,
-            head_stride=strides[2] // PIECE,
+            batch_stride=layout.strides[0] // PIECE,
+            row_stride=layout.strides[1] // PIECE,
+            head_stride=layout.strides[2] // PIECE,
             out=out.data_ptr(),
             scales=table.data_ptr(),
             rows=x.shape[1],
@@ -49,7 +50,7 @@ def quantize(q: Tensor, k: Tensor, v: Tensor, scale_rows: int | None, rotate: bo
             blocks=table.shape[2],
             first_tile=start,
         )
-        for (x, strides), out, table, start in zip(inputs, blocks[:3], tables, starts, strict=True)
+        for (x, layout), out, table, start in zip(inputs, blocks[:3], tables, starts, strict=True)
     )
     kernel = _kernel(q.dtype, padded_head_dim(q.shape[3]), q.device.index)
     stream = current_stream(q.get_device())
