@@ -1,6 +1,7 @@
 """Padded and packed training reaches v3, eager and compiled, and gives what the mask would have given."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -178,8 +179,7 @@ def test_packing_by_position_ids_in_one_graph(form, kernels):
     assert kernels == ["v3"]
 
 
-def test_a_vision_tower_that_calls_once_for_each_window(kernels):
-    """It makes one call for all of them only if the attention's name contains "flash"."""
+def test_a_vision_tower_makes_one_call_for_all_its_windows(kernels):
     from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as qwen
 
     register()
@@ -191,7 +191,28 @@ def test_a_vision_tower_that_calls_once_for_each_window(kernels):
         tower = qwen.Qwen2_5_VisionTransformerPretrainedModel._from_config(config, attn_implementation=name).to(DEVICE)
         found.append(with_gradient(tower, tower(patches, torch.tensor([[1, 4, 4]], device=DEVICE)).pooler_output))
     assert_same(*found)
-    assert kernels == ["v3"] * 4
+    assert kernels == ["v3"]
+
+
+def test_a_vision_tower_keeps_its_windows_under_v1_and_other_attentions():
+    from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as qwen
+
+    register()
+    register("trio_first", version=1)
+    config = qwen.Qwen2_5_VLVisionConfig(depth=1, hidden_size=32, num_heads=2, intermediate_size=8, out_hidden_size=8)
+    qwen.Qwen2_5_VisionTransformerPretrainedModel._from_config(config, attn_implementation="trio")
+    names = ("trio", "trio_first", "sdpa", "eager", "flash_attention_2")
+    answers = [qwen.is_flash_attention_requested(SimpleNamespace(_attn_implementation=name)) for name in names]
+    assert answers == [True, False, False, False, True]
+
+
+def test_a_model_file_that_asks_about_flash_attention_for_another_reason_is_left_alone():
+    from flashtrio.compat.transformers._towers import asks_only_to_hand_over_bounds
+
+    tower = "if is_flash_attention_requested(self.config):\n    attend(q, cu_seq_lens_q=bounds)\n"
+    assert asks_only_to_hand_over_bounds(tower)
+    assert not asks_only_to_hand_over_bounds(tower + "if is_flash_attention_requested(self.config):\n    mask = None")
+    assert not asks_only_to_hand_over_bounds(tower + "flash = is_flash_attention_requested(config)")
 
 
 @pytest.mark.parametrize("inputs", ["tokens", "no cache", "padding"])

@@ -46,4 +46,4 @@ def register(name: str = "trio", *, version: Version | None = None) -> None:
     transformers.AttentionInterface.register(name, functools.partial(attend, version=version))
     # Without a mask function, models drop their padding.
     transformers.AttentionMaskInterface.register(name, functools.partial(make_mask, version=version))
-    prepare_models(name)
+    prepare_models(name, version)

@@ -6,16 +6,18 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from ...params import Version
 from ._model_call import watch
 from ._models import NAMES, refuse_in_tables
+from ._towers import join_windows
 
 
-def prepare_models(name: str) -> None:
+def prepare_models(name: str, version: Version | None) -> None:
     """From now on, prepare each model that is built with this attention, or is switched to it."""
     if not NAMES:
         PreTrainedModel.get_correct_attn_implementation = _preparing(PreTrainedModel.get_correct_attn_implementation)
         PreTrainedModel.__setstate__ = _restore
-    NAMES.add(name)
+    NAMES[name] = version
 
 
 def _restore(model: PreTrainedModel, state: dict[str, Any]) -> None:
@@ -23,6 +25,7 @@ def _restore(model: PreTrainedModel, state: dict[str, Any]) -> None:
     super(PreTrainedModel, model).__setstate__(state)
     if model.config._attn_implementation in NAMES:
         watch(type(model))
+        join_windows(type(model))
 
 
 def _preparing(check: Callable[..., str]) -> Callable[..., str]:
@@ -32,6 +35,7 @@ def _preparing(check: Callable[..., str]) -> Callable[..., str]:
         if name in NAMES:
             refuse_in_tables(model, name)
             watch(type(model))
+            join_windows(type(model))
         return name
 
     return wrapper

@@ -14,7 +14,7 @@ from packaging.version import Version
 from transformers import PreTrainedModel
 
 USE_EAGER = "use attn_implementation='eager'"
-NAMES: set[str] = set()  # those that `register` has given to our attention
+NAMES: dict[str, object] = {}  # those that `register` has given to our attention, each with its version
 
 # In these kinds of layer, only attention carries anything from one token to another.
 PLAIN_LAYERS = ("full_attention", "sliding_attention", "chunked_attention", "attention", "moe", "mlp")

@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 from transformers.utils.import_utils import is_tracing
 
 from ..._torch import assert_async
+from ...api import platform
 from ...params import Varlen
 
 SPARE = 128  # each empty document costs a kernel a little time, so a graph cannot leave room for one in every token
@@ -60,9 +61,15 @@ def given_sequences(options: dict[str, Any], q: Tensor, k: Tensor) -> Varlen:
         if given.is_cpu and not is_tracing(given) and given[:1].tolist() != [0]:
             raise ValueError(f"cu_seq_lens_{side} must start with 0, got {given[:3].tolist()}")
         bounds.append(given.to(x.device, torch.int32))
-        # Any upper limit will do, and reading a tensor would wait for the device.
-        longest.append(x.shape[0] * x.shape[1] if length is None or isinstance(length, Tensor) else length)
+        longest.append(_upper_limit(given, x) if length is None or isinstance(length, Tensor) else length)
     return Varlen(bounds[0], bounds[1], longest[0], longest[1])
+
+
+def _upper_limit(bounds: Tensor, x: Tensor) -> int:
+    """Of the lengths. Reading them waits for the device, which pays only where `portable` would pad to the limit."""
+    if x.is_cpu or x.is_meta or is_tracing(x) or len(bounds) < 2 or platform.triton_fault(x.device) is None:
+        return x.shape[0] * x.shape[1]
+    return int(bounds.diff().max())
 
 
 def same_sequence(sequences: Varlen, q: Tensor, k: Tensor) -> Tensor:
