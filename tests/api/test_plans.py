@@ -1,5 +1,6 @@
 """A repeated call skips the checks and dispatch. It must never get the plan of a call that only resembles it."""
 
+import gc
 import inspect
 import weakref
 from functools import partial
@@ -114,6 +115,7 @@ def test_a_plan_keeps_no_tensor_alive(version):
     out = flashtrio.attention_varlen(x, x, x, cu_seqlens, cu_seqlens, 24, 24, version=version)
     alive = [weakref.ref(tensor) for tensor in (x, cu_seqlens, out)]
     del x, cu_seqlens, out
+    gc.collect()
     assert len(plans.PLANS) == 1
     assert [ref() for ref in alive] == [None] * 3
 

@@ -118,6 +118,41 @@ def test_a_vision_tower_does_not_get_the_texts_bounds():
 
 
 @torch.no_grad()
+@pytest.mark.parametrize("switched", [False, True], ids=["built", "switched"])
+@pytest.mark.parametrize("text", ["trio", "sdpa"])
+def test_nor_does_a_tower_that_has_our_attention_by_a_dict(text, switched):
+    from transformers import LlavaConfig, LlavaForConditionalGeneration
+
+    class Llava(LlavaForConditionalGeneration):  # No earlier test has had this forward wrapped.
+        def forward(self, input_ids=None, **kwargs):
+            return super().forward(input_ids, **kwargs)
+
+    def build(attention):
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+        vision = {
+            "model_type": "clip_vision_model",
+            "image_size": 4,
+            "patch_size": 2,
+            "initializer_factor": 5.0,
+            **sizes,
+        }
+        language = {"model_type": "llama", "vocab_size": 100, "initializer_range": 0.2, **sizes}
+        config = LlavaConfig(image_token_index=90, image_seq_length=4, vision_config=vision, text_config=language)
+        return Llava._from_config(config, attn_implementation=attention).eval()
+
+    register(version="portable")
+    parts = {"vision_config": "trio", "text_config": text}
+    ours = build("sdpa" if switched else parts)
+    if switched:
+        ours.set_attn_implementation(parts)
+    assert ours.config.vision_config._attn_implementation == "trio"
+    inputs = {"input_ids": torch.tensor([[90] * 16 + [7]]), "pixel_values": torch.randn(4, 3, 4, 4)}
+    bounds = torch.tensor([0, 17], dtype=torch.int32)
+    assert_same([ours(**inputs, cu_seq_lens_q=bounds, cu_seq_lens_k=bounds).logits], [build("eager")(**inputs).logits])
+
+
+@torch.no_grad()
 def test_a_hybrid_model_takes_the_positions_of_padded_rows():
     ours, eager = pair("jamba", **WITH_MAMBA)
     inputs = batch("left")

@@ -17,7 +17,15 @@ from transformers.utils.import_utils import is_tracing
 
 from ..._torch import assert_async
 from ._keywords import APPLIED
-from ._models import NAMES, has_own_attention, has_own_mask, mixers_read_bounds, mixes_tokens, restarts_in_images
+from ._models import (
+    NAMES,
+    has_own_attention,
+    has_own_mask,
+    mixers_read_bounds,
+    mixes_tokens,
+    restarts_in_images,
+    uses_ours,
+)
 from ._positions import may_restart, starts_of_documents
 
 Packing = dict[str, Any]  # position_ids, cu_seq_lens_q and their companions, as far as they were given
@@ -42,7 +50,7 @@ def watch(model_class: type[PreTrainedModel]) -> None:
     @functools.wraps(forward)
     def wrapper(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:
         config, outer = model.config, _running.calls
-        if config._attn_implementation not in NAMES:
+        if not uses_ours(config):
             return forward(model, *args, **kwargs)
         if outer and "input_ids" not in parameters and not current_packing(config):
             kwargs = _without_packing_of(outer[0][1], kwargs)
@@ -76,7 +84,7 @@ def _checked_packing(config: Any, given: dict[str, Any]) -> Packing:
     made_by_outer_model = _running.calls and "position_ids" not in _running.calls[0][1]
     if made_by_outer_model or restarts_in_images(config, packing.get("position_ids")):
         packing.pop("position_ids", None)
-    if packing:
+    if packing and config._attn_implementation in NAMES:
         _refuse_inseparable(config, packing, given)
     return packing
 
