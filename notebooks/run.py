@@ -100,7 +100,10 @@ def run(notebooks: list[Path], parameters: dict[str, object], into: Path | None)
     """Run and publish the notebooks, and return the names of those that failed."""
     say(f"running {', '.join(notebook.stem for notebook in notebooks)}")
     failed = []
-    workers = min(len(notebooks), os.cpu_count() or 1)
+    cores = os.cpu_count() or 1
+    workers = min(len(notebooks), cores)
+    # If each notebook's torch took every core, its threads would spend their time waiting for each other.
+    os.environ.setdefault("OMP_NUM_THREADS", str(cores // workers))
     ignore_ctrl_c = functools.partial(signal.signal, signal.SIGINT, signal.SIG_IGN)
     with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(workers, initializer=ignore_ctrl_c) as pool:
         try:

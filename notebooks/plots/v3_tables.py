@@ -17,7 +17,7 @@ from experiments.report.findings import fp8_rates, grid_rates, table_3, typical
 from experiments.v2.peak import data_sheet_tflops
 from experiments.v3 import fp8_emulation as emulation
 from experiments.v3 import fp8_error, fp8_speed, grid
-from flashtrio.api import platform
+from flashtrio.api import dispatch
 
 from . import DEVICE
 from .common import refusals, shown
@@ -61,9 +61,10 @@ def hopper_results(gpu: str | None) -> str | None:
     return gpu if len(ran) else store.DEFAULT_GPU
 
 
-def why_not_here() -> str | None:
-    """Say why v3's kernels cannot run on this machine, if they cannot."""
-    return platform.hopper_fault(torch.device(DEVICE))
+def why_not_here(head_dim: int) -> str:
+    """Say why v3's kernels cannot run this head dim on this machine. The text is empty if they can."""
+    problem = dispatch.Problem(torch.device(DEVICE), torch.float16, head_dim, head_dim)
+    return "; ".join(dispatch.unsupported_reasons("v3", problem))
 
 
 def share(tflops: float, card: str) -> str:
@@ -135,7 +136,7 @@ def key_table(rates: Measured, peak: Measured, speed: Measured, errors: Measured
 
 def key_table_here(batch: int, heads: int, seqlen: int, head_dim: int) -> Markdown:
     """Measure the key table at one shape on this machine's GPU, and store nothing."""
-    if fault := why_not_here():
+    if fault := why_not_here(head_dim):
         return Markdown(f"Nothing was measured. v3 cannot run here: {fault}.")
     tensors = benchmark.random_inputs(batch, seqlen, heads, head_dim, torch.bfloat16)
     impls = {name: IMPLEMENTATIONS[name] for name in ("v3", "fa2", "fa3")}

@@ -46,12 +46,12 @@ def torchs_switch(on=True, warn_only=False):
 
 @pytest.fixture
 def told(monkeypatch):
-    """The value of AttentionParams.deterministic that each pass got."""
+    """The value of AttentionParams.deterministic that each pass got. v3's forward gets it in `forward_for`."""
     values, launcher = {}, dispatch.launcher
 
     def spy(module, name):
         def run(*arguments):
-            values[name] = arguments[-1].deterministic
+            values[name.removesuffix("_for")] = arguments[-1].deterministic
             return launcher(module, name)(*arguments)
 
         return run
