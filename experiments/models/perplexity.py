@@ -152,6 +152,7 @@ def findings(gpu: str | None = None) -> dict[str, Finding]:
     seeds = last.filter(regex="^(standard|seed)")
     spread = seeds.max() - seeds.min()
     note = (
+        "A lower perplexity is better. "
         f"Standard attention's own perplexity varies by {np.expm1(spread):.1%} over {len(seeds)} seeds, "
         f"and our difference is {'no larger' if abs(np.log(ratio)) <= spread else 'larger'} than that."
     )

@@ -62,9 +62,10 @@ def _sparse(gpu: str | None) -> dict[str, Finding]:
     ms, mib = (by_impl(by_length.table, ["seqlen"], values) for values in ("ms", "mib"))
     crossover = wins_from(ms.v1 / ms.linformer) or float("inf")
     why = "The length depends on the card's balance of arithmetic and bandwidth, and on our own Linformer."
+    note = "Ours has no mask or dropout, and the paper's runs had both."
     return {
         "v1-block-sparse": _by_density(store.load(density.EXPERIMENT, gpu)),
-        "v1-crossover": Finding(crossover, by_length.card, why=why),
+        "v1-crossover": Finding(crossover, by_length.card, why=why, note=note),
         "v1-sparse-over-linformer": _over_linformer(by_length, store.load_if_any(fixed_keys.EXPERIMENT, gpu)),
         "v1-linformer-memory": Finding(mib.linformer[65536] / mib.v1[65536], by_length.card),
     }

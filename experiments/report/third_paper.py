@@ -53,12 +53,12 @@ def _on_the_grid(measured: store.Measured) -> dict[str, Finding]:
 
 def _sustained(measured: store.Measured) -> Finding:
     runs = measured.table[measured.table["pass"] == FORWARD]
-    runs = runs.reindex(columns=["impl", "sustained_tflops", "sustained_mhz", "sustained_watts"])
+    runs = runs.reindex(columns=["impl", "sustained_tflops", "sustained_mhz"])
     best = runs.sort_values("sustained_tflops", ascending=False).drop_duplicates("impl").set_index("impl")
-    ours = best.loc["v3"]
+    ours, clocks = best.loc["v3"], runs.sustained_mhz
     theirs = share_of_peak(Finding(best.sustained_tflops["fa3"], measured.card))
     note = paragraph(
-        sentence("Ours ran at {:.0f} MHz and {:.0f} W.", ours.sustained_mhz, ours.sustained_watts),
+        sentence("Single readings of the clock gave {:.0f} to {:.0f} MHz.", clocks.min(), clocks.max()),
         sentence("The official FA3 sustains {:.1f}%.", theirs.value),
     )
     return share_of_peak(Finding(ours.sustained_tflops, measured.card, note=note))

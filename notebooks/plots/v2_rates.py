@@ -93,7 +93,7 @@ def _by_step(measured: Measured) -> str:
         text = (
             f"**The main cause is {STEPS[step][0]}.** Timed alone, it moves {speed[dip]:.2f} TB/s at {dip:,} tokens "
             f"and {speed[after]:.2f} TB/s at {after:,}, so it costs {extra[step]:.2f} ms more for a billion "
-            f"scores. The other two steps together change by {extra.drop(step).sum():+.2f} ms. PyTorch chooses among "
+            f"scores. The other two steps together change by {extra.drop(step).sum():z.2f} ms. PyTorch chooses among "
             "several kernels by a tensor's shape, and probably takes a slower one here."
         )
     else:

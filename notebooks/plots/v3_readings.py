@@ -12,7 +12,6 @@ from experiments.v3.fp8_error import CENTRE
 from .common import NAMES, short, shown
 from .fp8_plots import BLOCKS, BOTH, NEITHER, ROTATION, gains_by_shape
 from .v1_words import change, span
-from .v3_machine import FLOPS_PER_CLOCK
 from .v3_plots import switch_gains
 from .v3_tables import share, times
 
@@ -80,14 +79,13 @@ def sustained(peak: Measured) -> Markdown:
         if impl in best.index
     ]
     points += [f"The best sustained rates of the others are: {', '.join(rivals)}."] if rivals else []
-    if pd.isna(mhz := ours.get("sustained_mhz")):
+    clocks = forward.get("sustained_mhz", pd.Series(dtype=float)).dropna()
+    if clocks.empty:
         points.append("The card's clock was not recorded in these runs.")
     else:
-        power = f", and the card drew {ours.sustained_watts:.0f} W" if pd.notna(ours.sustained_watts) else ""
-        at_that_clock = peak.record["sms"] * FLOPS_PER_CLOCK * mhz / 1e6
         points.append(
-            f"During our sustained run the clock read {mhz:.0f} MHz{f' of at most {limit}' if limit else ''}{power}. "
-            f"At that clock, the kernel used {ours.sustained_tflops / at_that_clock:.0%} of the tensor cores' rate."
+            f"The clock was read once in each of these runs, and gave {clocks.min():.0f} to {clocks.max():.0f} MHz"
+            f"{f', of at most {limit}' if limit else ''}. It swings during a run, so one reading is not its mean."
         )
     return _points(points)
 
