@@ -114,7 +114,7 @@ def test_causal_is_top_left_and_builds_no_mask(seqlen_q, seqlen_k):
     with mock.patch("flashtrio.compat._sdpa.attention", wraps=flashtrio.attention) as core:
         check(*qkv(seqlen_q, seqlen_k), is_causal=True)
     core.assert_called_once()
-    assert core.call_args.kwargs["mask"] is core.call_args.kwargs["bias"] is None
+    assert core.call_args.kwargs.get("mask") is core.call_args.kwargs.get("bias") is None
 
 
 @pytest.mark.parametrize(
@@ -233,3 +233,20 @@ def test_a_cuda_graph_replays_on_new_values(masked):
     run.keywords["query"].normal_()
     graph.replay()
     assert_same(got, run(causal))
+
+
+@pytest.mark.parametrize("options", [{}, {"is_causal": True, "scale": 0.3}, {"dropout_p": 0.5}], ids=str)
+@pytest.mark.parametrize(("heads_first", "kv_heads"), [(True, 4), (False, 4), (False, 2)])
+def test_the_usual_call_gets_from_its_shortcut_what_the_general_rules_give(heads_first, kv_heads, options):
+    tensors = [random(2, 9, heads, dim).transpose(1, 2) for heads, dim in ((4, 16), (kv_heads, 16), (kv_heads, 8))]
+    tensors = leaves(*(x.contiguous() if heads_first else x for x in tensors))
+
+    def run():
+        torch.manual_seed(1)
+        out = sdpa(*tensors, enable_gqa=True, **options)
+        return out.stride(), out, torch.autograd.grad(out, tensors, out)
+
+    with mock.patch("flashtrio.compat._sdpa._leading_axes", side_effect=AssertionError("no shortcut was taken")):
+        got = run()
+    with mock.patch("flashtrio.compat._sdpa._needs_only_views", return_value=False):
+        torch.testing.assert_close(got, run())

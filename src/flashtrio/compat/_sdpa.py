@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .._torch import is_dtensor
+from .._torch import is_dtensor, is_eager
 from ..api.attention import attention
 from ..api.checks import DTYPES, broadcasts, check_device, check_dtype, check_flag, check_number, check_tensor
 
@@ -38,6 +38,8 @@ def scaled_dot_product_attention(
     check_number("dropout_p", dropout_p)
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"dropout_p must be between 0 and 1, got {dropout_p}")
+    if attn_mask is None and dropout_p < 1 and _needs_only_views(query, key, value, is_causal, enable_gqa):
+        return _by_views(query, key, value, dropout_p, is_causal, scale)
     leading = _leading_axes(query, key, value, enable_gqa)
     seqlen_q, seqlen_k, lower_right = query.shape[-2], key.shape[-2], False
     if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":  # to import its module takes seconds
@@ -69,6 +71,31 @@ def scaled_dot_product_attention(
     )  # fmt: skip
     out = (out * 0 if dropout_p == 1 else out).transpose(1, 2).reshape(*leading, seqlen_q, value.shape[-1])
     return out.contiguous() if query.is_contiguous() else out
+
+
+def _needs_only_views(query: Tensor, key: Tensor, value: Tensor, is_causal: bool, enable_gqa: bool) -> bool:
+    """Whether this is a model's usual eager call. The general rules cost the host twice what the core does."""
+    if query is None or key is None or value is None or not is_eager(query, key, value):
+        return False
+    if not query.ndim == key.ndim == value.ndim == 4:
+        return False
+    (batch, heads, seqlen_q, _), (k_batch, kv_heads, seqlen_k, _) = query.shape, key.shape
+    if k_batch != batch or value.shape[:3] != (batch, kv_heads, seqlen_k) or (is_causal and seqlen_q != seqlen_k):
+        return False
+    if query.is_contiguous():
+        return kv_heads == heads and key.is_contiguous() and value.is_contiguous()
+    return kv_heads == heads or (enable_gqa and kv_heads > 0 and heads % kv_heads == 0)
+
+
+def _by_views(query: Tensor, key: Tensor, value: Tensor, dropout_p: float, causal: bool, scale: float | None) -> Tensor:
+    """It makes the same call of the core as the general rules would."""
+    if not query.is_contiguous():
+        q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+        return attention(q, k, v, causal=causal, scale=scale, dropout_p=dropout_p).transpose(1, 2)
+    batch, heads, seqlen_q, _ = query.shape
+    q, k, v = (x.view(batch * heads, x.shape[2], 1, x.shape[3]) for x in (query, key, value))
+    out = attention(q, k, v, causal=causal, scale=scale, dropout_p=dropout_p)
+    return out.view(batch, heads, seqlen_q, value.shape[3])
 
 
 def _heads(x: Tensor) -> int:
