@@ -1,5 +1,7 @@
 """Documents packed into the rows of a batch give what each gives alone with eager attention."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from support import tiny_models
@@ -302,3 +304,13 @@ def test_bounds_that_cannot_be_honoured_are_refused(change, error, message):
         change = {"past_key_values": ours(**batch()).past_key_values}
     with pytest.raises(error, match=message):
         ours(**packed(by_bounds=True) | change)
+
+
+@pytest.mark.parametrize(("fault", "limit"), [(None, 10), ("the GPU is older than Ampere", 6)])
+def test_the_longest_length_is_read_only_where_portable_would_pad_to_it(fault, limit, monkeypatch):
+    from flashtrio.compat.transformers import _sequences
+
+    monkeypatch.setattr("flashtrio.api.platform.triton_fault", lambda device: fault)
+    monkeypatch.setattr(_sequences, "is_tracing", lambda x: False)
+    on_a_gpu = SimpleNamespace(is_cpu=False, is_meta=False, device="cuda", shape=(1, 10, 2, 64))
+    assert _sequences._upper_limit(torch.tensor([0, 1, 7, 10]), on_a_gpu) == limit

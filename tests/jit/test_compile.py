@@ -111,8 +111,11 @@ def test_v3s_backward_neither_spills_nor_serialises_its_matmuls(dtype, head_dim)
     ("head_dim", "value_dim", "names"),
     [
         *((128, None, [name]) for name in ("varlen", "window", "softcap", "alibi", "dropout", "row_max")),
-        *((*dims, WITH_LAZY_MAX) for dims in ((64, None), (192, 128), (256, None))),
-        (64, None, Features._fields),
+        *(
+            (*dims, names)
+            for dims in ((64, None), (192, 128), (256, None))
+            for names in (WITH_LAZY_MAX, Features._fields)
+        ),
     ],
     ids=str,
 )
