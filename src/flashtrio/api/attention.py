@@ -200,7 +200,7 @@ def attend_sequences(
 ) -> Any:  # fmt: skip
     """`attention_varlen` after autocast, for tensors and results with a batch of 1.
 
-    Each view costs the host a node of autograd's, so a caller that has to reshape anyway comes here directly.
+    Each view adds a node to the autograd graph, so a caller that has to reshape anyway comes here directly.
     """
     key, (cu_seqlens_q, cu_seqlens_k, longest_q, longest_k) = None, varlen
     if alibi_slopes is None and sinks is None:

@@ -1,7 +1,7 @@
 """Plans, with which a repeated eager call costs the host one look-up before its launch.
 
 The checks and the choice of kernel read only the options and the tensors' layouts, and a model repeats those in every
-layer and step. A plan keeps their outcome. It holds no tensor, so a call with a tensor among its options has none.
+layer and step. A plan keeps their outcome. It holds no tensor, so a call with a mask, a bias or the like has none.
 """
 
 from collections.abc import Hashable

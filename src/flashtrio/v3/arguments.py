@@ -255,7 +255,7 @@ class ForwardLaunch:
 
     def run(self, q: Tensor, params: AttentionParams, pack: Callable[[bytes, bytes], bytes]) -> Result:
         """`pack` makes the kernel's arguments from those of the epilogue and those of the scheduler."""
-        out = q.new_empty(*self.out_shape, dtype=self.dtype)  # torch parses loose sizes faster than a tuple.
+        out = q.new_empty(*self.out_shape, dtype=self.dtype)  # torch parses separate ints faster than a tuple.
         lse = q.new_empty(*self.lse_shape, dtype=torch.float32)
         stats = lse.new_empty(*self.stats_shape) if params.return_max else lse.new_empty(0)
         low_bits = q.new_empty(*self.low_bits_shape, dtype=torch.int8) if params.saves_low_bits else None

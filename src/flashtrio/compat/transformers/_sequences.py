@@ -66,7 +66,10 @@ def given_sequences(options: dict[str, Any], q: Tensor, k: Tensor) -> Varlen:
 
 
 def _upper_limit(bounds: Tensor, x: Tensor) -> int:
-    """Of the lengths. Reading them waits for the device, which pays only where `portable` would pad to the limit."""
+    """A `max_seqlen` for these bounds.
+
+    Finding the true one waits for the device, which pays only where `portable` would pad each sequence to it.
+    """
     if x.is_cpu or x.is_meta or is_tracing(x) or len(bounds) < 2 or platform.triton_fault(x.device) is None:
         return x.shape[0] * x.shape[1]
     return int(bounds.diff().max())

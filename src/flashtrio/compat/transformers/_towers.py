@@ -1,4 +1,4 @@
-"""Has vision and audio towers, such as Qwen2.5-VL's, make one call for all their windows or images.
+"""Has vision and audio encoders (towers), such as Qwen2.5-VL's, make one call for all their windows or images.
 
 Such a layer asks transformers whether flash attention is in use. If so it hands over cu_seq_lens_q, and otherwise it
 makes one call for each window. No attention of ours may carry flash attention's name, so this answers in its place.
