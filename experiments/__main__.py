@@ -15,18 +15,30 @@ from . import decoding
 from .harness import baselines, store
 from .harness.baselines import UnavailableError
 from .harness.warm_up import in_processes
-from .models import attentions, bert, gpt2, gpt3, perplexity, pretrained
+from .models import attentions, bert, eager, gpt2, gpt3, perplexity, pretrained
 from .models.long_range import steps, training
 from .v1 import memory, speedup, standard_steps, traffic
 from .v1.sparse import density, fixed_keys, lengths
 from .v2 import late_normalisation, parallelism, peak, warp_split
-from .v3 import ablation, costs, fp8_drift, fp8_emulation, fp8_error, fp8_speed, fp16_error, grid, off_grid
+from .v3 import (
+    ablation,
+    costs,
+    fp8_drift,
+    fp8_emulation,
+    fp8_error,
+    fp8_speed,
+    fp16_error,
+    grid,
+    model_shapes,
+    off_grid,
+    scores,
+)
 from .variants import speed
 
-OF_16_BITS = (traffic, speedup, memory, standard_steps, grid, peak, ablation, fp16_error, off_grid, costs)
+OF_16_BITS = (traffic, speedup, memory, standard_steps, grid, peak, ablation, fp16_error, off_grid, model_shapes, costs)
 OF_FP8 = (fp8_emulation, fp8_error, fp8_drift, fp8_speed)
 OF_IDEAS = (density, lengths, fixed_keys, late_normalisation, parallelism, warp_split)
-OF_TRANSFORMERS = (gpt2, bert, gpt3, perplexity, pretrained)
+OF_TRANSFORMERS = (gpt2, bert, gpt3, perplexity, pretrained, eager, scores)
 MODULES = (*OF_16_BITS, *OF_FP8, *OF_IDEAS, speed, decoding, steps, training, *OF_TRANSFORMERS)
 EXPERIMENTS = {module.EXPERIMENT.name: module.EXPERIMENT for module in MODULES}
 KERNELS = [name for name, experiment in EXPERIMENTS.items() if not experiment.on_request]

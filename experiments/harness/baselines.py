@@ -1,6 +1,7 @@
 """Our kernels and their baselines share one signature here: attend(q, k, v, causal=...), in flashtrio's layout."""
 
 import functools
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -96,6 +97,26 @@ def official_fa3(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, determin
     return fa3_function()(q, k, v, causal=causal, deterministic=deterministic)
 
 
+def official_fa4(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, deterministic: bool = False) -> Tensor:
+    """Run FlashAttention-4, from the flash-attn-4 package."""
+    # Without its cache on disk, it would compile again what the warm-ups have compiled.
+    os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
+    try:
+        from flash_attn.cute import flash_attn_func
+    except ImportError as error:
+        raise UnavailableError("flash_attn.cute cannot be imported") from error
+    try:
+        return flash_attn_func(q, k, v, causal=causal, deterministic=deterministic)[0]
+    except AssertionError as refusal:
+        raise UnavailableError(str(refusal)) from refusal
+
+
+def efficient(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
+    """Run SDPA's memory-efficient kernel. It takes no grouped heads, so they are repeated, as its users must."""
+    k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) if x.shape[2] < q.shape[2] else x for x in (k, v))
+    return sdpa(SDPBackend.EFFICIENT_ATTENTION, q, k, v, causal)
+
+
 def as_e4m3(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return q.to(torch.float8_e4m3fn), k.to(torch.float8_e4m3fn), v.to(torch.float8_e4m3fn)
 
@@ -119,8 +140,10 @@ IMPLEMENTATIONS: dict[str, Attend] = {
     "cudnn": partial(sdpa, SDPBackend.CUDNN_ATTENTION),
     "flex": flex,
     "fa3": official_fa3,
+    "fa4": official_fa4,
     # This one runs last, so that the others' small tensors do not split its huge cached blocks.
     "standard": standard_attention,
 }
 # Rivals are the baselines from other libraries. They refuse a card or a shape with a bare RuntimeError.
-RIVALS = ("fa2", "cudnn", "efficient", "flex", "fa3")
+RIVALS = ("fa2", "cudnn", "efficient", "flex", "fa3", "fa4")
+HOPPER_RIVALS = ("cudnn", "fa3", "fa4")  # These have kernels of their own for Hopper.

@@ -54,8 +54,9 @@ def spelled_out(block_mask: BlockMask, seqlen: int, rows: slice, cols: slice = s
     return blocks[block_of[rows, None], block_of[cols]]
 
 
-def flops(q: Tensor, causal: bool = False) -> float:
-    return 4 * q.numel() * q.shape[1] / (2 if causal else 1)
+def flops(q: Tensor, causal: bool = False, keys: int | None = None) -> float:
+    """There are as many keys as queries, unless `keys` is given."""
+    return 4 * q.numel() * (keys or q.shape[1]) / (2 if causal else 1)
 
 
 def prepare(attend: Attend, direction: str, tensors: list[Tensor], **options: Any) -> Call:
@@ -128,7 +129,7 @@ def run_benchmark(
     `checks` holds the checks of those that compute something other than exact attention with these options.
     """
     check = checker(direction, tensors, **options)
-    work = WORK[direction] * flops(tensors[0], options.get("causal", False))
+    work = WORK[direction] * flops(tensors[0], options.get("causal", False), tensors[1].shape[1])
     entries = {
         name: Entry(partial(prepare, attend, direction, tensors, **options), (checks or {}).get(name, check), work)
         for name, attend in impls.items()

@@ -13,7 +13,7 @@ from torch import Tensor
 import flashtrio
 
 from ..v2 import parallelism
-from ..v3 import ablation
+from ..v3 import ablation, model_shapes
 
 HEADS = 4
 GRID_LENGTHS = (512, 1024, 2048, 4096, 16384)
@@ -91,6 +91,10 @@ def v3() -> None:
         _infer_and_train(_inputs(head_dim, seqlen), causal=causal, version=3)
     for head_dim in (80, 96, 192):
         _infer_and_train(_inputs(head_dim), version=3)
+    for batch, queries, keys, heads, kv_heads, head_dim, causal in model_shapes.SHAPES.values():
+        sizes = (queries, heads), (keys, kv_heads), (keys, kv_heads)
+        inputs = [torch.empty(batch, *size, head_dim, dtype=torch.bfloat16) for size in sizes]
+        _infer_and_train(inputs, causal=causal, version=3)
     for head_dim in (64, 128, 256):
         _train(_inputs(head_dim, kv_heads=1), causal=head_dim == 128, deterministic=True, version=3)
     _infer_and_train(_inputs(128, dtype=torch.float16), version=3)

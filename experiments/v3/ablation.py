@@ -40,7 +40,9 @@ VARIANTS |= {name + EAGER: switches._replace(lazy_max=False) for name, switches 
 
 
 def tiles_with(switches: Switches, head_dim: int, seqlen: int) -> TileConfig:
-    return forward_tiles(head_dim, False, seqlen)._replace(**switches._asdict())
+    tiles = forward_tiles(head_dim, False, seqlen)
+    assert isinstance(tiles, TileConfig)
+    return tiles._replace(**switches._asdict())
 
 
 def attend(switches: Switches, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

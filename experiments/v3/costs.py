@@ -99,18 +99,17 @@ def _peak_mib(call: Call, check: Callable[[object], None]) -> float:
 def compile_time() -> list[Row]:
     """Measure the time to compile all the kernels of each pass, bypassing both our cache and NVRTC's."""
     from flashtrio.jit import compiler
-    from flashtrio.v3.backward import launch as backward_source
     from flashtrio.v3.backward.config import backward_tiles
+    from flashtrio.v3.backward.launch import Variant, backward_program
+    from flashtrio.v3.backward.workspace import Format
     from flashtrio.v3.forward import config, launch
 
     forward = launch.Variant(DTYPE, HEAD_DIM, False, config.forward_tiles(HEAD_DIM, False, MEMORY_SEQLENS[-1]))
-    backward = backward_source.Variant(DTYPE, HEAD_DIM, False, False, backward_tiles(HEAD_DIM))
-    sides = [
-        backward_source.side_program(name, DTYPE, HEAD_DIM, backward.tiles) for name in ("preprocess", "postprocess")
-    ]
+    form = Format(DTYPE, HEAD_DIM, backward_tiles(HEAD_DIM))
+    sides = [form.side_program(name) for name in ("preprocess", "postprocess")]
     passes = {
         FORWARD: [launch.forward_program(forward)],
-        BACKWARD: [backward_source.backward_program(backward), *sides],
+        BACKWARD: [backward_program(Variant(form, recycles=True)), *sides],
     }
     rows: list[Row] = []
     with mock.patch.object(compiler, "OPTIONS", (*compiler.OPTIONS, "--no-cache")):

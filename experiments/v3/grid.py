@@ -24,7 +24,7 @@ def inputs(head_dim: int, seqlen: int) -> list[torch.Tensor]:
 
 def backward_impls(head_dim: int) -> list[str]:
     """Head dim 256 is only in the third paper, which has no v1 and no backward at that size."""
-    return ["v2", "v3", "fa2", "cudnn", "fa3"] + (["v1", "flex", "standard"] if head_dim < 256 else [])
+    return ["v2", "v3", "fa2", "cudnn", "fa3", "fa4"] + (["v1", "flex", "standard"] if head_dim < 256 else [])
 
 
 def measure(head_dim: int, causal: bool, seqlen: int) -> list[Row]:
@@ -43,10 +43,11 @@ def _run_once(name: str, head_dim: int, causal: bool, seqlen: int) -> None:
 
 
 WARM_UPS: list[WarmUp] = [
+    *(partial(_run_once, "fa4", **case) for case in CASES if case["seqlen"] == 512),
     *(partial(_run_once, "flex", **case) for case in CASES),
-    *(partial(_run_once, name, **case) for case in CASES if case["seqlen"] == 512 for name in ("v2", "v3", "cudnn")),
+    *(partial(_run_once, name, **case) for case in CASES if case["seqlen"] == 512 for name in ("v2", "cudnn")),
     *(partial(_run_once, "v1", **case) for case in CASES if case["seqlen"] == 512 and case["head_dim"] < 256),
-    *(partial(_run_once, "v3", **case) for case in CASES if case["seqlen"] == 2048),
+    *(partial(_run_once, "v3", **case) for case in CASES if case["seqlen"] in (512, 2048)),
 ]
 EXPERIMENT = Experiment(
     "grid", CASES, measure, ("reference", "v1", "v2", "v3"), warm_ups=WARM_UPS, imports=FLEX_IMPORTS

@@ -200,8 +200,8 @@ def decoded(monkeypatch):
 
     if not GPU:
         monkeypatch.setattr(dispatch, "cached_choice", choose_as_on_a_gpu)
-    spy = mock.Mock(wraps=forward.forward)
-    monkeypatch.setattr(forward, "forward", spy)
+    spy = mock.Mock(wraps=forward._prepare)
+    monkeypatch.setattr(forward, "_prepare", spy)
     launcher.cache_clear()
     yield spy
     launcher.cache_clear()

@@ -129,10 +129,20 @@ def test_plans_do_not_pile_up(monkeypatch):
 
 @runs_v3
 def test_tensor_maps_do_not_pile_up(hopper):
-    from flashtrio.v3.arguments import MAPS_KEPT, TensorMaps, new_layout
+    from flashtrio.v3.arguments import MAPS_KEPT, TensorMaps
+    from flashtrio.v3.geometry import new_layout
 
     torch.zeros(1, device=DEVICE)  # The driver needs a context.
     maps = TensorMaps(new_layout((1, 128, 2, 64)), 64)
     encoded = {maps[2**40 + 512 * index] for index in range(MAPS_KEPT + 10)}
     assert len(encoded) == MAPS_KEPT + 10
     assert len(maps) <= MAPS_KEPT
+
+
+@runs_v3
+def test_remembered_arguments_follow_the_addresses_and_the_scale(hopper):
+    """Results that are freed at once leave their addresses to the next call."""
+    first, second = inputs(20, 30), inputs(20, 30)
+    calls = [(first, {}), (second, {}), (first, {"scale": 0.3}), (first, {"softcap": 1.0}), (first, {"softcap": 2.0})]
+    for tensors, options in calls * 3:
+        check_forward(3, *tensors, **options)

@@ -42,6 +42,7 @@ inline void setmaxnreg_inc_sync_aligned_u32(int) {}
 // mbarriers. A wait blocks until it succeeds, and the scheduler reports one that never can.
 inline void mbarrier_init_shared_cta_b64(u32 at, int count) { shared(at, 8), mbarriers[at] = {count, count}; }
 inline void mbarrier_arrive_shared_cta_b64(u32&, u32 at) { mbarrier(at).change(1, 0); }
+inline void mbarrier_arrive_shared_cta_b64(u32&, u32 at, int count) { mbarrier(at).change(count, 0); }
 inline void mbarrier_arrive_expect_tx_shared_cta_b64(u32&, u32 at, u32 bytes) { mbarrier(at).change(1, bytes); }
 inline void mbarrier_try_wait_parity_shared_cta_b64(u32& done, u32 at, u32 parity) {
   wait_until("an mbarrier", [&barrier = mbarrier(at), parity] { return barrier.phase != parity; }), done = true;
@@ -113,6 +114,12 @@ inline void cp_async_bulk_tensor_global_shared_cta_bulk_group(const void* map, W
     static_cast<const TensorMap*>(map)->each_chunk(from, corner, [](char* to, char* from) { if (to) std::memcpy(to, from, 16); });
   });
 }
+inline void cp_async_bulk_tensor_shared_cluster_global_mbarrier_complete_tx_bytes_L2_cache_hint(u32 to, const void* map, Words at, u32 barrier, uint64_t) {
+  cp_async_bulk_tensor_shared_cluster_global_mbarrier_complete_tx_bytes(to, map, at, barrier);
+}
+inline void cp_async_bulk_tensor_global_shared_cta_bulk_group_L2_cache_hint(const void* map, Words at, u32 from, uint64_t) {
+  cp_async_bulk_tensor_global_shared_cta_bulk_group(map, at, from);
+}
 inline void cp_async_bulk_prefetch_tensor_L2_global(const void*, Words) {}
 inline void cp_async_bulk_commit_group() { stores[threadIdx.x].commit(); }
 inline void cp_async_bulk_wait_group_read(int pending) { for (auto& store : stores[threadIdx.x].all_but(pending)) store(); }
@@ -127,10 +134,17 @@ inline void cp_reduce_async_bulk_global_shared_cta_bulk_group_add_f32(void* sums
   });
 }
 
-// Global memory. Thread blocks run one after another, so a count that is not there yet never comes.
+// Global memory. Thread blocks run one after another, so only a thread of the same block can end a wait for a count.
 inline void red_release_gpu_global_add_u32(u32* counter, u32 more) { *counter += more; }
 inline void red_global_add_v4_f32(void* sums, Words more) { for (int i = 0; i < 4; ++i) static_cast<float*>(sums)[i] += nth<float>(more, i); }
-inline void ld_acquire_gpu_global_u32(u32& d, const u32* counter) { d = *counter; }
+inline void ld_acquire_gpu_global_u32(u32& d, const u32* counter) {
+  static std::pair<const u32*, u32> last;
+  static int repeats;
+  const std::pair seen{counter, *counter};
+  repeats = seen == std::exchange(last, seen) ? repeats + 1 : 0;
+  if (repeats > 1000) repeats = 0, wait_until("a semaphore", [seen] { return *seen.first != seen.second; });
+  d = *counter;
+}
 inline void fence_proxy_async_global() {}
 
 // Tensor cores

@@ -12,10 +12,10 @@ import pytest
 import torch
 from support.backends import EVERY_CASE, GPU, causal_or_not, kernels_need_gpu, needs_nvrtc, needs_triton
 from support.checks import compiled_afresh
-from support.v3_tiles import LENGTHS, ablations, forward_choices
+from support.v3_tiles import LENGTHS, ablations, backward_choices, forward_choices
 
-from flashtrio.v3.backward.config import backward_tiles
-from flashtrio.v3.config import HEAD_DIMS, Features
+from flashtrio.v3.backward.config import NARROW_LIMIT, SLICED, backward_tiles
+from flashtrio.v3.config import HEAD_DIMS, WIDE_LIMIT, Features
 from flashtrio.v3.forward.config import forward_tiles
 from flashtrio.v3.fp8.config import WIDTHS
 
@@ -94,16 +94,45 @@ def test_an_ablation_neither_spills_nor_serialises_its_matmuls(off, lazy_max):
 
 
 @needs_nvrtc
-@each_dtype_and(HEAD_DIMS)
-def test_v3s_backward_neither_spills_nor_serialises_its_matmuls(dtype, head_dim):
-    from flashtrio.v3.backward.launch import Variant, backward_program, side_program
+@pytest.mark.parametrize("head_dim", [64, 128, 512])
+def test_split_kv_neither_spills_nor_serialises_its_matmuls(head_dim):
+    from flashtrio.v3.forward.combine import combine_program
+    from flashtrio.v3.forward.launch import Variant, forward_program
 
-    tiles = backward_tiles(head_dim)
-    assert tiles.shared_bytes(head_dim) <= SHARED_LIMIT[90]
-    for causal, deterministic in both_flags(HEAD_DIMS.index(head_dim) + (dtype == torch.float16)):
-        assert_compiles_cleanly(backward_program(Variant(dtype, head_dim, causal, deterministic, tiles)))
-    for name in ("preprocess", "postprocess"):
-        assert_compiles_cleanly(side_program(name, dtype, head_dim, tiles))
+    tiles = forward_tiles(head_dim, False, 8192, seqlen_q=64)
+    assert_compiles_cleanly(forward_program(Variant(torch.bfloat16, head_dim, False, tiles, split_kv=True)))
+    assert_compiles_cleanly(combine_program(torch.bfloat16))
+
+
+@needs_nvrtc
+@each_dtype_and([head_dim for head_dim in HEAD_DIMS if head_dim <= WIDE_LIMIT])
+def test_v3s_backward_neither_spills_nor_serialises_its_matmuls(dtype, head_dim):
+    from flashtrio.v3.backward.launch import Variant, backward_program
+    from flashtrio.v3.backward.workspace import Format
+
+    for turn, tiles in enumerate(backward_choices(head_dim), HEAD_DIMS.index(head_dim) + (dtype == torch.float16)):
+        assert tiles.shared_bytes(head_dim) <= SHARED_LIMIT[90]
+        form = Format(dtype, head_dim, tiles)
+        for causal, deterministic in both_flags(turn):
+            variant = Variant(form._replace(causal=causal), deterministic, recycles=causal or not deterministic)
+            assert_compiles_cleanly(backward_program(variant))
+        if head_dim <= NARROW_LIMIT:
+            assert_compiles_cleanly(backward_program(Variant(form._replace(may_finish=True))))
+        for name in ("preprocess", "postprocess"):
+            assert_compiles_cleanly(form.side_program(name))
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("features", [Features(), Features(*[True] * 7)], ids=["plain", "every feature"])
+@pytest.mark.parametrize("head_dim", [head_dim for head_dim in HEAD_DIMS if head_dim > WIDE_LIMIT])
+def test_the_sliced_backward_neither_spills_nor_serialises_its_matmuls(head_dim, features):
+    from flashtrio.v3.backward import sliced
+    from flashtrio.v3.backward.workspace import Format
+
+    for target in sliced.TARGETS:
+        assert sliced.config_of(target, head_dim).shared_bytes(head_dim) <= SHARED_LIMIT[90]
+        form = Format(torch.bfloat16, head_dim, SLICED, features, causal=features.window)
+        assert_compiles_cleanly(sliced.sliced_program(form, target))
 
 
 @needs_nvrtc
@@ -122,6 +151,7 @@ def test_v3s_backward_neither_spills_nor_serialises_its_matmuls(dtype, head_dim)
 def test_v3s_features_spill_little_and_never_serialise_the_matmuls(head_dim, value_dim, names):
     """Packed sequences cost the backward's producer a few words more than its 24 registers, which it has time for."""
     from flashtrio.v3.backward.launch import Variant, backward_program
+    from flashtrio.v3.backward.workspace import Format
     from flashtrio.v3.forward import launch
 
     features, problem = Features(**dict.fromkeys(names, True)), (torch.bfloat16, head_dim, True)
@@ -133,7 +163,9 @@ def test_v3s_features_spill_little_and_never_serialise_the_matmuls(head_dim, val
     # Beside dropout's counters, the addresses of O's low bits put eight more words on the stack.
     training = launch.Variant(*problem, forward, features, value_dim, saves_low_bits=True)
     assert_compiles_cleanly(launch.forward_program(training), max(allowed, 32 * features.dropout))
-    assert_compiles_cleanly(backward_program(Variant(*problem, False, backward, features, value_dim)), allowed)
+    form = Format(torch.bfloat16, head_dim, backward, features, True, features.varlen and head_dim <= NARROW_LIMIT)
+    variant = Variant(form, recycles=not features.varlen, value_dim=value_dim)
+    assert_compiles_cleanly(backward_program(variant), allowed)
 
 
 @needs_nvrtc

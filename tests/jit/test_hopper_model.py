@@ -3,6 +3,9 @@
 import pytest
 from support.backends import needs_model
 from support.checks import check_forward, inputs
+from support.v3_tiles import forward_with
+
+from flashtrio.v3.forward.config import WIDE_64
 
 pytestmark = [needs_model, pytest.mark.usefixtures("hopper")]
 
@@ -23,5 +26,5 @@ def test_a_missing_step_is_reported(monkeypatch, file, step, error, symptom):
     assert files[file].count(step) == 1
     monkeypatch.setattr(codegen, "cuda_files", lambda *_: files | {file: files[file].replace(step, "")})
     monkeypatch.setattr(launch, "_kernel", launch._kernel.__wrapped__)
-    with pytest.raises(error, match=symptom):
+    with forward_with(WIDE_64), pytest.raises(error, match=symptom):
         check_forward(3, *inputs(5, 600, batch=1, heads=1))

@@ -31,7 +31,7 @@ def cut_from_wider(tensors):
     cases(
         ([PORTABLE, V1, V2], [(size,) for size in ODD]),
         ([PORTABLE, V2], [(257,), (512,)]),
-        ([V3], [(size,) for size in ODD if size >= 40 and size % 8 == 0]),
+        ([V3], [(size,) for size in (16, 24, *ODD, 264, 320, 448) if size >= 16 and size % 8 == 0]),
     ),
 )
 def test_cut_from_wider_tensors(version, head_dim):
@@ -45,7 +45,7 @@ def test_cut_from_wider_tensors(version, head_dim):
 
 @pytest.mark.parametrize(
     ("version", "head_dim", "value_dim"),
-    cases(([PORTABLE, V2, V3], [(192, 128), (40, 136)]), ([PORTABLE, V2], [(512, 3), (5, 300)])),
+    cases(([PORTABLE, V2, V3], [(192, 128), (40, 136), (512, 16), (32, 328)]), ([PORTABLE, V2], [(512, 3), (5, 300)])),
 )
 def test_vs_own(version, head_dim, value_dim):
     kernels_need_gpu(version, unless=head_dim == 192)

@@ -18,8 +18,8 @@ pytestmark = [runs_triton, runs_v3, pytest.mark.usefixtures("hopper")]
 def streamed(monkeypatch):
     from flashtrio.decode import split_kv_cuda
 
-    monkeypatch.setattr(split_kv_cuda, "launch", mock.Mock(wraps=split_kv_cuda.launch))
-    return split_kv_cuda.launch
+    monkeypatch.setattr(split_kv_cuda, "prepare", mock.Mock(wraps=split_kv_cuda.prepare))
+    return split_kv_cuda.prepare
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def test_more_pages_than_a_warp_looks_up_at_once(streamed, sms, head_dim, batch)
     sms(1)
     lengths = [4500 if head_dim == 128 else 8500, 0, 33][:batch]
     check_cache(2, normal(batch, 1, 3, head_dim), *held(lengths, 8512, 1, head_dim), lengths, 16)
-    assert streamed.call_args.args[-1].num_splits == 1
+    assert streamed.call_args.args[-2] == 1  # num_splits
 
 
 @pytest.mark.parametrize(("entry", "spoils"), [(1, False), (2, True), (70, True), (74, True), (75, False)])

@@ -7,7 +7,7 @@ import torch
 from support.backends import DEVICE, V1, V2, V3, causal_or_not, needs_gpu, needs_hopper
 from support.checks import everything
 from support.fp8 import E4M3, both_kinds, normal, relative_error
-from support.v3_tiles import forward_choices, forward_with
+from support.v3_tiles import forward_choices, forward_with, rings
 from support.varlen import varlen
 
 import flashtrio
@@ -69,7 +69,8 @@ def test_bias(version, head_dim, shape):
 
 @pytest.mark.parametrize("version", [V2, V3])
 @pytest.mark.parametrize(
-    ("head_dim", "value_dim", "deterministic"), [(72, 40, True), (192, 128, False), (256, 256, False)]
+    ("head_dim", "value_dim", "deterministic"),
+    [(72, 40, True), (192, 128, False), (256, 256, False), (264, 512, False)],
 )
 def test_wrong_bounds_with_every_feature(two_sms, version, head_dim, value_dim, deterministic):
     """They fall, and pass both ends. The result is that of the clamped ones."""
@@ -145,6 +146,20 @@ def test_v3_with_each_tile_and_several_jobs_for_a_block(two_sms, causal, head_di
 def test_v3_with_grouped_heads(two_sms, head_dim, deterministic, heads):
     """With one head of keys there are too few jobs for two SMs, and its group is cut up."""
     run(3, head_dim, (20, 150), heads, causal=True, deterministic=deterministic)
+
+
+@needs_hopper
+@pytest.mark.parametrize(("head_dim", "causal"), [(64, False), (80, True), (192, False), (256, True)])
+def test_v3_with_a_ring_of_sums(two_sms, head_dim, causal):
+    with rings() as made:
+        run(3, head_dim, (20, 130), (20, 20), causal=causal)
+    assert made[0] is not None
+
+
+@needs_hopper
+@pytest.mark.parametrize(("head_dim", "lengths"), [(24, (17, 2050)), (72, (1100, 30))], ids=["few queries", "few keys"])
+def test_v3_on_lopsided_calls(head_dim, lengths):
+    run(3, head_dim, lengths, (1, 1))
 
 
 @needs_hopper

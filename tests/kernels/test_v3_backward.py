@@ -10,6 +10,7 @@ from support.checks import check, everything, inputs
 
 import flashtrio
 from flashtrio.reference import exact_attention
+from flashtrio.v3.backward import schedule
 from flashtrio.v3.config import HEAD_DIMS
 
 pytestmark = [runs_v3, pytest.mark.usefixtures("two_sms")]
@@ -37,7 +38,7 @@ def test_jobs_of_a_single_step(head_dim):
 @pytest.mark.parametrize("parts", [1, 2, 4])
 def test_a_group_of_heads_whole_or_cut_up(head_dim, deterministic, parts):
     tensors = inputs(70, 130, head_dim, torch.bfloat16, batch=1, heads=8, kv_heads=2)
-    with mock.patch("flashtrio.v3.backward.launch._group_splits", return_value=parts):
+    with mock.patch("flashtrio.v3.backward.schedule.group_splits", return_value=parts):
         check(3, *tensors, causal=True, deterministic=deterministic, through_lse=True)
 
 
@@ -45,9 +46,8 @@ def test_a_group_of_heads_whole_or_cut_up(head_dim, deterministic, parts):
     ("group", "wanted", "parts"), [(1, 9, 1), (8, 1, 1), (8, 3, 4), (6, 3, 3), (7, 2, 7), (4, 9, 4)]
 )
 def test_a_group_is_cut_into_the_fewest_equal_parts_that_are_enough(group, wanted, parts):
-    from flashtrio.v3.backward.launch import _group_splits
-
-    assert _group_splits(group, wanted) == parts
+    assert schedule.group_splits(group, schedule.WORK_TILES_WANTED, 1, 0, sms=wanted) == parts
+    assert schedule.group_splits(group, 10**6, 1, wanted * schedule.L2_ELEMENTS // group, sms=1) == parts
 
 
 def test_deterministic_cuts_groups_alike_in_any_batch():

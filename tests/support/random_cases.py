@@ -9,7 +9,7 @@ V3_FEATURES = ("causal", "window", "softcap", "alibi", "sinks", "dropout", "pack
 UNPACKED_ONLY = ("mask", "bias", "block_mask")
 FEATURES = (*V3_FEATURES, *UNPACKED_ONLY)
 HALVES = ("float16", "bfloat16")
-V3_DIMS = (*((size, size) for size in (64, 72, 80, 96, 128, 160, 192, 256)), (192, 128), (128, 64))
+V3_DIMS = (*((size, size) for size in (32, 64, 72, 80, 96, 128, 160, 192, 256, 512)), (192, 128), (128, 64))
 V2_DIMS = (
     *((size, size) for size in (1, 3, 8, 16, 31, 40, 59, 64, 96, 111, 128, 160, 256, 320, 512)),
     *((192, 128), (32, 64), (64, 16), (48, 5), (512, 256)),

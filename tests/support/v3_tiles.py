@@ -6,6 +6,8 @@ from unittest import mock
 
 import torch
 
+from flashtrio.v3.backward import schedule
+from flashtrio.v3.backward.config import backward_tiles
 from flashtrio.v3.forward.config import forward_tiles
 
 from .plans import without_plans
@@ -15,7 +17,11 @@ SWITCHES = ("specialised", "overlap", "pingpong")
 
 
 def forward_choices(head_dim, causal):
-    return sorted({forward_tiles(head_dim, causal, seqlen) for seqlen in LENGTHS})
+    return sorted({forward_tiles(head_dim, causal, seqlen, seqlen_q=seqlen) for seqlen in LENGTHS})
+
+
+def backward_choices(head_dim):
+    return sorted({backward_tiles(head_dim, seqlen_q=seqlen) for seqlen in LENGTHS})
 
 
 def ablations():
@@ -32,3 +38,20 @@ def forward_with(tiles):
     with without_plans(), mock.patch.object(launch, "forward_tiles", return_value=tiles) as table:
         yield
     table.assert_called()
+
+
+@contextlib.contextmanager
+def rings():
+    """Yields a list of what the backward chose for its sums of dQ: a ring, or None."""
+    made, choose = [], schedule.ring_for
+    with (
+        without_plans(),
+        mock.patch.object(schedule, "ring_for", lambda *given: made.append(choose(*given)) or made[-1]),
+    ):
+        yield made
+
+
+@contextlib.contextmanager
+def without_a_ring():
+    with without_plans(), mock.patch.object(schedule, "ring_for", return_value=None):
+        yield

@@ -4,8 +4,7 @@ from typing import Any, Literal, overload
 
 from torch import Tensor
 
-from .._torch import autocast, autocast_inputs, autocast_like
-from ..decode.config import FEW_QUERIES
+from .._torch import autocast, autocast_inputs, autocast_like, on_device_of
 from ..params import Varlen, Version, Window
 from ..sparse import BlockMask
 from . import dispatch, fp8_checks, kvcache, plans, report, vmap  # noqa: F401  # Importing vmap registers its rule.
@@ -101,6 +100,9 @@ def attention(
         options = causal, scale, softcap, dropout_p, deterministic, return_lse, return_max, version
         key = plans.key_of((q, k, v), window, options)
     if key is not None and (plan := plans.PLANS.get(key)):
+        if plan.bare is not None and plan.launch is not None:
+            result = on_device_of(q, plan.launch, q, k, v, plan.bare)
+            return result[:2] if return_lse else result.out
         return _asked_for(*run(q, k, v, plan.params, True, plan.launch), return_lse)
 
     check_flag("fp8", fp8)
@@ -339,7 +341,7 @@ def explain(
     dispatch.check_version(version)
     choice = dispatch.choose(dispatch.problem_of(q, v, params), version)
     params = dispatch.with_choice(q, k, v, params, choice)
-    if params.may_decode and q.shape[1] <= FEW_QUERIES:
+    if dispatch.decodes(q, params):
         return "forward: v2's decoding kernel, as there are few queries and no gradient is needed\nbackward: none"
     lines = [
         f"forward: {params.kernel}",

@@ -242,10 +242,20 @@ def launcher(module: str, name: str) -> Callable[..., Any]:
 
 def launch_for(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> Forward | None:
     """The kernel's forward, prepared for these layouts and options, if it can be prepared and would run."""
-    kernel, decodes = KERNELS[params.kernel], params.may_decode and q.shape[1] <= FEW_QUERIES
-    if not kernel.prepares or decodes or params.scale <= 0 or q.numel() == 0 or k.numel() == 0:
+    if params.scale <= 0 or q.numel() == 0 or k.numel() == 0:
         return None
-    return on_device_of(q, launcher(kernel.forward, "forward_for"), q, k, v, fitted(params, q.shape[1], k.shape[1]))
+    kernel, params = KERNELS[params.kernel], fitted(params, q.shape[1], k.shape[1])
+    if decodes(q, params):
+        return on_device_of(q, launcher("decode.forward", "forward_for"), q, k, v, params, _decodes_in_cuda(q))
+    return on_device_of(q, launcher(kernel.forward, "forward_for"), q, k, v, params) if kernel.prepares else None
+
+
+def decodes(q: Tensor, params: AttentionParams) -> bool:
+    return params.may_decode and q.shape[1] <= FEW_QUERIES
+
+
+def _decodes_in_cuda(q: Tensor) -> bool:
+    return platform.is_hopper(q.device) and platform.nvrtc_fault() is None
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, launch: Forward | None = None) -> Result:
@@ -260,7 +270,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, launch: Fo
         lse = lse.fill_(-torch.inf) if params.sinks is None else lse.copy_(params.sinks[:, None])
         stats = torch.stack([lse, torch.ones_like(lse)], 2) if stats.ndim > 1 else stats
         return Result(out.zero_(), lse, stats, None if low_bits is None else low_bits.zero_())
-    if params.may_decode and q.shape[1] <= FEW_QUERIES:
+    if decodes(q, params):
         out, lse = decode(q, k, v, params)
         return Result(out, lse, lse.new_empty(0))
     run = launcher(KERNELS[params.kernel].forward, "forward")
@@ -273,8 +283,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, launch: Fo
 def decode(
     q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cache: Cache | None = None
 ) -> tuple[Tensor, Tensor]:
-    in_cuda = platform.is_hopper(q.device) and platform.nvrtc_fault() is None
-    return on_device_of(q, launcher("decode.forward", "forward"), q, k, v, params, cache, in_cuda)
+    return on_device_of(q, launcher("decode.forward", "forward"), q, k, v, params, cache, _decodes_in_cuda(q))
 
 
 def backward(

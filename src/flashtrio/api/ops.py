@@ -51,10 +51,13 @@ def run(
 
     if not direct:
         out, lse, stats = _by_the_op(q, k, v, params)
-    elif torch.is_grad_enabled() and any_requires_grad(q, k, v, params.bias, params.sinks):
-        out, lse, stats, _ = _apply_eagerly(q, k, v, params.bias, params.sinks, params, launch)
-    else:
+    elif not (torch.is_grad_enabled() and any_requires_grad(q, k, v, params.bias, params.sinks)):
         out, lse, stats, _ = dispatch.forward(q, k, v, params, launch)
+    elif launch is not None and params.varlen is None and params.seed is None and not params.return_max:
+        out, lse = _apply_plainly(q, k, v, params, launch)
+        return out, lse, None
+    else:
+        out, lse, stats, _ = _apply_eagerly(q, k, v, params.bias, params.sinks, params, launch)
 
     if params.dropout_p is not None and not params.applies_gain:
         # The backward subtracts dO . O from each dO . v. Where one key has all the weight the two must cancel, so the
@@ -212,15 +215,22 @@ def differentiate(
     ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_: Tensor | None, transformed: bool = False
 ) -> tuple[Tensor | None, ...]:
     saved, wanted = ctx.saved_tensors, ctx.needs_input_grad
+    dq, dk, dv, dbias, dsinks = _gradients(dout, dlse, wanted[3], saved, ctx.numbers, transformed)
+    rest = [None] * (len(wanted) - DIFFERENTIABLE)
+    return dq, dk, dv, dbias if wanted[3] else None, dsinks if wanted[4] else None, *rest
+
+
+def _gradients(
+    dout: Tensor | None, dlse: Tensor | None, of_bias: bool, saved: Sequence[Any], numbers: Sequence[Any],
+    transformed: bool = False,
+) -> Sequence[Tensor | None]:  # fmt: skip
     dout = torch.zeros_like(saved[0]) if dout is None else dout
     differentiable = transformed or torch.is_grad_enabled() or in_forward_mode()  # create_graph turns grad mode on.
     gradients: Callable[..., Any] = _eager_backward
     if differentiable or not is_eager(dout, dlse, *saved):
         flops.register()
         gradients = partial(apply, Backward) if differentiable else backward
-    dq, dk, dv, dbias, dsinks = gradients(dout, dlse, wanted[3], *saved, *ctx.numbers)
-    rest = [None] * (len(wanted) - DIFFERENTIABLE)
-    return dq, dk, dv, dbias if wanted[3] else None, dsinks if wanted[4] else None, *rest
+    return gradients(dout, dlse, of_bias, *saved, *numbers)
 
 
 forward.register_autograd(differentiate, setup_context=save)
@@ -242,8 +252,32 @@ class EagerAttention(torch.autograd.Function):
     backward: Any = staticmethod(differentiate)
 
 
+class PlainAttention(torch.autograd.Function):
+    """For a prepared launch whose params hold no tensor, and so need not be taken apart to be saved."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, launch: Forward
+    ) -> tuple[Tensor, Tensor]:
+        result = dispatch.forward(q, k, v, params, launch)
+        ctx.save_for_backward(*result, savable(q), savable(k), savable(v))
+        ctx.params = params
+        ctx.set_materialize_grads(False)
+        return result.out, result.lse
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+        out, lse, stats, low_bits, q, k, v = saved = ctx.saved_tensors
+        if dout is None or torch.is_grad_enabled() or in_forward_mode() or not is_eager(dout, dlse, *saved):
+            flat = flattened(ctx.params)
+            return *_gradients(dout, dlse, False, (*saved, *flat[:TENSORS]), flat[TENSORS:])[:3], None, None
+        result = Result(out, lse, stats, low_bits)
+        return *dispatch.backward(dout, dlse, q, k, v, result, False, ctx.params)[:3], None, None
+
+
 # Function.apply first looks through its arguments for torch.func's wrappers, which `is_eager` has ruled out.
 _apply_eagerly = super(torch.autograd.Function, EagerAttention).apply
+_apply_plainly = super(torch.autograd.Function, PlainAttention).apply
 
 
 class TransformedAttention(torch.autograd.Function):

@@ -22,6 +22,7 @@ PLANS_KEPT = 1024
 class Plan(NamedTuple):
     params: AttentionParams  # They are checked and name the kernel. Each call adds its own varlen and seed.
     launch: Forward | None  # As dispatch.launch_for returns it.
+    bare: AttentionParams | None  # If the call is nothing but that launch, these are the params to give it.
 
 
 PLANS: dict[Hashable, Plan] = {}
@@ -53,5 +54,8 @@ def remember(key: Hashable, q: Tensor, k: Tensor, v: Tensor, params: AttentionPa
     params = dispatch.select(q, k, v, params, dispatch.problem_of(q, v, params), version, eager=True)
     if len(PLANS) >= PLANS_KEPT:  # Generation has a new length at each step, and never returns to the old ones.
         PLANS.clear()
-    PLANS[key] = plan = Plan(params._replace(varlen=None), dispatch.launch_for(q, k, v, params))
+    launch = dispatch.launch_for(q, k, v, params)
+    has_more = params.varlen or params.dropout_p or params.return_max or dispatch.needs_gradient(q, k, v, params)
+    bare = None if launch is None or has_more else dispatch.fitted(params, q.shape[1], k.shape[1])
+    PLANS[key] = plan = Plan(params._replace(varlen=None), launch, bare)
     return plan

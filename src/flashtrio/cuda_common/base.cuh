@@ -12,6 +12,7 @@ using u64 = unsigned long long;
 // A warpgroup is four warps. A consumer is a warpgroup that computes, and each of its matmuls covers this many rows.
 constexpr int CONSUMER_ROWS = 64;
 
+constexpr bool IS_BFLOAT16 = ELEMENT[0] == 'b';
 constexpr float LN_2 = 0.6931471806f;
 constexpr float LOG2_E = 1.4426950409f;
 

@@ -2,15 +2,19 @@
 #pragma once
 #include "pipeline.cuh"
 
-// Starts a load into shared memory. The barrier `full` opens when it has arrived.
-template <class T>
-INLINE void bulk_load(T& target, const T* source, Barrier& full) {
-  full.expect(sizeof(T));
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-               :
-               : "r"(shared_address(&target)), "l"(source), "n"(sizeof(T)), "r"(shared_address(&full))
-               : "memory");
+// Starts a load into shared memory, which may be empty. The barrier `full` opens when it has arrived.
+INLINE void bulk_load(void* target, const void* source, u32 bytes, Barrier& full) {
+  full.expect(bytes);
+  if (bytes) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                 :
+                 : "r"(shared_address(target)), "l"(source), "r"(bytes), "r"(shared_address(&full))
+                 : "memory");
+  }
 }
+
+// Orders this thread's ordinary accesses to HBM with TMA's.
+INLINE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 // Starts adding floats from shared memory into HBM. After wait_for_stores() the source is free.
 INLINE void bulk_add(float4* sums, const float4* source, u32 bytes) {
@@ -38,7 +42,6 @@ INLINE void wait_for_semaphore(const u32* semaphore, u32 count) {
   if (seen != count) {
     asm volatile("st.global.u32 [%0], %1;" ::"l"(u64(0)), "r"(tries) : "memory");
   }
-  asm volatile("fence.proxy.async.global;" ::: "memory");
 }
 
 // Waits until this thread's bulk additions have reached HBM, and then increments the counter.

@@ -22,6 +22,15 @@ struct Barrier {
         : "memory");
   }
 
+  // One lane arrives in the name of all 32, which is faster than if each did.
+  INLINE void arrive_for_warp() {
+    asm volatile(
+        "{.reg .pred chosen; elect.sync _|chosen, 0xffffffff; @chosen mbarrier.arrive.shared::cta.b64 _, [%0], 32;}"
+        :
+        : "r"(shared_address(this))
+        : "memory");
+  }
+
   // Arrives, and holds the barrier shut until TMA has delivered this many bytes.
   INLINE void expect(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
@@ -108,6 +117,12 @@ struct Pipeline {
 
   INLINE void release_by_warp(State& state) {
     empty[state.stage()].arrive_once_per_warp();
+    state.advance();
+  }
+
+  // For a pipeline that counts threads, where this warp's threads have not read the stage themselves.
+  INLINE void release_for_threads(State& state) {
+    empty[state.stage()].arrive_for_warp();
     state.advance();
   }
 

@@ -46,7 +46,7 @@ template <int ROWS>
 using ValueTile = SharedTile<ROWS, VALUE_SLABS * SLAB_WORDS * INPUT_BYTES>;
 
 // Each instruction has a form for four axes and one for five. AT gives the operands %0 to %5 of both.
-#define AT(slab) "l"(&map), "r"(slab * SLAB_WORDS), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(FAR)
+#define AT(word) "l"(&map), "r"(word), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(FAR)
 #define TMA(BEFORE, BETWEEN, AFTER, ...)                                                          \
   if constexpr (VARLEN) {                                                                         \
     asm volatile(BEFORE "5d" BETWEEN "[%0, {%1, %2, %3, %4, %5}]" AFTER::__VA_ARGS__ : "memory"); \
@@ -54,14 +54,25 @@ using ValueTile = SharedTile<ROWS, VALUE_SLABS * SLAB_WORDS * INPUT_BYTES>;
     asm volatile(BEFORE "4d" BETWEEN "[%0, {%1, %2, %3, %4}]" AFTER::__VA_ARGS__ : "memory");     \
   }
 
+// What L2 is told of an access. Data that passes through only once should be the first to leave.
+enum class L2 { NORMAL, EVICT_FIRST };
+#define FIRST_TO_LEAVE "0x12F0000000000000"  // the policy that createpolicy makes for L2::evict_first
+
 // Starts a load. The barrier `full` opens when the tile has arrived.
-template <class Tile>
-INLINE void load_tile(Tile& tile, const TensorMap& map, Corner at, Barrier& full) {
+template <L2 HINT = L2::NORMAL, class Tile>
+INLINE void load_tile(Tile& tile, const TensorMap& map, Corner at, Barrier& full, int first_slab = 0) {
   full.expect(sizeof(tile));
   UNROLL
   for (int slab = 0; slab < Tile::SLABS; ++slab) {
-    TMA("cp.async.bulk.tensor.", ".shared::cluster.global.mbarrier::complete_tx::bytes [%6], ", ", [%7];", AT(slab),
-        "r"(shared_address(tile.slab[slab])), "r"(shared_address(&full)));
+    const int word = (first_slab + slab) * SLAB_WORDS;
+    const u32 target = shared_address(tile.slab[slab]);
+    if constexpr (HINT == L2::NORMAL) {
+      TMA("cp.async.bulk.tensor.", ".shared::cluster.global.mbarrier::complete_tx::bytes [%6], ", ", [%7];", AT(word),
+          "r"(target), "r"(shared_address(&full)));
+    } else {
+      TMA("cp.async.bulk.tensor.", ".shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%6], ",
+          ", [%7], " FIRST_TO_LEAVE ";", AT(word), "r"(target), "r"(shared_address(&full)));
+    }
   }
 }
 
@@ -69,15 +80,28 @@ template <int SLABS = SharedTile<CONSUMER_ROWS>::SLABS>
 INLINE void prefetch_to_l2(const TensorMap& map, Corner at) {
   UNROLL
   for (int slab = 0; slab < SLABS; ++slab) {
-    TMA("cp.async.bulk.prefetch.tensor.", ".L2.global ", ";", AT(slab));
+    TMA("cp.async.bulk.prefetch.tensor.", ".L2.global ", ";", AT(slab * SLAB_WORDS));
   }
 }
 
 // Starts a store. A branch on the lane would cost the caller its uniform registers, so the whole warp calls this, and
 // the instruction elects one lane.
+template <L2 HINT = L2::NORMAL>
 INLINE void store_slab(const TensorMap& map, Corner at, int slab, u32 source) {
-  TMA("{.reg .pred chosen; elect.sync _|chosen, 0xffffffff; @chosen cp.async.bulk.tensor.",
-      ".global.shared::cta.bulk_group ", ", [%6]; cp.async.bulk.commit_group;}", AT(slab), "r"(source));
+#define ELECTED "{.reg .pred chosen; elect.sync _|chosen, 0xffffffff; @chosen cp.async.bulk.tensor."
+  if constexpr (HINT == L2::NORMAL) {
+    TMA(ELECTED, ".global.shared::cta.bulk_group ", ", [%6]; cp.async.bulk.commit_group;}", AT(slab * SLAB_WORDS),
+        "r"(source));
+  } else {
+    TMA(ELECTED, ".global.shared::cta.bulk_group.L2::cache_hint ",
+        ", [%6], " FIRST_TO_LEAVE "; cp.async.bulk.commit_group;}", AT(slab * SLAB_WORDS), "r"(source));
+  }
+}
+
+// Like store_slab(), for a single thread to call.
+INLINE void store_slab_alone(const TensorMap& map, Corner at, int slab, u32 source) {
+  TMA("cp.async.bulk.tensor.", ".global.shared::cta.bulk_group ", ", [%6]; cp.async.bulk.commit_group;",
+      AT(slab * SLAB_WORDS), "r"(source));
 }
 
 // Waits until this thread's stores have left shared memory.

@@ -152,6 +152,18 @@ INLINE void start_product(C& c, A a, B b) {
   commit_matmul();
 }
 
+// Starts c = a b, or c += a b if `accumulate`, over DEPTH elements of the vectors. Both operands are in shared memory,
+// and the elements begin at their steps `first_of_a` and `first_of_b`.
+template <int DEPTH, class C, class A, class B>
+INLINE void start_partial_product(C& c, A a, int first_of_a, B b, int first_of_b, bool accumulate) {
+  begin_matmul();
+  UNROLL
+  for (int i = 0; i < DEPTH / 16; ++i) {
+    mma_shared<A::TRANSPOSED, B::TRANSPOSED>(c.at, a.step(first_of_a + i), b.step(first_of_b + i), accumulate || i > 0);
+  }
+  commit_matmul();
+}
+
 // Starts c = a b, or c += a b if `accumulate`, with a in registers.
 template <int DEPTH, class C, class A, class B>
 INLINE void start_sum(C& c, A& a, B b, bool accumulate) {

@@ -4,6 +4,7 @@ The kernel is written in CUDA as well because Triton's pipelined loads cannot te
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -47,9 +48,11 @@ def program(variant: Variant) -> Program:
     return Program("split_kv.cu", files, "sm_90")
 
 
-def launch(
-    config: CudaConfig, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cache: Cache, args: LaunchArgs
-) -> None:
+def prepare(
+    config: CudaConfig, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cache: Cache, num_splits: int,
+    window: tuple[int, int],
+) -> Callable[[Tensor, Tensor, Tensor, AttentionParams, Cache, LaunchArgs], None]:  # fmt: skip
+    """Returns the function that launches the kernel on tensors with these layouts. It keeps none of them."""
     batch, seqlen_q, heads, head_dim = q.shape
     num_pages, page_size, kv_heads, _ = k.shape
     capacity = cache.capacity(k)
@@ -64,12 +67,10 @@ def launch(
         capped=factors.cap != 0,
         alibi=slopes is not None,
     )
-    cache_arguments = pack_cache(
-        k=_strided(k),
-        v=_strided(v),
-        seqlens=address(cache.seqlens),
-        starts=address(cache.starts),
-        page_table=address(cache.page_table),
+    device, blocks = q.get_device(), batch * num_splits * kv_heads
+    kernel, at_q, at_k, at_v = _kernel(variant, device), _strided(q), _strided(k), _strided(v)
+    of_cache = functools.partial(
+        pack_cache,
         page_size=_divisor(page_size),
         seqlen=cache.seqlen,
         added=cache.added,
@@ -78,26 +79,32 @@ def launch(
         pages_per_sequence=capacity // page_size,
         evict_first_keys=EVICT_FIRST_BYTES // (batch * kv_heads * 4 * head_dim),
     )
-    arguments = pack_arguments(
-        cache=cache_arguments,
-        q=_strided(q),
-        out=args.out.data_ptr(),
-        lse=args.lse.data_ptr(),
-        sinks=address(params.sinks),
-        slopes=address(slopes),
+    of_call = functools.partial(
+        pack_arguments,
         kv_heads=_divisor(kv_heads),
         group=_divisor(heads // kv_heads),
-        num_splits=_divisor(args.num_splits),
+        num_splits=_divisor(num_splits),
         seqlen_q=seqlen_q,
-        left=args.window[0],
-        right=args.window[1],
+        left=window[0],
+        right=window[1],
         slope_stride=0 if slopes is None or len(slopes) == 1 else heads,
         gain=factors.gain,
         cap=factors.cap,
         exp_scale=factors.exp_scale,
     )
-    device = q.get_device()
-    _kernel(variant, device).launch(batch * args.num_splits * kv_heads, arguments, current_stream(device))
+
+    def launch(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cache: Cache, args: LaunchArgs) -> None:
+        cache_arguments = of_cache(
+            k=at_k(base=k.data_ptr()), v=at_v(base=v.data_ptr()), seqlens=address(cache.seqlens),
+            starts=address(cache.starts), page_table=address(cache.page_table),
+        )  # fmt: skip
+        arguments = of_call(
+            cache=cache_arguments, q=at_q(base=q.data_ptr()), out=args.out.data_ptr(), lse=args.lse.data_ptr(),
+            sinks=address(params.sinks), slopes=address(params.alibi_slopes),
+        )  # fmt: skip
+        kernel.launch(blocks, arguments, current_stream(device))
+
+    return launch
 
 
 def divisor(value: int) -> tuple[int, int]:
@@ -112,9 +119,9 @@ def _divisor(value: int) -> bytes:
     return pack_divisor(value=value, multiplier=multiplier, shift=shift)
 
 
-def _strided(x: Tensor) -> bytes:
+def _strided(x: Tensor) -> Callable[..., bytes]:
     batch, row, head, _ = x.stride()
-    return pack_strided(base=x.data_ptr(), batch=2 * batch, row=2 * row, head=2 * head)
+    return functools.partial(pack_strided, batch=2 * batch, row=2 * row, head=2 * head)
 
 
 @functools.cache

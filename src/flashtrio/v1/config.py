@@ -2,6 +2,8 @@
 
 from ..triton_common.config import TileConfig, tile_width
 
+SCORE_COLUMNS = 128  # The forward scores this many of a block's keys at a time, since more would spill registers.
+
 HOPPER_FORWARD = {
     64: TileConfig(block_q=64, block_k=256, warps=4, stages=2),
     128: TileConfig(block_q=64, block_k=128, warps=4, stages=1),
@@ -35,11 +37,6 @@ def forward_tiles(head_dim: int, hopper: bool, block_size: int | None = None, pa
     if hopper and head_dim <= 64 and (pair_mask or not _fits(HOPPER_FORWARD[64], block_size)):
         return HOPPER_NARROW_FORWARD_64.within(block_size)
     return (HOPPER_FORWARD if hopper else GENERAL_FORWARD)[max(64, tile_width(head_dim))].within(block_size)
-
-
-def score_columns(tiles: TileConfig, dropout: bool) -> int:
-    """How many of a block's keys the forward scores at a time. Dropout's bits leave no registers for 256 scores."""
-    return min(tiles.block_k, 128) if dropout else tiles.block_k
 
 
 def backward_tiles(head_dim: int, hopper: bool, block_size: int | None = None, dropout: bool = False) -> TileConfig:

@@ -19,7 +19,7 @@ from ..triton_common.mask import key_range, query_range, visible_keys, visible_p
 from ..triton_common.memory import Head, Strided, by_pointer, by_tile, load_tile, store_tile
 from ..triton_common.softmax import finite, matmul, nonzero, online_softmax
 from ..triton_common.target import is_hopper
-from .config import forward_tiles, score_columns
+from .config import SCORE_COLUMNS, forward_tiles
 
 
 @triton.jit(do_not_specialize=["heads", "group", "seqlen_q", "seqlen_k"])
@@ -93,16 +93,16 @@ def v1_forward(
             m = tl.load(old_stats + rows, keys_done > 0, other=float("-inf"))
             l = tl.load(old_stats + padded_q + rows, keys_done > 0, other=0.0)
 
-            o *= l[:, None]  # O was stored normalised.
             for tile in tl.static_range(BLOCK_K // TILE_K):
                 k, v, cols, keys = block[tile]
                 pairs = visible_pairs(pair_mask, batch, head, rows[:, None], cols[None, :], seqlen_q, seqlen_k, CAUSAL)
                 s = tl.where(keys[None, :] & pairs, matmul(q, k.T), float("-inf"))
                 p, m, rescale = online_softmax(s, m, scale)
-                l = l * rescale + tl.sum(p, 1)
+                l_before = l * rescale
+                l = l_before + tl.sum(p, 1)
                 if dropout is not None:
                     p = drop(p, dropout, batch, head, row, col + tile * TILE_K)
-                o = matmul(p, v, o * rescale[:, None])
+                o = matmul(p, v, o * (rescale if tile else l_before)[:, None])  # O was stored normalised.
             o *= (1 / nonzero(l))[:, None]
 
             _, end = key_range(row, seqlen_q, seqlen_k, CAUSAL, BLOCK_Q, BLOCK_K)
@@ -127,7 +127,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, tiles: Til
     key_mask, pair_mask = by_key_or_pair(params.mask)
     hopper = is_hopper() and q.element_size() == 2
     tiles = tiles or forward_tiles(head_dim, hopper, params.block_size, pair_mask is not None)
-    tile_k = score_columns(tiles, params.dropout_p is not None)
+    tile_k = min(tiles.block_k, SCORE_COLUMNS)
     padded_q = triton.cdiv(seqlen_q, tiles.block_q) * tiles.block_q
     width = tile_width(head_dim)
     out = q.new_empty(q.shape)

@@ -7,8 +7,8 @@ method returns a tensor beside an argument, the kernel reads that tensor, so the
 import contextlib
 import functools
 import struct
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,10 +17,12 @@ from .._torch import current_stream
 from ..jit import driver
 from ..jit.compiler import Program
 from ..jit.structs import address, packer
-from ..layout import tma_strides_at
 from ..params import AttentionParams, Result
 from .codegen import SHARED, program
-from .config import Features, low_bits_shape
+from .config import low_bits_shape
+from .geometry import Geometry, Layout, new_layout
+
+Value = TypeVar("Value")
 
 FAR = 2**30  # As in cuda_common/tma.cuh.
 BOUNDS_THREADS = 256
@@ -33,34 +35,6 @@ pack_score_mod = packer("ScoreModParams", *SHARED)
 pack_low_bits = packer("LowBits", *SHARED)
 pack_epilogue = packer("Epilogue", *SHARED)
 pack_bounds = packer("Arguments", *SHARED, main="bounds.cu")
-
-
-class Layout(NamedTuple):
-    """How a (batch, seqlen, heads, channels) tensor that TMA can address lies in memory."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]  # Of the first three axes, in elements.
-    itemsize: int
-
-
-def addressable(x: Tensor) -> tuple[Tensor, Layout]:
-    """`x`, or a copy if TMA cannot address it, and its layout."""
-    layout = _layout(x.data_ptr() % 16, x.shape, x.stride(), x.element_size())
-    return addressable(x.clone(memory_format=torch.contiguous_format)) if layout is None else (x, layout)
-
-
-def new_layout(shape: tuple[int, ...]) -> Layout:
-    """The layout of a 16-bit tensor that is yet to be allocated."""
-    _, seqlen, heads, channels = shape
-    layout = _layout(0, shape, (seqlen * heads * channels, heads * channels, channels, 1), 2)
-    assert layout is not None
-    return layout
-
-
-@functools.lru_cache(maxsize=1024)
-def _layout(address: int, shape: tuple[int, ...], all_strides: tuple[int, ...], itemsize: int) -> Layout | None:
-    strides = tma_strides_at(address, shape, all_strides, itemsize)
-    return None if strides is None else Layout(tuple(shape), tuple(strides), itemsize)
 
 
 class TensorMaps(dict[int, bytes]):
@@ -100,36 +74,21 @@ def driver_refuses_varlen_maps() -> bool:
     return accepted == [False]
 
 
-class Geometry(NamedTuple):
-    """Which queries meet which keys, and where they lie. With a kernel's features, it decides a launch."""
+class Remembered(dict[Hashable, Value]):
+    """Packed arguments, by the addresses and numbers in them. The steps of a model repeat those too."""
 
-    q: Layout
-    k: Layout
-    v: Layout
-    device: int
-    causal: bool
-    window: tuple[int, int] | None
-    varlen_rows: int  # Varlen.rows, or 0 for a dense batch.
-
-
-def addressable_inputs(
-    q: Tensor, k: Tensor, v: Tensor, params: AttentionParams
-) -> tuple[Tensor, Tensor, Tensor, Geometry]:
-    (q, of_q), (k, of_k), (v, of_v) = addressable(q), addressable(k), addressable(v)
-    rows = 0 if params.varlen is None else params.varlen.rows
-    return q, k, v, Geometry(of_q, of_k, of_v, q.get_device(), params.causal, params.window, rows)
+    def keep(self, key: Hashable | None, value: Value) -> Value:
+        if key is not None:
+            if len(self) >= MAPS_KEPT:
+                self.clear()
+            self[key] = value
+        return value
 
 
-def features_of(params: AttentionParams, is_forward: bool) -> Features:
-    return Features(
-        varlen=params.varlen is not None,
-        window=params.window is not None,
-        softcap=params.softcap is not None,
-        alibi=params.alibi_slopes is not None,
-        dropout=params.dropout_p is not None,
-        sinks=params.sinks is not None and is_forward,
-        row_max=params.return_max is not None and is_forward,
-    )
+def is_repeatable(params: AttentionParams) -> bool:
+    """Whether a launch's arguments hold no address but those of its inputs, results and workspace."""
+    plain = params.varlen is None and params.seed is None and params.sinks is None and params.alibi_slopes is None
+    return plain and not torch.cuda.is_current_stream_capturing()
 
 
 def score_unit(params: AttentionParams) -> float:
@@ -166,22 +125,26 @@ class TileScheduler:
     """Hands out the work tiles of a launch, which are `blocks` blocks of tokens in each head.
 
     A thread block increments a counter in global memory to get its next work tile. With `first_from_counter` it also
-    gets its first one that way.
+    gets its first one that way. Each SM holds `residents` thread blocks.
     """
 
-    def __init__(self, geometry: Geometry, heads: int, blocks: int, first_from_counter: bool) -> None:
+    def __init__(
+        self, geometry: Geometry, heads: int, blocks: int, first_from_counter: bool, residents: int = 1
+    ) -> None:
         self.device, all_heads = geometry.device, geometry.q.shape[0] * heads
-        work_tiles, sms = all_heads * blocks, processors(self.device)
+        work_tiles, sms = all_heads * blocks, processors(self.device) * residents
         self.grid = min(work_tiles, sms)
+        # The tail evens out the end of a causal kernel. It has a work tile for every SM, and two heads more.
+        # A longer one would not fit in L2. But a launch too short to even anything out is all tail.
+        tail_heads = all_heads if work_tiles <= 2.5 * sms else min(sms // blocks + 2, all_heads)
+        self.tail_heads = tail_heads if geometry.causal else 1
         self._by_stream: dict[int, bytes] = {}
         self._pack = functools.partial(
             pack_tile_scheduler,
             num_tiles=work_tiles,
             num_blocks=blocks,
             num_heads=heads,
-            # The tail evens out the end of a causal kernel. It has a work tile for every SM, and two heads more.
-            # A longer one would not fit in L2.
-            tail_heads=min(sms // blocks + 2, all_heads) if geometry.causal else 1,
+            tail_heads=self.tail_heads,
             last_count=work_tiles - 1 + first_from_counter * self.grid,
         )
 
@@ -238,34 +201,71 @@ def _bounds_kernel(device: int) -> driver.Kernel:
     return driver.Kernel(bounds_program(), "v3_bounds", BOUNDS_THREADS, 4 * BOUNDS_THREADS)
 
 
+class QueryTiling(NamedTuple):
+    """How a kernel cuts a call into work tiles of queries."""
+
+    block_q: int
+    residents: int = 1
+    first_row: int = 0  # ForwardTileScheduler in cuda/tile_scheduler.cuh explains this and the next two.
+    splits: int = 1
+    keys_per_split: int = 0
+
+
+class QueryScheduler:
+    """Hands out work tiles of queries."""
+
+    def __init__(self, geometry: Geometry, seqlens: Seqlens, tiling: QueryTiling) -> None:
+        heads, blocks = geometry.q.shape[2] * tiling.splits, seqlens.blocks(geometry.q.shape[1], tiling.block_q)
+        self._tiles = TileScheduler(geometry, heads, blocks, first_from_counter=False, residents=tiling.residents)
+        self.grid = self._tiles.grid
+        self._pack = functools.partial(
+            pack_forward_scheduler, gqa_group=heads // geometry.k.shape[2], first_row=tiling.first_row,
+            num_splits=tiling.splits, keys_per_split=tiling.keys_per_split,
+        )  # fmt: skip
+
+    def arguments(self, x: Tensor, seqlens: bytes, stream: int) -> tuple[bytes, Tensor | None]:
+        tiles, counter = self._tiles.arguments(x, stream)
+        return self._pack(tiles=tiles, seqlens=seqlens), counter
+
+
 class ForwardLaunch:
     """What the 16-bit and the FP8 forward share: the results, where they go, and in what order they are computed."""
 
     def __init__(
-        self, kernel: driver.Kernel, geometry: Geometry, value_dim: int, dtype: torch.dtype, block_q: int
+        self, kernel: driver.Kernel, geometry: Geometry, value_dim: int, dtype: torch.dtype, tiling: QueryTiling
     ) -> None:
         batch, seqlen_q, heads, _ = geometry.q.shape
-        self.kernel, self.dtype, self.gqa_group = kernel, dtype, heads // geometry.k.shape[2]
+        self.kernel, self.dtype, self.device, heads = kernel, dtype, geometry.device, heads * tiling.splits
         self.out_shape, self.lse_shape = (batch, seqlen_q, heads, value_dim), (batch, heads, seqlen_q)
         self.stats_shape, self.low_bits_shape = (batch, heads, 2, seqlen_q), low_bits_shape(self.out_shape)
         self.out_maps = TensorMaps(new_layout(self.out_shape), 16, geometry.varlen_rows > 0)
         self.seqlens = Seqlens(geometry)
-        blocks = self.seqlens.blocks(seqlen_q, block_q)
-        self.scheduler = TileScheduler(geometry, heads, blocks, first_from_counter=False)
+        self.scheduler = QueryScheduler(geometry, self.seqlens, tiling)
+        self.remembered = Remembered[bytes]()
 
-    def run(self, q: Tensor, params: AttentionParams, pack: Callable[[bytes, bytes], bytes]) -> Result:
-        """`pack` makes the kernel's arguments from those of the epilogue and those of the scheduler."""
+    def run(
+        self, q: Tensor, params: AttentionParams, pack: Callable[[bytes, bytes], bytes], inputs: Hashable | None = None
+    ) -> Result:
+        """`pack` makes the kernel's arguments from those of the epilogue and those of the scheduler.
+
+        If `inputs` holds the addresses that `pack` adds, the arguments are remembered.
+        """
         out = q.new_empty(*self.out_shape, dtype=self.dtype)  # torch parses separate ints faster than a tuple.
         lse = q.new_empty(*self.lse_shape, dtype=torch.float32)
         stats = lse.new_empty(*self.stats_shape) if params.return_max else lse.new_empty(0)
         low_bits = q.new_empty(*self.low_bits_shape, dtype=torch.int8) if params.saves_low_bits else None
-        out_address, stream = out.data_ptr(), current_stream(self.scheduler.device)
-        epilogue = pack_epilogue(
-            map=self.out_maps[out_address], out=out_address, lse=lse.data_ptr(), low_bits=low_bits_arguments(low_bits),
-            stats=stats.data_ptr(),
-        )  # fmt: skip
-        seqlens, _bounds = self.seqlens.arguments(params, stream)
-        tiles, _counter = self.scheduler.arguments(q, stream)
-        scheduler = pack_forward_scheduler(tiles=tiles, seqlens=seqlens, gqa_group=self.gqa_group)
-        self.kernel.launch(self.scheduler.grid, pack(epilogue, scheduler), stream)
+        stream, key = current_stream(self.device), None
+        if inputs is not None and is_repeatable(params):
+            low_address = 0 if low_bits is None else low_bits.data_ptr()
+            results = out.data_ptr(), lse.data_ptr(), stats.data_ptr(), low_address
+            key = inputs, results, stream, params.scale, params.softcap
+        if (arguments := self.remembered.get(key)) is None:
+            epilogue = pack_epilogue(
+                map=self.out_maps[out.data_ptr()], out=out.data_ptr(), lse=lse.data_ptr(),
+                low_bits=low_bits_arguments(low_bits), stats=stats.data_ptr(),
+            )  # fmt: skip
+            seqlens, _bounds = self.seqlens.arguments(params, stream)
+            scheduler, _counter = self.scheduler.arguments(q, seqlens, stream)
+            arguments = self.remembered.keep(key, pack(epilogue, scheduler))
+        self.kernel.launch(self.scheduler.grid, arguments, stream)
         return Result(out, lse, stats, low_bits)

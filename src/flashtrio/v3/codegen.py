@@ -11,6 +11,7 @@ from ..jit.sources import PTX_TYPES, cuda_files, variant_header
 from .config import NO_FEATURES, Features
 
 SHARED = ("cuda_common", "v3/cuda")  # The folders whose headers every v3 kernel may include.
+SLICED_MATMULS = {384: 192, 512: 128}  # MATMUL_DIM in cuda/sliced.cuh, by head dim.
 
 
 def constants_of(tiles: Any, **others: int) -> dict[str, int]:
@@ -26,9 +27,12 @@ def program(
     features: Features = NO_FEATURES,
 ) -> Program:
     """`main` lies in `folder`. The tensor cores multiply `operands`, and `output` is a 16-bit dtype."""
-    defaults = {"value_dim": constants["head_dim"], "causal": False}
+    defaults = {"value_dim": constants["head_dim"], "causal": False, "split_kv": False}
+    defaults |= {"lazy_max": False, "speculative_max": False, "short_keys": 0}
     values = {**defaults, **constants, **features._asdict(), "input_bytes": operands.itemsize}
-    widths = {values[name] for name in ("head_dim", "value_dim", "block_k", "block_q", "piece_rows") if name in values}
+    names = ("head_dim", "value_dim", "block_k", "block_q", "piece_rows", "short_keys")
+    widths = {values[name] for name in names if values.get(name)}
+    widths = {SLICED_MATMULS.get(width, width) for width in widths}
     generated = {
         "variant.cuh": variant_header(output, values),
         "wgmma_shapes.cuh": "".join(matmuls(width, operands) for width in sorted(widths)),

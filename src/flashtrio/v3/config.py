@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-HEAD_DIMS = (64, 80, 96, 128, 192, 256)
-ACCEPTED = range(40, 257, 8)  # Each runs on the next head dim above, and TMA pads it with zeros.
+HEAD_DIMS = (32, 64, 80, 96, 128, 192, 256, 384, 512)
+WIDE_LIMIT = 256  # Above this head dim both passes run the sliced kernels.
+ACCEPTED = range(16, 513, 8)  # Each runs on the next head dim above, and TMA pads it with zeros.
 LOW_BITS_GROUP = 16  # channels
 
 

@@ -28,8 +28,10 @@ READ_BOUNDS_SINCE_5_27 = Version(transformers.__version__).release >= (5, 27)
 
 def uses_ours(config: Any) -> bool:
     """Whether the model or any of its parts has our attention. A dict as `attn_implementation` names each part's."""
+    if config._attn_implementation in NAMES:
+        return True
     parts = [getattr(config, key, None) for key in config.sub_configs]
-    return config._attn_implementation in NAMES or any(uses_ours(part) for part in parts if part is not None)
+    return any(uses_ours(part) for part in parts if part is not None)
 
 
 def _contents(module: str) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from ..config import NO_FEATURES, Features, row_bytes
 
 NARROW_LIMIT = 128  # Up to this head dim, a consumer has the registers for both dK and dV of 64 keys.
+STEP_ROWS = 24  # What a step costs besides its queries, in queries.
 
 
 class TileConfig(NamedTuple):
@@ -31,7 +32,7 @@ class TileConfig(NamedTuple):
         tiles = (self.k_stages * self.block_k + self.q_stages * self.block_q) * row_bytes(head_dim)
         tiles += (self.block_k + self.do_stages * self.block_q) * row_bytes(value_dim or head_dim)
         scores, piece = 2 * self.block_q * self.block_k, 256 * self.piece_rows(head_dim)
-        exchange = 2 * piece + (2 if head_dim <= NARROW_LIMIT else 1) * scores
+        exchange = 2 * (piece + scores) if head_dim <= NARROW_LIMIT else max(piece, 2 * scores) + scores + piece
         small = -(-(self.q_stages * self.lse_delta_bytes + 512) // 1024) * 1024
         return tiles + exchange + small
 
@@ -40,12 +41,19 @@ NARROW_64 = TileConfig(block_q=128, block_k=128, k_stages=2, q_stages=2, do_stag
 NARROW_128 = TileConfig(block_q=64, block_k=128, k_stages=2, q_stages=2, do_stages=2, dv_first=True)
 WIDE_192 = TileConfig(block_q=64, block_k=96, k_stages=1, q_stages=2, do_stages=2)
 WIDE_256 = TileConfig(block_q=64, block_k=80, k_stages=1, q_stages=2, do_stages=1)
+SLICED = TileConfig(block_q=64, block_k=64, k_stages=1, q_stages=1, do_stages=1)  # It only shapes the workspace.
 
 
-def backward_tiles(head_dim: int, features: Features = NO_FEATURES) -> TileConfig:
+def backward_tiles(head_dim: int, features: Features = NO_FEATURES, seqlen_q: int | None = None) -> TileConfig:
+    """`seqlen_q` is None if the lengths vary."""
     if head_dim <= NARROW_LIMIT:
         crowded = features.p_factors > 1  # With two such features, the larger tile spills registers.
-        return NARROW_64 if head_dim == 64 and not crowded else NARROW_128
+        if head_dim > 64 or crowded:
+            return NARROW_128
+        if seqlen_q is None:
+            return NARROW_64
+        block_q = min((128, 96, 64), key=lambda rows: -(-seqlen_q // rows) * (rows + STEP_ROWS))
+        return NARROW_64._replace(block_q=block_q, dv_first=block_q < 128)
     if head_dim == 192:
         return WIDE_192
     return WIDE_256

@@ -60,12 +60,32 @@ struct Consumer {
     start_product<HEAD_DIM, OVERLAP>(s, Rows(shared.q[warp / 4][q_state.stage()]), Rows(shared.k[k_state.stage()]));
   }
 
+  // Whether this consumer's queries see at most SHORT_KEYS of the work tile's first block, which lies on the diagonal.
+  // Both matmuls of that block then leave the other keys out.
+  INLINE bool starts_short(const ForwardWorkTile& work) const {
+    const int last_row = work.row - warp % 4 * 16 + CONSUMER_ROWS - 1;
+    const int first_key = work.key_blocks.start(work.num_n_blocks - 1);
+    return SHORT_KEYS && work.seqlen_info.keys_end(last_row) <= first_key + SHORT_KEYS;
+  }
+
+  // Starts S for the first SHORT_KEYS. The other scores keep old values, which the mask replaces.
+  INLINE void start_short_qk(Scores& s) {
+    if constexpr (SHORT_KEYS > 0) {
+      start_product<HEAD_DIM, OVERLAP>(reinterpret_cast<Accumulator<SHORT_KEYS>&>(s),
+                                       Rows(shared.q[warp / 4][q_state.stage()]), Rows(shared.k[k_state.stage()]));
+    }
+  }
+
   // Starts O = P V, or O += P V if `accumulate`. In FP8, V is already transposed in shared memory.
   template <class Weights>
-  INLINE void start_pv(Accumulator<VALUE_DIM>& o, Weights& p, bool accumulate) {
+  INLINE void start_pv(Accumulator<VALUE_DIM>& o, Weights& p, bool accumulate, bool is_short = false) {
     shared.v_pipeline.wait(v_state);
     if constexpr (INPUT_BYTES == 2) {
-      start_sum<BLOCK_K>(o, p, Columns(shared.v[v_state.stage()]), accumulate);
+      if (SHORT_KEYS && is_short) {
+        start_sum<SHORT_KEYS>(o, p, Columns(shared.v[v_state.stage()]), accumulate);
+      } else {
+        start_sum<BLOCK_K>(o, p, Columns(shared.v[v_state.stage()]), accumulate);
+      }
     } else {
       start_sum<BLOCK_K>(o, p, Rows(shared.v[v_state.stage()]), accumulate);
     }

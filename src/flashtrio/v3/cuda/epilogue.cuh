@@ -1,4 +1,4 @@
-// The epilogue of both forward kernels writes a warp's 16 rows of O and the LSE. It does not wait for them to arrive.
+// The epilogue of the forward kernels writes a warp's 16 rows of O and the LSE. It does not wait for them to arrive.
 #pragma once
 #include "low_bits.cuh"
 #include "staging.cuh"
@@ -28,23 +28,29 @@ struct Epilogue {
   }
 
   // Normalises O, rounds it and stores it, through this warp's BUFFERS staging buffers if it has any.
-  template <int BUFFERS, bool WITH_LOW_BITS>
-  INLINE void store_output(Accumulator<VALUE_DIM>& o, const float (&normalise)[2], const ForwardWorkTile& work,
-                           const ForwardTileScheduler& scheduler, Staging* staging) const {
-    Packed<VALUE_DIM> rounded;
+  // `o` holds the channels from `first_slab` on.
+  template <int BUFFERS, bool WITH_LOW_BITS, int COLS>
+  INLINE void store_output(Accumulator<COLS>& o, const float (&normalise)[2], const ForwardWorkTile& work,
+                           const ForwardTileScheduler& scheduler, Staging* staging, int first_slab = 0) const {
+    Packed<COLS> rounded;
     o.scale_rows(normalise);
-    if constexpr (WITH_LOW_BITS) {
-      // The pins keep the compiler from mixing these stores with the rounding, which would need more registers.
-      o.pin();
-      low_bits.store(o, work.seqlen_info.queries, scheduler.tiles.num_heads, work.head, work.row,
-                     scheduler.seqlens.seqlen_q);
-      __syncwarp();
-      o.pin();
-    }
-    rounded.round(o);
+    auto store_low_bits = [&] {
+      if constexpr (WITH_LOW_BITS) {
+        // The pins keep the compiler from mixing these stores with the rounding, which would need more registers.
+        o.pin();
+        low_bits.store(o, work.seqlen_info.queries, scheduler.tiles.num_heads, work.head, work.row,
+                       scheduler.seqlens.seqlen_q, first_slab * SLAB_WORDS / 16);
+        __syncwarp();
+        o.pin();
+      }
+    };
     if constexpr (BUFFERS > 0) {
-      store_staged<BUFFERS>(rounded, map, work.queries(), staging);
+      rounded.round(o);
+      store_staged<BUFFERS>(rounded, map, work.output(), staging, first_slab);
+      store_low_bits();  // They come last, because the fence before a staged store waits for all earlier stores.
     } else {
+      store_low_bits();
+      rounded.round(o);
       store_from_registers(rounded, work, scheduler);
     }
   }

@@ -58,16 +58,13 @@ struct KVLoader {
   }
 
  private:
-  // Where a block of K or V lies.
-  INLINE Corner keys(const ForwardWorkTile& work, int n_block) const {
-    return work.seqlen_info.keys.corner(u32(work.head) / args.scheduler.gqa_group, work.key_blocks.start(n_block));
+  INLINE Corner last_keys(const ForwardWorkTile& work) const {
+    return args.scheduler.keys(work, work.num_n_blocks - 1);
   }
-
-  INLINE Corner last_keys(const ForwardWorkTile& work) const { return keys(work, work.num_n_blocks - 1); }
 
   INLINE void begin_work(const ForwardWorkTile& work) {
     at = last_keys(work);
-    final_row = keys(work, 0).row;
+    final_row = args.scheduler.keys(work, 0).row;
     if (VARLEN && !work.is_valid()) {
       at.row = -1;
     }

@@ -4,7 +4,6 @@
 #include "seqlen_info.cuh"
 #include "wgmma.cuh"
 
-constexpr bool IS_BFLOAT16 = ELEMENT[0] == 'b';
 constexpr int LOW_BITS_SHIFT = IS_BFLOAT16 ? 9 : 6;
 constexpr float SMALLEST_NORMAL = IS_BFLOAT16 ? 0x1p-126f : 0x1p-14f;
 
@@ -18,20 +17,21 @@ struct LowBits {
     return data + u64(batch * heads + head) * groups * seqlen_q;
   }
 
-  // Stores a warp's 16 normalised rows, which start at `row` among `queries`.
+  // Stores a warp's 16 normalised rows, which start at `row` among `queries`, and at the group `first`.
   template <int COLS>
-  INLINE void store(const Accumulator<COLS>& o, Span queries, u32 heads, int head, int row, int seqlen_q) const {
+  INLINE void store(const Accumulator<COLS>& o, Span queries, u32 heads, int head, int row, int seqlen_q,
+                    u32 first) const {
     seqlen_q = uniform(seqlen_q);  // Otherwise the offset of every group is computed early, and spilled.
     uint4* first_row = of_head(queries.batch(), heads, head, seqlen_q) + queries.start() + row;
-    u32* words = reinterpret_cast<u32*>(first_row) + lane();
+    u32* words = reinterpret_cast<u32*>(first_row + u64(first) * seqlen_q) + lane();
     const int rows = queries.length - row - lane() / 4;
     UNROLL
     for (int group = 0; group < COLS / 16; ++group) {
       UNROLL
       for (int r = 0; r < 2; ++r) {
         const float* x = o.at + 8 * group + 2 * r;
-        const u32 word = __byte_perm(two_bytes(x[0], x[1]), two_bytes(x[4], x[5]), 0x5410);
-        if (8 * r < rows && group < groups) {
+        const u32 word = word_of(x[0], x[1], x[4], x[5]);
+        if (8 * r < rows && first + group < groups) {
           words[32 * r] = word;
         }
       }
@@ -39,6 +39,27 @@ struct LowBits {
     }
   }
 
+  // The four bytes of these values.
+  static INLINE u32 word_of(float a, float b, float c, float d) {
+    return __byte_perm(two_bytes(a, b), two_bytes(c, d), 0x5410);
+  }
+
+  // Widens a run of 8 channels, with their low bits if there are any. `group` has those of two runs, and `second` says
+  // which this one is.
+  static INLINE void unpack_run(uint4 run, bool has_low_bits, uint4 group, bool second, float (&x)[8]) {
+    const u32 pairs[4] = {run.x, run.y, run.z, run.w};
+    const u32 words[4] = {group.x, group.y, group.z, group.w};
+    UNROLL
+    for (int i = 0; i < 4; ++i) {
+      unpack(pairs[i], x[2 * i], x[2 * i + 1]);
+    }
+    UNROLL
+    for (int i = 0; i < 8; ++i) {
+      x[i] = has_low_bits ? restored(x[i], words[i / 2] >> 16 * second, i % 2) : x[i];
+    }
+  }
+
+ private:
   // Restores a float32 value from its rounded value and byte `index` of `word`.
   static INLINE float restored(float rounded, u32 word, int index) {
     const u32 bits = __float_as_int(rounded);
@@ -46,7 +67,6 @@ struct LowBits {
     return fabsf(rounded) >= SMALLEST_NORMAL ? __int_as_float(bits + steps) : rounded;
   }
 
- private:
   // One multiply-add rounds a value's slice of bits and moves it to byte 2.
   static INLINE u32 two_bytes(float a, float b) {
     auto aligned = [](float x) { return u32(__float_as_int(x)) * (1 << 16 - LOW_BITS_SHIFT) + 0x8000; };

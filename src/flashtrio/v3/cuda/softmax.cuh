@@ -1,13 +1,24 @@
 // The forward's online softmax. A thread holds some columns of two rows, and three neighbouring threads hold the rest.
 //
-// A row's weights are exp(score - m). The running maximum m is lazy: it is updated only when a weight would grow too
-// large. O and the running sum l use the same m, so the result is the same, and most steps neither exchange maxima nor
-// rescale O. Each row decides for itself, so its bits do not depend on the other queries. The idea is
-// FlashAttention-4's conditional rescaling.
+// A row's weights are exp(score - m), times a constant. The running maximum m is lazy: it is updated only when a weight
+// would leave the range that its 16-bit type is safe in. O and the running sum l use the same m, so the result is the
+// same, and almost no step exchanges maxima or rescales O, however wide the scores are. Each row decides for itself, so
+// its bits do not depend on the other queries. The idea is FlashAttention-4's conditional rescaling.
+//
+// Under a true maximum the largest weight is 1, which rounding to 16 bits leaves as it is. Under a lazy one it is not,
+// and a row that one key dominates would keep that whole rounding error. So each thread remembers its largest weight,
+// and O is normalised by a sum in which that weight is rounded too.
 #pragma once
 #include "wgmma.cuh"
 
 using Scores = Accumulator<BLOCK_K>;
+
+// In base 2, a lazy maximum starts its row's weights at -HEADROOM_LOG2 and lets them rise to LIMIT_LOG2. bfloat16 has
+// the range to start far below 1, so the maximum can fall far behind without large values overflowing O. float16 would
+// lose its small weights that way.
+constexpr float HEADROOM_LOG2 = LAZY_MAX && IS_BFLOAT16 ? 64 : 0;
+constexpr float LIMIT_LOG2 = 15;
+constexpr float LIMIT = 0x1p15f;
 
 // The largest of this thread's scores in each row. Two chains for each row hide the instruction's latency.
 INLINE Pair thread_max(const Scores& s) {
@@ -48,58 +59,67 @@ INLINE float row_sum(float x) {
   return x;
 }
 
-// Computes scale * (score - m) in base 2, as one fused multiply-add. That leaves the rounding error of `shift` in every
-// exponent. The error is no larger than a score's own, but beyond 2^24 it could overflow the weights. So there the
-// slope is cut to a power of two, which makes `shift` exact.
+// Computes scale * (score - m) - HEADROOM_LOG2 in base 2, as one fused multiply-add. That leaves the rounding error of
+// `shift` in every exponent. The error is no larger than a score's own, but beyond 2^24 it could overflow the weights.
+// So there the slope is cut to a power of two and the headroom is left out, which makes `shift` exact.
 struct Exponent {
   float slope;
   float shift;
 
   Exponent() = default;
   INLINE Exponent(float m, float scale_log2) {
-    slope = fabsf(m * scale_log2) > 0x1p24f ? __int_as_float(__float_as_int(scale_log2) & 0x7f800000) : scale_log2;
-    shift = __fmul_rn(m, slope);
+    const bool is_huge = fabsf(m * scale_log2) > 0x1p24f;
+    slope = is_huge ? __int_as_float(__float_as_int(scale_log2) & 0x7f800000) : scale_log2;
+    shift = __fmaf_rn(m, slope, is_huge ? 0.f : HEADROOM_LOG2);
   }
   INLINE float operator()(float score) const { return fmaf(score, slope, -shift); }
 };
 
 struct Softmax {
   float scale_log2;
-  float m[2];  // the running maximum, unscaled
-  float l[2];  // this thread's share of the running sum of weights
+  float m[2];        // the running maximum, unscaled
+  float l[2];        // this thread's share of the running sum of weights
+  float largest[2];  // this thread's largest score since m last changed, or with SPECULATIVE_MAX its largest weight
   Exponent exponent[2];
   bool needs_rescale;   // whether the latest block updated any m of this warp
   float correction[2];  // If it did, all earlier weights must be multiplied by this.
   bool all_positive;    // whether no m of this warp is below zero
-  bool any_unset;       // whether an m is still -inf
+  bool any_unset;       // whether an m of this warp is still -inf
+  int wary_steps = 0;   // for how many more steps the speculative max is not trusted
 
   INLINE void reset() {
     UNROLL
     for (int r = 0; r < 2; ++r) {
       m[r] = minus_infinity();
       l[r] = 0.f;
+      largest[r] = SPECULATIVE_MAX ? 0.f : minus_infinity();
     }
     all_positive = false;
     any_unset = true;
   }
 
   // Updates m in the rows where these scores need it. `is_first` marks a work tile's first block.
-  // Without LAZY, every block updates m and rescales O, as in the papers.
-  template <bool LAZY>
+  // Without LAZY_MAX, every block updates m and rescales O, as in the papers.
   INLINE void update_max(const Scores& s, bool is_first) {
-    constexpr float SLACK_LOG2 = LAZY ? 3.f : 0.f;  // A weight may reach 8 before a lazy m is updated.
-    auto too_large = [&](float score, int r) { return (score - m[r]) * scale_log2 > SLACK_LOG2; };
-    const Pair top = LAZY && all_positive ? thread_max_above_zero(s) : thread_max(s);
-    needs_rescale = !LAZY || is_first || in_any_lane(too_large(top[0], 0) | too_large(top[1], 1));
+    const Pair top = LAZY_MAX && all_positive ? thread_max_above_zero(s) : thread_max(s);
+    UNROLL
+    for (int r = 0; r < 2; ++r) {
+      largest[r] = SPECULATIVE_MAX ? largest[r] : fmaxf(largest[r], top[r]);
+    }
+    needs_rescale =
+        !LAZY_MAX || is_first || any_unset || in_any_lane(is_too_large(top[0], 0) | is_too_large(top[1], 1));
     if (!needs_rescale) {
       return;
     }
     UNROLL
     for (int r = 0; r < 2; ++r) {
       const float best = row_max(top[r]);
-      set_max(r, too_large(best, r) ? best : m[r]);
+      const bool moves = !LAZY_MAX || m[r] == minus_infinity() || is_too_large(best, r);
+      largest[r] = !moves ? largest[r] : SPECULATIVE_MAX ? 0.f : top[r];
+      set_max(r, moves ? fmaxf(best, m[r]) : m[r]);
     }
-    all_positive = !in_any_lane(fminf(m[0], m[1]) < 0.f);
+    all_positive = !SPECULATIVE_MAX && !in_any_lane(fminf(m[0], m[1]) < 0.f);
+    any_unset = in_any_lane(fminf(m[0], m[1]) == minus_infinity());
   }
 
   // Turns the thread's scores from BEGIN to END into weights, in place, and adds them to l.
@@ -113,41 +133,44 @@ struct Softmax {
     s.pin();
   }
 
-  // The speculative max replaces update_max() and exp(). It assumes that the old m will do, and does not look for the
-  // largest score. If a weight is too large, the sum of the weights shows it, and they are all computed again. The
-  // scores must survive for that, so the weights go straight to `p`, which no matmul may still be reading.
+  // The speculative max replaces update_max() and exp(). It assumes that the old m will do, so the exponentials need
+  // not wait for the largest score. If a weight turns out too large, they are all computed again. The scores must
+  // survive for that, so the weights go straight to `p`, which no matmul may still be reading.
+  // float16 has so little range that wide scores would often be weighed twice, so there a miss makes the warp wary.
   template <int COLS>
   INLINE void exp_with_speculative_max(Scores& s, Packed<COLS>& p, bool is_first) {
-    constexpr float LIMIT = Scores::SIZE / 2 + 8;  // a little over a sum of ones
+    constexpr int WARY_STEPS = 16;
     float sum[2] = {};
+    int top_weight[2] = {};  // as bits, for the reason that thread_max_above_zero() gives
     auto exp_all = [&] {
       UNROLL
       for (int i = 0; i < Scores::SIZE; i += 2) {
+        const int r = Scores::half(i);
         const float a = weight(s, i);
         const float b = weight(s, i + 1);
-        sum[Scores::half(i)] = i < 4 ? a + b : sum[Scores::half(i)] + a + b;
+        sum[r] = i < 4 ? a + b : sum[r] + a + b;
+        top_weight[r] = max(max(i < 4 ? 0 : top_weight[r], __float_as_int(a)), __float_as_int(b));
         p.at[i / 2] = pack(a, b);
       }
     };
-    if (!is_first) {
+    const bool is_new = is_first || any_unset;
+    bool looks = is_new || wary_steps > 0;
+    needs_rescale = false;
+    if (!looks) {
       exp_all();
+      // The margin makes sure that a row which has to move its maximum never relies on another row to notice.
+      looks = in_any_lane(max(top_weight[0], top_weight[1]) > __float_as_int(0.99f * LIMIT));
     }
-    needs_rescale = is_first || in_any_lane(any_unset | fmaxf(sum[0], sum[1]) > LIMIT);
-    if (needs_rescale) {
+    if (looks) {
       s.pin();
-      const Pair top = thread_max(s);
-      UNROLL
-      for (int r = 0; r < 2; ++r) {
-        const float best = row_max(top[r]);
-        const float largest_sum = is_first ? 0.f : row_max(sum[r]);
-        set_max(r, m[r] == minus_infinity() || largest_sum > LIMIT ? best : m[r]);
-      }
-      any_unset = fminf(m[0], m[1]) == minus_infinity();
+      update_max(s, is_first);
+      wary_steps = needs_rescale && !is_new && !IS_BFLOAT16 ? WARY_STEPS : max(wary_steps - 1, 0);
       exp_all();
     }
     UNROLL
     for (int r = 0; r < 2; ++r) {
       l[r] += sum[r];
+      largest[r] = fmaxf(largest[r], __int_as_float(top_weight[r]));
     }
   }
 
@@ -162,8 +185,10 @@ struct Softmax {
     UNROLL
     for (int r = 0; r < 2; ++r) {
       const float sum = row_sum(l[r]);
-      factor[r] = sum == 0.f ? 0.f : 1.f / sum;
-      const float log2_sum = __log2f(sum) - exponent[r](m[r]);  // This takes out the rounding error of `shift`.
+      const float as_rounded = LAZY_MAX ? sum + row_sum(rounding_of_largest(r)) : sum;
+      factor[r] = sum == 0.f ? 0.f : 1.f / as_rounded;
+      // The weight of m holds the headroom and the rounding error of `shift`, and this takes both out.
+      const float log2_sum = __log2f(sum * exp2_fast(-exponent[r](m[r])));
       lse[r] = sum == 0.f ? minus_infinity() : fmaf(m[r], scale, log2_sum * LN_2);
     }
   }
@@ -183,11 +208,22 @@ struct Softmax {
  private:
   INLINE float weight(const Scores& s, int i) const { return exp2_fast(exponent[Scores::half(i)](s.at[i])); }
 
+  INLINE bool is_too_large(float score, int r) const { return exponent[r](score) > LIMIT_LOG2; }
+
   INLINE void set_max(int r, float m_new) {
-    const float base = m_new == minus_infinity() ? 0.f : m_new;
-    correction[r] = exp2_fast((m[r] - base) * scale_log2);
+    const Exponent next(m_new == minus_infinity() ? 0.f : m_new, scale_log2);
+    correction[r] = m[r] == minus_infinity() ? 0.f : exp2_fast(next(m[r]) - exponent[r](m[r]));
     m[r] = m_new;
     l[r] *= correction[r];
-    exponent[r] = Exponent(base, scale_log2);
+    exponent[r] = next;
+  }
+
+  // What rounding to 16 bits added to this thread's largest weight.
+  INLINE float rounding_of_largest(int r) const {
+    const bool is_known = largest[r] > 0.f || m[r] < 0.f;  // thread_max_above_zero() may have hidden any other.
+    const float exact = SPECULATIVE_MAX ? largest[r] : is_known ? exp2_fast(exponent[r](largest[r])) : 0.f;
+    float rounded, again;
+    unpack(pack(exact, exact), rounded, again);
+    return rounded - exact;
   }
 };

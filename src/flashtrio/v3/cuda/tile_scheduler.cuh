@@ -37,7 +37,7 @@ struct TileScheduler {
 // BLOCK_Q queries of one head, as the producer passes them on.
 struct alignas(16) ForwardTileCoord {
   int batch;
-  int head;
+  int head;          // With SPLIT_KV each split counts as a head, and has an output of its own.
   int row;           // the first query
   int num_n_blocks;  // It is zero after the last work tile.
 };
@@ -45,16 +45,21 @@ struct alignas(16) ForwardTileCoord {
 struct ForwardWorkTile : ForwardTileCoord {
   SeqlenInfo seqlen_info;
   block_info::KeyBlocks key_blocks;
+  int query_head;
 
   INLINE bool is_valid() const { return num_n_blocks; }
-  INLINE Corner queries(int rows_ahead = 0) const { return seqlen_info.queries.corner(head, row + rows_ahead); }
+  INLINE Corner queries(int rows_ahead = 0) const { return seqlen_info.queries.corner(query_head, row + rows_ahead); }
+  INLINE Corner output() const { return seqlen_info.queries.corner(head, row); }
 };
 
 // v3/arguments.py packs this.
 struct ForwardTileScheduler {
   TileScheduler tiles;
   Seqlens seqlens;
-  int gqa_group;  // how many query heads share a head of K and V
+  int gqa_group;   // how many heads share a head of K and V
+  int first_row;   // of the first work tile. It is below zero where the tiles are aligned with the last query.
+  u32 num_splits;  // With SPLIT_KV, the keys of a head are cut into this many runs.
+  int keys_per_split;
 
   INLINE ForwardWorkTile first_work() const { return work_from(blockIdx.x); }
   INLINE ForwardWorkTile next_work() const { return work_from(gridDim.x + tiles.next_index()); }
@@ -66,24 +71,39 @@ struct ForwardTileScheduler {
     const int head = uniform(coord.head);
     const int row = uniform(coord.row);
     const SeqlenInfo seqlen_info = seqlens.info(batch).made_uniform();
-    return {{batch, head, row + rows_ahead, uniform(coord.num_n_blocks)},
+    // A warp before the first query is moved past the last, where nothing is stored.
+    const int own_row = CAUSAL && !VARLEN && row + rows_ahead < 0 ? seqlen_info.queries.length : row + rows_ahead;
+    return {{batch, head, own_row, uniform(coord.num_n_blocks)},
             seqlen_info,
-            {block_info::first_key(seqlen_info, row)}};
+            {first_key_of(seqlen_info, head, row)},
+            query_head_of(head)};
+  }
+
+  // Where a block of K or V lies.
+  INLINE Corner keys(const ForwardWorkTile& work, int n_block) const {
+    return work.seqlen_info.keys.corner(u32(work.head) / gqa_group, work.key_blocks.start(n_block));
   }
 
  private:
+  INLINE int query_head_of(u32 head) const { return SPLIT_KV ? head / num_splits : head; }
+
+  INLINE int first_key_of(const SeqlenInfo& seqlen_info, u32 head, int row) const {
+    return SPLIT_KV ? head % num_splits * keys_per_split : block_info::first_key(seqlen_info, row);
+  }
+
   // Starts at `index`, and skips the VARLEN slots that have no queries.
   INLINE ForwardWorkTile work_from(u32 index) const {
     for (; index < tiles.num_tiles; index = gridDim.x + tiles.next_index()) {
       const BlockCoord coord = seqlens.locate(QUERIES, tiles.coord(index), BLOCK_Q);
       const SeqlenInfo seqlen_info = seqlens.info(coord.batch);
-      const int row = coord.block * BLOCK_Q;
-      const int first_key = block_info::first_key(seqlen_info, row);
+      const int row = coord.block * BLOCK_Q + (CAUSAL && !VARLEN ? first_row : 0);
+      const int first_key = first_key_of(seqlen_info, coord.head, row);
       const int num_keys = block_info::num_keys(seqlen_info, row, first_key);
       if (VARLEN && row >= seqlen_info.queries.length) {
         continue;
       }
-      return {{coord.batch, coord.head, row, block_info::num_n_blocks(num_keys)}, seqlen_info, {first_key}};
+      const int num_n_blocks = block_info::num_n_blocks(SPLIT_KV ? min(num_keys, keys_per_split) : num_keys);
+      return {{coord.batch, coord.head, row, num_n_blocks}, seqlen_info, {first_key}, query_head_of(coord.head)};
     }
     return {};
   }
@@ -103,13 +123,26 @@ struct BackwardWorkTile : BackwardTileCoord {
   SeqlenInfo seqlen_info;
   int m_block_max;
 
-  INLINE Corner keys(int head, int rows_ahead = 0) const { return seqlen_info.keys.corner(head, col + rows_ahead); }
+  // Where K and V lie. Keys that no query sees may hold NaN, so for them this points past the end of the sequence,
+  // where TMA reads zeros.
+  INLINE Corner keys_to_load(int kv_head) const {
+    const SeqlenInfo& info = seqlen_info;
+    const bool unseen = (VARLEN && !info.queries.length) || (WINDOW && info.last_query(col + BLOCK_K - 1) < 0);
+    return info.keys.corner(kv_head, unseen ? info.keys.length : col);
+  }
 };
 
 // v3/backward/launch.py packs this.
 struct BackwardTileScheduler {
   TileScheduler tiles;
   Seqlens seqlens;
+  u32 num_m_blocks;  // in each head
+  // If a few keys meet many queries, the queries are cut into parts, each with work tiles and a dK and dV of its own.
+  // Only a dense batch without a mask has more than one part.
+  u32 num_parts;
+  u32 blocks_per_part;
+
+  static constexpr bool HAS_PARTS = !CAUSAL && !VARLEN;
 
   // A dQ writer may wait for an earlier work tile, so every earlier tile must be running. That is why a thread block
   // takes even its first tile from the counter. block_info::BackwardOrder explains FROM_DIAGONAL.
@@ -124,6 +157,10 @@ struct BackwardTileScheduler {
       if constexpr (!FROM_DIAGONAL) {
         coord.block = tiles.num_blocks - 1 - coord.block;
       }
+      if constexpr (HAS_PARTS) {
+        const u32 part = u32(coord.block) % num_parts;
+        return {coord.batch, coord.head, int(u32(coord.block) / num_parts * BLOCK_K), int(part * blocks_per_part)};
+      }
       coord = seqlens.locate(KEYS, coord, BLOCK_K);
       const SeqlenInfo seqlen_info = seqlens.info(coord.batch);
       const int col = coord.block * BLOCK_K;
@@ -134,7 +171,22 @@ struct BackwardTileScheduler {
     }
   }
 
-  static INLINE BackwardWorkTile work_of(BackwardTileCoord coord, SeqlenInfo seqlen_info, u32 num_m_blocks) {
-    return {coord, seqlen_info, block_info::m_block_max(seqlen_info, coord.col, num_m_blocks)};
+  INLINE BackwardWorkTile work_of(BackwardTileCoord coord, SeqlenInfo seqlen_info) const {
+    const u32 end = HAS_PARTS ? min(coord.m_block_min + blocks_per_part, num_m_blocks) : num_m_blocks;
+    return {coord, seqlen_info, block_info::m_block_max(seqlen_info, coord.col, end)};
+  }
+
+  // The whole warp must call this.
+  INLINE BackwardWorkTile work_of_warp(BackwardTileCoord coord) const {
+    coord = {uniform(coord.batch), uniform(coord.head), uniform(coord.col), uniform(coord.m_block_min)};
+    return work_of(coord, seqlens.info(coord.batch).made_uniform());
+  }
+
+  INLINE u32 part_of(const BackwardWorkTile& work) const { return HAS_PARTS ? work.m_block_min / blocks_per_part : 0; }
+
+  // Where a work tile's dK and dV go.
+  INLINE Corner gradient_corner(const BackwardWorkTile& work, int rows_ahead = 0) const {
+    const int head = HAS_PARTS ? work.head * num_parts + part_of(work) : work.head;
+    return work.seqlen_info.keys.corner(head, work.col + rows_ahead);
   }
 };

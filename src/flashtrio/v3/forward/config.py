@@ -2,7 +2,11 @@
 
 from typing import NamedTuple
 
-from ..config import NO_FEATURES, Features, row_bytes
+from ..config import NO_FEATURES, WIDE_LIMIT, Features, row_bytes
+from ..sliced import ONE_FIXED, SlicedConfig
+
+MOST_SPLITS = 32
+SPLIT_KEYS = 512  # A split has at least this many keys.
 
 
 class TileConfig(NamedTuple):
@@ -17,6 +21,8 @@ class TileConfig(NamedTuple):
     speculative_max: bool = False  # Look for a row's largest score only after its weights have grown too large.
     specialised: bool = True  # The loads have a warpgroup of their own, the producer.
     lazy_max: bool = True  # Update a row's maximum, and rescale O, only when a weight would grow too large.
+    residents: int = 1  # How many thread blocks share an SM.
+    short_keys: int = 0  # A consumer that sees no more of the block on the diagonal leaves the other keys out.
 
     @property
     def block_q(self) -> int:
@@ -35,8 +41,10 @@ class TileConfig(NamedTuple):
 # Head dim 64 is bound by exponentials, and a third consumer keeps that unit busy.
 WIDE_64 = TileConfig(consumers=3, block_k=128, q_stages=2, kv_stages=3, out_stages=1, speculative_max=True)
 SCORE_MOD_64 = WIDE_64._replace(speculative_max=False)
-# Short causal sequences waste less on the diagonal with smaller tiles.
-NARROW_64 = TileConfig(consumers=2, block_k=128, q_stages=2, kv_stages=4, out_stages=1, pingpong=False)
+# Dropout's bits need the registers.
+DROPOUT_64 = TileConfig(consumers=2, block_k=128, q_stages=2, kv_stages=4, out_stages=1)
+# Short sequences and windows waste little in small tiles, and three thread blocks hide each other's waits.
+SMALL_64 = TileConfig(consumers=1, block_k=64, q_stages=2, kv_stages=3, out_stages=1, pingpong=False, residents=3)
 WIDE_96 = TileConfig(consumers=3, block_k=96, q_stages=1, kv_stages=2, out_stages=1)
 SQUARE_128 = TileConfig(consumers=2, block_k=128, q_stages=2, kv_stages=2, out_stages=2, pingpong=False)
 WIDE_192 = TileConfig(consumers=2, block_k=96, q_stages=1, kv_stages=2, out_stages=2)
@@ -46,24 +54,44 @@ NARROW_256 = TileConfig(consumers=2, block_k=64, q_stages=1, kv_stages=2, out_st
 
 
 def forward_tiles(
-    head_dim: int, causal: bool, seqlen_k: int, features: Features = NO_FEATURES, value_dim: int | None = None
-) -> TileConfig:
+    head_dim: int, causal: bool, seqlen_k: int, features: Features = NO_FEATURES, value_dim: int | None = None,
+    seqlen_q: int | None = None,
+) -> TileConfig | SlicedConfig:  # fmt: skip
     """`head_dim` is the kernel's, and `value_dim` is V's true head dim.
 
-    A varlen sequence's bits must not depend on the other sequences, so its tiles do not depend on `seqlen_k`.
+    For varlen sequences both lengths are means. `seqlen_q` is None if the tiles must not depend on them.
     """
+    if head_dim > WIDE_LIMIT:
+        return ONE_FIXED._replace(lazy_max=not features.row_max)
     if features.row_max:  # A lazy or a speculative maximum may stay below the true one.
-        tiles = forward_tiles(head_dim, causal, seqlen_k, features._replace(row_max=False), value_dim)
+        tiles = _unsliced_tiles(head_dim, causal, seqlen_k, features, value_dim, seqlen_q)
         return tiles._replace(lazy_max=False, speculative_max=False)
+    return _unsliced_tiles(head_dim, causal, seqlen_k, features, value_dim, seqlen_q)
+
+
+def _unsliced_tiles(
+    head_dim: int, causal: bool, seqlen_k: int, features: Features, value_dim: int | None, seqlen_q: int | None
+) -> TileConfig:
     short_causal = causal and seqlen_k <= 1536 and not features.varlen
-    narrow = short_causal or features.window or features.dropout  # Dropout's bits need the registers.
-    if head_dim == 64 and not narrow:
-        return SCORE_MOD_64 if features.modifies_scores else WIDE_64
-    if head_dim <= 96 and not (narrow or features.modifies_scores):
+    if head_dim <= 64:
+        short = seqlen_q is not None and (seqlen_q <= 320 or seqlen_k <= 128)
+        if short or short_causal or features.window:
+            return SMALL_64._replace(speculative_max=not (features.dropout or features.modifies_scores))
+        return DROPOUT_64 if features.dropout else SCORE_MOD_64 if features.modifies_scores else WIDE_64
+    if head_dim <= 96 and not (short_causal or features.window or features.dropout or features.modifies_scores):
         return WIDE_96
     if head_dim <= 128:
-        return NARROW_64._replace(pingpong=features.dropout) if head_dim == 64 else SQUARE_128
+        # Beside a feature, the short matmuls make ptxas serialise all the others.
+        plain_causal = causal and head_dim == 128 and features == NO_FEATURES
+        return SQUARE_128._replace(short_keys=64 * plain_causal)
     if head_dim == 192:
         return SQUARE_192 if value_dim and value_dim <= 128 else WIDE_192
     padded = value_dim not in (None, head_dim)  # Only TMA can leave channels out of a store.
     return NARROW_256 if padded or (short_causal and seqlen_k <= 768) else WIDE_256
+
+
+def key_splits(work_tiles: int, slots: int, seqlen_q: int, seqlen_k: int) -> int:
+    """Into how many runs the keys are cut, so that few queries still fill the `slots` for thread blocks."""
+    if seqlen_k < 4 * max(seqlen_q, SPLIT_KEYS):
+        return 1
+    return max(min(slots // work_tiles, seqlen_k // SPLIT_KEYS, MOST_SPLITS), 1)

@@ -1,4 +1,4 @@
-"""Compiling and launching cuda/forward.cu."""
+"""Compiling and launching cuda/forward.cu, or above head dim 256 cuda/sliced.cu."""
 
 import functools
 import math
@@ -10,49 +10,57 @@ from torch import Tensor
 from ...jit import driver
 from ...jit.compiler import Program
 from ...jit.structs import packer
-from ...params import AttentionParams, Forward, Result
-from ..arguments import (
-    ForwardLaunch,
-    Geometry,
-    TensorMaps,
-    addressable_inputs,
-    features_of,
-    score_mod_arguments,
-    score_unit,
-)
+from ...layout import tma_strides
+from ...params import LEADING, AttentionParams, Forward, Result
+from .. import arguments
+from ..arguments import ForwardLaunch, QueryTiling, TensorMaps, score_mod_arguments, score_unit
 from ..codegen import SHARED, constants_of, program
 from ..config import NO_FEATURES, Features, widths
-from .config import TileConfig, forward_tiles
+from ..geometry import Geometry, addressable_inputs, features_of
+from ..sliced import SlicedConfig
+from .combine import FOLDER, combine
+from .config import TileConfig, forward_tiles, key_splits
 
-FOLDER = "v3/forward/cuda"
+Tiles = TileConfig | SlicedConfig
 LOG2_E = math.log2(math.e)
-pack_arguments = packer("Arguments", *SHARED, FOLDER, main="forward.cu")
+pack_arguments = packer("Arguments", *SHARED, FOLDER)
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, tiles: TileConfig | None = None) -> Result:
+def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, tiles: Tiles | None = None) -> Result:
     q, k, v, geometry = addressable_inputs(q, k, v, params)
-    features = features_of(params, is_forward=True)
-    return prepare(geometry, q.dtype, features, params.saves_low_bits, tiles)(q, k, v, params)
+    return _prepared(geometry, q.dtype, params, tiles)(q, k, v, params)
 
 
 def forward_for(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> Forward:
     """`forward` for calls that differ from this one only in their tensors' values and 16-byte aligned addresses."""
-    *inputs, geometry = addressable_inputs(q, k, v, params)
-    if any(x is not given for x, given in zip(inputs, (q, k, v), strict=True)):
+    if any(tma_strides(x) is None for x in (q, k, v)):
         return forward
-    return prepare(geometry, q.dtype, features_of(params, is_forward=True), params.saves_low_bits, None)
+    return _prepared(addressable_inputs(q, k, v, params)[3], q.dtype, params, None)
+
+
+def _prepared(geometry: Geometry, dtype: torch.dtype, params: AttentionParams, tiles: Tiles | None) -> Forward:
+    features = features_of(params, is_forward=True)
+    return prepare(geometry, dtype, features, params.saves_low_bits, params.deterministic, tiles)
 
 
 @functools.lru_cache(maxsize=256)
 def prepare(
-    geometry: Geometry, dtype: torch.dtype, features: Features, saves_low_bits: bool, tiles: TileConfig | None
-) -> Forward:
+    geometry: Geometry, dtype: torch.dtype, features: Features, saves_low_bits: bool, deterministic: bool,
+    tiles: Tiles | None,
+) -> Forward:  # fmt: skip
     """Chooses and loads the kernel, and returns the function that launches it."""
     (_, seqlen_k, _, head_dim), value_dim = geometry.k.shape, geometry.v.shape[3]
     width, value_width = widths(head_dim, value_dim)
-    tiles = tiles or forward_tiles(width, geometry.causal, seqlen_k, features, value_dim)
+    sequences = max(geometry.varlen_rows - 2 * LEADING, 1)
+    # With `deterministic`, a varlen sequence's bits must not depend on the lengths of the others.
+    seqlen_q = None if features.varlen and deterministic else geometry.q.shape[1] // sequences
+    tiles = tiles or forward_tiles(width, geometry.causal, seqlen_k // sequences, features, value_dim, seqlen_q)
+    tiling = _tiling(geometry, tiles, features, deterministic)
+    splits = tiling.splits
     variant = Variant(dtype, width, geometry.causal, tiles, features, value_width, saves_low_bits)
-    launch = ForwardLaunch(_kernel(variant, geometry.device), geometry, value_dim, dtype, tiles.block_q)
+    if splits > 1:
+        variant = variant._replace(tiles=tiles._replace(short_keys=0), saves_low_bits=True, split_kv=True)
+    launch = ForwardLaunch(_kernel(variant, geometry.device), geometry, value_dim, dtype, tiling)
     q_maps = TensorMaps(geometry.q, 64, features.varlen)
     k_maps = TensorMaps(geometry.k, tiles.block_k, features.varlen)
     v_maps = TensorMaps(geometry.v, tiles.block_k, features.varlen)
@@ -65,19 +73,39 @@ def prepare(
                 scheduler=scheduler, score_mod=score_mod_arguments(params), unit=unit, unit_log2=unit * LOG2_E,
             )  # fmt: skip
 
-        return launch.run(q, params, pack)
+        inputs = q.data_ptr(), k.data_ptr(), v.data_ptr()
+        if splits == 1:
+            return launch.run(q, params, pack, inputs)
+        return combine(launch.run(q, params._replace(saves_low_bits=True), pack, inputs), splits, saves_low_bits)
 
     return run
+
+
+def _tiling(geometry: Geometry, tiles: Tiles, features: Features, deterministic: bool) -> QueryTiling:
+    (batch, seqlen_q, heads, _), seqlen_k, block_q = geometry.q.shape, geometry.k.shape[1], tiles.block_q
+    residents = tiles.residents if isinstance(tiles, TileConfig) else 1
+    # Under the causal mask the last tile is the longest, so it is the first that should have idle consumers. Tiles as
+    # wide as a block of keys stay on the diagonal instead.
+    realigns = geometry.causal and not (features.varlen or features.window) and block_q > tiles.block_k == 128
+    tiling = QueryTiling(block_q, residents, first_row=-(-seqlen_q % block_q // 64 * 64) if realigns else 0)
+    # The number of splits depends on the batch, and so would a sequence's bits.
+    if deterministic or features.varlen or features.window or features.sinks or features.row_max:
+        return tiling
+    slots = arguments.processors(geometry.device) * residents
+    splits = key_splits(batch * heads * -(-seqlen_q // block_q), slots, seqlen_q, seqlen_k)
+    keys_per_split = -(-seqlen_k // (splits * tiles.block_k)) * tiles.block_k
+    return tiling._replace(splits=-(-seqlen_k // keys_per_split), keys_per_split=keys_per_split)
 
 
 class Variant(NamedTuple):
     dtype: torch.dtype
     head_dim: int
     causal: bool
-    tiles: TileConfig
+    tiles: Tiles
     features: Features = NO_FEATURES
     value_dim: int | None = None  # if it is not head_dim
     saves_low_bits: bool = False
+    split_kv: bool = False
 
     @property
     def shared_bytes(self) -> int:
@@ -85,10 +113,11 @@ class Variant(NamedTuple):
 
 
 def forward_program(variant: Variant) -> Program:
-    dtype, head_dim, causal, tiles, features, value_dim, saves_low_bits = variant
+    dtype, head_dim, causal, tiles, features, value_dim, saves_low_bits, split_kv = variant
     sizes = {"head_dim": head_dim, "value_dim": value_dim or head_dim, "shared_bytes": variant.shared_bytes}
-    constants = constants_of(tiles, causal=causal, saves_low_bits=saves_low_bits, **sizes)
-    return program("forward.cu", FOLDER, dtype, dtype, constants, features)
+    constants = constants_of(tiles, causal=causal, saves_low_bits=saves_low_bits, split_kv=split_kv, **sizes)
+    main = "forward.cu" if isinstance(tiles, TileConfig) else "sliced.cu"
+    return program(main, FOLDER, dtype, dtype, constants, features)
 
 
 @functools.cache

@@ -12,8 +12,9 @@ from ...jit import driver
 from ...jit.compiler import Program
 from ...jit.structs import packer
 from ...params import AttentionParams
-from ..arguments import ForwardLaunch, Geometry, TensorMaps, addressable_inputs
+from ..arguments import ForwardLaunch, QueryTiling, TensorMaps
 from ..codegen import SHARED, constants_of, program
+from ..geometry import Geometry, addressable_inputs
 from .config import RAW_STAGES, SCALE_ROWS, TileConfig, forward_tiles, outer_sum_bytes, padded_head_dim
 from .layout import Blocks, with_channels
 
@@ -87,7 +88,7 @@ def _run(
 @functools.lru_cache(maxsize=256)
 def prepare(variant: Variant, geometry: Geometry) -> tuple[ForwardLaunch, TensorMaps, TensorMaps, TensorMaps]:
     kernel, tiles = _kernel(variant, geometry.device), variant.tiles
-    launch = ForwardLaunch(kernel, geometry, geometry.q.shape[3], variant.dtype, tiles.block_q)
+    launch = ForwardLaunch(kernel, geometry, geometry.q.shape[3], variant.dtype, QueryTiling(tiles.block_q))
     v_rows = variant.head_dim if variant.block_scales else tiles.block_k
     return launch, TensorMaps(geometry.q, 64), TensorMaps(geometry.k, tiles.block_k), TensorMaps(geometry.v, v_rows)
 

@@ -11,8 +11,8 @@ from ..._torch import current_stream
 from ...jit import driver
 from ...jit.compiler import Program
 from ...jit.structs import packer
-from ..arguments import Layout, addressable
 from ..codegen import SHARED, program
+from ..geometry import Layout, addressable
 from .config import SCALE_ROWS, padded_head_dim
 from .layout import Blocks, empty_blocks, signs, with_channels
 

@@ -1,7 +1,6 @@
 // Adding a consumer's pieces of dQ to the sums in HBM. They go through shared memory to a writer warp.
 #pragma once
-#include "bulk.cuh"
-#include "step.cuh"
+#include "dq_ring.cuh"
 
 // With more pieces than writers, a piece would have to wait for its buffer. So if the order of the additions is free,
 // the first consumer adds its own pieces directly from registers.
@@ -31,6 +30,18 @@ struct DqSender {
     for (int i = 0; i < Piece::SIZE; i += 4) {
       buffer()[8 * i + lane()] = {dq.at[i], dq.at[i + 1], dq.at[i + 2], dq.at[i + 3]};
     }
+    announce();
+  }
+
+  // For a work tile that finishes alone. The writer stores the piece in dQ itself.
+  INLINE void send_finished(const Piece& dq, float scale) {
+    Packed<PIECE_ROWS> rounded;
+    rounded.round(dq, scale);
+    store_transposed(shared.exchange.piece(warp / 4), rounded, warp);
+    announce();
+  }
+
+  INLINE void announce() {
     __syncwarp();
     shared.dq_pipeline[warp / 4].full[0].arrive_once_per_warp();
     state.advance();
@@ -56,22 +67,38 @@ INLINE void write_dq(const Arguments& args, Shared& shared, int consumer) {
         }
         const u32 index = step.index(args, work);
         u32* semaphore = args.workspace.dq_semaphores + u64(index) * PIECES + piece;
-        if constexpr (DETERMINISTIC) {
+        const bool alone = finishes_alone(work.seqlen_info);
+        if (DETERMINISTIC && !alone) {
           wait_for_semaphore(semaphore, BlockOrder::earlier_n_blocks(work.seqlen_info, step.row(), work.col));
         }
         shared.dq_pipeline[consumer].wait(dq_state);
         fence_async_shared();  // Here the fence does not hold up the consumer.
-        bulk_add(args.workspace.dq_accum_of(index, piece), shared.exchange.piece(consumer),
-                 warps_of(piece) * WARP_QUADS * 16);
+        const float4* buffer = shared.exchange.piece(consumer);
+        if (alone) {
+          ROLLED
+          for (int run = 0; run < PIECE_RUNS; ++run) {
+            store_slab_alone(args.dq, corner_of_run(step.queries(args, work), piece, run), slab_of(piece),
+                             shared_address(buffer) + run * sizeof(Staging));
+          }
+        } else {
+          bulk_add(args.workspace.dq_accum_of(index, piece), buffer, warps_of(piece) * WARP_QUADS * 16);
+        }
         wait_for_stores();
         shared.dq_pipeline[consumer].release_by_thread(dq_state);
-        if constexpr (DETERMINISTIC) {
+        if (DETERMINISTIC && !alone) {
           signal_semaphore(semaphore);
         }
       }
       if (step.is_last(args, work)) {
         break;
       }
+    }
+    if constexpr (RECYCLES) {
+      if (is_direct(consumer)) {  // This consumer sends nothing, and only announces its last addition.
+        shared.dq_pipeline[consumer].wait(dq_state);
+        shared.dq_pipeline[consumer].release_by_thread(dq_state);
+      }
+      report_additions(args, work);
     }
   }
 }

@@ -11,7 +11,7 @@
 
 using Scores = Accumulator<BLOCK_Q>;  // keys x queries
 static_assert(BLOCK_K == 2 * CONSUMER_ROWS && K_STAGES == 2 && Q_STAGES == DO_STAGES && VALUE_DIM == HEAD_DIM);
-static_assert(THREADS_SUBTRACT == SEPARATE_WEIGHTS);
+static_assert(THREADS_SUBTRACT == SEPARATE_WEIGHTS && !PAIR_FITS_Q);
 
 struct Exchange {
   SharedTile<BLOCK_Q, 2 * BLOCK_K> ds[2];  // for two steps, with one slab from each consumer
@@ -47,6 +47,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
   PipelineState<2> ds_state;
   PipelineState<2> previous_ds_state;
   DqSender<Shared> dq_sender{shared, warp};
+  PipelineState<1> zeroer_state;
   Accumulator<HEAD_DIM> dk{}, dv{};
   Scores s, dp;
   Packed<BLOCK_Q> p, ds;
@@ -59,13 +60,29 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
                            Rows(shared.exchange.ds[of_ds.stage()], first_row_of(consumer)));
   };
 
-  // dK and dV are staged in this warp's buffer for dQ.
-  auto store = [&](Accumulator<HEAD_DIM>& x, const TensorMap& map, const WorkTile& work, float scale = 1.f) {
+  bool previous_is_final = false;  // whether the previous step's work tile finishes alone
+  auto send_dq = [&](bool follows_epilogue) {
+    if (MAY_FINISH && (!VARLEN || previous_is_final)) {
+      if (follows_epilogue) {
+        sync_warpgroup(consumer);  // A finished piece spans the buffers in which other warps have staged dK.
+      }
+      dq_sender.send_finished(dq, args.scale);
+    } else {
+      dq_sender.send(dq);
+    }
+  };
+
+  // Finished gradients are staged in this warp's buffer for dQ.
+  constexpr int BUFFERS = WARP_QUADS * 16 / sizeof(Staging);
+  Staging* staging = reinterpret_cast<Staging*>(dq_sender.buffer());
+  auto store_dv_and_dk = [&](const WorkTile& work) {
+    constexpr bool BOTH_FIT = BUFFERS >= 2 * HEAD_SLABS;
+    const Corner at = args.scheduler.gradient_corner(work, 16 * warp);
     Packed<HEAD_DIM> rounded;
-    rounded.round(x, scale);
-    constexpr int BUFFERS = WARP_QUADS * 16 / sizeof(Staging);
-    store_staged<BUFFERS>(rounded, map, work.keys(work.head, 16 * warp),
-                          reinterpret_cast<Staging*>(dq_sender.buffer()));
+    rounded.round(dv);
+    store_staged<BUFFERS, L2::EVICT_FIRST>(rounded, args.dv, at, staging);
+    rounded.round(dk, args.scale);
+    store_staged<BUFFERS, L2::EVICT_FIRST, BOTH_FIT>(rounded, args.dk, at, staging + BOTH_FIT * HEAD_SLABS);
   };
 
   WorkTile work = shared.wait_for_work(args, work_state);
@@ -174,8 +191,9 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     previous_ds_state = ds_state;
     ds_state.advance();
     if (has_previous) {
-      dq_sender.send(dq);
+      send_dq(/*follows_epilogue=*/!accumulate);
     }
+    previous_is_final = finishes_alone(work.seqlen_info);
     if (has_previous && !accumulate) {
       shared.k_pipeline.release_by_warp(previous_k_state);
     }
@@ -186,20 +204,27 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     dv.pin();
     p.pin();
     ds.pin();
-    shared.do_pipeline.empty[q_state.stage()].arrive_once_per_warp();
+    shared.do_pipeline.empty[q_state.stage()].arrive_for_warp();
     if constexpr (THREADS_SUBTRACT) {
       shared.q_pipeline.release_by_thread(q_state);
     } else {
-      shared.q_pipeline.release_by_warp(q_state);
+      shared.q_pipeline.release_for_threads(q_state);
     }
     step.advance(args);
     accumulate = !is_last;
 
     // The epilogue, after a work tile's last step.
     if (is_last) {
+      DutyDoer<Shared> doer{args, shared, warp, {args, work}};
+      auto do_state = q_state;
+      doer.take(q_state, do_state);
       dq_sender.wait_for_buffer();
-      store(dv, args.dv, work);
-      store(dk, args.dk, work, args.scale);
+      if (work.col + 16 * warp < work.seqlen_info.keys.length) {
+        store_dv_and_dk(work);
+      }
+      if constexpr (RECYCLES) {
+        doer.finish<BUFFERS>(q_state, do_state, staging, zeroer_state);
+      }
       k_state.advance();
       work = shared.wait_for_work(args, work_state);
       step = Step(work);
@@ -213,12 +238,12 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
   __syncwarp();
   wait_for_matmuls<0>();
   dq.pin();
-  dq_sender.send(dq);
+  send_dq(/*follows_epilogue=*/true);
 }
 
 extern "C" __global__ __launch_bounds__(384, 1) void v3_backward(const __grid_constant__ Arguments args) {
   extern __shared__ Shared memory[];
-  const Arrivals arrivals{/*q_empty=*/(THREADS_SUBTRACT ? 32 : 1) * CONSUMER_WARPS, /*v_empty=*/CONSUMER_WARPS,
-                          /*exchange_empty=*/CONSUMER_WARPS, /*exchange_full=*/CONSUMER_WARPS};
+  const Arrivals arrivals{/*v_empty=*/CONSUMER_WARPS, /*exchange_empty=*/CONSUMER_WARPS,
+                          /*exchange_full=*/CONSUMER_WARPS};
   take_role(args, memory[0], arrivals, [&](int warp) { consume(args, memory[0], warp); });
 }

@@ -1,44 +1,34 @@
-// The backward's postprocess scales the summed dQ, rounds it and transposes it back. A thread block takes one piece.
-#include "workspace.cuh"
+// The backward's postprocess finishes the sums of dQ that the main kernel has left. A thread block takes one piece.
+#include "dq_rounding.cuh"
 
 // v3/backward/launch.py packs this.
 struct Arguments {
   TensorMap dq;
   Workspace workspace;
   Seqlens seqlens;
+  u32 heads_left;  // The sums of this many heads are left, counted from the start of the batch.
   float scale;
 };
 
-using Shared = SharedTile<PIECE_ROWS, SLAB_ROW_BYTES>;
+struct Shared {
+  Staging staging[4];
+};
 
 extern "C" __global__ __launch_bounds__(128) void v3_postprocess(const __grid_constant__ Arguments args) {
   extern __shared__ Shared memory[];
+  const Workspace& workspace = args.workspace;
   const int piece = blockIdx.x % PIECES;
   const int warp = uniform(threadIdx.x / 32);
-  const BlockCoord slot = args.workspace.coord(blockIdx.x / PIECES);
-
-  // Scale, round and transpose into shared memory.
-  if (warp < warps_of(piece)) {
-    const float4* sums = args.workspace.dq_accum_of(args.workspace.index(slot), piece) + warp * WARP_QUADS + lane();
-    Packed<PIECE_ROWS> rounded;
-    UNROLL
-    for (int i = 0; i < Piece::SIZE / 4; ++i) {
-      const float4 x = sums[32 * i];
-      rounded.at[2 * i] = pack(x.x * args.scale, x.y * args.scale);
-      rounded.at[2 * i + 1] = pack(x.z * args.scale, x.w * args.scale);
-    }
-    store_transposed(memory, rounded, warp);
-    fence_async_shared();
-  }
-  __syncthreads();
-
-  // One warp stores the piece.
-  if (warp > 0) {
+  // Neighbouring thread blocks take neighbouring heads, which usually lie side by side.
+  const u32 head = blockIdx.x / PIECES % args.heads_left;
+  const u32 index = head * workspace.num_m_blocks + blockIdx.x / PIECES / args.heads_left;
+  const BlockCoord at = args.seqlens.locate(QUERIES, workspace.slot_of(index), BLOCK_Q);
+  const SeqlenInfo info = args.seqlens.info(at.batch);
+  if (!has_sums(info, at.block) || warp >= PIECE_RUNS) {
     return;
   }
-  const BlockCoord at = args.seqlens.locate(QUERIES, slot, BLOCK_Q);
-  const Span queries = args.seqlens.span(QUERIES, at.batch);
-  store_slab(args.dq, queries.corner(at.head, at.block * BLOCK_Q + first_row_of(piece)), slab_of(piece),
-             shared_address(memory));
+  DqRun run;
+  run.read(workspace.dq_accum_of(index, piece), warps_of(piece), warp, args.scale);
+  run.store(args.dq, info.queries.corner(at.head, at.block * BLOCK_Q), piece, warp, memory->staging + warp);
   wait_for_stores();
 }

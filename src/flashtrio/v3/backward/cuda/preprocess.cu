@@ -1,4 +1,4 @@
-// The backward's preprocess writes each query's LSE and delta into the workspace, and zeroes the sums of dQ.
+// The backward's preprocess writes each query's LSE and delta into the workspace, and zeroes any sums of dQ.
 //
 // A thread block takes one m_block. ROW_LANES threads share a query, and each reads runs of 8 channels.
 #include "low_bits.cuh"
@@ -22,21 +22,14 @@ struct Arguments {
   float inverse_unit;
 };
 
-// Returns `sum` plus O . dO over one run. `group` has the low bits of two runs, and `second` says which this one is.
+// Returns `sum` plus O . dO over one run. The arguments between are those of LowBits::unpack_run().
 INLINE float dot(uint4 out, uint4 dout, bool has_low_bits, uint4 group, bool second, float sum) {
-  const u32 left[4] = {out.x, out.y, out.z, out.w};
-  const u32 right[4] = {dout.x, dout.y, dout.z, dout.w};
-  const u32 words[4] = {group.x, group.y, group.z, group.w};
+  float x[8], y[8];
+  LowBits::unpack_run(out, has_low_bits, group, second, x);
+  LowBits::unpack_run(dout, false, {}, false, y);
   UNROLL
-  for (int i = 0; i < 4; ++i) {
-    float x[2], y[2];
-    unpack(left[i], x[0], x[1]);
-    unpack(right[i], y[0], y[1]);
-    UNROLL
-    for (int side = 0; side < 2; ++side) {
-      x[side] = has_low_bits ? LowBits::restored(x[side], words[i] >> 16 * second, side) : x[side];
-    }
-    sum = fmaf(x[1], y[1], fmaf(x[0], y[0], sum));
+  for (int i = 0; i < 8; ++i) {
+    sum = fmaf(x[i], y[i], sum);
   }
   return sum;
 }
@@ -47,7 +40,10 @@ extern "C" __global__ __launch_bounds__(THREADS) void v3_preprocess(const __grid
   static_assert(BLOCK_Q % ROWS_AT_ONCE == 0);
   auto row_of = [](int round) { return int(round * ROWS_AT_ONCE + threadIdx.x / ROW_LANES); };
   const Workspace& workspace = args.workspace;
-  const BlockCoord slot = workspace.coord(blockIdx.x);
+  // Neighbouring thread blocks take neighbouring heads, which usually lie side by side.
+  const u32 rank = blockIdx.x / workspace.num_heads;
+  const BlockCoord slot = {int(rank / workspace.num_m_blocks), int(blockIdx.x % workspace.num_heads),
+                           int(rank % workspace.num_m_blocks)};
   const BlockCoord at = args.seqlens.locate(QUERIES, slot, BLOCK_Q);
   const Span queries = args.seqlens.span(QUERIES, at.batch);
   const u32 index = workspace.index(slot);
@@ -120,7 +116,13 @@ extern "C" __global__ __launch_bounds__(THREADS) void v3_preprocess(const __grid
     operand.fallback = fallback;
     workspace.dq_semaphores[u64(index) * PIECES + threadIdx.x] = 0;
   }
-  for (int i = threadIdx.x; i < BLOCK_Q * HEAD_DIM / 4; i += THREADS) {
-    workspace.dq_accum_of(index, 0)[i] = {};
+  if (threadIdx.x == 0) {
+    workspace.progress[index] = {};
+  }
+  const u32 first_to_zero = gridDim.x - workspace.tail_blocks - workspace.ring_blocks;
+  if (index >= first_to_zero && has_sums(args.seqlens.info(at.batch), at.block)) {
+    for (int i = threadIdx.x; i < BLOCK_Q * HEAD_DIM / 4; i += THREADS) {
+      workspace.dq_accum_of(index - first_to_zero, 0)[i] = {};
+    }
   }
 }

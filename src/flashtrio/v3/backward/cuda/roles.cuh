@@ -1,14 +1,6 @@
-// The warp roles that narrow.cu and wide.cu share: one producer thread, two dQ writers and two consumers.
+// The warp roles that narrow.cu and wide.cu share: a producer, two dQ writers, the ring's zeroer and two consumers.
 #pragma once
 #include "dq_writer.cuh"
-
-// Where a work tile's K and V lie. Keys that no query sees may hold NaN, so for them this points past the end of the
-// sequence, where TMA reads zeros.
-INLINE Corner keys_to_load(const WorkTile& work, int kv_head) {
-  const SeqlenInfo& info = work.seqlen_info;
-  const bool unseen = (VARLEN && !info.queries.length) || (WINDOW && info.last_query(work.col + BLOCK_K - 1) < 0);
-  return info.keys.corner(kv_head, unseen ? info.keys.length : work.col);
-}
 
 // The producer loads K and V once for each work tile, and Q, dO, the LSE and delta for each step. Each load waits for
 // its buffer, so they are listed in the order in which the work tile before frees the buffers.
@@ -16,7 +8,8 @@ template <class Shared>
 INLINE void produce(const Arguments& args, Shared& shared) {
   // With at most two stages a PipelineState is a simple count, so several of them can share a register.
   static_assert(K_STAGES <= 2 && Q_STAGES <= 2 && DO_STAGES <= 2);
-  for (u32 tiles_done = 0, steps_done = 0;; ++tiles_done) {
+  ProducerStates states;
+  for (u32 tiles_done = 0;; ++tiles_done) {
     // Take a work tile, and pass it on.
     const PipelineState<WORK_STAGES> work_state{tiles_done};
     const PipelineState<K_STAGES> k_state{tiles_done};
@@ -29,10 +22,11 @@ INLINE void produce(const Arguments& args, Shared& shared) {
     }
 
     // Load K if it has a stage to spare. What has to wait for its buffer goes to L2 in the meantime.
-    const WorkTile work =
-        args.scheduler.work_of(coord, args.scheduler.seqlens.info(coord.batch), args.workspace.num_m_blocks);
-    const Corner keys = keys_to_load(work, u32(work.head) / args.num_splits);
-    auto load_k = [&] { load_tile(shared.k[k_state.stage()], args.k, keys, shared.k_pipeline.acquire(k_state)); };
+    const WorkTile work = args.scheduler.work_of(coord, args.scheduler.seqlens.info(coord.batch));
+    const Corner keys = work.keys_to_load(u32(work.head) / args.num_splits);
+    auto load_k = [&] {
+      load_tile<L2::EVICT_FIRST>(shared.k[k_state.stage()], args.k, keys, shared.k_pipeline.acquire(k_state));
+    };
     if constexpr (K_STAGES > 1) {
       load_k();
     } else {
@@ -40,38 +34,48 @@ INLINE void produce(const Arguments& args, Shared& shared) {
     }
     prefetch_to_l2<VALUE_SLABS>(args.v, keys);
 
-    // Stream the queries.
+    // Stream the queries. If dQ is a step late, the first step completes the work tile before, and must not wait.
+    constexpr bool DQ_IS_LATE = K_STAGES > 1;
+    if constexpr (!DQ_IS_LATE) {
+      wait_until_cleared(args, work);
+    }
     bool is_first = true;
     ROLLED
     for (Step step(work);; step.advance(args)) {
-      const PipelineState<Q_STAGES> q_state{steps_done};
-      const PipelineState<DO_STAGES> do_state{steps_done};
-      ++steps_done;
+      const auto q_state = states.q();
+      const auto do_state = states.dout();
+      states.advance(/*with_dout=*/true);
       const Corner queries = step.queries(args, work);
       if constexpr (DO_STAGES == 1) {
         prefetch_to_l2<VALUE_SLABS>(args.dout, queries);
       }
       Barrier& q_full = shared.q_pipeline.acquire(q_state);
       load_tile(shared.q[q_state.stage()], args.q, queries, q_full);
-      bulk_load(shared.lse_delta[q_state.stage()], args.workspace.lse_delta_to_load() + step.index(args, work), q_full);
+      bulk_load(shared.lse_delta + q_state.stage(), args.workspace.lse_delta_to_load() + step.index(args, work),
+                sizeof(SharedLseDelta), q_full);
       if (is_first) {
-        load_tile(shared.v, args.v, keys, shared.v_pipeline.acquire({tiles_done}));
+        load_tile<L2::EVICT_FIRST>(shared.v, args.v, keys, shared.v_pipeline.acquire({tiles_done}));
       }
       load_tile(shared.dout[do_state.stage()], args.dout, queries, shared.do_pipeline.acquire(do_state));
       if (is_first && K_STAGES == 1) {
         load_k();
+      }
+      if (is_first && DQ_IS_LATE) {
+        wait_until_cleared(args, work);
       }
       if (step.is_last(args, work)) {
         break;
       }
       is_first = false;
     }
+    if constexpr (RECYCLES) {
+      load_duty(args, shared, work, states);
+    }
   }
 }
 
 // How many arrivals a barrier waits for, where the two kernels differ.
 struct Arrivals {
-  int q_empty;
   int v_empty;
   int exchange_empty;
   int exchange_full;
@@ -82,12 +86,13 @@ template <class Shared, class Consume>
 INLINE void take_role(const Arguments& args, Shared& shared, Arrivals arrivals, Consume consume) {
   static_assert(sizeof(Shared) <= SHARED_BYTES, "v3/backward/config.py counts shared memory differently");
   if (threadIdx.x == 0) {
-    shared.work_pipeline.init(32 * (CONSUMER_WARPS + WRITERS));
+    shared.work_pipeline.init(32 * (CONSUMER_WARPS + WRITERS + RECYCLES));
     shared.k_pipeline.init(CONSUMER_WARPS);
     shared.v_pipeline.init(arrivals.v_empty);
-    shared.q_pipeline.init(arrivals.q_empty, 2);
-    shared.do_pipeline.init(CONSUMER_WARPS);
+    shared.q_pipeline.init(32 * CONSUMER_WARPS, 2);
+    shared.do_pipeline.init(32 * CONSUMER_WARPS);
     shared.exchange_pipeline.init(arrivals.exchange_empty, arrivals.exchange_full);
+    shared.zeroer_pipeline.init(1);
     for (auto& pipeline : shared.dq_pipeline) {
       pipeline.init(1, 4);
     }
@@ -100,8 +105,12 @@ INLINE void take_role(const Arguments& args, Shared& shared, Arrivals arrivals, 
     shrink_registers_to<24>();
     if (warp < WRITERS) {
       write_dq(args, shared, warp);
-    } else if (warp == WRITERS && elected()) {
-      produce(args, shared);
+    } else if (warp == WRITERS) {
+      if (elected()) {
+        produce(args, shared);
+      }
+    } else if constexpr (RECYCLES) {
+      zero_sums(args, shared);
     }
   } else {
     grow_registers_to<240>();

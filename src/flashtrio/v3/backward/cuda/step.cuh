@@ -7,10 +7,19 @@
 using WorkTile = BackwardWorkTile;
 using BlockOrder = block_info::BackwardOrder<DETERMINISTIC>;
 
+// The ring of dq_ring.cuh. v3/backward/launch.py packs this.
+struct Ring {
+  u32 groups;           // in the whole batch
+  u32 size, lag, tail;  // in groups
+  u32 pairs_per_group;
+  u32 pairs_per_tile;
+};
+
 // v3/backward/launch.py packs this.
 struct Arguments {
-  TensorMap q, dout, k, v, dk, dv;
+  TensorMap q, dout, k, v, dq, dk, dv;
   Workspace workspace;
+  Ring ring;
   BackwardTileScheduler scheduler;
   ScoreModParams score_mod;
   int heads_per_split;  // how many query heads a work tile sums dK and dV over
@@ -79,6 +88,7 @@ struct SharedWith {
   Pipeline<DO_STAGES> do_pipeline;
   Pipeline<1> v_pipeline;
   Pipeline<1> dq_pipeline[2];
+  Pipeline<1> zeroer_pipeline;
   Pipeline<2> exchange_pipeline;
   SharedTile<BLOCK_K> k[K_STAGES];
   ValueTile<BLOCK_K> v;
@@ -89,11 +99,8 @@ struct SharedWith {
   // The whole warp must call this.
   INLINE WorkTile wait_for_work(const Arguments& args, PipelineState<WORK_STAGES>& state) {
     work_pipeline.wait(state);
-    const BackwardTileCoord next = work[state.stage()];
-    const BackwardTileCoord coord = {uniform(next.batch), uniform(next.head), uniform(next.col),
-                                     uniform(next.m_block_min)};
+    const WorkTile next = args.scheduler.work_of_warp(work[state.stage()]);
     work_pipeline.release_by_thread(state);
-    return args.scheduler.work_of(coord, args.scheduler.seqlens.info(coord.batch).made_uniform(),
-                                  args.workspace.num_m_blocks);
+    return next;
   }
 };

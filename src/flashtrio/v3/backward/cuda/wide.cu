@@ -19,12 +19,15 @@ struct Exchange {
   using Tile = SharedTile<BLOCK_K, SLAB_ROW_BYTES>;  // keys x queries
   union {
     Tile p;
+    Tile first_staging[2];
     float4 first_piece[PIECE_QUADS];
   };
   Tile ds;
   float4 second_piece[PIECE_QUADS];
 
   INLINE Tile& tile(int consumer) { return consumer == P ? p : ds; }
+  // The epilogue has room for two tiles: its consumer's own, and what follows it.
+  INLINE Tile* staging(int consumer) { return &tile(consumer); }
   INLINE float4* piece(int consumer) { return consumer == P ? first_piece : second_piece; }
 };
 using Shared = SharedWith<Exchange>;
@@ -95,6 +98,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
   PipelineState<Q_STAGES> q_state;
   PipelineState<DO_STAGES> do_state;
   DqSender<Shared> dq_sender{shared, warp};
+  PipelineState<1> zeroer_state;
   constexpr int SLABS = ME == P ? VALUE_SLABS : HEAD_SLABS;
   Accumulator<BLOCK_K> sum[SLABS] = {};  // dV or dK
   Scores s;                              // S or dP
@@ -177,7 +181,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
         start_sums<BLOCK_Q>(sum, dout, Rows(shared.exchange.p), accumulate);
         wait_for_matmuls<0>();
         pin_sum();
-        shared.do_pipeline.release_by_warp(do_state);
+        shared.do_pipeline.release_for_threads(do_state);
         release_tile(P);
 
         // This consumer's first piece of dQ.
@@ -201,7 +205,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
             load_delta({shared.lse_delta[q_state.stage()], DELTA, row}, step.lse_delta_in_hbm(args, work), row);
         wait_for_matmuls<0>();
         s.pin();
-        shared.do_pipeline.release_by_warp(do_state);
+        shared.do_pipeline.release_for_threads(do_state);
         if (is_last) {
           shared.v_pipeline.release_by_warp(v_state);
         }
@@ -260,37 +264,54 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
       accumulate = true;
     }
 
-    // The epilogue. dV and dK are staged in the tiles of P and dS, one slab at a time.
+    if constexpr (RECYCLES && is_direct(ME)) {
+      dq_sender.wait_for_buffer();
+      dq_sender.announce();
+    }
+
+    // The epilogue stages dV and dK two slabs at a time.
+    DutyDoer<Shared> doer{args, shared, warp, {args, work}};
+    doer.take(q_state, do_state);
     acquire_own_tile();
+    if constexpr (ME == DS) {
+      dq_sender.wait_for_buffer();
+    }
+    Exchange::Tile* staging = shared.exchange.staging(ME);
     UNROLL
-    for (int slab = 0; slab < SLABS; ++slab) {
-      if constexpr (ME == DS) {
-        sum[slab].scale_rows({args.scale, args.scale});
-      }
-      rounded.round(sum[slab]);
-      if (slab > 0) {
+    for (int first = 0; first < SLABS; first += 2) {
+      if (first > 0) {
         wait_for_stores();
         sync_warpgroup(ME);
       }
-      store_transposed(&shared.exchange.tile(ME), rounded, warp);
+      UNROLL
+      for (int slab = first; slab < min(first + 2, SLABS); ++slab) {
+        rounded.round(sum[slab], ME == DS ? args.scale : 1.f);
+        store_transposed(staging + slab % 2, rounded, warp);
+      }
       fence_async_shared();
       sync_warpgroup(ME);
-      if (warp % 4 == 0) {
-        store_slab(ME == P ? args.dv : args.dk, work.keys(work.head), slab, shared_address(&shared.exchange.tile(ME)));
+      if (const int slab = first + warp % 4; slab < min(first + 2, SLABS)) {
+        store_slab<L2::EVICT_FIRST>(ME == P ? args.dv : args.dk, args.scheduler.gradient_corner(work), slab,
+                                    shared_address(staging + slab % 2));
       }
     }
     wait_for_stores();
     sync_warpgroup(ME);
+    if constexpr (RECYCLES) {
+      doer.finish<2>(q_state, do_state, reinterpret_cast<Staging*>(staging) + warp % 4 * 2, zeroer_state);
+      wait_for_stores();
+      sync_warpgroup(ME);
+    }
     if constexpr (SEPARATE_WEIGHTS) {
-      sync_both_consumers();  // The next G must not overwrite dK.
+      sync_both_consumers();  // The next G must not overwrite what the second consumer has staged.
     }
   }
 }
 
 extern "C" __global__ __launch_bounds__(384, 1) void v3_backward(const __grid_constant__ Arguments args) {
   extern __shared__ Shared memory[];
-  const Arrivals arrivals{/*q_empty=*/32 * CONSUMER_WARPS, /*v_empty=*/4,
-                          /*exchange_empty=*/LANES_ARRIVING * CONSUMER_WARPS, /*exchange_full=*/LANES_ARRIVING * 4};
+  const Arrivals arrivals{/*v_empty=*/4, /*exchange_empty=*/LANES_ARRIVING * CONSUMER_WARPS,
+                          /*exchange_full=*/LANES_ARRIVING * 4};
   take_role(args, memory[0], arrivals, [&](int warp) {
     if (warp < 4) {
       consume<P>(args, memory[0], warp);

@@ -12,7 +12,25 @@ constexpr int PIECE_QUADS = 4 * WARP_QUADS;
 
 constexpr int slab_of(int piece) { return HEAD_SLABS > 1 ? piece : 0; }
 constexpr int first_row_of(int piece) { return HEAD_SLABS > 1 ? 0 : piece * PIECE_ROWS; }
-INLINE int warps_of(int piece) { return HEAD_DIM % SLAB_WORDS ? min(4, HEAD_DIM / 16 - 4 * piece) : 4; }
+INLINE int warps_of(int piece) { return HEAD_DIM % SLAB_WORDS ? min(4, HEAD_DIM / 16 - 4 * slab_of(piece)) : 4; }
+
+// Whether one work tile holds all of a sequence's keys and visits all of its queries. Each step's dQ is then final, and
+// needs no sums. The host sets MAY_FINISH for a dense batch only if that is so.
+INLINE bool finishes_alone(const SeqlenInfo& info) {
+  const int keys = info.keys.length;
+  return MAY_FINISH && (!VARLEN || (0 < keys && keys <= BLOCK_K && (!CAUSAL || info.queries.length <= keys)));
+}
+
+// Whether an m_block has sums to zero and to finish.
+INLINE bool has_sums(const SeqlenInfo& info, int m_block) {
+  return !VARLEN || (m_block * BLOCK_Q < info.queries.length && !finishes_alone(info));
+}
+
+// How far the work on one group of heads has come. dq_ring.cuh explains it.
+struct Progress {
+  u32 added;    // how many writers have made all the additions of a work tile
+  u32 cleared;  // how many work tiles have finished and zeroed their share of the sums
+};
 
 // v3/backward/launch.py packs this.
 struct Workspace {
@@ -20,8 +38,11 @@ struct Workspace {
   LseDeltaFloat32* lse_delta_float32;
   float4* dq_accum;    // the sums of dQ, not yet scaled
   u32* dq_semaphores;  // With DETERMINISTIC, each counts the blocks of keys that have added to one piece.
+  Progress* progress;
   u32 num_heads;
   u32 num_m_blocks;  // in each head. With VARLEN these are the slots of all sequences.
+  u32 tail_blocks;   // With RECYCLES, this many m_blocks come first in `dq_accum`, and have places of their own.
+  u32 ring_blocks;   // how many more it holds
 
   // The index of an m_block in the arrays above.
   INLINE u32 index(int batch, int head, int m_block) const {
@@ -29,17 +50,19 @@ struct Workspace {
   }
   INLINE u32 index(BlockCoord at) const { return index(at.batch, at.head, at.block); }
 
+  // The inverse of index().
+  INLINE BlockCoord slot_of(u32 index) const {
+    return {int(index / num_m_blocks / num_heads), int(index / num_m_blocks % num_heads), int(index % num_m_blocks)};
+  }
+
   // The array that the producer loads into shared memory.
   INLINE const SharedLseDelta* lse_delta_to_load() const {
     return THREADS_SUBTRACT ? (SharedLseDelta*)lse_delta_float32 : (SharedLseDelta*)lse_delta_operand;
   }
 
   INLINE float4* dq_accum_of(u32 index, int piece) const {
-    return dq_accum + u64(index) * (BLOCK_Q * HEAD_DIM / 4) + piece * PIECE_QUADS;
-  }
-
-  // The i-th m_block of a grid over all of them. Neighbours take neighbouring heads, which usually lie side by side.
-  INLINE BlockCoord coord(u32 i) const {
-    return {int(i / num_heads / num_m_blocks), int(i % num_heads), int(i / num_heads % num_m_blocks)};
+    constexpr int QUADS = HEAD_DIM < SLAB_WORDS ? HEAD_DIM / 16 * WARP_QUADS : PIECE_QUADS;
+    const u32 place = RECYCLES && index >= tail_blocks ? tail_blocks + (index - tail_blocks) % ring_blocks : index;
+    return dq_accum + u64(place) * (BLOCK_Q * HEAD_DIM / 4) + piece * QUADS;
   }
 };

@@ -6,29 +6,16 @@
 // block before. It computes the new block's softmax while the second one runs. The steps carry on from one work tile
 // into the next, so the tensor cores do not drain in between.
 #include "consumer.cuh"
-#include "epilogue.cuh"
 #include "kv_loader.cuh"
-#include "mask.cuh"
-#include "score_mod.cuh"
-#include "softmax.cuh"
+#include "rows.cuh"
 
 using WorkTile = ForwardWorkTile;
 
-constexpr int PRODUCER_REGISTERS = CONSUMERS == 2 ? 24 : 32;
-constexpr int CONSUMER_REGISTERS = CONSUMERS == 2 ? 240 : 160;
-static_assert(!(SPECULATIVE_MAX && DROPOUT), "the speculative max rounds the weights before they could be dropped");
-static_assert(LAZY_MAX || !SPECULATIVE_MAX, "the speculative max is a kind of lazy max");
-static_assert(!(LAZY_MAX && ROW_MAX), "a lazy max may be below the true one");
-
-// v3/forward/launch.py packs this.
-struct Arguments {
-  TensorMap q, k, v;
-  Epilogue epilogue;
-  ForwardTileScheduler scheduler;
-  ScoreModParams score_mod;
-  float unit;       // of the scores, as score_mod.cuh defines it
-  float unit_log2;  // unit * log2(e)
-};
+// An SM has 512 registers for each lane of a warpgroup. They are handed out in eights, first to the RESIDENTS thread
+// blocks that share the SM, and then within each.
+constexpr int REGISTERS = 512 / RESIDENTS / (1 + CONSUMERS) / 8 * 8 * (1 + CONSUMERS);
+constexpr int PRODUCER_REGISTERS = CONSUMERS == 3 ? 32 : 24;
+constexpr int CONSUMER_REGISTERS = (REGISTERS - PRODUCER_REGISTERS) / CONSUMERS / 8 * 8;
 
 struct Shared {
   SharedTile<CONSUMER_ROWS> q[CONSUMERS][Q_STAGES];
@@ -66,20 +53,21 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp, Callback be
   Softmax softmax{args.unit_log2};
   DropoutBits<BLOCK_K> dropped;
   float normalise[2];
+  bool starts_short = false;  // whether the work tile's first block had a short S, and so has a short P V
 
   // [excerpt: v3 matmuls]
-  auto start_matmuls = [&](bool accumulate) {
+  auto start_matmuls = [&](bool accumulate, bool short_qk = false) {
     consumer.pingpong.take_turn();
-    consumer.start_qk(s);
+    short_qk ? consumer.start_short_qk(s) : consumer.start_qk(s);
     softmax.rescale(o);
-    consumer.start_pv(o, p, accumulate);
+    consumer.start_pv(o, p, accumulate, /*is_short=*/starts_short && !accumulate);
     consumer.pingpong.pass_turn();
   };
   // [end: v3 matmuls]
 
   // The part of the softmax that overlaps P V. Only the prologue has no P V in flight.
   auto begin_softmax = [&](const WorkTile& work, int n_block, bool is_first, bool is_prologue = false) {
-    const ScoreMod<BLOCK_K> score_mod(args.score_mod, work.seqlen_info, work.batch, work.head, work.row,
+    const ScoreMod<BLOCK_K> score_mod(args.score_mod, work.seqlen_info, work.batch, work.query_head, work.row,
                                       work.key_blocks.start(n_block));
     if (is_prologue) {
       consumer.wait_for_qk<0>(s, n_block == 0);
@@ -91,7 +79,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp, Callback be
     mask.apply(s);
     dropped = score_mod.dropped;
     if constexpr (!SPECULATIVE_MAX) {
-      softmax.update_max<LAZY_MAX>(s, is_first);
+      softmax.update_max(s, is_first);
       softmax.exp<0, EARLY>(s);
     }
     consumer.wait_for_k();
@@ -110,17 +98,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp, Callback be
 
   // The epilogue has two halves too. The first frees the softmax for the next work tile while the last P V runs.
   auto begin_epilogue = [&](const WorkTile& work) {
-    float lse[2];
-    softmax.finalize(args.unit, normalise, lse);
-    if constexpr (SINKS) {
-      softmax.add_sink(__ldg(args.score_mod.sinks + work.head), normalise, lse);
-    }
-    args.epilogue.store_lse(lse, work, args.scheduler);
-    if constexpr (ROW_MAX) {
-      const float sink = SINKS ? __ldg(args.score_mod.sinks + work.head) : minus_infinity();
-      const float row_max[2] = {fmaxf(softmax.m[0] * args.unit, sink), fmaxf(softmax.m[1] * args.unit, sink)};
-      args.epilogue.store_stats(row_max, lse, work, args.scheduler);
-    }
+    finish_rows(args, softmax, work, normalise);
     softmax.reset();
   };
   auto end_epilogue = [&](const WorkTile& work) {
@@ -158,7 +136,8 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp, Callback be
     if (!next.is_valid()) {
       break;
     }
-    start_matmuls(/*accumulate=*/work.num_n_blocks > 1);
+    start_matmuls(/*accumulate=*/work.num_n_blocks > 1, consumer.starts_short(next));
+    starts_short = consumer.starts_short(next);
     begin_epilogue(work);
     begin_softmax(next, next.num_n_blocks - 1, /*is_first=*/true);
     consumer.wait_for_pv(o, p);
@@ -199,7 +178,7 @@ INLINE void consume_and_produce(const Arguments& args, Shared& shared, int warp,
   consume(args, shared, warp, [&] { produce(/*is_first=*/false); });
 }
 
-extern "C" __global__ __launch_bounds__(128 * (SPECIALISED + CONSUMERS), 1)  //
+extern "C" __global__ __launch_bounds__(128 * (SPECIALISED + CONSUMERS), RESIDENTS)  //
     void v3_forward(const __grid_constant__ Arguments args) {
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];

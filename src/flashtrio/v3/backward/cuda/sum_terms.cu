@@ -1,0 +1,43 @@
+// Adds up the dK and the dV of work tiles that have shared a GQA group or a head's queries. Each wrote a term.
+//
+// A thread takes one run of 8 channels, of dK if it comes before `dk.runs` and of dV otherwise.
+#include "base.cuh"
+
+constexpr int THREADS = 256;
+
+// v3/backward/key_tiles.py packs these.
+struct Gradient {
+  const uint4* terms;  // (rows, num_terms, row_runs)
+  uint4* sum;          // (rows, row_runs)
+  u64 runs;
+  u32 row_runs;
+};
+
+struct Arguments {
+  Gradient dk, dv;
+  u32 num_terms;
+};
+
+extern "C" __global__ __launch_bounds__(THREADS) void v3_sum_terms(const __grid_constant__ Arguments args) {
+  const u64 thread = u64(blockIdx.x) * THREADS + threadIdx.x;
+  const bool of_dk = thread < args.dk.runs;
+  const Gradient& gradient = of_dk ? args.dk : args.dv;
+  const u64 run = of_dk ? thread : thread - args.dk.runs;
+  if (run >= gradient.runs) {
+    return;
+  }
+  const uint4* terms = gradient.terms + run + run / gradient.row_runs * (args.num_terms - 1) * gradient.row_runs;
+  float sum[8] = {};
+  _Pragma("unroll 4") for (u32 term = 0; term < args.num_terms; ++term) {
+    const uint4 x = terms[term * gradient.row_runs];
+    const u32 pairs[4] = {x.x, x.y, x.z, x.w};
+    UNROLL
+    for (int i = 0; i < 4; ++i) {
+      float low, high;
+      unpack(pairs[i], low, high);
+      sum[2 * i] += low;
+      sum[2 * i + 1] += high;
+    }
+  }
+  gradient.sum[run] = {pack(sum[0], sum[1]), pack(sum[2], sum[3]), pack(sum[4], sum[5]), pack(sum[6], sum[7])};
+}

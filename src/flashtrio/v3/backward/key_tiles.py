@@ -1,0 +1,85 @@
+"""The backward's work tiles of keys: how many there are, and the dK and dV that they write."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from ...jit import driver
+from ...jit.compiler import Program
+from ...jit.structs import packer
+from .. import arguments
+from ..arguments import TensorMaps, TileScheduler
+from ..codegen import SHARED, program
+from ..geometry import Geometry, new_layout
+from . import schedule
+from .workspace import FOLDER, Workspace
+
+SUM_THREADS = 256
+
+pack_scheduler = packer("BackwardTileScheduler", *SHARED)
+pack_gradient = packer("Gradient", FOLDER, main="sum_terms.cu")
+pack_sum = packer("Arguments", FOLDER, main="sum_terms.cu")
+
+
+class KeyTiles:
+    """TMA stores `stored_rows` rows of dK or dV at a time."""
+
+    def __init__(
+        self, geometry: Geometry, workspace: Workspace, block_k: int, stored_rows: int, deterministic: bool
+    ) -> None:
+        (batch, seqlen_k, kv_heads, head_dim), value_dim = geometry.k.shape, geometry.v.shape[3]
+        sms, varlen, m_blocks = arguments.processors(geometry.device), geometry.varlen_rows > 0, workspace.m_blocks
+        n_blocks, group = workspace.seqlens.blocks(seqlen_k, block_k), workspace.heads // kv_heads
+        # A deterministic call must split in the same way whatever the batch size.
+        work_tiles = (1 if deterministic else batch) * kv_heads * n_blocks
+        # Without a mask, all work tiles of a head go through it side by side. With a window, each has rows of its own.
+        rows = 0 if varlen or not geometry.causal else geometry.q.shape[1]
+        if rows and geometry.window and sum(geometry.window) < seqlen_k // 2:
+            rows = min(work_tiles, 3 * sms // 4) * block_k
+        self.splits = 1
+        if not (varlen and deterministic):
+            self.splits = schedule.group_splits(group, work_tiles, work_tiles // n_blocks, rows * head_dim, sms)
+        self.heads_per_split, self.blocks_per_part = group // self.splits, m_blocks
+        if not (varlen or geometry.causal or deterministic):
+            self.blocks_per_part = schedule.blocks_per_part(m_blocks, work_tiles * self.splits, sms)
+        parts = -(-m_blocks // self.blocks_per_part)
+        self.per_head = parts * n_blocks
+        self.scheduler = TileScheduler(geometry, kv_heads * self.splits, self.per_head, first_from_counter=True)
+        self._pack = functools.partial(
+            pack_scheduler, num_m_blocks=m_blocks, num_parts=parts, blocks_per_part=self.blocks_per_part
+        )
+
+        self._terms = self.splits * parts  # Each counts as a head of dK and dV, until they are summed.
+        self.dk_shape = (batch, seqlen_k, kv_heads * self._terms, head_dim)
+        self.dv_shape = (batch, seqlen_k, kv_heads * self._terms, value_dim)
+        self.dk_maps = TensorMaps(new_layout(self.dk_shape), stored_rows, varlen)
+        self.dv_maps = TensorMaps(new_layout(self.dv_shape), stored_rows, varlen)
+
+    def arguments(self, x: Tensor, seqlens: bytes, stream: int) -> tuple[bytes, Tensor | None]:
+        tiles, counter = self.scheduler.arguments(x, stream)
+        return self._pack(tiles=tiles, seqlens=seqlens), counter
+
+    def summed(self, dk: Tensor, dv: Tensor, stream: int) -> tuple[Tensor, Tensor]:
+        """The gradients, from what the work tiles wrote."""
+        if self._terms == 1:
+            return dk, dv
+        sums = [x.new_empty(*x.shape[:2], x.shape[2] // self._terms, x.shape[3]) for x in (dk, dv)]
+        of_dk, of_dv = (
+            pack_gradient(terms=x.data_ptr(), sum=total.data_ptr(), runs=total.numel() // 8, row_runs=x.shape[3] // 8)
+            for x, total in zip((dk, dv), sums, strict=True)
+        )
+        blocks = -(-(sums[0].numel() + sums[1].numel()) // (8 * SUM_THREADS))
+        kernel = _sum_kernel(dk.dtype, dk.get_device())
+        kernel.launch(blocks, pack_sum(dk=of_dk, dv=of_dv, num_terms=self._terms), stream)
+        return sums[0], sums[1]
+
+
+def sum_program(dtype: torch.dtype) -> Program:
+    """The kernel reads the head dims at run time, but its headers need one."""
+    return program("sum_terms.cu", FOLDER, dtype, dtype, {"head_dim": 64})
+
+
+@functools.cache
+def _sum_kernel(dtype: torch.dtype, device: int) -> driver.Kernel:
+    return driver.Kernel(sum_program(dtype), "v3_sum_terms", SUM_THREADS, 0)

@@ -1,0 +1,67 @@
+"""How the backward divides a call among the SMs. These are rules on sizes alone, and importing them needs no CUDA."""
+
+import math
+from typing import NamedTuple
+
+WORK_TILES_WANTED = 3  # For each SM.
+# In steps of the main loop: what a work tile costs besides its steps, and what it costs to sum the parts' dK and dV.
+TILE_STEPS, SUM_STEPS, SUM_STEPS_PER_TILE = 1.5, 4, 0.02
+L2_ELEMENTS = 2**21  # How many elements of Q stay in L2 for a while, with their dO and their sums of dQ.
+STEP_WORK = 64 * 128 * 128  # The ring's times are in steps of this many queries x keys x channels.
+# How long other SMs take to learn that a work tile has added to its sums, and that it has cleared those of its duty.
+ADDED_STEPS, CLEARED_STEPS = 4, 2
+
+
+def group_splits(group: int, work_tiles: int, kv_heads: int, head_elements: int, sms: int) -> int:
+    """A work tile sums dK and dV over a GQA group of query heads. This returns into how many parts a group is split.
+
+    It is split if the SMs would have too few tiles, or if tiles that are out of step would share more than L2 keeps.
+    Such tiles share `head_elements` of each query head. If that is little in all `kv_heads` groups together, they can
+    all run at once, longest first, and two tiles for each SM are enough to even them out.
+    """
+    at_once = 0 < kv_heads * group * head_elements <= 4 * L2_ELEMENTS
+    tiles_wanted = (1.9 if at_once else WORK_TILES_WANTED) * sms
+    wanted = math.ceil(max(tiles_wanted / work_tiles, group * head_elements / L2_ELEMENTS))
+    return next((splits for splits in range(wanted, group) if group % splits == 0), group)
+
+
+def blocks_per_part(m_blocks: int, work_tiles: int, sms: int) -> int:
+    """If the work tiles are still too few, each head's m_blocks are cut into parts of this many."""
+    if work_tiles >= WORK_TILES_WANTED * sms:
+        return m_blocks
+
+    def steps(size: int) -> float:
+        tiles = work_tiles * -(-m_blocks // size)
+        return -(-tiles // sms) * (size + TILE_STEPS) + (size < m_blocks) * (SUM_STEPS + SUM_STEPS_PER_TILE * tiles)
+
+    return min((-(-m_blocks // parts) for parts in range(1, min(m_blocks, sms) + 1)), key=steps)
+
+
+class Ring(NamedTuple):
+    """cuda/dq_ring.cuh explains it, and Ring in cuda/step.cuh has these fields."""
+
+    groups: int
+    size: int
+    lag: int
+    tail: int
+    pairs_per_group: int
+    pairs_per_tile: int
+
+
+def ring_for(groups: int, tiles: int, pairs: int, steps: float, triangle: bool, tail: int, sms: int) -> Ring | None:
+    """The smallest ring in which a work tile seldom waits, or None if that would hold all groups.
+
+    A group has `tiles` work tiles, whose mean length is `steps`, and `pairs` pairs. A `triangle` is a causal mask,
+    under which those lengths run from 0 to twice the mean. The smaller the ring, the more of it stays in L2.
+    """
+    # Times are in mean work tiles, during each of which `sms` more are handed out. A duty comes at the end of its tile.
+    if triangle:
+        # Only the longer half of the tiles have a duty, so it comes between 1 and 2 after its tile began. Tiles that
+        # start together are handed out faster at first, which is worth allowing for only where waits would be long.
+        slack = 1 / steps + min(steps / 40, 0.7)
+        lag, ahead = (math.ceil((time + slack) * sms / tiles) for time in (1, 2))
+    else:  # A group's last tile ends last, and it was handed out one group after the first.
+        lag, ahead = (math.ceil(time * sms / tiles) + 1 for time in (ADDED_STEPS / steps, 1 + CLEARED_STEPS / steps))
+    if lag + ahead + tail >= groups:
+        return None
+    return Ring(groups, lag + ahead, lag, tail, pairs, math.ceil(pairs * (1 + triangle) / tiles))

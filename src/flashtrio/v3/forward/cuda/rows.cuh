@@ -1,0 +1,36 @@
+// What forward.cu and sliced.cu share: their arguments, and the end of a row's softmax.
+#pragma once
+#include "epilogue.cuh"
+#include "score_mod.cuh"
+#include "softmax.cuh"
+
+static_assert(!(SPECULATIVE_MAX && DROPOUT), "the speculative max rounds the weights before they could be dropped");
+static_assert(LAZY_MAX || !SPECULATIVE_MAX, "the speculative max is a kind of lazy max");
+static_assert(!(LAZY_MAX && ROW_MAX), "a lazy max may be below the true one");
+static_assert(!(SPLIT_KV && (VARLEN || WINDOW || SINKS || ROW_MAX)), "combine.cu knows nothing of these");
+
+// v3/forward/launch.py packs this.
+struct Arguments {
+  TensorMap q, k, v;
+  Epilogue epilogue;
+  ForwardTileScheduler scheduler;
+  ScoreModParams score_mod;
+  float unit;       // of the scores, as score_mod.cuh defines it
+  float unit_log2;  // unit * log2(e)
+};
+
+// Stores the LSE of a thread's two rows, and gives the factors that normalise their O.
+INLINE void finish_rows(const Arguments& args, const Softmax& softmax, const ForwardWorkTile& work,
+                        float (&normalise)[2]) {
+  float lse[2];
+  softmax.finalize(args.unit, normalise, lse);
+  if constexpr (SINKS) {
+    softmax.add_sink(__ldg(args.score_mod.sinks + work.head), normalise, lse);
+  }
+  args.epilogue.store_lse(lse, work, args.scheduler);
+  if constexpr (ROW_MAX) {
+    const float sink = SINKS ? __ldg(args.score_mod.sinks + work.head) : minus_infinity();
+    const float row_max[2] = {fmaxf(softmax.m[0] * args.unit, sink), fmaxf(softmax.m[1] * args.unit, sink)};
+    args.epilogue.store_stats(row_max, lse, work, args.scheduler);
+  }
+}
