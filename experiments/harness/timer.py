@@ -58,7 +58,7 @@ class Sustained(NamedTuple):
 
 
 def sustained(call: Call, seconds: float = 1.5) -> Sustained:
-    """Return the mean milliseconds over the second half of an unbroken run, and the clock and power during it."""
+    """Return the mean milliseconds over the second half of an unbroken run, and the mean clock and power in it."""
     count = max(int(seconds * 500 / _burst(call, 1)[0]), 2)
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     for mark in (start, end):
@@ -66,8 +66,9 @@ def sustained(call: Call, seconds: float = 1.5) -> Sustained:
             call()
         mark.record()
     start.synchronize()
-    answers = ask_the_card("clocks.sm", "power.draw.instant")
-    still_running = not end.query()
+    readings = []
+    while all(answers := ask_the_card("clocks.sm", "power.draw.instant")) and not end.query():
+        readings.append([float(str(text).split()[0]) for text in answers])
     torch.cuda.synchronize()
-    mhz, watts = (float(text.split()[0]) if text and still_running else None for text in answers)
+    mhz, watts = (statistics.mean(each) for each in zip(*readings, strict=True)) if readings else (None, None)
     return Sustained(start.elapsed_time(end) / count, mhz, watts)

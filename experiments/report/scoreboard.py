@@ -7,6 +7,7 @@ import pandas as pd
 
 from .. import decoding
 from ..harness import store
+from ..harness.baselines import HOPPER_RIVALS
 from ..harness.benchmark import BACKWARD, FORWARD
 from ..models import bert, gpt2, gpt3, perplexity, pretrained
 from ..models.findings import findings as training_findings
@@ -35,6 +36,7 @@ NAMES = {
     "cudnn": "cuDNN",
     "efficient": "memory-efficient SDPA",
     "fa3": "official FA3",
+    "fa4": "FA4",
     "linformer": "Linformer",
     "linear": "linear attention",
     "gemm": "cuBLAS GEMM",
@@ -115,14 +117,15 @@ def _shown(finding: Finding, unit: str) -> str:
 def standings(gpu: str | None = None) -> pd.DataFrame:
     """Return our speed over each rival's on the grid: the geometric mean, and the worst and best cell.
 
-    The last column takes the faster of cuDNN and FA3 in each cell, and so needs both.
+    The last column takes the fastest of cuDNN, FA3 and FA4 in each cell. It needs the first two.
     """
     measured = store.load(grid.EXPERIMENT, gpu)
     rows = []
     for ours, direction in itertools.product(("v3", "v2"), (FORWARD, BACKWARD)):
-        rates = grid_rates(measured.table, direction)
-        rivals = {NAMES[rival]: rates[rival] for rival in ("fa2", "cudnn", "fa3")}
-        rivals["the better of cuDNN and FA3"] = rates[["cudnn", "fa3"]].max(axis="columns", skipna=False)
+        rates = grid_rates(measured.table, direction).reindex(columns=[ours, "fa2", *HOPPER_RIVALS])
+        rivals = {NAMES[rival]: rates[rival] for rival in ("fa2", *HOPPER_RIVALS)}
+        best = rates[list(HOPPER_RIVALS)].max(axis="columns")
+        rivals["the best of those"] = best.where(rates.cudnn.notna() & rates.fa3.notna())
         gains = {name: typical(rates[ours] / rival, measured.card) for name, rival in rivals.items()}
         cells = {f"over {name}": _shown(gain, "x") for name, gain in gains.items()}
         rows.append({"kernel": f"{ours} {direction}"} | cells)

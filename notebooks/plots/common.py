@@ -35,6 +35,7 @@ COLOURS = {
     "cudnn": "#56b4e9",
     "efficient": "#8c6d31",
     "fa3": "#d55e00",
+    "fa4": "#7a0177",
     "linformer": "#7b3f00",
     "linear": "#2b2b2b",
     "v3 fp8": "#5e2ca5",

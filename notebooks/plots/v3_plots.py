@@ -98,9 +98,9 @@ def forward(measured: Measured) -> None:
 
 def whole_grid(measured: Measured, direction: str) -> None:
     rates, paper = grid_rates(measured.table, direction), paper_figures()["v3"]
-    names = {impl: NAMES[impl] for impl in ("fa2", "flex", "cudnn", "fa3", "v3")}
+    names = {impl: NAMES[impl] for impl in ("fa2", "flex", "cudnn", "fa3", "fa4", "v3") if impl in rates}
     figure = every_panel(rates, names, paper.get(direction, paper), "v3")
-    rivals = [rival for rival in ("fa2", "cudnn", "fa3") if rates[rival].notna().any()]
+    rivals = [rival for rival in ("fa2", "cudnn", "fa3", "fa4") if rival in rates and rates[rival].notna().any()]
     gains = [f"{typical(rates.v3 / rates[rival], '').value:.2f}x {NAMES[rival]}" for rival in rivals]
     title = f"Over the whole grid, the speed of our {direction} is {', '.join(gains) or 'without a rival'}"
     name = {"forward": "v3-forward-grid", "backward": "v3-backward"}[direction]

@@ -155,9 +155,12 @@ def loading(monkeypatch, rows):
     monkeypatch.setattr(store, "load", lambda *_: measured)
 
 
-@pytest.mark.parametrize(("fa3", "shown"), [([1, 8], "1.00x (0.50-2.00)"), ([None, None], "not run")])
-def test_the_better_rival_is_chosen_in_each_cell_and_takes_both(monkeypatch, fa3, shown):
-    rates = {"v2": [1, 1], "v3": [4, 4], "fa2": [1, 1], "cudnn": [2, 2], "fa3": fa3}
+@pytest.mark.parametrize(
+    ("fa3", "fa4", "shown"),
+    [([1, 8], {}, "1.00x (0.50-2.00)"), ([1, 8], {"fa4": [8, 1]}, "0.50x (0.50-0.50)"), ([None, None], {}, "not run")],
+)
+def test_the_best_rival_is_chosen_in_each_cell(monkeypatch, fa3, fa4, shown):
+    rates = {"v2": [1, 1], "v3": [4, 4], "fa2": [1, 1], "cudnn": [2, 2], "fa3": fa3} | fa4
     shape = {"head_dim": 64, "causal": False, "batch": 1, "heads": 1}
     cells = itertools.product(("forward", "backward"), rates, range(2))
     loading(
