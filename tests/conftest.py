@@ -38,6 +38,14 @@ def no_plans_from_other_tests():
 
 
 @pytest.fixture(autouse=True)
+def room_for_other_workers():
+    """Otherwise each worker would keep the memory of its largest test."""
+    yield
+    if GPU and torch.cuda.memory_reserved() > 2**31:
+        torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
 def quick_interpreter(monkeypatch):
     """The shortcuts halve the time of v1 and v2 without a GPU."""
     if GPU or not installed("triton"):

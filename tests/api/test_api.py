@@ -140,8 +140,8 @@ def test_a_cpu_gets_portable():
 def test_explain_on_hopper():
     assert flashtrio.explain(*inputs(17, 17, 96)) == "forward: v3\nbackward: v3"
     assert (
-        flashtrio.explain(*inputs(17, 17, 32))
-        == "forward: v2\nbackward: v2\nnot v3: it takes head dims from 40 to 256 that are multiples of 8, not 32"
+        flashtrio.explain(*inputs(17, 17, 36))
+        == "forward: v2\nbackward: v2\nnot v3: it takes head dims from 16 to 512 that are multiples of 8, not 36"
     )
 
 

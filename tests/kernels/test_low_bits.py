@@ -7,6 +7,7 @@ import pytest
 import torch
 from support.backends import V2, both_halves, every_version, featured_versions, name_of
 from support.checks import everything, fresh_memory_is_nan, inputs, leaves
+from support.plans import without_plans
 from support.tied_keys import assert_dq_has_no_bias, tied_keys
 from support.varlen import varlen
 
@@ -101,7 +102,7 @@ def test_only_a_call_that_needs_a_gradient_saves_them(version):
     results, forward = [], dispatch.forward
     with mock.patch.object(dispatch, "forward", lambda *given: results.append(forward(*given)) or results[-1]):
         plain = flashtrio.attention(q, k, v, version=version)
-        with torch.no_grad():
+        with torch.no_grad(), without_plans():  # With a plan, this call would go around dispatch.
             flashtrio.attention(*leaves(q, k, v), version=version)
         trained = flashtrio.attention(*leaves(q, k, v), version=version)
     assert [result.low_bits is None for result in results] == [True, True, False]

@@ -21,7 +21,7 @@ from . import schedule
 from .config import NARROW_LIMIT, TileConfig, backward_tiles
 from .key_tiles import KeyTiles
 from .sliced import SlicedLaunch
-from .workspace import FOLDER, Format, Sums, Workspace, side_kernel
+from .workspace import FOLDER, Format, Workspace, side_kernel
 
 LOG2_E = math.log2(math.e)
 pack_ring = packer("Ring", *SHARED, FOLDER)
@@ -78,7 +78,7 @@ class Launch:
         has_sums = varlen or not form.may_finish
         ring = _ring(geometry, form, keys, m_blocks) if has_sums and not varlen else None
         size, lag, tail = (ring.size, ring.lag, ring.tail) if ring else (0, 0, batch * heads // group * has_sums)
-        self.sums = Sums(tail * group * m_blocks, size * group * m_blocks)
+        self.num_sums = (tail + size) * group * m_blocks
         self.stores_dq, heads_left = form.may_finish or ring is not None, (tail + lag) * group
         self.postprocess_blocks = heads_left * m_blocks * tiles.pieces(width)
         if has_sums:
@@ -103,7 +103,7 @@ class Launch:
     ) -> Gradients:  # fmt: skip
         keys, stream, unit = self.keys, current_stream(self.device), score_unit(params)
         workspace, seqlens, delta, by_block, _others = self.workspace.fill(
-            dout, dlse, result, params, self.sums, stream
+            dout, dlse, result, params, self.num_sums, stream
         )
         dq = q.new_empty(*self.dq_shape) if self.stores_dq else None
         dk, dv = k.new_empty(*keys.dk_shape), v.new_empty(*keys.dv_shape)

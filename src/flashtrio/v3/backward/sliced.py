@@ -17,7 +17,7 @@ from ..geometry import Geometry, Layout, new_layout
 from ..sliced import ONE_FIXED, THREADS, TOKENS, SlicedConfig, two_fixed
 from .config import SLICED
 from .key_tiles import KeyTiles
-from .workspace import FOLDER, Format, Sums, Workspace
+from .workspace import FOLDER, Format, Workspace
 
 DQ, DK, DV = TARGETS = range(3)
 
@@ -43,7 +43,7 @@ class SlicedLaunch:
         params: AttentionParams,
     ) -> Gradients:  # fmt: skip
         keys, stream = self.by_keys, current_stream(self.device)
-        prepared = self.workspace.fill(dout, dlse, result, params, Sums(), stream)
+        prepared = self.workspace.fill(dout, dlse, result, params, 0, stream)
         by_queries, _query_counter = self.by_queries.arguments(q, prepared.seqlens, stream)
         key_tiles, _key_counter = keys.arguments(q, prepared.seqlens, stream)
         maps = [each[x.data_ptr()] for each, x in zip(self.input_maps, (q, dout, k, v), strict=True)]

@@ -60,13 +60,6 @@ def side_kernel(name: str, form: Format, channels: int | None, device: int) -> d
     return driver.Kernel(form.side_program(name, channels), f"v3_{name}", threads, shared_bytes)
 
 
-class Sums(NamedTuple):
-    """For how many m_blocks the workspace has sums of dQ."""
-
-    tail_blocks: int = 0  # Each of these has a place of its own.
-    ring_blocks: int = 0  # These places are used again and again.
-
-
 class Prepared(NamedTuple):
     """What the preprocess has left for the later kernels. They read the tensors, which must outlive their launches."""
 
@@ -94,16 +87,17 @@ class Workspace:
         )
 
     def fill(
-        self, dout: Tensor, dlse: Tensor | None, result: Result, params: AttentionParams, sums: Sums, stream: int
+        self, dout: Tensor, dlse: Tensor | None, result: Result, params: AttentionParams, num_sums: int, stream: int
     ) -> Prepared:
+        """The workspace gets room for the sums of dQ of `num_sums` m_blocks."""
         seqlens, bounds = self.seqlens.arguments(params, stream)
         by_block = dout.new_empty(self._ends[3], dtype=torch.uint8)
-        dq_accum = dout.new_empty(sum(sums), *self._sums_shape, dtype=torch.float32) if any(sums) else None
+        dq_accum = dout.new_empty(num_sums, *self._sums_shape, dtype=torch.float32) if num_sums else None
         start = by_block.data_ptr()
         workspace = pack_workspace(
             lse_delta_operand=start, lse_delta_float32=start + self._ends[0], progress=start + self._ends[1],
             dq_semaphores=start + self._ends[2], dq_accum=address(dq_accum), num_heads=self.heads,
-            num_m_blocks=self.m_blocks, tail_blocks=sums.tail_blocks, ring_blocks=sums.ring_blocks,
+            num_m_blocks=self.m_blocks, num_sums=num_sums,
         )  # fmt: skip
         out = addressable(result.out.contiguous())[0]
         delta = None if params.sinks is None else torch.empty_like(result.lse)

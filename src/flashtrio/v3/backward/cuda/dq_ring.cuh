@@ -23,6 +23,12 @@ INLINE u32 group_of(const Arguments& args, const WorkTile& work) {
   return work.batch * args.scheduler.tiles.num_heads + work.head;
 }
 
+// How far the places of a group's sums lie before the indices of its m_blocks.
+INLINE u32 wrapped_blocks(const Ring& ring, u32 group) {
+  const u32 laps = RECYCLES && group >= ring.tail ? (group - ring.tail) / ring.size : 0;
+  return laps * ring.size * (ring.pairs_per_group / PAIRS);
+}
+
 // The pairs of a work tile's duty, counted over the whole batch.
 struct Duty {
   u32 pair = 0;
@@ -42,7 +48,8 @@ struct Duty {
   INLINE int piece(int consumer) const { return pair % PAIRS * 2 + consumer; }
   INLINE int warps(int consumer) const { return piece(consumer) < PIECES ? warps_of(piece(consumer)) : 0; }
   INLINE float4* sums(const Arguments& args, int consumer) const {
-    return args.workspace.dq_accum_of(pair / PAIRS, piece(consumer));
+    const u32 place = pair / PAIRS - wrapped_blocks(args.ring, pair / args.ring.pairs_per_group);
+    return args.workspace.dq_accum_of(place, piece(consumer));
   }
 };
 

@@ -58,6 +58,7 @@ INLINE void write_dq(const Arguments& args, Shared& shared, int consumer) {
     if (lane() > 0) {
       continue;
     }
+    const u32 wrapped = wrapped_blocks(args.ring, group_of(args, work));
     ROLLED
     for (Step step(work);; step.advance(args)) {
       ROLLED
@@ -81,7 +82,7 @@ INLINE void write_dq(const Arguments& args, Shared& shared, int consumer) {
                              shared_address(buffer) + run * sizeof(Staging));
           }
         } else {
-          bulk_add(args.workspace.dq_accum_of(index, piece), buffer, warps_of(piece) * WARP_QUADS * 16);
+          bulk_add(args.workspace.dq_accum_of(index - wrapped, piece), buffer, warps_of(piece) * WARP_QUADS * 16);
         }
         wait_for_stores();
         shared.dq_pipeline[consumer].release_by_thread(dq_state);

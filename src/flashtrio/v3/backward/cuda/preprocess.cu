@@ -119,7 +119,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void v3_preprocess(const __grid
   if (threadIdx.x == 0) {
     workspace.progress[index] = {};
   }
-  const u32 first_to_zero = gridDim.x - workspace.tail_blocks - workspace.ring_blocks;
+  const u32 first_to_zero = gridDim.x - workspace.num_sums;
   if (index >= first_to_zero && has_sums(args.seqlens.info(at.batch), at.block)) {
     for (int i = threadIdx.x; i < BLOCK_Q * HEAD_DIM / 4; i += THREADS) {
       workspace.dq_accum_of(index - first_to_zero, 0)[i] = {};

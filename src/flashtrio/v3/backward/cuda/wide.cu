@@ -134,6 +134,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
   };
 
   for (WorkTile work; (work = shared.wait_for_work(args, work_state)).col >= 0;) {
+    const u32 wrapped = RECYCLES ? uniform(wrapped_blocks(args.ring, group_of(args, work))) : 0;
     bool accumulate = false;  // It is false in a work tile's first step.
     ROLLED
     for (Step step(work);; step.advance(args)) {
@@ -143,7 +144,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
       const int row = warp % 4 * 16 + lane() / 4;
       auto send_dq = [&](int piece) {
         if (is_direct(piece)) {
-          add_direct(dq, args.workspace.dq_accum_of(step.index(args, work), piece), warp);
+          add_direct(dq, args.workspace.dq_accum_of(step.index(args, work) - wrapped, piece), warp);
         } else {
           dq_sender.wait_for_buffer();
           dq_sender.send(dq);

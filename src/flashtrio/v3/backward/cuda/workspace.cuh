@@ -41,8 +41,7 @@ struct Workspace {
   Progress* progress;
   u32 num_heads;
   u32 num_m_blocks;  // in each head. With VARLEN these are the slots of all sequences.
-  u32 tail_blocks;   // With RECYCLES, this many m_blocks come first in `dq_accum`, and have places of their own.
-  u32 ring_blocks;   // how many more it holds
+  u32 num_sums;      // for how many m_blocks `dq_accum` has room
 
   // The index of an m_block in the arrays above.
   INLINE u32 index(int batch, int head, int m_block) const {
@@ -60,9 +59,9 @@ struct Workspace {
     return THREADS_SUBTRACT ? (SharedLseDelta*)lse_delta_float32 : (SharedLseDelta*)lse_delta_operand;
   }
 
-  INLINE float4* dq_accum_of(u32 index, int piece) const {
+  // An m_block's place is its index, unless it lies in the ring of dq_ring.cuh.
+  INLINE float4* dq_accum_of(u32 place, int piece) const {
     constexpr int QUADS = HEAD_DIM < SLAB_WORDS ? HEAD_DIM / 16 * WARP_QUADS : PIECE_QUADS;
-    const u32 place = RECYCLES && index >= tail_blocks ? tail_blocks + (index - tail_blocks) % ring_blocks : index;
     return dq_accum + u64(place) * (BLOCK_Q * HEAD_DIM / 4) + piece * QUADS;
   }
 };
