@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from support.backends import DEVICE, both_halves, causal_or_not, runs_v3
-from support.checks import check, everything, inputs
+from support.checks import check, everything, filled, inputs
 from support.tied_keys import assert_dq_has_no_bias, tied_keys
 from support.varlen import check_varlen, packed_inputs
 
@@ -52,9 +52,25 @@ def test_split_keys_keep_the_outputs_low_bits(launched, dtype):
     assert "v3_combine" in launched
 
 
+@both_halves
+def test_huge_tied_scores_weigh_a_short_split_by_its_keys(launched, dtype):
+    v = filled(2100, 0, dtype)
+    v[:, -180:] = 1
+    out = flashtrio.attention(filled(70, 3000, dtype), filled(2100, 3000, dtype), v, version=3)
+    torch.testing.assert_close(out, filled(70, 180 / 2100, dtype))
+    assert "v3_combine" in launched
+
+
+@both_halves
+def test_large_gradients_that_cancel_over_the_queries_do_not_overflow(launched, dtype):
+    q, k, dout = filled(2048, 0, dtype), filled(2, 0, dtype), filled(2048, 1024, dtype)
+    dout[:, 1024:] = -1024
+    assert not everything(partial(flashtrio.attention, version=3), q, k, k, dout)["dv"].any()
+
+
 def test_a_deterministic_call_splits_neither_keys_nor_queries(launched):
     check(3, *inputs(20, 2100, batch=1, heads=1), deterministic=True)
-    check(3, *inputs(2100, 20, batch=1, heads=1), deterministic=True)
+    check(3, *inputs(2100, 20, dtype=torch.bfloat16, batch=1, heads=1), deterministic=True)
     assert not {"v3_combine", "v3_sum_terms"} & {*launched}
 
 

@@ -13,7 +13,7 @@ from ..arguments import TensorMaps, TileScheduler
 from ..codegen import SHARED, program
 from ..geometry import Geometry, new_layout
 from . import schedule
-from .workspace import FOLDER, Workspace
+from .workspace import FOLDER, Format, Workspace
 
 SUM_THREADS = 256
 
@@ -26,8 +26,9 @@ class KeyTiles:
     """TMA stores `stored_rows` rows of dK or dV at a time."""
 
     def __init__(
-        self, geometry: Geometry, workspace: Workspace, block_k: int, stored_rows: int, deterministic: bool
+        self, geometry: Geometry, workspace: Workspace, form: Format, stored_rows: int, deterministic: bool
     ) -> None:
+        block_k = form.tiles.block_k
         (batch, seqlen_k, kv_heads, head_dim), value_dim = geometry.k.shape, geometry.v.shape[3]
         sms, varlen, m_blocks = arguments.processors(geometry.device), geometry.varlen_rows > 0, workspace.m_blocks
         n_blocks, group = workspace.seqlens.blocks(seqlen_k, block_k), workspace.heads // kv_heads
@@ -41,7 +42,8 @@ class KeyTiles:
         if not (varlen and deterministic):
             self.splits = schedule.group_splits(group, work_tiles, work_tiles // n_blocks, rows * head_dim, sms)
         self.heads_per_split, self.blocks_per_part = group // self.splits, m_blocks
-        if not (varlen or geometry.causal or deterministic):
+        # In float16 the gradient of a part could overflow where the whole does not.
+        if form.dtype == torch.bfloat16 and not (varlen or geometry.causal or deterministic):
             self.blocks_per_part = schedule.blocks_per_part(m_blocks, work_tiles * self.splits, sms)
         parts = -(-m_blocks // self.blocks_per_part)
         self.per_head = parts * n_blocks

@@ -71,7 +71,7 @@ class Launch:
         form = Format(dtype, width, tiles, features, geometry.causal, width <= NARROW_LIMIT and (varlen or one_tile))
         self.workspace = Workspace(geometry, dout, form)
         stored_rows = 16 if width <= NARROW_LIMIT else tiles.block_k
-        self.keys = keys = KeyTiles(geometry, self.workspace, tiles.block_k, stored_rows, deterministic)
+        self.keys = keys = KeyTiles(geometry, self.workspace, form, stored_rows, deterministic)
 
         # Which sums of dQ there are, and which of them the postprocess has to finish.
         group, m_blocks = keys.heads_per_split, self.workspace.m_blocks

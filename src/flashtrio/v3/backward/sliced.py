@@ -34,7 +34,7 @@ class SlicedLaunch:
         self.kernels = [_kernel(form, target, self.device) for target in TARGETS]
         self.workspace = Workspace(geometry, dout, form)
         self.by_queries = QueryScheduler(geometry, self.workspace.seqlens, QueryTiling(TOKENS))
-        self.by_keys = KeyTiles(geometry, self.workspace, TOKENS, 16, deterministic)
+        self.by_keys = KeyTiles(geometry, self.workspace, form, 16, deterministic)
         self.input_maps = [TensorMaps(x, TOKENS, varlen) for x in (geometry.q, dout, geometry.k, geometry.v)]
         self.dq_maps = TensorMaps(new_layout(self.dq_shape), 16, varlen)
 

@@ -10,7 +10,7 @@ struct Epilogue {
   uint4* out;     // contiguous (batch, seqlen_q, heads, VALUE_DIM)
   float* lse;     // contiguous (batch, heads, seqlen_q)
   LowBits low_bits;
-  float* stats;  // contiguous (batch, heads, 2, seqlen_q), with ROW_MAX
+  float* stats;  // contiguous (batch, heads, 2, seqlen_q), with ROW_MAX or SPLIT_KV
 
   INLINE void store_lse(const float (&value)[2], const ForwardWorkTile& work,
                         const ForwardTileScheduler& scheduler) const {
@@ -25,6 +25,13 @@ struct Epilogue {
     };
     store_by_row<2>(stats, 0, row_max, work, scheduler);
     store_by_row<2>(stats, 1, {sum(0), sum(1)}, work, scheduler);
+  }
+
+  // Stores what combine.cu needs of a split: each row's m, and the base-2 logarithm of its sum relative to that.
+  INLINE void store_split_stats(const float (&m)[2], const float (&log2_sum)[2], const ForwardWorkTile& work,
+                                const ForwardTileScheduler& scheduler) const {
+    store_by_row<2>(stats, 0, m, work, scheduler);
+    store_by_row<2>(stats, 1, log2_sum, work, scheduler);
   }
 
   // Normalises O, rounds it and stores it, through this warp's BUFFERS staging buffers if it has any.

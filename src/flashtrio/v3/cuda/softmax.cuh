@@ -187,11 +187,13 @@ struct Softmax {
       const float sum = row_sum(l[r]);
       const float as_rounded = LAZY_MAX ? sum + row_sum(rounding_of_largest(r)) : sum;
       factor[r] = sum == 0.f ? 0.f : 1.f / as_rounded;
-      // The weight of m holds the headroom and the rounding error of `shift`, and this takes both out.
-      const float log2_sum = __log2f(sum * exp2_fast(-exponent[r](m[r])));
-      lse[r] = sum == 0.f ? minus_infinity() : fmaf(m[r], scale, log2_sum * LN_2);
+      lse[r] = sum == 0.f ? minus_infinity() : fmaf(m[r], scale, log2_over_max(sum, r) * LN_2);
     }
   }
+
+  // The base-2 logarithm of a sum of weights, relative to the weight of m. That takes out the headroom, and the
+  // rounding error of `shift`.
+  INLINE float log2_over_max(float sum, int r) const { return __log2f(sum * exp2_fast(-exponent[r](m[r]))); }
 
   // Corrects both results for an attention sink, which acts as one more key whose value is zero.
   static INLINE void add_sink(float sink, float (&factor)[2], float (&lse)[2]) {

@@ -132,7 +132,7 @@ struct BackwardWorkTile : BackwardTileCoord {
   }
 };
 
-// v3/backward/launch.py packs this.
+// v3/backward/key_tiles.py packs this.
 struct BackwardTileScheduler {
   TileScheduler tiles;
   Seqlens seqlens;

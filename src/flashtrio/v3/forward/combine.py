@@ -18,21 +18,21 @@ THREADS = 128
 pack_arguments = packer("Arguments", *SHARED, FOLDER, main="combine.cu")
 
 
-def combine(parts: Result, splits: int, saves_low_bits: bool) -> Result:
-    """In `parts` each split counts as a head, and has low bits."""
+def combine(parts: Result, splits: int, unit: float, saves_low_bits: bool) -> Result:
+    """In `parts` each split counts as a head, and has low bits and stats. `unit` is that of the scores."""
     batch, seqlen_q, all_heads, value_dim = parts.out.shape
     heads, device = all_heads // splits, parts.out.get_device()
     out, lse = parts.out.new_empty(batch, seqlen_q, heads, value_dim), parts.lse.new_empty(batch, heads, seqlen_q)
     bits_shape = low_bits_shape(out.shape)
     low_bits = out.new_empty(*bits_shape, dtype=torch.int8) if saves_low_bits else None
     arguments = pack_arguments(
-        split_out=parts.out.data_ptr(), split_lse=parts.lse.data_ptr(),
+        split_out=parts.out.data_ptr(), split_stats=parts.stats.data_ptr(),
         split_low_bits=low_bits_arguments(parts.low_bits), out=out.data_ptr(), lse=lse.data_ptr(),
         low_bits=low_bits_arguments(low_bits), num_rows=lse.numel(), seqlen_q=seqlen_q, num_heads=heads,
-        num_splits=splits, runs=value_dim // 8,
+        num_splits=splits, runs=value_dim // 8, unit=unit,
     )  # fmt: skip
     _kernel(out.dtype, device).launch(-(-lse.numel() * bits_shape[2] // THREADS), arguments, current_stream(device))
-    return Result(out, lse, parts.stats, low_bits)
+    return Result(out, lse, lse.new_empty(0), low_bits)
 
 
 def combine_program(dtype: torch.dtype) -> Program:

@@ -76,7 +76,8 @@ def prepare(
         inputs = q.data_ptr(), k.data_ptr(), v.data_ptr()
         if splits == 1:
             return launch.run(q, params, pack, inputs)
-        return combine(launch.run(q, params._replace(saves_low_bits=True), pack, inputs), splits, saves_low_bits)
+        parts = launch.run(q, params._replace(saves_low_bits=True, return_max=True), pack, inputs)
+        return combine(parts, splits, score_unit(params), saves_low_bits)
 
     return run
 

@@ -8,7 +8,7 @@ constexpr int THREADS = 256;
 constexpr int ROW_LANES = 8;
 constexpr int RUNS = OUT_CHANNELS / 8;
 
-// v3/backward/launch.py packs this.
+// v3/backward/workspace.py packs this.
 struct Arguments {
   Workspace workspace;
   Seqlens seqlens;

@@ -32,7 +32,7 @@ struct Progress {
   u32 cleared;  // how many work tiles have finished and zeroed their share of the sums
 };
 
-// v3/backward/launch.py packs this.
+// v3/backward/workspace.py packs this.
 struct Workspace {
   LseDeltaOperand* lse_delta_operand;
   LseDeltaFloat32* lse_delta_float32;

@@ -9,14 +9,15 @@ constexpr int THREADS = 128;
 // v3/forward/combine.py packs this. Each split counts as a head in the first three.
 struct Arguments {
   const uint4* split_out;
-  const float* split_lse;
+  const float* split_stats;  // An LSE would lose the sum beside a huge maximum, so the two come apart.
   LowBits split_low_bits;
   uint4* out;
   float* lse;
   LowBits low_bits;  // Its data may be null.
   u32 num_rows;      // in all heads of the batch
   u32 seqlen_q, num_heads, num_splits;
-  u32 runs;  // in a row
+  u32 runs;    // in a row
+  float unit;  // of the maxima
 };
 
 extern "C" __global__ __launch_bounds__(THREADS) void v3_combine(const __grid_constant__ Arguments args) {
@@ -31,19 +32,28 @@ extern "C" __global__ __launch_bounds__(THREADS) void v3_combine(const __grid_co
   const u32 head = index / args.seqlen_q % args.num_heads;
   const u32 batch = index / args.seqlen_q / args.num_heads;
   const u64 token_and_head = (u64(batch) * args.seqlen_q + row) * args.num_heads + head;
-  const float* lses = args.split_lse + u64(index - row) * args.num_splits + row;
+  const float* stats = args.split_stats + u64(index - row) * args.num_splits * 2 + row;
   const bool has_second_run = 2 * group + 1 < args.runs;
 
-  float top = minus_infinity();
-  for (u32 split = 0; split < args.num_splits; ++split) {
-    top = fmaxf(top, lses[split * args.seqlen_q]);
-  }
-  top = top == minus_infinity() ? 0.f : top;
+  // The largest value that a function takes over the splits, or 0 if the row sees no key.
+  auto largest = [&](auto of_split) {
+    float top = minus_infinity();
+    for (u32 split = 0; split < args.num_splits; ++split) {
+      top = fmaxf(top, of_split(split));
+    }
+    return top == minus_infinity() ? 0.f : top;
+  };
+  auto m = [&](u32 split) { return stats[2 * split * args.seqlen_q]; };
+  const float top_m = largest(m);
+  auto log2_share = [&](u32 split) {
+    return fmaf(m(split) - top_m, args.unit * LOG2_E, stats[(2 * split + 1) * args.seqlen_q]);
+  };
+  const float top_share = largest(log2_share);
 
   float sum = 0.f;
   float o[16] = {};
   _Pragma("unroll 4") for (u32 split = 0; split < args.num_splits; ++split) {
-    const float weight = exp2_fast((lses[split * args.seqlen_q] - top) * LOG2_E);
+    const float weight = exp2_fast(log2_share(split) - top_share);
     const uint4* runs = args.split_out + (token_and_head * args.num_splits + split) * args.runs + 2 * group;
     const uint4* low_bits = args.split_low_bits.of_head(batch, args.num_heads * args.num_splits,
                                                         head * args.num_splits + split, args.seqlen_q);
@@ -78,6 +88,6 @@ extern "C" __global__ __launch_bounds__(THREADS) void v3_combine(const __grid_co
     low_bits[group * args.seqlen_q + row] = {word(0), word(1), word(2), word(3)};
   }
   if (group == 0) {
-    args.lse[index] = fmaf(__log2f(sum), LN_2, top);
+    args.lse[index] = fmaf(top_m, args.unit, (top_share + __log2f(sum)) * LN_2);
   }
 }

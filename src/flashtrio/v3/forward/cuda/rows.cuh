@@ -28,6 +28,13 @@ INLINE void finish_rows(const Arguments& args, const Softmax& softmax, const For
     softmax.add_sink(__ldg(args.score_mod.sinks + work.head), normalise, lse);
   }
   args.epilogue.store_lse(lse, work, args.scheduler);
+  if constexpr (SPLIT_KV) {
+    auto log2_sum = [&](int r) {
+      const float sum = row_sum(softmax.l[r]);
+      return sum == 0.f ? minus_infinity() : softmax.log2_over_max(sum, r);
+    };
+    args.epilogue.store_split_stats(softmax.m, {log2_sum(0), log2_sum(1)}, work, args.scheduler);
+  }
   if constexpr (ROW_MAX) {
     const float sink = SINKS ? __ldg(args.score_mod.sinks + work.head) : minus_infinity();
     const float row_max[2] = {fmaxf(softmax.m[0] * args.unit, sink), fmaxf(softmax.m[1] * args.unit, sink)};
