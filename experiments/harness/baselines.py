@@ -107,7 +107,7 @@ def official_fa4(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, determin
         raise UnavailableError("flash_attn.cute cannot be imported") from error
     try:
         return flash_attn_func(q, k, v, causal=causal, deterministic=deterministic)[0]
-    except AssertionError as refusal:
+    except (AssertionError, ValueError) as refusal:
         raise UnavailableError(str(refusal)) from refusal
 
 
