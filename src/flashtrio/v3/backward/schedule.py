@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-WORK_TILES_WANTED = 3  # For each SM.
+WORK_TILES_WANTED = 4  # For each SM.
 # In steps of the main loop: what a work tile costs besides its steps, and what it costs to sum the parts' dK and dV.
 TILE_STEPS, SUM_STEPS, SUM_STEPS_PER_TILE = 1.5, 4, 0.02
 L2_ELEMENTS = 2**21  # How many elements of Q stay in L2 for a while, with their dO and their sums of dQ.
@@ -57,9 +57,10 @@ def ring_for(groups: int, tiles: int, pairs: int, steps: float, triangle: bool, 
     # Times are in mean work tiles, during each of which `sms` more are handed out. A duty comes at the end of its tile.
     if triangle:
         # Only the longer half of the tiles have a duty, so it comes between 1 and 2 after its tile began. Tiles that
-        # start together are handed out faster at first, which is worth allowing for only where waits would be long.
-        slack = 1 / steps + min(steps / 40, 0.7)
-        lag, ahead = (math.ceil((time + slack) * sms / tiles) for time in (1, 2))
+        # start together are handed out faster at first. That is worth allowing for only where waits would be long,
+        # while a ring for short tiles gains more by fitting L2, even at the price of a few waits.
+        slack = min(max(steps - 10, 0) / 20, 1)
+        lag, ahead = (math.ceil((time + slack) * sms / tiles) for time in (1, 1.6))
     else:  # A group's last tile ends last, and it was handed out one group after the first.
         lag, ahead = (math.ceil(time * sms / tiles) + 1 for time in (ADDED_STEPS / steps, 1 + CLEARED_STEPS / steps))
     if lag + ahead + tail >= groups:

@@ -87,7 +87,7 @@ def _unsliced_tiles(
     if head_dim == 192:
         return SQUARE_192 if value_dim and value_dim <= 128 else WIDE_192
     padded = value_dim not in (None, head_dim)  # Only TMA can leave channels out of a store.
-    return NARROW_256 if padded or (short_causal and seqlen_k <= 768) else WIDE_256
+    return NARROW_256 if padded or (short_causal and seqlen_k <= 768) else WIDE_256._replace(pingpong=not causal)
 
 
 def key_splits(work_tiles: int, slots: int, seqlen_q: int, seqlen_k: int) -> int:
