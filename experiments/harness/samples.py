@@ -102,6 +102,11 @@ def v3() -> None:
         ablation.attend(switches, *_inputs(128, dtype=torch.float16))
 
 
+def v3_float16() -> None:
+    for head_dim, causal in itertools.product((64, 128), (False, True)):
+        flashtrio.attention(*_inputs(head_dim, 4096, torch.float16), causal=causal, version=3)
+
+
 def v3_variants() -> None:
     for variant in [*_variants(), {"dropout_p": 0.1}]:
         _infer_and_train(_inputs(128), causal=True, version=3, **variant)
@@ -138,4 +143,4 @@ def decode() -> None:
         flashtrio.attention_with_kvcache(q, k, v, lengths, deterministic=deterministic, version=2, **options)
 
 
-SAMPLES = {sample.__name__: sample for sample in (v3, v2, v3_variants, v1, fp8, v2_ablation, decode)}
+SAMPLES = {sample.__name__: sample for sample in (v3, v2, v3_variants, v3_float16, v1, fp8, v2_ablation, decode)}

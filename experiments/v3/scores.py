@@ -78,4 +78,4 @@ CASES: list[Row] = [
     *({"source": "GPT-2", "level": layer, "head_dim": 64, "causal": True, "dtype": "bfloat16"} for layer in LAYERS),
 ]
 WARM_UPS = [functools.partial(measure, **case) for case in CASES if case["source"] == "normal" and case["level"] == 1]
-EXPERIMENT = Experiment("scores", CASES, measure, ("v3",), "hopper", WARM_UPS, on_request=True)
+EXPERIMENT = Experiment("scores", CASES, measure, ("v3", "v3_float16"), "hopper", WARM_UPS, on_request=True)
