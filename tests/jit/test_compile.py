@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.backends import EVERY_CASE, GPU, causal_or_not, kernels_need_gpu, needs_nvrtc, needs_triton
+from support.backends import EVERY_CASE, GPU, both_halves, causal_or_not, kernels_need_gpu, needs_nvrtc, needs_triton
 from support.checks import compiled_afresh
 from support.v3_tiles import LENGTHS, ablations, backward_choices, forward_choices
 
@@ -81,6 +81,19 @@ def test_v3s_forward_neither_spills_nor_serialises_its_matmuls(dtype, causal, he
         for saves_low_bits in (low for mask, low in both_flags(HEAD_DIMS.index(head_dim)) if mask == causal):
             variant = Variant(dtype, head_dim, causal, tiles, saves_low_bits=saves_low_bits)
             assert_compiles_cleanly(forward_program(variant))
+
+
+@needs_nvrtc
+@both_halves
+@pytest.mark.parametrize(("saves_low_bits", "split_kv"), [(False, False), (True, False), (True, True)])
+def test_the_short_matmuls_on_the_diagonal_serialise_nothing(dtype, saves_low_bits, split_kv):
+    """The smallest edit can tip ptxas into that, so no variant is left to a GPU."""
+    from flashtrio.v3.forward.launch import Variant, forward_program
+
+    (tiles,) = forward_choices(128, causal=True)
+    assert tiles.short_keys
+    variant = Variant(dtype, 128, True, tiles, saves_low_bits=saves_low_bits, split_kv=split_kv)
+    assert_compiles_cleanly(forward_program(variant))
 
 
 @needs_nvrtc

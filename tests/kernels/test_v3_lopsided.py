@@ -1,5 +1,8 @@
 """v3 on calls with few queries or few keys, which it cuts up in other ways to fill the SMs."""
 
+import collections
+import importlib
+import itertools
 from functools import partial
 from unittest import mock
 
@@ -96,3 +99,25 @@ def test_packed_sequences_with_and_without_sums_take_turns(two_sms, causal, head
     """The third has more queries than keys, and the fourth has no keys."""
     cu_q, cu_k = [0, 30, 170, 310, 320, 448], [0, 128, 257, 260, 260, 388]
     check_varlen(3, *packed_inputs(448, 388, head_dim, torch.bfloat16), cu_q, cu_k, causal=causal)
+
+
+@both_halves
+def test_all_lengths_together_compile_at_most_three_of_each_kernel(hopper, monkeypatch, dtype):
+    """No kernel runs, so a CPU has time for the lengths that a full card is tested on."""
+    programs = collections.defaultdict(set)
+
+    def record(program, name, threads, shared_bytes):
+        programs[name].add(program.files["variant.cuh"])
+        return mock.Mock()
+
+    monkeypatch.setattr("flashtrio.v3.arguments.processors", lambda device: 132)
+    monkeypatch.setattr(driver, "Kernel", record)
+    for module, name in (("forward.launch", "_kernel"), ("forward.combine", "_kernel"), ("backward.launch", "_kernel"),
+                         ("backward.key_tiles", "_sum_kernel"), ("backward.workspace", "side_kernel"),
+                         ("backward.launch", "side_kernel")):  # fmt: skip
+        owner = importlib.import_module(f"flashtrio.v3.{module}")
+        monkeypatch.setattr(owner, name, getattr(owner, name).__wrapped__)
+    for lengths in itertools.product((1, 60, 90, 130, 400, 2900), repeat=2):
+        q, k, v = inputs(*lengths, dtype=dtype)
+        everything(partial(flashtrio.attention, version=3), q, k, v, q)
+    assert max(map(len, programs.values())) == 3

@@ -21,7 +21,7 @@ def forward_choices(head_dim, causal):
 
 
 def backward_choices(head_dim):
-    return sorted({backward_tiles(head_dim, seqlen_q=seqlen) for seqlen in LENGTHS})
+    return sorted({backward_tiles(head_dim, seqlen_q=seqlen, one_tile=seqlen <= 128) for seqlen in LENGTHS})
 
 
 def ablations():

@@ -14,7 +14,6 @@ class SlicedConfig(NamedTuple):
     slice_stages: int
     weight_stages: int
     lazy_max: bool = False  # Only the forward has a running maximum.
-    short_keys: int = 0  # These kernels compute every block whole.
     block_q: int = TOKENS
     block_k: int = TOKENS
 

@@ -44,15 +44,22 @@ WIDE_256 = TileConfig(block_q=64, block_k=80, k_stages=1, q_stages=2, do_stages=
 SLICED = TileConfig(block_q=64, block_k=64, k_stages=1, q_stages=1, do_stages=1)  # It only shapes the workspace.
 
 
-def backward_tiles(head_dim: int, features: Features = NO_FEATURES, seqlen_q: int | None = None) -> TileConfig:
-    """`seqlen_q` is None if the lengths vary."""
+def backward_tiles(
+    head_dim: int, features: Features = NO_FEATURES, seqlen_q: int | None = None, one_tile: bool = False
+) -> TileConfig:
+    """`seqlen_q` is None if the lengths vary. With `one_tile`, a narrow work tile holds all of a sequence's keys.
+
+    Each choice is a kernel to compile, so there are at most three.
+    """
     if head_dim <= NARROW_LIMIT:
         crowded = features.p_factors > 1  # With two such features, the larger tile spills registers.
         if head_dim > 64 or crowded:
             return NARROW_128
         if seqlen_q is None:
             return NARROW_64
-        block_q = min((128, 96, 64), key=lambda rows: -(-seqlen_q // rows) * (rows + STEP_ROWS))
+        block_q = min((128, 96), key=lambda rows: -(-seqlen_q // rows) * (rows + STEP_ROWS))
+        if one_tile:  # Head dim 32 mostly serves windows of at most 64 tokens.
+            block_q = 64 if head_dim == 32 else 128
         return NARROW_64._replace(block_q=block_q, dv_first=block_q < 128)
     if head_dim == 192:
         return WIDE_192

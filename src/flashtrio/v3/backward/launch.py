@@ -18,7 +18,7 @@ from ..codegen import SHARED
 from ..config import WIDE_LIMIT, Features, widths
 from ..geometry import Geometry, Layout, addressable, addressable_inputs, features_of, new_layout
 from . import schedule
-from .config import NARROW_LIMIT, TileConfig, backward_tiles
+from .config import NARROW_128, NARROW_LIMIT, TileConfig, backward_tiles
 from .key_tiles import KeyTiles
 from .sliced import SlicedLaunch
 from .workspace import FOLDER, Format, Workspace, side_kernel
@@ -65,9 +65,9 @@ class Launch:
     ) -> None:  # fmt: skip
         (batch, seqlen_q, heads, head_dim), (_, seqlen_k, _, value_dim) = geometry.q.shape, geometry.v.shape
         (width, value_width), self.device, varlen = widths(head_dim, value_dim), geometry.device, features.varlen
-        tiles = tiles or backward_tiles(width, features, None if varlen else seqlen_q)
         # This is finishes_alone() in cuda/workspace.cuh. For varlen sequences the kernels ask it of each.
-        one_tile = seqlen_k <= tiles.block_k and (not geometry.causal or seqlen_q <= seqlen_k)
+        one_tile = seqlen_k <= NARROW_128.block_k and (not geometry.causal or seqlen_q <= seqlen_k)
+        tiles = tiles or backward_tiles(width, features, None if varlen else seqlen_q, one_tile)
         form = Format(dtype, width, tiles, features, geometry.causal, width <= NARROW_LIMIT and (varlen or one_tile))
         self.workspace = Workspace(geometry, dout, form)
         stored_rows = 16 if width <= NARROW_LIMIT else tiles.block_k

@@ -35,6 +35,14 @@ struct PingPong {
   }
 };
 
+// A choice between two matmuls can make ptxas serialise all of them, which costs a third of the speed. It does so in
+// float16, with SPLIT_KV, and in every release of CUDA after 13.0. There, every block is computed whole.
+#if __CUDACC_VER_MAJOR__ > 13 || __CUDACC_VER_MINOR__ > 0
+constexpr int FEW_KEYS = 0;
+#else
+constexpr int FEW_KEYS = IS_BFLOAT16 && !SPLIT_KV ? SHORT_KEYS : 0;
+#endif
+
 template <class Shared>
 struct Consumer {
   const ForwardTileScheduler& scheduler;
@@ -60,18 +68,18 @@ struct Consumer {
     start_product<HEAD_DIM, OVERLAP>(s, Rows(shared.q[warp / 4][q_state.stage()]), Rows(shared.k[k_state.stage()]));
   }
 
-  // Whether this consumer's queries see at most SHORT_KEYS of the work tile's first block, which lies on the diagonal.
+  // Whether this consumer's queries see at most FEW_KEYS of the work tile's first block, which lies on the diagonal.
   // Both matmuls of that block then leave the other keys out.
   INLINE bool starts_short(const ForwardWorkTile& work) const {
     const int last_row = work.row - warp % 4 * 16 + CONSUMER_ROWS - 1;
     const int first_key = work.key_blocks.start(work.num_n_blocks - 1);
-    return SHORT_KEYS && work.seqlen_info.keys_end(last_row) <= first_key + SHORT_KEYS;
+    return FEW_KEYS && work.seqlen_info.keys_end(last_row) <= first_key + FEW_KEYS;
   }
 
-  // Starts S for the first SHORT_KEYS. The other scores keep old values, which the mask replaces.
+  // Starts S for the first FEW_KEYS. The other scores keep old values, which the mask replaces.
   INLINE void start_short_qk(Scores& s) {
-    if constexpr (SHORT_KEYS > 0) {
-      start_product<HEAD_DIM, OVERLAP>(reinterpret_cast<Accumulator<SHORT_KEYS>&>(s),
+    if constexpr (FEW_KEYS > 0) {
+      start_product<HEAD_DIM, OVERLAP>(reinterpret_cast<Accumulator<FEW_KEYS>&>(s),
                                        Rows(shared.q[warp / 4][q_state.stage()]), Rows(shared.k[k_state.stage()]));
     }
   }
@@ -81,8 +89,8 @@ struct Consumer {
   INLINE void start_pv(Accumulator<VALUE_DIM>& o, Weights& p, bool accumulate, bool is_short = false) {
     shared.v_pipeline.wait(v_state);
     if constexpr (INPUT_BYTES == 2) {
-      if (SHORT_KEYS && is_short) {
-        start_sum<SHORT_KEYS>(o, p, Columns(shared.v[v_state.stage()]), accumulate);
+      if (FEW_KEYS && is_short) {
+        start_sum<FEW_KEYS>(o, p, Columns(shared.v[v_state.stage()]), accumulate);
       } else {
         start_sum<BLOCK_K>(o, p, Columns(shared.v[v_state.stage()]), accumulate);
       }

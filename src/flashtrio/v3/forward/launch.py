@@ -54,12 +54,16 @@ def prepare(
     sequences = max(geometry.varlen_rows - 2 * LEADING, 1)
     # With `deterministic`, a varlen sequence's bits must not depend on the lengths of the others.
     seqlen_q = None if features.varlen and deterministic else geometry.q.shape[1] // sequences
-    tiles = tiles or forward_tiles(width, geometry.causal, seqlen_k // sequences, features, value_dim, seqlen_q)
+    choose = functools.partial(forward_tiles, width, geometry.causal, seqlen_k // sequences, features, value_dim)
+    tiles = tiles or choose(seqlen_q)
     tiling = _tiling(geometry, tiles, features, deterministic)
+    if tiling.splits > 1 and width <= 64:  # Only the tiles for few queries are split, which saves compiling a variant.
+        tiles = choose(1)
+        tiling = _tiling(geometry, tiles, features, deterministic)
     splits = tiling.splits
     variant = Variant(dtype, width, geometry.causal, tiles, features, value_width, saves_low_bits)
     if splits > 1:
-        variant = variant._replace(tiles=tiles._replace(short_keys=0), saves_low_bits=True, split_kv=True)
+        variant = variant._replace(saves_low_bits=True, split_kv=True)
     launch = ForwardLaunch(_kernel(variant, geometry.device), geometry, value_dim, dtype, tiling)
     q_maps = TensorMaps(geometry.q, 64, features.varlen)
     k_maps = TensorMaps(geometry.k, tiles.block_k, features.varlen)
