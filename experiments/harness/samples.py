@@ -13,7 +13,7 @@ from torch import Tensor
 import flashtrio
 
 from ..v2 import parallelism
-from ..v3 import ablation, model_shapes
+from ..v3 import ablation, model_shapes, off_grid
 
 HEADS = 4
 GRID_LENGTHS = (512, 1024, 2048, 4096, 16384)
@@ -107,6 +107,14 @@ def v3_float16() -> None:
         flashtrio.attention(*_inputs(head_dim, 4096, torch.float16), causal=causal, version=3)
 
 
+def v3_deterministic() -> None:
+    for case in off_grid.CASES:
+        if case["deterministic"]:
+            shape = case["batch"], case["seqlen"], case["heads"], case["head_dim"]
+            inputs = [torch.empty(shape, dtype=torch.bfloat16) for _ in "qkv"]
+            _train(inputs, causal=case["causal"], deterministic=True, version=3)
+
+
 def v3_variants() -> None:
     for variant in [*_variants(), {"dropout_p": 0.1}]:
         _infer_and_train(_inputs(128), causal=True, version=3, **variant)
@@ -143,4 +151,7 @@ def decode() -> None:
         flashtrio.attention_with_kvcache(q, k, v, lengths, deterministic=deterministic, version=2, **options)
 
 
-SAMPLES = {sample.__name__: sample for sample in (v3, v2, v3_variants, v3_float16, v1, fp8, v2_ablation, decode)}
+SAMPLES = {
+    sample.__name__: sample
+    for sample in (v3, v2, v3_variants, v3_float16, v3_deterministic, v1, fp8, v2_ablation, decode)
+}

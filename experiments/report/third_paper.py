@@ -58,7 +58,7 @@ def _sustained(measured: store.Measured) -> Finding:
     ours, clocks = best.loc["v3"], runs.sustained_mhz
     theirs = share_of_peak(Finding(best.sustained_tflops["fa3"], measured.card))
     note = paragraph(
-        sentence("Single readings of the clock gave {:.0f} to {:.0f} MHz.", clocks.min(), clocks.max()),
+        sentence("The mean clock of a run was {:.0f} to {:.0f} MHz.", clocks.min(), clocks.max()),
         sentence("The official FA3 sustains {:.1f}%.", theirs.value),
     )
     return share_of_peak(Finding(ours.sustained_tflops, measured.card, note=note))

@@ -71,4 +71,4 @@ def _run_once(name: str, case: str, dtype: str, causal: bool, deterministic: boo
 
 
 WARM_UPS = [partial(_run_once, name, **case) for case in CASES for name in ("v3", "cudnn")]
-EXPERIMENT = Experiment("off_grid", CASES, measure, ("v3",), "hopper", WARM_UPS)
+EXPERIMENT = Experiment("off_grid", CASES, measure, ("v3", "v3_deterministic"), "hopper", WARM_UPS)

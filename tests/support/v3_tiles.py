@@ -42,12 +42,13 @@ def forward_with(tiles):
 
 @contextlib.contextmanager
 def rings():
-    """Yields a list of what the backward chose for its sums of dQ: a ring, or None."""
+    """Yields a list of what the backward chose for its sums of dQ: a ring, or None.
+
+    A deterministic call may have a ring here too, so that tests can compare bits.
+    """
     made, choose = [], schedule.ring_for
-    with (
-        without_plans(),
-        mock.patch.object(schedule, "ring_for", lambda *given: made.append(choose(*given)) or made[-1]),
-    ):
+    recording = mock.patch.object(schedule, "ring_for", lambda *given: made.append(choose(*given)) or made[-1])
+    with without_plans(), recording, mock.patch.object(schedule, "may_recycle", lambda varlen, _: not varlen):
         yield made
 
 

@@ -76,7 +76,9 @@ class Launch:
         # Which sums of dQ there are, and which of them the postprocess has to finish.
         group, m_blocks = keys.heads_per_split, self.workspace.m_blocks
         has_sums = varlen or not form.may_finish
-        ring = _ring(geometry, form, keys, m_blocks) if has_sums and not varlen else None
+        ring = (
+            _ring(geometry, form, keys, m_blocks) if has_sums and schedule.may_recycle(varlen, deterministic) else None
+        )
         size, lag, tail = (ring.size, ring.lag, ring.tail) if ring else (0, 0, batch * heads // group * has_sums)
         self.num_sums = (tail + size) * group * m_blocks
         self.stores_dq, heads_left = form.may_finish or ring is not None, (tail + lag) * group

@@ -48,6 +48,15 @@ class Ring(NamedTuple):
     pairs_per_tile: int
 
 
+def may_recycle(varlen: bool, deterministic: bool) -> bool:
+    """Whether the sums of dQ may lie in a ring.
+
+    A varlen launch skips its empty slots, which would leave their duties undone. Deterministic work tiles already wait
+    for each other, and with the ring's waits as well they lose up to a fifth of their speed.
+    """
+    return not (varlen or deterministic)
+
+
 def ring_for(groups: int, tiles: int, pairs: int, steps: float, triangle: bool, tail: int, sms: int) -> Ring | None:
     """The smallest ring in which a work tile seldom waits, or None if that would hold all groups.
 
