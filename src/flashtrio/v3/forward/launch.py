@@ -55,11 +55,11 @@ def prepare(
     # With `deterministic`, a varlen sequence's bits must not depend on the lengths of the others.
     seqlen_q = None if features.varlen and deterministic else geometry.q.shape[1] // sequences
     choose = functools.partial(forward_tiles, width, geometry.causal, seqlen_k // sequences, features, value_dim)
-    tiles = tiles or choose(seqlen_q)
+    if tiles is None:
+        tiles = choose(seqlen_q)
+        if _tiling(geometry, tiles, features, deterministic).splits > 1:
+            tiles = choose(1)  # Only the tiles for few queries are split, which saves compiling a variant.
     tiling = _tiling(geometry, tiles, features, deterministic)
-    if tiling.splits > 1 and width <= 64:  # Only the tiles for few queries are split, which saves compiling a variant.
-        tiles = choose(1)
-        tiling = _tiling(geometry, tiles, features, deterministic)
     splits = tiling.splits
     variant = Variant(dtype, width, geometry.causal, tiles, features, value_width, saves_low_bits)
     if splits > 1:
