@@ -97,16 +97,21 @@ def official_fa3(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, determin
     return fa3_function()(q, k, v, causal=causal, deterministic=deterministic)
 
 
-def official_fa4(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, deterministic: bool = False) -> Tensor:
-    """Run FlashAttention-4, from the flash-attn-4 package."""
+def official_fa4(
+    q: Tensor, k: Tensor, v: Tensor, *varlen: Any, window: tuple[int, int] | None = None, sinks: Tensor | None = None,
+    **options: Any,
+) -> Tensor:  # fmt: skip
+    """Run FlashAttention-4, from the flash-attn-4 package. `varlen` is attention_varlen's four further arguments."""
     # Without its cache on disk, it would compile again what the warm-ups have compiled.
     os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
     try:
-        from flash_attn.cute import flash_attn_func
+        from flash_attn.cute import flash_attn_func, flash_attn_varlen_func
     except ImportError as error:
         raise UnavailableError("flash_attn.cute cannot be imported") from error
+    options |= dict(zip(("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"), varlen, strict=False))
+    options |= {"window_size": window or (None, None), "learnable_sink": None if sinks is None else sinks.to(q.dtype)}
     try:
-        return flash_attn_func(q, k, v, causal=causal, deterministic=deterministic)[0]
+        return (flash_attn_varlen_func if varlen else flash_attn_func)(q, k, v, **options)[0]
     except (AssertionError, ValueError) as refusal:
         raise UnavailableError(str(refusal)) from refusal
 

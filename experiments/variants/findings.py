@@ -21,7 +21,8 @@ GOALS |= dict.fromkeys(("softcap", "alibi", "frozen bias", "trained bias"), Goal
 def rates(table: pd.DataFrame) -> pd.DataFrame:
     """Return the useful TFLOP/s by feature and mask, in the order measured, and which of our kernels ran."""
     ours = table[table.impl == OURS].set_index(["feature", "causal"])
-    return by_impl(table, ["feature", "causal"], "tflops").reindex(ours.index).assign(kernel=ours.kernel)
+    found = by_impl(table, ["feature", "causal"], "tflops").reindex(ours.index).assign(kernel=ours.kernel)
+    return found if "fa4" in found else found.assign(fa4=float("nan"))  # Results from an earlier release lack it.
 
 
 def goals(table: pd.DataFrame) -> pd.DataFrame:

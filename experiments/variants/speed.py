@@ -21,13 +21,13 @@ OURS = "ours"
 DENSE = "dense"
 FUSED = ("flex", "cudnn", "efficient")
 RIVALS_FOR = {
-    "packed": ("flex", "fa2"),
-    "window": ("flex", "fa2"),
-    "softcap": ("flex",),
+    "packed": ("flex", "fa2", "fa4"),
+    "window": ("flex", "fa2", "fa4"),
+    "softcap": ("flex", "fa4"),
     "alibi": ("flex",),
-    "sinks": ("flex",),
+    "sinks": ("flex", "fa4"),
     "dropout": ("fa2", "cudnn", "efficient"),
-    "192 with 128": (*FUSED, "fa2"),
+    "192 with 128": (*FUSED, "fa2", "fa4"),
     "frozen bias": FUSED,
     "trained bias": FUSED,
 }
@@ -56,6 +56,8 @@ def implementation(name: str, work: Workload) -> Attend:
         return _with_varlen_arguments(flashtrio.attention_varlen, work) if work.lengths else flashtrio.attention
     if name == "fa2" and (work.lengths or "window" in work.options):
         return _with_varlen_arguments(_varlen_fa2, work)
+    if name == "fa4" and work.lengths:
+        return _with_varlen_arguments(IMPLEMENTATIONS[name], work)
     if name == "efficient":
         return partial(sdpa, SDPBackend.EFFICIENT_ATTENTION)
     return flex(work) if name == "flex" else IMPLEMENTATIONS[name]
@@ -115,7 +117,7 @@ CASES: list[Row] = [
 WARM_UPS = [
     *(
         partial(_run_once, name, workload, **case)
-        for name in ("flex", OURS, "cudnn")
+        for name in ("flex", "fa4", OURS, "cudnn")
         for case in CASES
         if name in (OURS, *RIVALS_FOR[case["feature"]])
     ),

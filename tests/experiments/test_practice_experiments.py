@@ -1,5 +1,6 @@
 """The experiments on models' shapes, on wide scores and on small eager models, at sizes that a CPU can run."""
 
+import sys
 from unittest import mock
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from support.backends import DEVICE, needs_package
 
 from experiments.harness import benchmark
+from experiments.harness.baselines import official_fa4
 from experiments.models import eager
 from experiments.report import practice
 from experiments.v3 import model_shapes, scores
@@ -59,3 +61,17 @@ def test_the_tables_have_a_row_for_each_stored_case():
     assert practice.spread_standings().shape == (8, 3 + len(scores.SPREADS))
     assert practice.activation_standings().layer.tolist() == list(scores.LAYERS)
     assert len(practice.eager_standings()) == len(eager.CASES)
+
+
+def test_fa4_gets_each_option_by_its_own_name(monkeypatch):
+    cute = mock.Mock(
+        **{f"{name}.return_value": (name, "lse") for name in ("flash_attn_func", "flash_attn_varlen_func")}
+    )
+    monkeypatch.setitem(sys.modules, "flash_attn.cute", cute)
+    monkeypatch.setenv("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "0")
+    x, neither = torch.ones(1), {"window_size": (None, None), "learnable_sink": None}
+    assert official_fa4(x, x, x, causal=True, window=(7, 0), softcap=5.0, sinks=x) == "flash_attn_func"
+    cute.flash_attn_func.assert_called_with(x, x, x, causal=True, softcap=5.0, window_size=(7, 0), learnable_sink=x)
+    assert official_fa4(x, x, x, "q", "k", 3, 4) == "flash_attn_varlen_func"
+    lengths = {"cu_seqlens_q": "q", "cu_seqlens_k": "k", "max_seqlen_q": 3, "max_seqlen_k": 4}
+    cute.flash_attn_varlen_func.assert_called_with(x, x, x, **lengths, **neither)
