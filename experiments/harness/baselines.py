@@ -116,10 +116,10 @@ def official_fa4(
         raise UnavailableError(str(refusal)) from refusal
 
 
-def efficient(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
+def efficient(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
     """Run SDPA's memory-efficient kernel. It takes no grouped heads, so they are repeated, as its users must."""
     k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) if x.shape[2] < q.shape[2] else x for x in (k, v))
-    return sdpa(SDPBackend.EFFICIENT_ATTENTION, q, k, v, causal)
+    return sdpa(SDPBackend.EFFICIENT_ATTENTION, q, k, v, **options)
 
 
 def as_e4m3(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:

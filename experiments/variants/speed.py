@@ -5,12 +5,11 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
-from torch.nn.attention import SDPBackend
 
 import flashtrio
 
 from ..harness import benchmark
-from ..harness.baselines import FLEX_IMPORTS, IMPLEMENTATIONS, RIVALS, Attend, UnavailableError, sdpa
+from ..harness.baselines import FLEX_IMPORTS, IMPLEMENTATIONS, RIVALS, Attend, UnavailableError, efficient
 from ..harness.store import Experiment, Row
 from ..harness.timer import Call
 from .flex import flex
@@ -59,7 +58,7 @@ def implementation(name: str, work: Workload) -> Attend:
     if name == "fa4" and work.lengths:
         return _with_varlen_arguments(IMPLEMENTATIONS[name], work)
     if name == "efficient":
-        return partial(sdpa, SDPBackend.EFFICIENT_ATTENTION)
+        return efficient
     return flex(work) if name == "flex" else IMPLEMENTATIONS[name]
 
 

@@ -6,6 +6,7 @@ method returns a tensor beside an argument, the kernel reads that tensor, so the
 
 import contextlib
 import functools
+import math
 import struct
 from collections.abc import Callable, Hashable
 from typing import NamedTuple, TypeVar
@@ -24,6 +25,7 @@ from .geometry import Geometry, Layout, new_layout
 
 Value = TypeVar("Value")
 
+LOG2_E = math.log2(math.e)
 FAR = 2**30  # As in cuda_common/tma.cuh.
 BOUNDS_THREADS = 256
 MAPS_KEPT = 256  # For each layout. A model needs about one for each layer.

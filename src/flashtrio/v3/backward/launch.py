@@ -1,7 +1,6 @@
 """Compiling and launching the backward: the preprocess, the main kernel, and the postprocess if any sums are left."""
 
 import functools
-import math
 from typing import NamedTuple
 
 import torch
@@ -13,7 +12,7 @@ from ...jit.compiler import Program
 from ...jit.structs import packer
 from ...params import AttentionParams, Gradients, Result
 from .. import arguments
-from ..arguments import TensorMaps, score_mod_arguments, score_unit
+from ..arguments import LOG2_E, TensorMaps, score_mod_arguments, score_unit
 from ..codegen import SHARED
 from ..config import WIDE_LIMIT, Features, widths
 from ..geometry import Geometry, Layout, addressable, addressable_inputs, features_of, new_layout
@@ -23,7 +22,6 @@ from .key_tiles import KeyTiles
 from .sliced import SlicedLaunch
 from .workspace import FOLDER, Format, Workspace, side_kernel
 
-LOG2_E = math.log2(math.e)
 pack_ring = packer("Ring", *SHARED, FOLDER)
 pack_main = packer("Arguments", *SHARED, FOLDER)
 pack_postprocess = packer("Arguments", *SHARED, FOLDER, main="postprocess.cu")

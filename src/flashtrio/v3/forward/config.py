@@ -63,10 +63,9 @@ def forward_tiles(
     """
     if head_dim > WIDE_LIMIT:
         return ONE_FIXED._replace(lazy_max=not features.row_max)
-    if features.row_max:  # A lazy or a speculative maximum may stay below the true one.
-        tiles = _unsliced_tiles(head_dim, causal, seqlen_k, features, value_dim, seqlen_q)
-        return tiles._replace(lazy_max=False, speculative_max=False)
-    return _unsliced_tiles(head_dim, causal, seqlen_k, features, value_dim, seqlen_q)
+    tiles = _unsliced_tiles(head_dim, causal, seqlen_k, features, value_dim, seqlen_q)
+    # A lazy or a speculative maximum may stay below the true one.
+    return tiles._replace(lazy_max=False, speculative_max=False) if features.row_max else tiles
 
 
 def _unsliced_tiles(

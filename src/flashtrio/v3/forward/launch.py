@@ -1,7 +1,6 @@
 """Compiling and launching cuda/forward.cu, or above head dim 256 cuda/sliced.cu."""
 
 import functools
-import math
 from typing import NamedTuple
 
 import torch
@@ -13,7 +12,7 @@ from ...jit.structs import packer
 from ...layout import tma_strides
 from ...params import LEADING, AttentionParams, Forward, Result
 from .. import arguments
-from ..arguments import ForwardLaunch, QueryTiling, TensorMaps, score_mod_arguments, score_unit
+from ..arguments import LOG2_E, ForwardLaunch, QueryTiling, TensorMaps, score_mod_arguments, score_unit
 from ..codegen import SHARED, constants_of, program
 from ..config import NO_FEATURES, Features, widths
 from ..geometry import Geometry, addressable_inputs, features_of
@@ -22,7 +21,6 @@ from .combine import FOLDER, combine
 from .config import TileConfig, forward_tiles, key_splits
 
 Tiles = TileConfig | SlicedConfig
-LOG2_E = math.log2(math.e)
 pack_arguments = packer("Arguments", *SHARED, FOLDER)
 
 

@@ -1,7 +1,6 @@
 """Compiling and launching cuda/forward_fp8.cu. e4m3 tensors come as uint8, and outputs have the padded head dim."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ from ...jit import driver
 from ...jit.compiler import Program
 from ...jit.structs import packer
 from ...params import AttentionParams
-from ..arguments import ForwardLaunch, QueryTiling, TensorMaps
+from ..arguments import LOG2_E, ForwardLaunch, QueryTiling, TensorMaps
 from ..codegen import SHARED, constants_of, program
 from ..geometry import Geometry, addressable_inputs
 from .config import RAW_STAGES, SCALE_ROWS, TileConfig, forward_tiles, outer_sum_bytes, padded_head_dim
@@ -79,7 +78,7 @@ def _run(
         return pack_arguments(
             q=q_maps[q.data_ptr()], k=k_maps[k.data_ptr()], v=v_maps[v.data_ptr()], epilogue=epilogue,
             scheduler=scheduler, scales=b"".join(_scale_table(table, q.shape[2]) for table in scales),
-            scale_log2=params.scale * math.log2(math.e),
+            scale_log2=params.scale * LOG2_E,
         )  # fmt: skip
 
     return launch.run(q, params, pack)[:2]
