@@ -127,7 +127,7 @@ def test_v3s_backward_neither_spills_nor_serialises_its_matmuls(dtype, head_dim)
         assert tiles.shared_bytes(head_dim) <= SHARED_LIMIT[90]
         form = Format(dtype, head_dim, tiles)
         for causal, deterministic in both_flags(turn):
-            variant = Variant(form._replace(causal=causal), deterministic, recycles=causal or not deterministic)
+            variant = Variant(form._replace(causal=causal), deterministic, recycles=not deterministic)
             assert_compiles_cleanly(backward_program(variant))
         if head_dim <= NARROW_LIMIT:
             assert_compiles_cleanly(backward_program(Variant(form._replace(may_finish=True))))
