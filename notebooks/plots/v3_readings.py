@@ -84,8 +84,8 @@ def sustained(peak: Measured) -> Markdown:
         points.append("The card's clock was not recorded in these runs.")
     else:
         points.append(
-            f"The clock was read once in each of these runs, and gave {clocks.min():.0f} to {clocks.max():.0f} MHz"
-            f"{f', of at most {limit}' if limit else ''}. It swings during a run, so one reading is not its mean."
+            f"The mean clock of each of these runs was {clocks.min():.0f} to {clocks.max():.0f} MHz"
+            f"{f', of at most {limit}' if limit else ''}. It swings during a run, and the readings are few."
         )
     return _points(points)
 
