@@ -72,7 +72,7 @@ def needs(arch, kernels, options, head_dim, dtype):
 def tangent_needs(arch, options, head_dim):
     x, params = torch.zeros(1, 256, 2, head_dim, dtype=torch.bfloat16), OPTIONS[options]
     with compiling_for(arch, ["v2_tangent"]) as found:
-        v2_tangent.tangent(x, x, x, Direction(x, x, x, None, params.sinks), params)
+        v2_tangent.tangent(x, x, x, Direction(x, x, x, None, params.sinks), params, x, x.to(torch.int8))
     (kernel,) = found
     return [kernel | {"head_dim": head_dim, "dtype": str(x.dtype), "options": options}]
 

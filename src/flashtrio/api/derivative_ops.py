@@ -1,10 +1,10 @@
 """The ops for forward mode and second derivatives. derivatives.py composes them into autograd's rules.
 
 Each takes its own tensors first, and then the arguments of `flashtrio::forward`. A direction is a tangent, or None, for
-each of q, k, v, the bias and the sinks.
+each of q, k, v, the bias and the sinks. `tangent` also takes, last, the forward's output and its low bits.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -46,15 +46,20 @@ def _with_gain(x: Tensor, params: AttentionParams) -> Tensor:
 
 
 def _tangent(*arguments: Any) -> tuple[Tensor, Tensor]:
-    q, k, v, params = _call(arguments[DIFFERENTIABLE:])
+    *call, out, low_bits = arguments[DIFFERENTIABLE:]
+    q, k, v, params = _call(call)
     direction = _direction(arguments, q, k, v)
     if q.numel() == 0 or k.numel() == 0:  # The LSE is then the sink.
         tout, tlse = (x.zero_() for x in _empty_tangents(q, k, v))
         return tout, tlse if direction.sinks is None else tlse.copy_(direction.sinks[:, None])
-    run: Callable[..., tuple[Tensor, Tensor]] = portable.tangent
     if dispatch.has_tangent_kernel(q, v, params):
+        if not params.saves_low_bits:  # A traced graph did not know that a tangent would follow.
+            out, _, _, low_bits = dispatch.forward(q, k, v, params._replace(saves_low_bits=True, may_decode=False))
+        low_bits = dispatch.low_bits_in_order(low_bits, out, params.kernel)
         run = dispatch.launcher("v2.tangent", "tangent")
-    tout, tlse = on_device_of(q, run, q, k, v, direction, params)
+        tout, tlse = on_device_of(q, run, q, k, v, direction, params, out, low_bits)
+    else:
+        tout, tlse = on_device_of(q, portable.tangent, q, k, v, direction, params)
     return _with_gain(tout, params), tlse
 
 
@@ -84,7 +89,7 @@ def _hessian_product(dout: Tensor, dlse: Tensor | None, of_bias: bool, *argument
 
 tangent = torch.library.custom_op(
     "flashtrio::tangent", _tangent, mutates_args=(),
-    schema=f"({_schema_of_direction('t')}, {CALL}) -> (Tensor, Tensor)",
+    schema=f"({_schema_of_direction('t')}, {CALL}, Tensor out, Tensor low_bits) -> (Tensor, Tensor)",
 )  # fmt: skip
 second_tangent = torch.library.custom_op(
     "flashtrio::second_tangent", _second_tangent, mutates_args=(),

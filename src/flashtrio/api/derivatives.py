@@ -72,7 +72,7 @@ def _total(parts: Sequence[Sequence[Tensor]]) -> tuple[Tensor, ...]:
 
 
 class Tangent(_OpFunction):
-    """Its inputs are a direction and a call."""
+    """Its inputs are a direction, a call, and that call's output and low bits, which count as constants."""
 
     @staticmethod
     def forward(*inputs: Any) -> tuple[Tensor, Tensor]:
@@ -82,7 +82,7 @@ class Tangent(_OpFunction):
     @without_dynamo
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
         inputs, wanted = _inputs(ctx), ctx.needs_input_grad
-        direction, call = inputs[:DIFFERENTIABLE], inputs[DIFFERENTIABLE:]
+        direction, call = inputs[:DIFFERENTIABLE], inputs[DIFFERENTIABLE:-2]
         q, _, v = call[:3]
         dout = q.new_zeros(*q.shape[:3], v.shape[3]) if dout is None else dout
         of_direction: Tensors = (None,) * DIFFERENTIABLE
@@ -97,10 +97,10 @@ class Tangent(_OpFunction):
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor, ...]:
         inputs = _inputs(ctx)
-        direction, call = inputs[:DIFFERENTIABLE], inputs[DIFFERENTIABLE:]
+        direction, call = inputs[:DIFFERENTIABLE], inputs[DIFFERENTIABLE:-2]
         parts = []
         if _any(tangents[:DIFFERENTIABLE]):
-            parts.append(Tangent.apply(*tangents[:DIFFERENTIABLE], *call))
+            parts.append(Tangent.apply(*tangents[:DIFFERENTIABLE], *inputs[DIFFERENTIABLE:]))
         if _any(tangents[DIFFERENTIABLE:]):
             parts.append(SecondTangent.apply(*direction, *tangents[DIFFERENTIABLE : 2 * DIFFERENTIABLE], *call))
         return _total(parts)
@@ -117,9 +117,9 @@ class Backward(_OpFunction):
     @without_dynamo
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         inputs, wanted = _inputs(ctx), ctx.needs_input_grad
-        (dout, dlse, of_bias), call = inputs[:3], inputs[BEFORE_CALL:]
+        (dout, dlse, of_bias, out, _, _, low_bits), call = inputs[:BEFORE_CALL], inputs[BEFORE_CALL:]
         direction = _as_direction(gradients, of_bias, call)
-        of_gradients = Tangent.apply(*direction, *call) if any(wanted[:2]) else (None, None)
+        of_gradients = Tangent.apply(*direction, *call, out, low_bits) if any(wanted[:2]) else (None, None)
         of_call: Tensors = ()
         if any(wanted[BEFORE_CALL:]):
             of_call = _hessian_product(dout, dlse, wanted[BEFORE_CALL + BIAS], direction, call)

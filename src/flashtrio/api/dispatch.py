@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._torch import on_device_of
+from .._torch import in_forward_mode, on_device_of
 from ..decode.config import FEW_QUERIES
 from ..low_bits import with_low_bits
 from ..params import AttentionParams, BlockLists, Cache, Forward, Gradients, Result, Varlen, Version
@@ -165,7 +165,7 @@ def select(
 
 def with_choice(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, choice: Choice) -> AttentionParams:
     kernel, may_decode, _ = choice
-    training = needs_gradient(q, k, v, params)
+    training = needs_gradient(q, k, v, params) or in_forward_mode()
     by_key = params.mask is None or (params.mask.shape[1] == 1 and params.mask.shape[2] == 1)
     # A backward rounds its scores as its own forward does, so training never decodes. `forward` counts the queries, so
     # that no graph fixes their number.
@@ -339,8 +339,12 @@ def unrounded_output(result: Result, kernel: str) -> Tensor:
     """The output in float32, if its low bits were saved."""
     if result.low_bits is None:
         return result.out
-    low_bits = v3_config.low_bits_in_order(result.low_bits, result.out) if kernel == "v3" else result.low_bits
-    return with_low_bits(result.out, low_bits)
+    return with_low_bits(result.out, low_bits_in_order(result.low_bits, result.out, kernel))
+
+
+def low_bits_in_order(low_bits: Tensor, out: Tensor, kernel: str) -> Tensor:
+    """The low bits that `kernel` saved, in the shape of its output."""
+    return v3_config.low_bits_in_order(low_bits, out) if kernel == "v3" else low_bits
 
 
 def saves_stats(q: Tensor, params: AttentionParams) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._torch import add_flop_formulas, are_ordinary, argument_names, constant_while_tracing
 
 # For each op, how many matmuls run over the head dim of K, and how many over that of V. The backward recomputes S.
-MATMULS = {"forward": (1, 1), "backward": (3, 2), "tangent": (3, 3)}
+MATMULS = {"forward": (1, 1), "backward": (3, 2), "tangent": (3, 2)}
 
 
 def _flops(name: str, *arguments: Any, out_val: object = None) -> int:

@@ -300,5 +300,6 @@ class TransformedAttention(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        _, _, stats, _, *tensors = ctx.saved_tensors
-        return *Tangent.apply(*tangents[:DIFFERENTIABLE], *tensors, *ctx.numbers), torch.zeros_like(stats), None
+        out, _, stats, low_bits, *tensors = ctx.saved_tensors
+        tout, tlse = Tangent.apply(*tangents[:DIFFERENTIABLE], *tensors, *ctx.numbers, out, low_bits)
+        return tout, tlse, torch.zeros_like(stats), None

@@ -86,11 +86,11 @@ GENERAL_FORWARD_WITH_BIAS = {
         128: TileConfig(block_q=64, block_k=32, warps=4, stages=3),
     },
 }
-# Forward mode loads twice the forward's tiles, and has two accumulators. Only Hopper's were searched.
+# Forward mode loads twice the forward's tiles. Only Hopper's were searched.
 HOPPER_TANGENT = {
     64: TileConfig(block_q=64, block_k=64, warps=4, stages=3),
     128: TileConfig(block_q=128, block_k=64, warps=8, stages=2),
-    256: TileConfig(block_q=64, block_k=32, warps=4, stages=3),
+    256: TileConfig(block_q=64, block_k=32, warps=4, stages=2),
 }
 GENERAL_TANGENT = {
     64: TileConfig(block_q=64, block_k=32, warps=4, stages=2),

@@ -1,8 +1,8 @@
 """Forward mode: the tangents of O and of the LSE, in one pass over the keys.
 
 A `t` before a name means its tangent. With H = P * tS, the LSE's tangent is H's row sum, and tO = H V + P tV - tLSE O.
-The loop is the forward's, with two more accumulators that are rescaled as O and l are. It takes six matmuls to the
-forward's two, and no more exponentials. The scheme follows NVIDIA's rCM (Zheng et al., 2025).
+The loop is the forward's, with H's row sum as one more accumulator. O comes from the forward, so there are five matmuls
+to its two, and no more exponentials. The scheme follows NVIDIA's rCM (Zheng et al., 2025).
 """
 
 import torch
@@ -16,13 +16,12 @@ from ..triton_common.blocks import Lists, lists_of
 from ..triton_common.config import tile_width
 from ..triton_common.dropout import Dropout, drop, dropout_of, with_seed_loaded
 from ..triton_common.grid import QUERIES, Sizes, block_count, first_row, own_block, sizes_of
+from ..triton_common.low_bits import with_low_bits
 from ..triton_common.memory import Strided, by_tile, load_tile, store_tile
 from ..triton_common.scores import ScoreMod, apply_score_mod, keys_at, score_mod_of, seqlen_info
 from ..triton_common.softmax import matmul, nonzero, online_softmax
 from ..triton_common.target import is_hopper
 from .config import tangent_tiles
-
-V_CHANNELS = 128  # Two wider accumulators would not fit in registers, so a wider V takes several launches.
 
 
 @triton.jit(do_not_specialize=Sizes._fields)
@@ -33,10 +32,13 @@ def v2_tangent(
     TQ: Strided,
     TK: Strided,
     TV: Strided,
+    Out: Strided,
+    LowBits: Strided,
     TOut: Strided,
     TLse: tl.tensor,
     Sinks: tl.tensor,
     TSinks: tl.tensor,
+    gain: tl.tensor,  # what the forward has multiplied O by, or None
     score_mod: ScoreMod,
     key_lists: Lists,
     dropout: Dropout,
@@ -63,7 +65,6 @@ def v2_tangent(
     rows = row + tl.arange(0, BLOCK_Q)
     q = load_tile(Q, info.q, row, BLOCK_Q, WIDTH, HEAD_DIM)
     tq = load_tile(TQ, info.q, row, BLOCK_Q, WIDTH, HEAD_DIM)
-    o = tl.zeros((BLOCK_Q, V_WIDTH), tl.float32)
     to = tl.zeros((BLOCK_Q, V_WIDTH), tl.float32)
     m = tl.full((BLOCK_Q,), float("-inf"), tl.float32)
     l = tl.zeros((BLOCK_Q,), tl.float32)
@@ -96,32 +97,33 @@ def v2_tangent(
             if dropout is not None:
                 p = drop(p, dropout, info.batch, head, row, col)
                 h = p * ts
-            o = matmul(p, v, o * rescale[:, None])
             to = matmul(p, tv, matmul(h, v, to * rescale[:, None]))
 
-    # Epilogue: all three sums are normalised, and O never leaves the chip.
+    # Epilogue. H V and tLSE O nearly cancel if the keys or the values have a large mean, so O needs its low bits.
+    o = load_tile(Out, info.q, row, BLOCK_Q, V_WIDTH, V_DIM)
+    o = with_low_bits(o, load_tile(LowBits, info.q, row, BLOCK_Q, V_WIDTH, V_DIM), gain)
     inverse = 1 / nonzero(l)
     tlse *= inverse
-    store_tile(TOut, info.q, row, (to - tlse[:, None] * o) * inverse[:, None], V_DIM)
+    store_tile(TOut, info.q, row, to * inverse[:, None] - tlse[:, None] * o, V_DIM)
     tl.store(TLse + first_row(Bounds, sizes, info.q, 1) + rows, tlse, rows < info.q.seqlen)
 
 
-def tangent(q: Tensor, k: Tensor, v: Tensor, direction: Direction, params: AttentionParams) -> tuple[Tensor, Tensor]:
-    batch, seqlen_q, heads, head_dim = q.shape
-    tiles = tangent_tiles(max(head_dim, min(v.shape[3], V_CHANNELS)), is_hopper(), params.block_size)
+def tangent(
+    q: Tensor, k: Tensor, v: Tensor, direction: Direction, params: AttentionParams, out: Tensor, low_bits: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`low_bits` has the shape of `out`."""
+    (batch, seqlen_q, heads, head_dim), v_dim = q.shape, v.shape[3]
+    tiles = tangent_tiles(max(head_dim, v_dim), is_hopper(), params.block_size)
     score_mod, _ = score_mod_of(params, q.dtype)
     bounds, sizes = sizes_of(q, k, params)
-    varlen = bounds is not None
-    tout = q.new_empty((batch, seqlen_q, heads, v.shape[3]))
+    tout = q.new_empty((batch, seqlen_q, heads, v_dim))
     tlse = q.new_empty((batch, heads, seqlen_q), dtype=torch.float32)
-    blocks = (tiles.block_q, tiles.block_k, tiles.block_k) * 2 + (tiles.block_q,)
-    for v_part, tv_part, tout_part in zip(*(x.split(V_CHANNELS, 3) for x in (v, direction.v, tout)), strict=True):
-        v_dim = v_part.shape[3]
-        tensors = q, k, v_part, direction.q, direction.k, tv_part, tout_part
-        v2_tangent[(block_count(q, tiles.block_q, params),)](
-            *[by_tile(x, block, varlen) for x, block in zip(tensors, blocks, strict=True)],
-            tlse, params.sinks, direction.sinks, score_mod, lists_of(params)[0], dropout_of(params),
-            bounds, *sizes, head_dim, tile_width(head_dim), v_dim, tile_width(v_dim), tiles.block_q, tiles.block_k,
-            num_warps=tiles.warps, num_stages=tiles.stages,
-        )  # fmt: skip
+    tensors = q, k, v, direction.q, direction.k, direction.v, out, low_bits, tout
+    blocks = (tiles.block_q, tiles.block_k, tiles.block_k) * 2 + (tiles.block_q,) * 3
+    v2_tangent[(block_count(q, tiles.block_q, params),)](
+        *[by_tile(x, block, bounds is not None) for x, block in zip(tensors, blocks, strict=True)],
+        tlse, params.sinks, direction.sinks, params.gain, score_mod, lists_of(params)[0], dropout_of(params),
+        bounds, *sizes, head_dim, tile_width(head_dim), v_dim, tile_width(v_dim), tiles.block_q, tiles.block_k,
+        num_warps=tiles.warps, num_stages=tiles.stages,
+    )  # fmt: skip
     return tout, tlse
