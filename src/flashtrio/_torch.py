@@ -1,6 +1,7 @@
 """How torch's modes bear on a call: tracing, autocast, devices and streams. Every private torch API is used here."""
 
 import functools
+import math
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -157,6 +158,18 @@ def savable(x: Tensor | None) -> Tensor | None:
 def current_stream(device: int) -> int:
     """The stream's handle, as torch's compiled code finds it. torch.cuda.current_stream takes many times as long."""
     return torch._C._cuda_getCurrentRawStream(device)
+
+
+@functools.lru_cache(maxsize=1024)
+def allocator(device: int, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], Tensor]:
+    """It makes an empty contiguous tensor as torch's compiled code does, in half the time of `new_empty`.
+
+    `device` is -1 for the CPU. Any other is a CUDA device, which must be current when a tensor is made.
+    """
+    guards: Any = torch._C._dynamo.guards
+    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    empty_strided = guards._empty_strided_cpu if device < 0 else guards._empty_strided_cuda
+    return functools.partial(empty_strided, shape, strides, dtype)
 
 
 def on_device_of(x: Tensor, function: Callable[..., Returned], *arguments: Any) -> Returned:

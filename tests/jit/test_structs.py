@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from support.backends import needs_nvrtc
 
-from flashtrio.jit.structs import layout_of
+from flashtrio.jit.structs import layout_of, packer, pointer_setter
 
 SOURCE = """
 using u8 = unsigned char;
@@ -25,6 +25,7 @@ struct Outer {
   Inner inner[2];
   float scale;
   Map map;
+  Inner one;
   int last;
 };
 """
@@ -34,10 +35,30 @@ struct Outer {
 def test_a_layout_is_the_c_compilers(name):
     layout = layout_of(name, SOURCE)
     checks = [f"sizeof({name}) == {layout.size}", f"alignof({name}) == {layout.alignment}"]
-    checks += [f"__builtin_offsetof({name}, {member}) == {offset}" for member, offset in layout.offsets.items()]
+    checks += [
+        f"__builtin_offsetof({name}, {member}) == {offset}"
+        for member, offset in (layout.offsets | layout.pointers).items()
+    ]
     program = SOURCE + "".join(f"static_assert({check});\n" for check in checks)
     subprocess.run(["g++", "-std=c++17", "-fsyntax-only", "-xc++", "-"], input=program, text=True, check=True)
     assert struct.calcsize(f"<{layout.format}") == layout.size
+
+
+def test_pointers_are_found_in_nested_structs_and_not_in_arrays():
+    assert list(layout_of("Outer", SOURCE).pointers) == ["one.first", "one.second"]
+
+
+def test_setting_pointers_is_packing_anew(monkeypatch):
+    monkeypatch.setattr("flashtrio.jit.structs.cuda_files", lambda: {"all.cuh": SOURCE})
+
+    def packed(first, second):
+        one = packer("Inner")(bytes=b"abc", first=first, second=second, count=4)
+        return packer("Outer")(flag=1, inner=b"x", scale=0.5, map=b"y", one=one, last=7)
+
+    with_pointers = pointer_setter("Outer", b="one.second", a="one.first")(packed(1, 2))
+    assert with_pointers(a=2**40, b=2**63) == packed(2**40, 2**63)
+    with pytest.raises(KeyError, match="last"):
+        pointer_setter("Outer", a="last")
 
 
 def test_a_method_among_the_members_is_refused():

@@ -3,14 +3,17 @@
 Each split keeps m and l apart, and not as an LSE, so nothing is lost at huge logits.
 """
 
+from collections.abc import Callable
+
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_wait
 
 from ..triton_common.softmax import exp_shifted, finite, nonzero
-from ..triton_common.target import interpreted, is_hopper
+from ..triton_common.target import interpreted
 from .config import FEW_SPLITS, MAX_SPLITS
+from .relaunch import relauncher
 
 
 @triton.jit(do_not_specialize=["heads", "seqlen_q", "num_splits"])
@@ -49,13 +52,18 @@ def decode_combine(
     tl.store(Lse + (batch * heads + head) * seqlen_q + query, m * exp_scale + tl.log(l), tl.program_id(1) == 0)
 
 
-def combine(partial_o: Tensor, stats: Tensor, out: Tensor, lse: Tensor, exp_scale: float) -> None:
-    """Only a call with few rows is split, so the kernel's offsets fit 32 bits."""
-    rows, num_splits, v_dim = partial_o.shape
-    early = is_hopper() and not interpreted()
+def prepare(
+    q: Tensor, v_dim: int, num_splits: int, exp_scale: float, hopper: bool
+) -> Callable[[Tensor, Tensor, Tensor, Tensor], None]:
+    """Returns the function that launches the kernel on its four tensors.
+
+    Only a call with few rows is split, so the kernel's offsets fit 32 bits.
+    """
+    batch, seqlen_q, heads, _ = q.shape
+    early = hopper and not interpreted()
     block_splits, warps = (FEW_SPLITS, 1) if num_splits <= FEW_SPLITS else (MAX_SPLITS, 4)
     channels = 32  # for each program
-    decode_combine[(rows, -(-v_dim // channels))](
-        partial_o, stats, out, lse, exp_scale, *lse.shape[1:], num_splits, early, v_dim, block_splits, channels,
-        num_warps=warps, launch_pdl=early,
-    )  # fmt: skip
+    grid = batch * heads * seqlen_q, -(-v_dim // channels)
+    kernel = relauncher(decode_combine, grid, q.get_device(), num_warps=warps, launch_pdl=early)
+    numbers = exp_scale, heads, seqlen_q, num_splits, early, v_dim, block_splits, channels
+    return lambda *tensors: kernel(*tensors, *numbers)

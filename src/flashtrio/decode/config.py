@@ -1,10 +1,12 @@
 """The decoding kernels' configs, and the choice of num_splits. Importing this needs no Triton."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..params import AttentionParams, Cache
 from ..triton_common.config import TileConfig, tile_width
 
 FEW_QUERIES = 16  # With up to this many queries, `attention` also runs the decoding kernel.
@@ -44,14 +46,9 @@ class CudaConfig(NamedTuple):
     stages: int
 
 
-class LaunchArgs(NamedTuple):
-    """What forward.py tells either split-KV kernel."""
-
-    out: Tensor  # with several splits, each one's O in float32, not normalised
-    lse: Tensor  # with several splits, each one's m and l
-    num_splits: int
-    exp_scale: float  # what the softmax multiplies a score by
-    window: tuple[int, int]  # which also expresses a causal mask, or none
+# Either split-KV kernel, once prepared, takes q, k, v, the params, the cache, and the output and the LSE to write. With
+# several splits, the last two are each split's O in float32, not normalised, and each split's m and l.
+Launch = Callable[[Tensor, Tensor, Tensor, AttentionParams, Cache, Tensor, Tensor], None]
 
 
 def triton_config(problem: Problem, hopper: bool, sms: int) -> tuple[TileConfig, int]:

@@ -8,12 +8,13 @@ from ..params import AttentionParams, Cache
 from ..triton_common.broadcast import head_of
 from ..triton_common.config import TileConfig, tile_width
 from ..triton_common.mask import visible_keys
-from ..triton_common.memory import Strided, by_pointer
+from ..triton_common.memory import Strided
 from ..triton_common.scores import ScoreMod, scale_scores, score_mod_of
 from ..triton_common.softmax import matmul, nonzero, online_softmax
 from ..triton_common.target import interpreted
-from .config import LaunchArgs
+from .config import Launch
 from .pages import Pages, cached_length, channels_at, clamp_page, page_of, pages_at, pages_of, prefetch, real_channels
+from .relaunch import relauncher
 
 SIZES = ("heads", "group", "seqlen_q", "seqlen", "added", "capacity", "num_pages", "left", "right", "num_splits")
 PREFETCHED_KEYS = tl.constexpr(32)
@@ -139,18 +140,29 @@ def decode_split_kv(
     tl.store(addresses, o.to(Out.dtype.element_ty), exists[:, None] & real_channels(V_WIDTH, V_DIM))
 
 
-def launch(
-    tiles: TileConfig, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cache: Cache, args: LaunchArgs
-) -> None:
+def prepare(
+    tiles: TileConfig, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cache: Cache, num_splits: int,
+    window: tuple[int, int],
+) -> Launch:  # fmt: skip
+    """Returns the function that launches the kernel on tensors with these layouts. It keeps none of them."""
     batch, seqlen_q, heads, head_dim = q.shape
     num_pages, _, kv_heads, v_dim = v.shape
     group = heads // kv_heads
-    num_m_blocks = -(-seqlen_q * group // tiles.block_q)
-    # The window is a run-time argument that also expresses a causal mask, so neither needs a kernel of its own.
-    score_mod, _ = score_mod_of(params._replace(causal=False, window=None), q.dtype)
-    decode_split_kv[(batch * args.num_splits * kv_heads * num_m_blocks,)](
-        by_pointer(q), by_pointer(k), by_pointer(v), args.out, args.lse, params.sinks, score_mod, pages_of(cache, k),
-        heads, group, seqlen_q, cache.seqlen, cache.added, cache.capacity(k), num_pages, *args.window, args.num_splits,
-        args.num_splits > 1, head_dim, tile_width(head_dim), v_dim, tile_width(v_dim), tiles.block_q, tiles.block_k,
-        not interpreted(), num_warps=tiles.warps, num_stages=tiles.stages,
+    grid = (batch * num_splits * kv_heads * -(-seqlen_q * group // tiles.block_q),)
+    kernel = relauncher(decode_split_kv, grid, q.get_device(), num_warps=tiles.warps, num_stages=tiles.stages)
+    at_q, at_k, at_v = q.stride()[:3], k.stride()[:3], v.stride()[:3]
+    numbers = (
+        heads, group, seqlen_q, cache.seqlen, cache.added, cache.capacity(k), num_pages, *window, num_splits,
+        num_splits > 1, head_dim, tile_width(head_dim), v_dim, tile_width(v_dim), tiles.block_q, tiles.block_k,
+        not interpreted(),
     )  # fmt: skip
+
+    def launch(
+        q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cache: Cache, out: Tensor, lse: Tensor
+    ) -> None:
+        # The window is a run-time argument that also expresses a causal mask, so neither needs a kernel of its own.
+        score_mod, _ = score_mod_of(params._replace(causal=False, window=None), q.dtype)
+        inputs = Strided(q, *at_q), Strided(k, *at_k), Strided(v, *at_v)
+        kernel(*inputs, out, lse, params.sinks, score_mod, pages_of(cache, k), *numbers)
+
+    return launch

@@ -4,7 +4,6 @@ The kernel is written in CUDA as well because Triton's pipelined loads cannot te
 """
 
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -14,16 +13,19 @@ from .._torch import current_stream
 from ..jit import driver
 from ..jit.compiler import Program
 from ..jit.sources import cuda_files, variant_header
-from ..jit.structs import address, packer
+from ..jit.structs import address, packer, pointer_setter
 from ..params import AttentionParams, Cache
 from ..triton_common.scores import factors_of
-from .config import CUDA_BLOCK_K, EVICT_FIRST_BYTES, CudaConfig, LaunchArgs
+from .config import CUDA_BLOCK_K, EVICT_FIRST_BYTES, CudaConfig, Launch
 
 FOLDERS = "cuda_common", "decode/cuda"
 pack_divisor = packer("Divisor", "decode/cuda")
 pack_strided = packer("Strided", "decode/cuda")
 pack_cache = packer("Cache", "decode/cuda")
 pack_arguments = packer("Arguments", "decode/cuda", main="split_kv.cu")
+with_addresses = pointer_setter(
+    "Arguments", "decode/cuda", main="split_kv.cu", q="q.base", k="cache.k.base", v="cache.v.base", out="out", lse="lse"
+)
 
 
 class Variant(NamedTuple):
@@ -51,8 +53,11 @@ def program(variant: Variant) -> Program:
 def prepare(
     config: CudaConfig, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cache: Cache, num_splits: int,
     window: tuple[int, int],
-) -> Callable[[Tensor, Tensor, Tensor, AttentionParams, Cache, LaunchArgs], None]:  # fmt: skip
-    """Returns the function that launches the kernel on tensors with these layouts. It keeps none of them."""
+) -> Launch:  # fmt: skip
+    """Returns the function that launches the kernel on a q, k and v with these layouts. It keeps no tensor.
+
+    The tensors in the params and the cache must stay the ones given here.
+    """
     batch, seqlen_q, heads, head_dim = q.shape
     num_pages, page_size, kv_heads, _ = k.shape
     capacity = cache.capacity(k)
@@ -68,9 +73,13 @@ def prepare(
         alibi=slopes is not None,
     )
     device, blocks = q.get_device(), batch * num_splits * kv_heads
-    kernel, at_q, at_k, at_v = _kernel(variant, device), _strided(q), _strided(k), _strided(v)
-    of_cache = functools.partial(
-        pack_cache,
+    kernel = _kernel(variant, device)
+    cache_arguments = pack_cache(
+        k=_strided(k),
+        v=_strided(v),
+        seqlens=address(cache.seqlens),
+        starts=address(cache.starts),
+        page_table=address(cache.page_table),
         page_size=_divisor(page_size),
         seqlen=cache.seqlen,
         added=cache.added,
@@ -79,8 +88,13 @@ def prepare(
         pages_per_sequence=capacity // page_size,
         evict_first_keys=EVICT_FIRST_BYTES // (batch * kv_heads * 4 * head_dim),
     )
-    of_call = functools.partial(
-        pack_arguments,
+    layouts_and_options = pack_arguments(
+        cache=cache_arguments,
+        q=_strided(q),
+        out=0,
+        lse=0,
+        sinks=address(params.sinks),
+        slopes=address(slopes),
         kv_heads=_divisor(kv_heads),
         group=_divisor(heads // kv_heads),
         num_splits=_divisor(num_splits),
@@ -92,16 +106,12 @@ def prepare(
         cap=factors.cap,
         exp_scale=factors.exp_scale,
     )
+    pack = with_addresses(layouts_and_options)
 
-    def launch(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cache: Cache, args: LaunchArgs) -> None:
-        cache_arguments = of_cache(
-            k=at_k(base=k.data_ptr()), v=at_v(base=v.data_ptr()), seqlens=address(cache.seqlens),
-            starts=address(cache.starts), page_table=address(cache.page_table),
-        )  # fmt: skip
-        arguments = of_call(
-            cache=cache_arguments, q=at_q(base=q.data_ptr()), out=args.out.data_ptr(), lse=args.lse.data_ptr(),
-            sinks=address(params.sinks), slopes=address(params.alibi_slopes),
-        )  # fmt: skip
+    def launch(
+        q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cache: Cache, out: Tensor, lse: Tensor
+    ) -> None:
+        arguments = pack(q=q.data_ptr(), k=k.data_ptr(), v=v.data_ptr(), out=out.data_ptr(), lse=lse.data_ptr())
         kernel.launch(blocks, arguments, current_stream(device))
 
     return launch
@@ -119,9 +129,9 @@ def _divisor(value: int) -> bytes:
     return pack_divisor(value=value, multiplier=multiplier, shift=shift)
 
 
-def _strided(x: Tensor) -> Callable[..., bytes]:
+def _strided(x: Tensor) -> bytes:
     batch, row, head, _ = x.stride()
-    return functools.partial(pack_strided, batch=2 * batch, row=2 * row, head=2 * head)
+    return pack_strided(base=0, batch=2 * batch, row=2 * row, head=2 * head)
 
 
 @functools.cache

@@ -20,6 +20,7 @@ MEMBER = re.compile(r"\s*(\*?)\s*(\w+)(?:\[(\d+)\])?\s*")
 class Layout(NamedTuple):
     format: str  # As the struct module reads it, with explicit padding.
     offsets: dict[str, int]
+    pointers: dict[str, int]  # The offset of each pointer outside an array, by its path through the nested structs.
     size: int
     alignment: int
 
@@ -30,14 +31,37 @@ def packer(name: str, *folders: str, main: str | None = None) -> Callable[..., b
     The struct is looked for in the folders' file `main`, and then in their headers. A pointer is given as an address,
     and a nested struct or an array as bytes.
     """
-    files = cuda_files(*folders)
-    headers = [text for file, text in files.items() if file.endswith(".cuh")]
-    layout = layout_of(name, "\n".join([files[main], *headers] if main else headers))
+    layout = layout_of(name, _source(folders, main))
     members = ", ".join(layout.offsets)
     # Keywords cost the host almost nothing if Python itself binds them, as it does for a namedtuple.
     pack = eval(f"lambda *, {members}: _pack({members})", {"_pack": struct.Struct(f"<{layout.format}").pack})
     pack.__qualname__ = name
     return pack
+
+
+def pointer_setter(
+    name: str, *folders: str, main: str | None = None, **paths: str
+) -> Callable[[bytes], Callable[..., bytes]]:
+    """A function that takes a packed struct, and returns one that gives a copy of it with other addresses.
+
+    Each keyword names a pointer by its path, as in `k="cache.k.base"`, and the last function takes the same keywords.
+    That is several times faster than packing nested structs anew.
+    """
+    layout = layout_of(name, _source(folders, main))
+    pointers = sorted(paths, key=lambda pointer: layout.pointers[paths[pointer]])
+    starts = [layout.pointers[paths[pointer]] for pointer in pointers]
+    gaps = [f"{end - begin}s" for begin, end in zip([0, *(x + 8 for x in starts)], [*starts, layout.size], strict=True)]
+    kept = [f"_{index}" for index in range(len(gaps))]
+    values = "".join(f"{gap}, {pointer}, " for gap, pointer in zip(kept, pointers, strict=False)) + kept[-1]
+    pack, cut = struct.Struct("<" + "Q".join(gaps)).pack, struct.Struct("<" + "8x".join(gaps)).unpack
+    around = eval(f"lambda {', '.join(kept)}: lambda *, {', '.join(pointers)}: _pack({values})", {"_pack": pack})
+    return lambda packed: around(*cut(packed))
+
+
+def _source(folders: tuple[str, ...], main: str | None) -> str:
+    files = cuda_files(*folders)
+    headers = [text for file, text in files.items() if file.endswith(".cuh")]
+    return "\n".join([files[main], *headers] if main else headers)
 
 
 def address(x: Tensor | None) -> int:
@@ -50,18 +74,20 @@ def layout_of(name: str, source: str) -> Layout:
     if found is None:
         raise LookupError(f"the CUDA sources declare no struct {name}")
     codes, offsets, size, alignment = [], {}, 0, int(found[1] or 1)
-    for member, code, member_alignment in _members(re.sub(r"//.*", "", found[2]), source):
+    pointers: dict[str, int] = {}
+    for member, code, member_alignment, within in _members(re.sub(r"//.*", "", found[2]), source):
         padding = -size % member_alignment
         codes.append(f"{padding}x{code}")
         offsets[member] = size + padding
+        pointers |= {path: size + padding + offset for path, offset in within.items()}
         size += padding + struct.calcsize(code)
         alignment = max(alignment, member_alignment)
     padding = -size % alignment
-    return Layout(f"{''.join(codes)}{padding}x", offsets, size + padding, alignment)
+    return Layout(f"{''.join(codes)}{padding}x", offsets, pointers, size + padding, alignment)
 
 
-def _members(body: str, source: str) -> Iterator[tuple[str, str, int]]:
-    """Each member's name, format and alignment."""
+def _members(body: str, source: str) -> Iterator[tuple[str, str, int, dict[str, int]]]:
+    """Each member's name, format and alignment, and the offsets of the pointers within it."""
     for declaration in filter(str.strip, body.split(";")):
         kind, declarators = re.split(r"\b(?=[ *])", declaration.strip().removeprefix("const "), maxsplit=1)
         for declarator in declarators.split(","):
@@ -71,7 +97,8 @@ def _members(body: str, source: str) -> Iterator[tuple[str, str, int]]:
             if pointer or kind in NUMBERS:
                 code = "Q" if pointer else NUMBERS[kind]
                 size = alignment = struct.calcsize(code)
+                within = {name: 0} if pointer else {}
             else:
-                *_, size, alignment = layout_of(kind, source)
-                code = f"{size}s"
-            yield name, code if count is None else f"{size * int(count)}s", alignment
+                *_, pointers, size, alignment = layout_of(kind, source)
+                code, within = f"{size}s", {f"{name}.{path}": offset for path, offset in pointers.items()}
+            yield (name, code, alignment, within) if count is None else (name, f"{size * int(count)}s", alignment, {})
