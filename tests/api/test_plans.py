@@ -120,6 +120,24 @@ def test_a_plan_keeps_no_tensor_alive(version):
     assert [ref() for ref in alive] == [None] * 3
 
 
+def test_a_plan_takes_each_calls_own_mask_and_keeps_none():
+    tensors = inputs(8, 12)
+    for shape in ((12,), (2, 1, 1, 12), (2, 1, 8, 12)):
+        check(None, *tensors, mask=random(*shape) > 0)
+        mask = random(*shape) > 0
+        with mock.patch.object(dispatch, "select", side_effect=AssertionError("the call had no plan")):
+            check(None, *tensors, mask=mask)
+    alive = weakref.ref(mask)
+    assert all(plan.params.mask is None for plan in plans.PLANS.values())
+    with pytest.raises(TypeError, match="mask must be"):
+        flashtrio.attention(*tensors, mask=mask.float())
+    with pytest.raises(ValueError, match="mask must broadcast"):
+        flashtrio.attention(*tensors, mask=mask[..., :5])
+    del mask
+    gc.collect()
+    assert alive() is None
+
+
 def test_plans_do_not_pile_up(monkeypatch):
     monkeypatch.setattr(plans, "PLANS_KEPT", 4)
     for seqlen in range(1, 11):

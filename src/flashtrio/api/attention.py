@@ -2,16 +2,18 @@
 
 from typing import Any, Literal, overload
 
+import torch
 from torch import Tensor
 
 from .._torch import autocast, autocast_inputs, autocast_like, on_device_of
+from ..decode.config import FEW_QUERIES
 from ..params import Varlen, Version, Window
 from ..sparse import BlockMask
 from . import dispatch, fp8_checks, kvcache, plans, report, vmap  # noqa: F401  # Importing vmap registers its rule.
 from .cache_checks import check_rotary, checked_cache
 from .checks import as_length, check_flag, check_limits, check_shapes, checked_params
 from .fp8 import quantize_and_attend
-from .ops import attend, run
+from .ops import apply_eagerly, attend, run
 from .varlen_checks import checked_varlen, with_a_batch
 
 
@@ -96,14 +98,17 @@ def attention(
     """
     q, k, v = autocast_inputs(q, k, v)
     key = None
-    if alibi_slopes is None and mask is None and bias is None and block_mask is None and sinks is None and fp8 is False:
+    if alibi_slopes is None and bias is None and block_mask is None and sinks is None and fp8 is False:
         options = causal, scale, softcap, dropout_p, deterministic, return_lse, return_max, version
-        key = plans.key_of((q, k, v), window, options)
+        key = plans.key_of((q, k, v), () if mask is None else (mask,), window, options)
     if key is not None and (plan := plans.PLANS.get(key)):
-        if plan.bare is not None and plan.launch is not None:
-            result = on_device_of(q, plan.launch, q, k, v, plan.bare)
-            return result[:2] if return_lse else result.out
-        return _asked_for(*run(q, k, v, plan.params, True, plan.launch), return_lse)
+        if plan.bare is None or plan.launch is None:
+            return _asked_for(*run(q, k, v, plans.with_mask(plan.params, mask), True, plan.launch), return_lse)
+        if plan.trains:
+            results = apply_eagerly(q, k, v, plan.params, plan.launch)
+        else:
+            results = on_device_of(q, plan.launch, q, k, v, plans.with_mask(plan.bare, mask))
+        return results[:2] if return_lse else results[0]
 
     check_flag("fp8", fp8)
     check_flag("return_lse", return_lse)
@@ -119,7 +124,25 @@ def attention(
     if key is None:
         return _asked_for(*attend(q, k, v, params, version), return_lse)
     plan = plans.remember(key, q, k, v, params, version)
-    return _asked_for(*run(q, k, v, plan.params, True, plan.launch), return_lse)
+    return _asked_for(*run(q, k, v, plans.with_mask(plan.params, mask), True, plan.launch), return_lse)
+
+
+def decode_again(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float | None, window: Window | None, softcap: float | None,
+    mask: Tensor | None, dropout_p: float, deterministic: bool, version: Version | None,
+) -> Tensor | None:  # fmt: skip
+    """`attention` after autocast on the views `x.transpose(1, 2)`, if that call has a plan that decodes, or else None.
+
+    The views are never made. In a decoding step they would cost the host as much as the launch does.
+    """
+    # The length is read last, because a comparison would constrain a graph's symbol.
+    if torch.compiler.is_compiling() or type(q) is not Tensor or q.shape[2] > FEW_QUERIES:
+        return None
+    options = causal, scale, softcap, dropout_p, deterministic, False, False, version
+    plan = plans.PLANS.get(plans.key_of((q, k, v), () if mask is None else (mask,), window, options, True))
+    if plan is None or not plan.decodes or plan.bare is None or plan.launch is None:
+        return None
+    return on_device_of(q, plan.launch, q, k, v, plans.with_mask(plan.bare, mask)).out
 
 
 def _asked_for(out: Tensor, lse: Tensor, row_max: Tensor | None, return_lse: bool) -> Tensor | tuple[Tensor, ...]:
@@ -207,7 +230,7 @@ def attend_sequences(
     key, (cu_seqlens_q, cu_seqlens_k, longest_q, longest_k) = None, varlen
     if alibi_slopes is None and sinks is None:
         options = causal, scale, softcap, dropout_p, deterministic, return_lse, return_max, version
-        key = plans.key_of((q, k, v, cu_seqlens_q, cu_seqlens_k), window, (*options, longest_q, longest_k))
+        key = plans.key_of((q, k, v), (cu_seqlens_q, cu_seqlens_k), window, (*options, longest_q, longest_k))
     if key is None or not (plan := plans.PLANS.get(key)):
         check_flag("return_lse", return_lse)
         params = checked_params(

@@ -225,7 +225,7 @@ def fitted(params: AttentionParams, seqlen_q: int, seqlen_k: int) -> AttentionPa
             changes = {"causal": True, "window": sides}
     if (lists := params.block_mask) is not None:
         changes["block_mask"] = BlockLists(lists.keys.contiguous(), lists.queries.contiguous(), lists.size)
-    if (varlen := params.varlen) is not None:
+    if (varlen := params.varlen) is not None and not (varlen[0].is_contiguous() and varlen[1].is_contiguous()):
         changes["varlen"] = Varlen(varlen.cu_seqlens_q.contiguous(), varlen.cu_seqlens_k.contiguous(), *varlen[2:])
     if (slopes := params.alibi_slopes) is not None:  # With no sequences, the tokens outside them would still read one.
         changes["alibi_slopes"] = slopes.contiguous() if len(slopes) else None

@@ -53,11 +53,9 @@ def run(
         out, lse, stats = _by_the_op(q, k, v, params)
     elif not (torch.is_grad_enabled() and any_requires_grad(q, k, v, params.bias, params.sinks)):
         out, lse, stats, _ = dispatch.forward(q, k, v, params, launch)
-    elif launch is not None and params.varlen is None and params.seed is None and not params.return_max:
-        out, lse = _apply_plainly(q, k, v, params, launch)
-        return out, lse, None
     else:
-        out, lse, stats, _ = _apply_eagerly(q, k, v, params.bias, params.sinks, params, launch)
+        tensors = () if all(x is None for x in tensor_fields(params)) else flattened(params, TENSOR_SLOTS)
+        out, lse, stats = apply_eagerly(q, k, v, params, launch, *tensors)
 
     if params.dropout_p is not None and not params.applies_gain:
         # The backward subtracts dO . O from each dO . v. Where one key has all the weight the two must cancel, so the
@@ -118,7 +116,8 @@ def _slots() -> list[tuple[int, int | None, str]]:
 SLOTS = _slots()
 SCHEMA = ", ".join(entry for _, _, entry in SLOTS)
 TENSORS = SCHEMA.count("Tensor?")
-TENSOR_SLOTS = SLOTS[:TENSORS]
+TENSOR_SLOTS, NUMBER_SLOTS = SLOTS[:TENSORS], SLOTS[TENSORS:]
+tensor_fields = itemgetter(*{field for field, _, _ in TENSOR_SLOTS})
 
 
 def _getter_of(name: str) -> itemgetter:
@@ -238,46 +237,48 @@ refuse_tangents_in(forward, backward)
 
 
 class EagerAttention(torch.autograd.Function):
-    """It has no `setup_context`, with which every call would inspect the signature."""
+    """It has no `setup_context`, with which every call would inspect the signature.
+
+    `tensors` are those of the params, in an op's order. Params that hold none need not be taken apart to be saved.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, sinks: Tensor | None, params: AttentionParams,
-        launch: Forward | None,
-    ) -> tuple[Tensor, ...]:  # fmt: skip
-        output = _as_tensors(dispatch.forward(q, k, v, params, launch))
-        save(ctx, (q, k, v, *flattened(params)), output)
-        return output
-
-    backward: Any = staticmethod(differentiate)
-
-
-class PlainAttention(torch.autograd.Function):
-    """For a prepared launch whose params hold no tensor, and so need not be taken apart to be saved."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, launch: Forward
-    ) -> tuple[Tensor, Tensor]:
-        result = dispatch.forward(q, k, v, params, launch)
-        ctx.save_for_backward(*result, savable(q), savable(k), savable(v))
-        ctx.params = params
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, launch: Forward | None,
+        *tensors: Tensor | None,
+    ) -> tuple[Tensor, Tensor, Tensor | None]:  # fmt: skip
+        out, lse, stats, low_bits = dispatch.forward(q, k, v, params, launch)
+        ctx.save_for_backward(out, lse, stats, low_bits, savable(q), savable(k), savable(v), *map(savable, tensors))
+        ctx.options = flattened(params, NUMBER_SLOTS) if tensors else params
         ctx.set_materialize_grads(False)
-        return result.out, result.lse
+        if not params.return_max:
+            return out, lse, None
+        ctx.mark_non_differentiable(stats)
+        return out, lse, stats
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-        out, lse, stats, low_bits, q, k, v = saved = ctx.saved_tensors
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        out, lse, stats, low_bits, q, k, v, *tensors = saved = ctx.saved_tensors
+        result, params = Result(out, lse, stats, low_bits), ctx.options
+        of_bias = of_sinks = False
+        if tensors:
+            params = unflattened(tensors + params)
+            of_bias, of_sinks = ctx.needs_input_grad[5:7]
         if dout is None or torch.is_grad_enabled() or in_forward_mode() or not is_eager(dout, dlse, *saved):
-            flat = flattened(ctx.params)
-            return *_gradients(dout, dlse, False, (*saved, *flat[:TENSORS]), flat[TENSORS:])[:3], None, None
-        result = Result(out, lse, stats, low_bits)
-        return *dispatch.backward(dout, dlse, q, k, v, result, False, ctx.params)[:3], None, None
+            flat = flattened(params)
+            gradients = _gradients(
+                dout, dlse, of_bias, (*_as_tensors(result), q, k, v, *flat[:TENSORS]), flat[TENSORS:]
+            )
+        else:
+            gradients = dispatch.backward(dout, dlse, q, k, v, result, of_bias, params)
+        dq, dk, dv, dbias, dsinks = gradients
+        if not tensors:
+            return dq, dk, dv, None, None
+        return dq, dk, dv, None, None, dbias if of_bias else None, dsinks if of_sinks else None, *[None] * (TENSORS - 2)
 
 
 # Function.apply first looks through its arguments for torch.func's wrappers, which `is_eager` has ruled out.
-_apply_eagerly = super(torch.autograd.Function, EagerAttention).apply
-_apply_plainly = super(torch.autograd.Function, PlainAttention).apply
+apply_eagerly = super(torch.autograd.Function, EagerAttention).apply
 
 
 class TransformedAttention(torch.autograd.Function):

@@ -1,10 +1,11 @@
 """Plans, with which a repeated eager call costs the host one look-up before its launch.
 
 The checks and the choice of kernel read only the options and the tensors' layouts, and a model repeats those in every
-layer and step. A plan keeps their outcome. It holds no tensor, so a call with a mask, a bias or the like has none.
+layer and step. A plan keeps their outcome. It holds no tensor, so a call with a bias, sinks or the like has none.
 """
 
 from collections.abc import Hashable
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
@@ -17,20 +18,29 @@ from .checks import check_limits
 
 PLAIN = frozenset((bool, int, float, str, type(None)))
 PLANS_KEPT = 1024
+swapped = itemgetter(0, 2, 1, 3)
 
 
 class Plan(NamedTuple):
-    params: AttentionParams  # They are checked and name the kernel. Each call adds its own varlen and seed.
+    params: AttentionParams  # They are checked and name the kernel. Each call adds its own mask, varlen and seed.
     launch: Forward | None  # As dispatch.launch_for returns it.
     bare: AttentionParams | None  # If the call is nothing but that launch, these are the params to give it.
+    trains: bool  # That launch has to go through autograd.
+    decodes: bool  # The launch is the decoding kernel's, which reads only the addresses of q, k and v.
 
 
 PLANS: dict[Hashable, Plan] = {}
 
 
-def key_of(tensors: tuple[Tensor, ...], window: object, options: tuple[object, ...]) -> Hashable | None:
-    """All that the checks and dispatch can read of a call, or None if it can have no plan. Nothing is checked yet."""
-    if not is_eager(*tensors) or in_forward_mode():
+def key_of(
+    qkv: tuple[Tensor, Tensor, Tensor], others: tuple[Tensor, ...], window: object, options: tuple[object, ...],
+    heads_first: bool = False,
+) -> Hashable | None:  # fmt: skip
+    """All that the checks and dispatch can read of a call, or None if it can have no plan. Nothing is checked yet.
+
+    With `heads_first`, it is the key of the call on `x.transpose(1, 2)` for each x in `qkv`.
+    """
+    if not is_eager(*qkv, *others) or in_forward_mode():
         return None
     if window is not None:
         if type(window) is not tuple:
@@ -39,9 +49,14 @@ def key_of(tensors: tuple[Tensor, ...], window: object, options: tuple[object, .
     types = tuple(map(type, options))  # True, 1 and 1.0 are equal, but a check may take only one of them.
     if not PLAIN.issuperset(types):
         return None
-    training = torch.is_grad_enabled() and any_requires_grad(*tensors)
+    training = torch.is_grad_enabled() and any_requires_grad(*qkv)
     key: list[Hashable] = [options, types, training, torch.are_deterministic_algorithms_enabled()]
-    for x in tensors:
+    if heads_first:
+        for x in qkv:
+            if len(shape := x.shape) != 4:
+                return None
+            key += swapped(shape), swapped(x.stride()), x.dtype, x.get_device(), x.data_ptr() % 16
+    for x in others if heads_first else qkv + others:
         if x is None:
             return None
         key += x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() % 16
@@ -55,7 +70,13 @@ def remember(key: Hashable, q: Tensor, k: Tensor, v: Tensor, params: AttentionPa
     if len(PLANS) >= PLANS_KEPT:  # Generation has a new length at each step, and never returns to the old ones.
         PLANS.clear()
     launch = dispatch.launch_for(q, k, v, params)
-    has_more = params.varlen or params.dropout_p or params.return_max or dispatch.needs_gradient(q, k, v, params)
-    bare = None if launch is None or has_more else dispatch.fitted(params, q.shape[1], k.shape[1])
-    PLANS[key] = plan = Plan(params._replace(varlen=None), launch, bare)
+    has_more = params.varlen or params.dropout_p or params.return_max
+    kept = params._replace(mask=None, varlen=None)
+    bare = None if launch is None or has_more else dispatch.fitted(kept, q.shape[1], k.shape[1])
+    PLANS[key] = plan = Plan(kept, launch, bare, dispatch.needs_gradient(q, k, v, params), dispatch.decodes(q, params))
     return plan
+
+
+def with_mask(params: AttentionParams, mask: Tensor | None) -> AttentionParams:
+    """A plan's params, completed by a mask that has been checked, or whose layout has."""
+    return params if mask is None else params._replace(mask=mask if mask.ndim == 4 else mask[(None,) * (4 - mask.ndim)])
