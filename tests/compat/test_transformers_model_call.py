@@ -2,8 +2,10 @@
 
 import copy
 import pickle
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -178,3 +180,16 @@ def test_the_models_that_need_a_rule_of_their_own(kind):
     found = verdicts(kind, lambda: None)
     assert {case: each for case, each in found.items() if each[0] in (WRONG, UNCLEAR)} == {}
     assert len(found) > 4
+
+
+def test_what_is_known_of_a_model_follows_the_names_in_its_file(monkeypatch):
+    from flashtrio.compat.transformers._models import has_own_attention, has_own_mask
+
+    config = type("LateConfig", (), {"__module__": "configuration_late", "sub_configs": {}})
+    assert not has_own_attention(config)
+    monkeypatch.setitem(sys.modules, "modeling_late", file := SimpleNamespace(LateAttention=None))
+    assert (has_own_attention(config), has_own_mask(config)) == (True, False)
+    file.ALL_ATTENTION_FUNCTIONS = None
+    assert (has_own_attention(config), has_own_mask(config)) == (False, True)
+    file.create_causal_mask = None
+    assert not has_own_mask(config)

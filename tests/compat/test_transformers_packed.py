@@ -312,5 +312,5 @@ def test_the_longest_length_is_read_only_where_portable_would_pad_to_it(fault, l
 
     monkeypatch.setattr("flashtrio.api.platform.triton_fault", lambda device: fault)
     monkeypatch.setattr(_sequences, "is_tracing", lambda x: False)
-    on_a_gpu = SimpleNamespace(is_cpu=False, is_meta=False, device="cuda", shape=(1, 10, 2, 64))
-    assert _sequences._upper_limit(torch.tensor([0, 1, 7, 10]), on_a_gpu) == limit
+    on_a_gpu = SimpleNamespace(is_cpu=False, is_meta=False, device="cuda", shape=(1, 2, 10, 64))
+    assert _sequences._upper_limit(torch.tensor([0, 1, 7, 10]), on_a_gpu, 10) == limit

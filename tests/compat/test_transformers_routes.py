@@ -2,6 +2,7 @@
 
 import itertools
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from support.tiny_models import (
     with_gradient,
 )
 
+import flashtrio
 from flashtrio.api import dispatch, platform
 from flashtrio.compat.transformers import register
 
@@ -243,3 +245,19 @@ def test_v3_itself_on_right_padding(version):
     ours, eager = results(ours.half(), inputs), results(eager.half(), inputs)
     for got, baseline, right in zip(ours, eager, exact, strict=True):
         assert (got - right).norm() < 2 * (baseline - right).norm() < 0.02 * right.norm()
+
+
+def test_a_layout_that_a_layer_left_is_not_for_a_layer_that_cannot_reach_v3(kernels, monkeypatch):
+    from transformers import AttentionInterface, LlamaConfig, masking_utils
+
+    register()
+    monkeypatch.setitem(dispatch.KERNELS, "v3", dispatch.KERNELS["v3"]._replace(head_dims=range(1, 5)))
+    real = torch.tensor([[True] * 4 + [False] * 2], device=DEVICE)
+    mask = masking_utils.create_causal_mask(
+        LlamaConfig(attn_implementation="trio"), real[..., None].float(), real, None
+    )
+    with mock.patch("flashtrio.compat.transformers._layer.attention", wraps=flashtrio.attention) as masked:
+        for head_dim in (4, 4, 8):
+            AttentionInterface()["trio"](torch.nn.Module(), *torch.randn(3, 1, 1, 6, head_dim, device=DEVICE), mask)
+    assert kernels == ["v3", "v3", "portable"]
+    masked.assert_called_once()

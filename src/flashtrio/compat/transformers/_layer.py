@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers.utils.import_utils import is_tracing
 
 from ..._torch import assert_async, autocast_inputs
-from ...api.attention import attend_sequences, attention
+from ...api.attention import attend_sequences, attention, decode_again
 from ...params import Version, Window
 from ._keywords import check_keywords
 from ._layout import Layout
@@ -45,25 +45,32 @@ def attend(
         is_causal = bool(getattr(module, "is_causal", False))
         if is_causal and attention_mask is None and is_eager_only(type(module)):
             is_causal = False
-    q, k, v = (query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2))
     made = attention_mask if isinstance(attention_mask, LazyMask) else None
-    pattern = _read_mask(attention_mask, module, is_causal, q, k)
-    pattern, sequences = keep_apart(pattern, made, options, q, k[:, : pattern.keys], is_causal, version)
+    batch, queries, all_keys = query.shape[0], query.shape[2], key.shape[2]
+    pattern = _read_mask(attention_mask, module, is_causal, batch, queries, all_keys)
+    pattern, sequences = keep_apart(pattern, made, options, query, is_causal, version)
     keys, causal, mask, window = pattern.keys, pattern.causal, pattern.mask, pattern.window
     # As in eager attention, a mask that holds a window or the whole pattern has the last word.
-    open_to_window = causal or (attention_mask is None and (is_causal or q.shape[1] == keys))
+    open_to_window = causal or (attention_mask is None and (is_causal or queries == keys))
     if sliding_window is not None and window is None and open_to_window:
         window = _window(sliding_window, keys)
 
     bias = position_bias.tensor() if isinstance(position_bias, LazyMask) else position_bias
-    if keys != k.shape[1]:
-        k, v, bias = k[:, :keys], v[:, :keys], None if bias is None else bias[..., :keys]
+    if keys != all_keys:
+        key, value, bias = key[:, :, :keys], value[:, :, :keys], None if bias is None else bias[..., :keys]
     if mask is not None and mask.is_floating_point():
         mask, bias = _read_float_mask(mask, bias, query.dtype, version)
 
-    q, k, v = autocast_inputs(q, k, v)
+    query, key, value = autocast_inputs(query, key, value)
+    deterministic = bool(deterministic)
+    if bias is None and s_aux is None and sequences is None and pattern.padding is None and pattern.starts is None:
+        out = decode_again(query, key, value, causal, scaling, window, softcap, mask, dropout, deterministic, version)
+        if out is not None:
+            return out, None
+
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     layout = None
-    if bias is None and sequences is None:
+    if bias is None and sequences is None and pattern.padding is not None:
         layout = without_padding(pattern._replace(window=window), made, q, v, version)
     elif bias is None and mask is None and sequences is not None:
         layout = Layout(sequences)
@@ -71,26 +78,25 @@ def attend(
         causal, window = layout.sides(causal, window)
         out = attend_sequences(
             *layout.inputs(q, k, v), layout.sequences, causal=causal, scale=scaling, window=window, softcap=softcap,
-            sinks=s_aux, dropout_p=dropout, deterministic=bool(deterministic), version=version,
+            sinks=s_aux, dropout_p=dropout, deterministic=deterministic, version=version,
         )  # fmt: skip
         return layout.output(out, q).contiguous(), None
 
     if sequences is not None:
         mask = same_sequence(sequences, q, k) if mask is None else same_sequence(sequences, q, k) & mask
     elif pattern.starts is not None and mask is not None:
-        mask = same_document(pattern.starts, q.shape[1]) & mask
+        mask = same_document(pattern.starts, queries) & mask
     # [excerpt: transformers call]
     out = attention(
         q, k, v, causal=causal, scale=scaling, window=window, softcap=softcap, mask=mask, bias=bias, sinks=s_aux,
-        dropout_p=dropout, deterministic=bool(deterministic), version=version,
+        dropout_p=dropout, deterministic=deterministic, version=version,
     )  # fmt: skip
     return out.contiguous(), None
 
 
 def _read_mask(
-    given: Tensor | LazyMask | None, module: torch.nn.Module, causal_layer: bool, q: Tensor, k: Tensor
+    given: Tensor | LazyMask | None, module: torch.nn.Module, causal_layer: bool, batch: int, queries: int, keys: int
 ) -> Pattern:
-    (batch, queries), keys = q.shape[:2], k.shape[1]
     own_keys = causal_layer or not _may_cross(module)
     tokens = keys if queries == keys and own_keys else 0
     if given is None:

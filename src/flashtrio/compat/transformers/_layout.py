@@ -25,16 +25,14 @@ class Layout(NamedTuple):
         return False, (0 if causal else right, left)
 
     def output(self, out: Tensor, q: Tensor) -> Tensor:
-        if self.query_origins is not None:
-            out = moved(out.squeeze(0), self.query_origins)
-        return out.view(*q.shape[:3], out.shape[-1])
+        return moved(out, self.query_origins, 1).view(*q.shape[:3], out.shape[-1])
 
 
 def _in_one_row(x: Tensor, places: Tensor | None) -> Tensor:
     batch, seqlen, heads, head_dim = x.shape
-    return x.reshape(1, batch * seqlen, heads, head_dim) if places is None else moved(x.flatten(0, 1), places)[None]
+    return moved(x.reshape(1, batch * seqlen, heads, head_dim), places, 1)
 
 
-def moved(x: Tensor, places: Tensor | None) -> Tensor:
+def moved(x: Tensor, places: Tensor | None, axis: int = 0) -> Tensor:
     """`places` is a permutation. The backward of a scatter is a plain gather, while a gather's needs atomic sums."""
-    return x if places is None else x.new_empty(x.shape).index_copy_(0, places, x)
+    return x if places is None else x.new_empty(x.shape).index_copy_(axis, places, x)

@@ -41,7 +41,9 @@ class LazyMask:
     def pattern(self) -> Pattern | None:
         """None once the model has had the values."""
         pattern = self.contents.pattern
-        return pattern.last_rows(self.queries) if pattern is not None and self.contents.values is None else None
+        if pattern is None or self.contents.values is not None:
+            return None
+        return pattern if pattern.mask is None or pattern.mask.shape[2] == 1 else pattern.last_rows(self.queries)
 
     def tensor(self) -> Tensor:
         contents = self.contents

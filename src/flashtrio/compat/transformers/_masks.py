@@ -119,5 +119,5 @@ def _real_keys(padding: Tensor | None, first: int, count: int) -> Tensor | None:
     """(batch, 1, 1, count), or None if all are known to be real. Finding that out waits for the device."""
     if padding is None:
         return None
-    real = masking_utils.prepare_padding_mask(padding, count, first)[:, None, None, first : first + count].bool()
-    return real if is_tracing(real) or not real.all() else None
+    real = masking_utils.prepare_padding_mask(padding, count, first)[:, first : first + count].bool()
+    return real[:, None, None] if is_tracing(real) or not real.all() else None

@@ -84,7 +84,9 @@ def _checked_packing(config: Any, given: dict[str, Any]) -> Packing:
     made_by_outer_model = _running.calls and "position_ids" not in _running.calls[0][1]
     if made_by_outer_model or restarts_in_images(config, packing.get("position_ids")):
         packing.pop("position_ids", None)
-    if packing and config._attn_implementation in NAMES:
+    positions = packing.get("position_ids")  # In a decoding step they have one token, and so cannot restart.
+    one_token = isinstance(positions, Tensor) and positions.ndim > 0 and positions.shape[-1] == 1
+    if packing and ("cu_seq_lens_q" in packing or not one_token) and config._attn_implementation in NAMES:
         _refuse_inseparable(config, packing, given)
     return packing
 

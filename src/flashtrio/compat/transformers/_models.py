@@ -5,6 +5,7 @@ its own attention.
 """
 
 import functools
+import itertools
 import sys
 from typing import Any, NoReturn
 
@@ -38,25 +39,38 @@ def _contents(module: str) -> dict[str, Any]:
     return getattr(sys.modules.get(module), "__dict__", {})
 
 
-def _names_in_model(config: type) -> list[str]:
+@functools.lru_cache(maxsize=256)
+def _files_of_model(config: type) -> list[str]:
     """A mask function is given only the config. The model of configuration_x, or of its subclass, is in modeling_x."""
     files = [base.__module__ for base in config.__mro__ if "configuration_" in base.__module__]
-    models = [_contents(file.replace("configuration_", "modeling_")) for file in files if not file.endswith("_utils")]
-    return [name for model in models for name in model]
+    return [file.replace("configuration_", "modeling_") for file in files if not file.endswith("_utils")]
+
+
+def _names_in_model(config: type) -> tuple[str, ...]:
+    """They are read anew each time, because the files may be imported later than the config."""
+    return tuple(itertools.chain(*map(_contents, _files_of_model(config))))
+
+
+@functools.lru_cache(maxsize=256)
+def _shows_own_attention(names: tuple[str, ...]) -> bool:
+    return "ALL_ATTENTION_FUNCTIONS" not in names and any(name.endswith("Attention") for name in names)
+
+
+@functools.lru_cache(maxsize=256)
+def _shows_own_mask(names: tuple[str, ...]) -> bool:
+    asks = any(name.startswith("create_") and "_mask" in name for name in names)
+    return "ALL_ATTENTION_FUNCTIONS" in names and not asks
 
 
 @torch.compiler.assume_constant_result
 def has_own_attention(config: type) -> bool:
-    names = _names_in_model(config)
-    return "ALL_ATTENTION_FUNCTIONS" not in names and any(name.endswith("Attention") for name in names)
+    return _shows_own_attention(_names_in_model(config))
 
 
 @torch.compiler.assume_constant_result
 def has_own_mask(config: type[transformers.PreTrainedConfig]) -> bool:
     """Whether the model builds its mask without our mask function. Its layers cannot tell that from a user's mask."""
-    names = _names_in_model(config)
-    asks = any(name.startswith("create_") and "_mask" in name for name in names)
-    return "ALL_ATTENTION_FUNCTIONS" in names and not asks and not config.sub_configs
+    return _shows_own_mask(_names_in_model(config)) and not config.sub_configs
 
 
 @torch.compiler.assume_constant_result

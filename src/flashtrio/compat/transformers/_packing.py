@@ -29,24 +29,30 @@ BOUNDS_BESIDE_PADDING = (
 
 
 def keep_apart(
-    pattern: Pattern, made: LazyMask | None, options: dict[str, Any], q: Tensor, k: Tensor, causal_layer: bool,
+    pattern: Pattern, made: LazyMask | None, options: dict[str, Any], q: Tensor, causal_layer: bool,
     version: Version | None,
 ) -> tuple[Pattern, Varlen | None]:  # fmt: skip
-    """The documents as sequences, within which the pattern's mask applies, or else as part of the pattern."""
-    batch, queries = q.shape[:2]
+    """The documents as sequences, within which the pattern's mask applies, or else as part of the pattern.
+
+    q is (batch, heads, seqlen, head_dim).
+    """
+    bounded = "cu_seq_lens_q" in options or "cu_seq_lens_k" in options
+    if not (bounded or pattern.tokens) and pattern.starts is None:  # This is every step of decoding.
+        return pattern, None
+    batch, queries, keys = q.shape[0], q.shape[2], pattern.keys
     if made is not None and made.contents.packing and pattern.tokens:  # The keys are the tokens that the caller packed.
         options = made.contents.packing | {name: value for name, value in options.items() if value is not None}
-    last_rows = queries < pattern.tokens == k.shape[1]  # the model has dropped the other queries, and has no cache
-    cached = causal_layer and queries != k.shape[1] and not last_rows
+    last_rows = queries < pattern.tokens == keys  # the model has dropped the other queries, and has no cache
+    cached = causal_layer and queries != keys and not last_rows
     padding = pattern.mask if pattern.mask is not None and pattern.mask.shape[2] == 1 else None
     if _has_bounds(options, batch, padding, cached):
         if padding is not None:  # it is all ones
             pattern = pattern._replace(mask=None)
-        sequences = given_sequences(options, k if last_rows else q, k)
+        sequences = given_sequences(options, q, keys if last_rows else queries, keys)
         if last_rows:
-            sequences = sequences._replace(cu_seqlens_q=of_last_queries(sequences.cu_seqlens_q, queries, k.shape[1]))
+            sequences = sequences._replace(cu_seqlens_q=of_last_queries(sequences.cu_seqlens_q, queries, keys))
         if pattern.chunk is not None:
-            pattern = _as_mask(pattern, starts_of_bounds(sequences.cu_seqlens_k, batch, k.shape[1]), queries)
+            pattern = _as_mask(pattern, starts_of_bounds(sequences.cu_seqlens_k, batch, keys), queries)
         return pattern, sequences
 
     starts, bounds = pattern.starts, pattern.bounds
@@ -61,7 +67,7 @@ def keep_apart(
         if pattern.mask is not None or version == 1:
             return _as_mask(pattern, starts, queries), None
     bounds = bounds_in_a_graph(starts) if bounds is None else bounds
-    return pattern, Varlen(of_last_queries(bounds, queries, pattern.keys), bounds, queries, pattern.keys)
+    return pattern, Varlen(of_last_queries(bounds, queries, keys), bounds, queries, keys)
 
 
 def _has_bounds(options: dict[str, Any], batch: int, padding: Tensor | None, cached: bool) -> bool:
@@ -87,13 +93,16 @@ def _by_positions(
     Finding that out waits for the device, so the first layer leaves the answer with the mask for the others.
     """
     batch = q.shape[0]
+    kept = None if made is None or is_tracing() else made.contents.found
+    if kept is not None and kept[0] is positions:
+        return kept[1]
     if is_tracing(positions):
         return starts_of_documents(positions.to(q.device), _real_tokens(pattern), batch), None
-    if made is not None and made.contents.found is not None and made.contents.found[0] is positions:
-        return made.contents.found[1]
-    starts = starts_of_documents(positions.to(q.device), _real_tokens(pattern), batch)
-    bounds = bounds_of_documents(starts)
-    found = (starts, bounds) if len(bounds) > batch + 1 else None
+    found = None
+    if not (positions[..., 1:] > positions[..., :-1]).all():  # Most positions only rise, which takes few ops to see.
+        starts = starts_of_documents(positions.to(q.device), _real_tokens(pattern), batch)
+        bounds = bounds_of_documents(starts)
+        found = (starts, bounds) if len(bounds) > batch + 1 else None
     if made is not None:
         made.contents.found = positions, found
     return found

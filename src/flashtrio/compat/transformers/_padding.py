@@ -43,16 +43,20 @@ def without_padding(
     if pattern.mask.shape != (batch, 1, 1, pattern.keys):
         return None
     arrange = _arrangement(pattern, queries)
-    if arrange is None or not ((arrange is _in_place and pattern.causal) or _reaches_v3(q, v, version)):
+    if arrange is None:
+        return None
+    # The first layer leaves its layout with the mask, which saves the others a dozen launches each.
+    key = arrange, queries, pattern.causal, version, q.device, q.dtype, q.shape[3], v.shape[3]
+    kept = None if is_tracing() else made.contents.layout
+    if kept is not None and kept[0] == key and kept[1] is pattern.starts:
+        return kept[2]
+    if not ((arrange is _in_place and pattern.causal) or _reaches_v3(q, v, version)):
         return None
     real = pattern.mask[:, 0, 0]
-    if is_tracing(real):
-        return arrange(real, pattern, queries)
-    # The first layer leaves its layout with the mask, which saves the others a dozen launches each.
-    key, kept = (arrange, queries), made.contents.layout
-    if kept is None or kept[0] != key or kept[1] is not pattern.starts:
-        kept = made.contents.layout = key, pattern.starts, arrange(real, pattern, queries)
-    return kept[2]
+    layout = arrange(real, pattern, queries)
+    if not is_tracing(real):
+        made.contents.layout = key, pattern.starts, layout
+    return layout
 
 
 def _arrangement(pattern: Pattern, queries: int) -> Callable[[Tensor, Pattern, int], Layout] | None:

@@ -46,10 +46,10 @@ def of_last_queries(bounds: Tensor, queries: int, length: int) -> Tensor:
     return bounds if queries == length else bounds // length * queries + (bounds % length - length + queries).clamp(0)
 
 
-def given_sequences(options: dict[str, Any], q: Tensor, k: Tensor) -> Varlen:
-    """Those of cu_seq_lens_q and its companions, for (batch, seqlen, heads, head_dim) tensors."""
+def given_sequences(options: dict[str, Any], q: Tensor, queries: int, keys: int) -> Varlen:
+    """Those of cu_seq_lens_q and its companions, for q's batch and device, and rows of these lengths."""
     bounds, longest = [], []
-    for side, x in (("q", q), ("k", k)):
+    for side, seqlen in (("q", queries), ("k", keys)):
         given, length = options.get(f"cu_seq_lens_{side}"), options.get(f"max_length_{side}")
         if given is None:
             raise ValueError(f"cu_seq_lens_q and cu_seq_lens_k must be given together, and cu_seq_lens_{side} is not")
@@ -60,18 +60,18 @@ def given_sequences(options: dict[str, Any], q: Tensor, k: Tensor) -> Varlen:
             raise ValueError(f"cu_seq_lens_{side} must have shape (sequences + 1,), got {tuple(given.shape)}")
         if given.is_cpu and not is_tracing(given) and given[:1].tolist() != [0]:
             raise ValueError(f"cu_seq_lens_{side} must start with 0, got {given[:3].tolist()}")
-        bounds.append(given.to(x.device, torch.int32))
-        longest.append(_upper_limit(given, x) if length is None or isinstance(length, Tensor) else length)
+        bounds.append(given.to(q.device, torch.int32))
+        longest.append(_upper_limit(given, q, seqlen) if length is None or isinstance(length, Tensor) else length)
     return Varlen(bounds[0], bounds[1], longest[0], longest[1])
 
 
-def _upper_limit(bounds: Tensor, x: Tensor) -> int:
+def _upper_limit(bounds: Tensor, x: Tensor, seqlen: int) -> int:
     """A `max_seqlen` for these bounds.
 
     Finding the true one waits for the device, which pays only where `portable` would pad each sequence to it.
     """
     if x.is_cpu or x.is_meta or is_tracing(x) or len(bounds) < 2 or platform.triton_fault(x.device) is None:
-        return x.shape[0] * x.shape[1]
+        return x.shape[0] * seqlen
     return int(bounds.diff().max())
 
 
