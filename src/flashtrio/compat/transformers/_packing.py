@@ -36,6 +36,7 @@ def keep_apart(
 
     q is (batch, heads, seqlen, head_dim).
     """
+    padding = pattern.mask if pattern.mask is not None and pattern.mask.shape[2] == 1 else None
     bounded = "cu_seq_lens_q" in options or "cu_seq_lens_k" in options
     if not (bounded or pattern.tokens) and pattern.starts is None:  # This is every step of decoding.
         return pattern, None
@@ -44,7 +45,6 @@ def keep_apart(
         options = made.contents.packing | {name: value for name, value in options.items() if value is not None}
     last_rows = queries < pattern.tokens == keys  # the model has dropped the other queries, and has no cache
     cached = causal_layer and queries != keys and not last_rows
-    padding = pattern.mask if pattern.mask is not None and pattern.mask.shape[2] == 1 else None
     if _has_bounds(options, batch, padding, cached):
         if padding is not None:  # it is all ones
             pattern = pattern._replace(mask=None)
