@@ -36,8 +36,8 @@ def record(sample: Callable[[], None]) -> list[Launch]:
     triton_run = JITFunction.run
 
     def cuda_kernel(program: Program, name: str, threads: int, shared_bytes: int) -> SimpleNamespace:
-        def launch(blocks: int, argument: bytes, stream: int) -> None:
-            arguments = f"{blocks} {threads} {shared_bytes} {argument.hex()}"
+        def launch(blocks: int, argument: bytes, stream: int, overlaps: bool = False) -> None:
+            arguments = f"{blocks} {threads} {shared_bytes} {argument.hex()}" + " overlaps" * overlaps
             launches.append(Launch(name, _text_of(program), functools.partial(cached_cubin, program), arguments))
 
         return SimpleNamespace(launch=launch)

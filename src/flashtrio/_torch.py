@@ -17,6 +17,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Given = TypeVar("Given", Tensor, Tensor | None)
 
 any_autocast_enabled = torch._C._is_any_autocast_enabled
+in_function_mode = torch._C._is_torch_function_mode_enabled
 any_requires_grad = torch._C._any_requires_grad
 assert_async = torch._assert_async
 without_dynamo = torch._disable_dynamo  # It is torch.compiler.disable, but imports Dynamo only when first called.
@@ -36,6 +37,7 @@ SPECIAL_TENSOR = _all_keys_but(
 SPECIAL_THREAD = _all_keys_but("BackendSelect", "ADInplaceOrView")
 ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
 AUTOCAST_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+EMPTY_STRIDED = [getattr(torch._C._dynamo.guards, f"_empty_strided_{kind}") for kind in ("cpu", "cuda")]
 PER_THREAD_STREAM = 2  # cudaStreamPerThread
 
 
@@ -51,6 +53,15 @@ def is_eager(*tensors: Tensor | None) -> bool:
     ):
         return False
     return are_ordinary(*tensors)
+
+
+def recogniser(*tensors: Tensor) -> Callable[..., bool]:
+    """A test, in one call, of whether other tensors have these ones' types, layouts, devices and dispatch keys.
+
+    The keys include those of the thread, so the test also fails once a dispatch mode, a transform or autocast is on.
+    """
+    guards: Any = torch._C._dynamo.guards
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def are_ordinary(*tensors: Tensor | None) -> bool:
@@ -166,10 +177,8 @@ def allocator(device: int, shape: tuple[int, ...], dtype: torch.dtype) -> Callab
 
     `device` is -1 for the CPU. Any other is a CUDA device, which must be current when a tensor is made.
     """
-    guards: Any = torch._C._dynamo.guards
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    empty_strided = guards._empty_strided_cpu if device < 0 else guards._empty_strided_cuda
-    return functools.partial(empty_strided, shape, strides, dtype)
+    return functools.partial(EMPTY_STRIDED[device >= 0], shape, strides, dtype)
 
 
 def on_device_of(x: Tensor, function: Callable[..., Returned], *arguments: Any) -> Returned:

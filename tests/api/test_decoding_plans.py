@@ -9,11 +9,13 @@ import torch
 from support.backends import DEVICE, GPU, runs_triton, runs_v3
 from support.checks import check_forward, inputs
 from support.features import random
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
 
 import flashtrio
 from flashtrio._torch import allocator
 from flashtrio.api import dispatch, plans
-from flashtrio.api.attention import decode_again
+from flashtrio.api.decoder import decoder_for
 
 pytestmark = [runs_triton, runs_v3]
 OPTIONS = {
@@ -35,6 +37,11 @@ def step(keys=40, **options):
 
 def heads_first(tensors):
     return [x.transpose(1, 2) for x in tensors]
+
+
+def decode_again(q, k, v, **options):
+    decode = decoder_for(q, k, v, **options)
+    return decode and decode(q, k, v)
 
 
 @pytest.mark.parametrize("masked", [False, True], ids=["in CUDA", "in Triton"])
@@ -75,6 +82,22 @@ def test_heads_first_finds_only_the_plan_of_the_same_call():
         assert decode_again(q, k, v, **OPTIONS) is None
 
 
+def test_a_decoder_refuses_other_tensors_and_other_modes():
+    q, k, v = heads_first(tensors := step())
+    out = flashtrio.attention(*tensors)
+    decode = decoder_for(q, k, v, **OPTIONS)
+    misaligned = k.new_empty(2 * k.numel())[1:].as_strided(k.shape, k.stride())
+    for other in (tensors[1], k[:, :, :39], k.bfloat16(), misaligned, k.detach().requires_grad_(), k._neg_view()):
+        assert decode(q, other, v) is None
+    modes = torch.overrides.BaseTorchFunctionMode(), FlopCounterMode(display=False), forward_ad.dual_level()
+    for mode in (*modes, torch.autocast(DEVICE, torch.bfloat16)):
+        with mode:
+            assert decode(q, k, v) is None
+    with mock.patch.object(torch, "are_deterministic_algorithms_enabled", return_value=True):
+        assert decode(q, k, v) is None
+    assert torch.equal(decode(q, k, v), out)
+
+
 @pytest.mark.parametrize("reason", ["another kernel", "a copy"])
 def test_heads_first_never_reaches_a_launch_that_reads_layouts(reason):
     q, k, v = step()
@@ -93,10 +116,11 @@ def test_later_layers_of_a_model_get_the_same_bits_without_a_call(padded):
 
     register()
     config = transformers.LlamaConfig(
-        vocab_size=32, hidden_size=32, intermediate_size=32, num_hidden_layers=3, num_attention_heads=2,
+        vocab_size=32, hidden_size=32, intermediate_size=32, num_hidden_layers=5, num_attention_heads=2,
         num_key_value_heads=1, head_dim=64, attn_implementation="trio",
     )  # fmt: skip
     model, ids = transformers.LlamaForCausalLM(config).to(DEVICE, torch.float16), torch.randint(32, (2, 5)).to(DEVICE)
+    model.model.layers[2].self_attn.scaling = 3.0  # This layer must not take the decoder of the one before.
     mask = torch.ones_like(ids)
     mask[0, :2] = not padded
     options = {"max_new_tokens": 3, "min_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
@@ -107,9 +131,9 @@ def test_later_layers_of_a_model_get_the_same_bits_without_a_call(padded):
         return torch.stack(logits), sum(call.args[0].shape[1] == 1 for call in calls.call_args_list)
 
     quick, few = generated()
-    with mock.patch.object(_layer, "decode_again", return_value=None):
+    with mock.patch.object(_layer, "decoder_for", return_value=None):
         slow, many = generated()
-    assert (few, many) == (2, 6)
+    assert (few, many) == (4, 10)
     assert torch.equal(quick, slow)
 
 

@@ -175,7 +175,8 @@ def test_a_growing_length_compiles_only_a_few_kernels():
 
     def compiled():
         caches = (cache for kernel in (decode_split_kv, decode_combine) for cache in kernel.device_caches.values())
-        return sum(len(cache[0]) for cache in caches) + split_kv_cuda._kernel.cache_info().currsize
+        in_cuda = split_kv_cuda._kernel, split_kv_cuda._combine_kernel
+        return sum(len(cache[0]) for cache in caches) + sum(kernel.cache_info().currsize for kernel in in_cuda)
 
     q, (k, v), before = normal(1, 1, 2, 64), held([5000], 5000), compiled()
     for length in (*range(1, 301), *range(301, 5000, 97)):

@@ -31,7 +31,7 @@ class Kernel:
         self._launch, self.last_matrix_wavefronts = library.launch, library.last_matrix_wavefronts
         self._launch.restype = ctypes.c_char_p
 
-    def launch(self, blocks, argument, stream):
+    def launch(self, blocks, argument, stream, overlaps=False):
         if fault := self._launch(blocks, self.threads, self.shared_bytes, argument, len(argument)):
             raise RuntimeError(f"{self.name}: {fault.decode()}")
 

@@ -13,6 +13,9 @@ template <class T> T& nth(Words words, int i) { return *static_cast<T*>(const_ca
 // Arithmetic
 inline void mov_u32(u32& d, u32 a) { d = a; }
 inline void add_u32(u32& d, u32 a, u32 b) { d = a + b; }
+inline void mul_rn_f32(float& d, float a, float b) { d = a * b; }
+inline void dp2a_lo_s32_s32(int& d, u32 a, u32 b, int c) { d = u32(c) + int16_t(a) * int8_t(b) + int16_t(a >> 16) * int8_t(b >> 8); }
+inline void dp2a_hi_s32_s32(int& d, u32 a, u32 b, int c) { dp2a_lo_s32_s32(d, a, b >> 16, c); }
 inline void mul_wide_u32(unsigned long long& d, u32 a, u32 b) { d = uint64_t(a) * b; }
 inline void selp_u32(u32& d, u32 a, u32 b, bool first) { d = first ? a : b; }
 inline void setp_ne_b32(u32& p, u32 a, u32 b) { p = a != b; }
@@ -38,6 +41,10 @@ inline void barrier_sync(int name, int count) { bar_sync(name, count); }
 inline void bar_arrive(int name, int count) { meet("", named_barriers[name], count, false, [] {}); }
 inline void setmaxnreg_dec_sync_aligned_u32(int) {}
 inline void setmaxnreg_inc_sync_aligned_u32(int) {}
+
+// Kernels run one after another, so a dependent launch has nothing to wait for.
+inline void griddepcontrol_launch_dependents() {}
+inline void griddepcontrol_wait() {}
 
 // mbarriers. A wait blocks until it succeeds, and the scheduler reports one that never can.
 inline void mbarrier_init_shared_cta_b64(u32 at, int count) { shared(at, 8), mbarriers[at] = {count, count}; }

@@ -50,6 +50,16 @@ def test_more_pages_than_a_warp_looks_up_at_once(streamed, sms, head_dim, batch)
     assert streamed.call_args.args[-2] == 1  # num_splits
 
 
+@pytest.mark.parametrize(("num_splits", "head_dim"), [(2, 128), (16, 64), (17, 128), (33, 64), (65, 64), (128, 128)])
+def test_any_number_of_splits_is_combined(streamed, num_splits, head_dim):
+    from flashtrio.decode.config import CudaConfig
+
+    lengths = [64 * num_splits - 9, 0, 70]
+    with mock.patch("flashtrio.decode.forward.cuda_config", return_value=(CudaConfig(8, 4, 2), num_splits)):
+        check_cache(2, normal(3, 2, 3, head_dim), *held(lengths, 64 * num_splits, 1, head_dim), lengths)
+    assert streamed.call_args.args[-2] == num_splits
+
+
 @pytest.mark.parametrize(("entry", "spoils"), [(1, False), (2, True), (70, True), (74, True), (75, False)])
 def test_only_a_wrong_page_that_holds_a_token_spoils_the_sequence(streamed, entry, spoils):
     *caches, table = paged(*held([1190], 1280, 1), 16)

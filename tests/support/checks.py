@@ -7,6 +7,7 @@ from unittest import mock
 import torch
 
 import flashtrio
+from flashtrio import _torch
 from flashtrio.params import AttentionParams
 from flashtrio.portable.dropout import kept
 from flashtrio.reference import exact_attention, standard_attention
@@ -36,6 +37,18 @@ def ramp(seqlen, dtype=torch.float16):
 
 def leaves(*tensors):
     return [x.detach().requires_grad_() for x in tensors]
+
+
+def _filling(empty_strided):
+    def allocate(*arguments):
+        x = empty_strided(*arguments)
+        return x.copy_(torch.empty_like(x)) if torch._C._get_deterministic_algorithms() else x
+
+    return allocate
+
+
+# The library's own allocator knows nothing of the mode that `fresh_memory_is_nan` sets.
+_torch.EMPTY_STRIDED[:] = map(_filling, _torch.EMPTY_STRIDED)
 
 
 @contextlib.contextmanager

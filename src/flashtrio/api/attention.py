@@ -2,11 +2,9 @@
 
 from typing import Any, Literal, overload
 
-import torch
 from torch import Tensor
 
 from .._torch import autocast, autocast_inputs, autocast_like, on_device_of
-from ..decode.config import FEW_QUERIES
 from ..params import Varlen, Version, Window
 from ..sparse import BlockMask
 from . import dispatch, fp8_checks, kvcache, plans, report, vmap  # noqa: F401  # Importing vmap registers its rule.
@@ -125,24 +123,6 @@ def attention(
         return _asked_for(*attend(q, k, v, params, version), return_lse)
     plan = plans.remember(key, q, k, v, params, version)
     return _asked_for(*run(q, k, v, plans.with_mask(plan.params, mask), True, plan.launch), return_lse)
-
-
-def decode_again(
-    q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float | None, window: Window | None, softcap: float | None,
-    mask: Tensor | None, dropout_p: float, deterministic: bool, version: Version | None,
-) -> Tensor | None:  # fmt: skip
-    """`attention` after autocast on the views `x.transpose(1, 2)`, if that call has a plan that decodes, or else None.
-
-    The views are never made. In a decoding step they would cost the host as much as the launch does.
-    """
-    # The length is read last, because a comparison would constrain a graph's symbol.
-    if torch.compiler.is_compiling() or type(q) is not Tensor or q.shape[2] > FEW_QUERIES:
-        return None
-    options = causal, scale, softcap, dropout_p, deterministic, False, False, version
-    plan = plans.PLANS.get(plans.key_of((q, k, v), () if mask is None else (mask,), window, options, True))
-    if plan is None or not plan.decodes or plan.bare is None or plan.launch is None:
-        return None
-    return on_device_of(q, plan.launch, q, k, v, plans.with_mask(plan.bare, mask)).out
 
 
 def _asked_for(out: Tensor, lse: Tensor, row_max: Tensor | None, return_lse: bool) -> Tensor | tuple[Tensor, ...]:

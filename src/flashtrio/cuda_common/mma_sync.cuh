@@ -66,6 +66,10 @@ INLINE void await_copies_but() {
 
 INLINE void await_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// A programmatic dependent launch starts once every thread block of the kernel before it has allowed that.
+INLINE void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+INLINE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
 INLINE void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 
 INLINE u64 eviction_policy(bool evict_first) {

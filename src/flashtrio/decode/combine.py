@@ -3,8 +3,6 @@
 Each split keeps m and l apart, and not as an LSE, so nothing is lost at huge logits.
 """
 
-from collections.abc import Callable
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -12,7 +10,7 @@ from triton.language.extra.cuda import gdc_wait
 
 from ..triton_common.softmax import exp_shifted, finite, nonzero
 from ..triton_common.target import interpreted
-from .config import FEW_SPLITS, MAX_SPLITS
+from .config import FEW_SPLITS, MAX_SPLITS, Combine
 from .relaunch import relauncher
 
 
@@ -52,9 +50,7 @@ def decode_combine(
     tl.store(Lse + (batch * heads + head) * seqlen_q + query, m * exp_scale + tl.log(l), tl.program_id(1) == 0)
 
 
-def prepare(
-    q: Tensor, v_dim: int, num_splits: int, exp_scale: float, hopper: bool
-) -> Callable[[Tensor, Tensor, Tensor, Tensor], None]:
+def prepare(q: Tensor, v_dim: int, num_splits: int, exp_scale: float, hopper: bool) -> Combine:
     """Returns the function that launches the kernel on its four tensors.
 
     Only a call with few rows is split, so the kernel's offsets fit 32 bits.

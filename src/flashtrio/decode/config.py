@@ -49,6 +49,7 @@ class CudaConfig(NamedTuple):
 # Either split-KV kernel, once prepared, takes q, k, v, the params, the cache, and the output and the LSE to write. With
 # several splits, the last two are each split's O in float32, not normalised, and each split's m and l.
 Launch = Callable[[Tensor, Tensor, Tensor, AttentionParams, Cache, Tensor, Tensor], None]
+Combine = Callable[[Tensor, Tensor, Tensor, Tensor], None]  # It takes the splits' O and stats, the output and the LSE.
 
 
 def triton_config(problem: Problem, hopper: bool, sms: int) -> tuple[TileConfig, int]:

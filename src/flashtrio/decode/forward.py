@@ -59,17 +59,19 @@ def _prepare(
 
     # num_splits depends on the batch size and changes the bits, so a deterministic call is never split.
     sms = 0 if params.deterministic else processors(q)
-    hopper = cuda or is_hopper()
+    exp_scale = factors_of(params).exp_scale
     may_use_cuda = cuda and sms and head_dim == v_dim and params.mask is None and all(map(_is_aligned, (q, k, v)))
     if may_use_cuda and (choice := cuda_config(problem, sms)):
         from . import split_kv_cuda  # It needs cuda-bindings.
 
         config, num_splits = choice
         launch = split_kv_cuda.prepare(config, q, k, v, params, cache, num_splits, window)
+        join = None if num_splits == 1 else split_kv_cuda.prepare_combine(q, num_splits, exp_scale)
     else:
+        hopper = cuda or is_hopper()
         tiles, num_splits = triton_config(problem, hopper, sms)
         launch = split_kv.prepare(tiles, q, k, v, params, cache, num_splits, window)
-    join = None if num_splits == 1 else combine.prepare(q, v_dim, num_splits, factors_of(params).exp_scale, hopper)
+        join = None if num_splits == 1 else combine.prepare(q, v_dim, num_splits, exp_scale, hopper)
 
     device, all_rows = q.get_device(), batch * heads * seqlen_q
     new_out = allocator(device, (batch, seqlen_q, heads, v_dim), q.dtype)

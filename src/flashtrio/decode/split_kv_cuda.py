@@ -1,4 +1,4 @@
-"""The launch of cuda/split_kv.cu, which takes the commonest decoding calls on Hopper.
+"""The launches of cuda/split_kv.cu and cuda/combine.cu, which take the commonest decoding calls on Hopper.
 
 The kernel is written in CUDA as well because Triton's pipelined loads cannot tell L2 what to evict first.
 """
@@ -16,7 +16,7 @@ from ..jit.sources import cuda_files, variant_header
 from ..jit.structs import address, packer, pointer_setter
 from ..params import AttentionParams, Cache
 from ..triton_common.scores import factors_of
-from .config import CUDA_BLOCK_K, EVICT_FIRST_BYTES, CudaConfig, Launch
+from .config import CUDA_BLOCK_K, EVICT_FIRST_BYTES, Combine, CudaConfig, Launch
 
 FOLDERS = "cuda_common", "decode/cuda"
 pack_divisor = packer("Divisor", "decode/cuda")
@@ -26,6 +26,8 @@ pack_arguments = packer("Arguments", "decode/cuda", main="split_kv.cu")
 with_addresses = pointer_setter(
     "Arguments", "decode/cuda", main="split_kv.cu", q="q.base", k="cache.k.base", v="cache.v.base", out="out", lse="lse"
 )
+pack_combine = packer("Arguments", "decode/cuda", main="combine.cu")
+COMBINE_THREADS, LANE_SPLITS = 128, 4  # As in cuda/combine.cu.
 
 
 class Variant(NamedTuple):
@@ -44,10 +46,10 @@ class Variant(NamedTuple):
         return self.config.warps * self.config.stages * CUDA_BLOCK_K * 4 * self.head_dim
 
 
-def program(variant: Variant) -> Program:
+def program(variant: Variant, main: str = "split_kv.cu") -> Program:
     constants = {name: x for name, x in (variant._asdict() | variant.config._asdict()).items() if isinstance(x, int)}
     files = cuda_files(*FOLDERS) | {"variant.cuh": variant_header(variant.dtype, constants)}
-    return Program("split_kv.cu", files, "sm_90")
+    return Program(main, files, "sm_90")
 
 
 def prepare(
@@ -117,6 +119,30 @@ def prepare(
     return launch
 
 
+def prepare_combine(q: Tensor, num_splits: int, exp_scale: float) -> Combine:
+    """Like combine.prepare."""
+    (batch, seqlen_q, heads, head_dim), device = q.shape, q.get_device()
+    rows, kernel = batch * seqlen_q * heads, _combine_kernel(q.dtype, head_dim, device)
+    warp_quads_log2 = min((32 * LANE_SPLITS // num_splits).bit_length() - 1, 3)
+    blocks = -(-(rows * head_dim // 4 * 32 >> warp_quads_log2) // COMBINE_THREADS)
+    by_heads, by_queries = _divisor(heads), _divisor(seqlen_q)
+
+    def launch(partial_o: Tensor, stats: Tensor, out: Tensor, lse: Tensor) -> None:
+        arguments = pack_combine(
+            partial_o=partial_o.data_ptr(), stats=stats.data_ptr(), out=out.data_ptr(), lse=lse.data_ptr(),
+            heads=by_heads, seqlen_q=by_queries, rows=rows, num_splits=num_splits, warp_quads_log2=warp_quads_log2,
+            exp_scale=exp_scale,
+        )  # fmt: skip
+        kernel.launch(blocks, arguments, current_stream(device), True)
+
+    return launch
+
+
+def combine_program(dtype: torch.dtype, head_dim: int) -> Program:
+    """The kernel reads nothing of the config, but its headers need one."""
+    return program(Variant(dtype, head_dim, CudaConfig(rows=8, warps=4, stages=2)), "combine.cu")
+
+
 def divisor(value: int) -> tuple[int, int]:
     """A multiplier and a shift that divide by `value`. The rounding adds too little to reach the next quotient."""
     shift = 31 + (value - 1).bit_length()
@@ -137,3 +163,8 @@ def _strided(x: Tensor) -> bytes:
 @functools.cache
 def _kernel(variant: Variant, device: int) -> driver.Kernel:
     return driver.Kernel(program(variant), "decode_split_kv_cuda", 32 * variant.config.warps, variant.shared_bytes)
+
+
+@functools.cache
+def _combine_kernel(dtype: torch.dtype, head_dim: int, device: int) -> driver.Kernel:
+    return driver.Kernel(combine_program(dtype, head_dim), "decode_combine_cuda", COMBINE_THREADS, 0)

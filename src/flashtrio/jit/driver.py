@@ -23,14 +23,27 @@ class Kernel:
         limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         checked(cuda.cuFuncSetAttribute(self._function, limit, shared_bytes), doing)
 
-    def launch(self, blocks: int, argument: bytes, stream: int) -> None:
+    def launch(self, blocks: int, argument: bytes, stream: int, overlaps: bool = False) -> None:
+        """With `overlaps` it is a programmatic dependent launch, which cuda_common/base.cuh explains."""
         pointer = ctypes.c_char_p(argument)
-        stream = stream or LEGACY_STREAM
-        launched = cuda.cuLaunchKernel(
-            self._function, blocks, 1, 1, self.threads, 1, 1, self.shared_bytes, stream, ctypes.addressof(pointer), 0
-        )
+        config = _launch_config(blocks, self.threads, self.shared_bytes, stream or LEGACY_STREAM, overlaps)
+        launched = cuda.cuLaunchKernelEx(config, self._function, ctypes.addressof(pointer), 0)
         if launched[0]:
             checked(launched, f"launching {self.name}")
+
+
+@functools.lru_cache(maxsize=1024)
+def _launch_config(blocks: int, threads: int, shared_bytes: int, stream: int, overlaps: bool) -> cuda.CUlaunchConfig:
+    config = cuda.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes, config.hStream = shared_bytes, cuda.CUstream(stream)
+    if overlaps:
+        attribute = cuda.CUlaunchAttribute()
+        attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [attribute], 1
+    return config
 
 
 def tensor_map(address: int, sizes: tuple[int, ...], byte_strides: tuple[int, ...], box: tuple[int, ...]) -> bytes:

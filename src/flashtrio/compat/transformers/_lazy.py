@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...api.decoder import Decoder
 from ._layout import Layout
 from ._model_call import Packing
 from ._pattern import Pattern
@@ -37,6 +38,7 @@ class LazyMask:
 
     def __init__(self, contents: Contents, queries: int, dtype: torch.dtype, device: torch.device) -> None:
         self.contents, self.queries, self.dtype, self.device = contents, queries, dtype, device
+        self.decoder: tuple[Any, Decoder] | None = None  # what a layer left for the others, behind its settings
 
     def pattern(self) -> Pattern | None:
         """None once the model has had the values."""

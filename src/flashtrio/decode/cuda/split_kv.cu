@@ -167,6 +167,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
     __syncwarp();
   }
 
+  allow_next_kernel();
   await_own_copies();
   __syncwarp();
   attention.store(memory[warp_index].rows, !valid || loader.met_bad_page);
