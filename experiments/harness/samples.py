@@ -89,6 +89,8 @@ def v2_ablation() -> None:
 def v3() -> None:
     for head_dim, causal, seqlen in itertools.product((64, 128, 256), (False, True), GRID_LENGTHS):
         _infer_and_train(_inputs(head_dim, seqlen), causal=causal, version=3)
+    for head_dim in (64, 128, 256):  # Only a large call has a late preprocess.
+        _train([torch.empty(16, 1024, 2048 // head_dim, head_dim, dtype=torch.bfloat16) for _ in "qkv"], version=3)
     for head_dim in (80, 96, 192):
         _infer_and_train(_inputs(head_dim), version=3)
     for batch, queries, keys, heads, kv_heads, head_dim, causal in model_shapes.SHAPES.values():

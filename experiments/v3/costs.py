@@ -101,12 +101,12 @@ def compile_time() -> list[Row]:
     from flashtrio.jit import compiler
     from flashtrio.v3.backward.config import backward_tiles
     from flashtrio.v3.backward.launch import Variant, backward_program
-    from flashtrio.v3.backward.workspace import Format
+    from flashtrio.v3.backward.workspace import SIDE_KERNELS, Format
     from flashtrio.v3.forward import config, launch
 
     forward = launch.Variant(DTYPE, HEAD_DIM, False, config.forward_tiles(HEAD_DIM, False, MEMORY_SEQLENS[-1]))
     form = Format(DTYPE, HEAD_DIM, backward_tiles(HEAD_DIM))
-    sides = [form.side_program(name) for name in ("preprocess", "postprocess")]
+    sides = [form.side_program(name) for name in SIDE_KERNELS]
     passes = {
         FORWARD: [launch.forward_program(forward)],
         BACKWARD: [backward_program(Variant(form, recycles=True)), *sides],

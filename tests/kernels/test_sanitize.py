@@ -7,7 +7,7 @@ import torch
 from support.backends import DEVICE, V1, V2, V3, causal_or_not, needs_gpu, needs_hopper
 from support.checks import everything
 from support.fp8 import E4M3, both_kinds, normal, relative_error
-from support.v3_tiles import forward_choices, forward_with, rings
+from support.v3_tiles import forward_choices, forward_with, late_but_for_one_group, rings
 from support.varlen import varlen
 
 import flashtrio
@@ -150,8 +150,8 @@ def test_v3_with_grouped_heads(two_sms, head_dim, deterministic, heads):
 
 @needs_hopper
 @pytest.mark.parametrize(("head_dim", "causal"), [(64, False), (80, True), (192, False), (256, True)])
-def test_v3_with_a_ring_of_sums(two_sms, head_dim, causal):
-    with rings() as made:
+def test_v3_with_a_ring_of_sums_and_a_late_preprocess(two_sms, head_dim, causal):
+    with rings() as made, late_but_for_one_group():
         run(3, head_dim, (20, 130), (20, 20), causal=causal)
     assert made[0] is not None
 

@@ -55,8 +55,8 @@ def test_it_changes_no_bit_of_a_deterministic_backward(two_sms, head_dim, causal
 
 @pytest.mark.parametrize("head_dim", [128, 256])
 def test_the_smallest_ring_does_not_deadlock(two_sms, head_dim):
-    def smallest(groups, tiles, pairs, steps, triangle, tail, sms):
-        return schedule.Ring(groups, size=2, lag=1, tail=tail, pairs_per_group=pairs, pairs_per_tile=pairs)
+    def smallest(work, pairs):
+        return schedule.Ring(work.groups, size=2, lag=1, tail=work.tail, pairs_per_group=pairs, pairs_per_tile=pairs)
 
     with mock.patch.object(schedule, "ring_for", smallest):
         check(3, *inputs(130, 130, head_dim, batch=4), causal=True)

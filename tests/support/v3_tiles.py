@@ -47,7 +47,9 @@ def rings():
     A deterministic call may have a ring here too, so that tests can compare bits.
     """
     made, choose = [], schedule.ring_for
-    recording = mock.patch.object(schedule, "ring_for", lambda *given: made.append(choose(*given)) or made[-1])
+    recording = mock.patch.object(
+        schedule, "ring_for", lambda work, pairs: made.append(choose(work, pairs)) or made[-1]
+    )
     with without_plans(), recording, mock.patch.object(schedule, "may_recycle", lambda varlen, _: not varlen):
         yield made
 
@@ -56,3 +58,17 @@ def rings():
 def without_a_ring():
     with without_plans(), mock.patch.object(schedule, "ring_for", return_value=None):
         yield
+
+
+@contextlib.contextmanager
+def late_share(rule):
+    """Puts `rule` in the place of the backward's own, and yields a list of what it chose."""
+    chosen = []
+    recording = mock.patch.object(schedule, "late_share", lambda *given: chosen.append(rule(*given)) or chosen[-1])
+    with without_plans(), recording:
+        yield chosen
+    assert chosen
+
+
+def late_but_for_one_group():
+    return late_share(lambda work, elements: (work.groups - 1, 2))

@@ -47,6 +47,11 @@ INLINE void grow_registers_to() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
+// A programmatic dependent launch lets a kernel start while the one before it still runs. It starts once every thread
+// block of that one has called allow_next_kernel().
+INLINE void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+INLINE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
 // Arithmetic
 
 INLINE float exp2_fast(float x) {
@@ -59,11 +64,28 @@ INLINE float tanh_fast(float x) {
   return x;
 }
 
+// Under fast math, a * b takes subnormal numbers for zero. This keeps them, at the same speed.
+INLINE float product_with_subnormals(float a, float b) {
+  asm("mul.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 // This is one instruction. Written in C++, it becomes two.
 INLINE u64 wide_product(u32 a, u32 b) {
   u64 product;
   asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
   return product;
+}
+
+// sum + factor * byte `index` of `word`, in one instruction. The byte is signed, and the factor has 15 bits.
+INLINE int add_multiple_of_byte(int sum, int factor, u32 word, int index) {
+  const u32 factors = factor << index % 2 * 16;
+  if (index < 2) {
+    asm("dp2a.lo.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(factors), "r"(word));
+  } else {
+    asm("dp2a.hi.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(factors), "r"(word));
+  }
+  return sum;
 }
 
 // Conversions
@@ -91,9 +113,27 @@ INLINE u32 pack_bfloat16(float low, float high) {
 
 // The inverse of pack().
 INLINE void unpack(u32 pair, float& low, float& high) {
-  asm("{.reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32." ELEMENT " %0, a; cvt.f32." ELEMENT " %1, b;}"
-      : "=f"(low), "=f"(high)
-      : "r"(pair));
+  if constexpr (IS_BFLOAT16) {  // The conversion would take two instructions for the high half.
+    low = __int_as_float(pair << 16);
+    high = __int_as_float(pair & 0xffff0000);
+  } else {
+    asm("{.reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b;}"
+        : "=f"(low), "=f"(high)
+        : "r"(pair));
+  }
+}
+
+// Widens a run of 8 numbers.
+INLINE void unpack(uint4 run, float (&x)[8]) {
+  unpack(run.x, x[0], x[1]);
+  unpack(run.y, x[2], x[3]);
+  unpack(run.z, x[4], x[5]);
+  unpack(run.w, x[6], x[7]);
+}
+
+// Rounds a run of 8 floats.
+INLINE uint4 pack_run(const float* x) {
+  return {pack(x[0], x[1]), pack(x[2], x[3]), pack(x[4], x[5]), pack(x[6], x[7])};
 }
 
 // Loads and stores

@@ -18,7 +18,7 @@ struct Accumulator {
   INLINE void scale_rows(const float (&factor)[2]) {
     UNROLL
     for (int i = 0; i < SIZE; ++i) {
-      at[i] *= factor[half(i)];
+      at[i] = product_with_subnormals(at[i], factor[half(i)]);
     }
   }
 

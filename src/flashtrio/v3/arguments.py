@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from .._torch import current_stream
+from .._torch import allocator, current_stream
 from ..jit import driver
 from ..jit.compiler import Program
 from ..jit.structs import address, packer
@@ -28,6 +28,7 @@ Value = TypeVar("Value")
 LOG2_E = math.log2(math.e)
 FAR = 2**30  # As in cuda_common/tma.cuh.
 BOUNDS_THREADS = 256
+TAIL_BYTES = 40 * 2**20  # How much of K and V the heads of the forward's tail may have, to stay in L2.
 MAPS_KEPT = 256  # For each layout. A model needs about one for each layer.
 
 pack_tile_scheduler = packer("TileScheduler", *SHARED)
@@ -131,14 +132,15 @@ class TileScheduler:
     """
 
     def __init__(
-        self, geometry: Geometry, heads: int, blocks: int, first_from_counter: bool, residents: int = 1
-    ) -> None:
+        self, geometry: Geometry, heads: int, blocks: int, spare_heads: int, first_from_counter: bool,
+        residents: int = 1,
+    ) -> None:  # fmt: skip
         self.device, all_heads = geometry.device, geometry.q.shape[0] * heads
         work_tiles, sms = all_heads * blocks, processors(self.device) * residents
         self.grid = min(work_tiles, sms)
-        # The tail evens out the end of a causal kernel. It has a work tile for every SM, and two heads more.
-        # A longer one would not fit in L2. But a launch too short to even anything out is all tail.
-        tail_heads = all_heads if work_tiles <= 2.5 * sms else min(sms // blocks + 2, all_heads)
+        # The tail evens out the end of a causal kernel. It has a work tile for every SM, and `spare_heads` more.
+        # A launch too short to even anything out is all tail.
+        tail_heads = all_heads if work_tiles <= 2.5 * sms else min(sms // blocks + spare_heads, all_heads)
         self.tail_heads = tail_heads if geometry.causal else 1
         self._by_stream: dict[int, bytes] = {}
         self._pack = functools.partial(
@@ -218,7 +220,12 @@ class QueryScheduler:
 
     def __init__(self, geometry: Geometry, seqlens: Seqlens, tiling: QueryTiling) -> None:
         heads, blocks = geometry.q.shape[2] * tiling.splits, seqlens.blocks(geometry.q.shape[1], tiling.block_q)
-        self._tiles = TileScheduler(geometry, heads, blocks, first_from_counter=False, residents=tiling.residents)
+        (_, seqlen_k, kv_heads, head_dim), _, itemsize = geometry.k
+        fitting = TAIL_BYTES // (2 * seqlen_k * head_dim * itemsize)  # heads of K and V
+        spare_heads = max(min(fitting - 1, 8), 2) * (heads // kv_heads)
+        self._tiles = TileScheduler(
+            geometry, heads, blocks, spare_heads, first_from_counter=False, residents=tiling.residents
+        )
         self.grid = self._tiles.grid
         self._pack = functools.partial(
             pack_forward_scheduler, gqa_group=heads // geometry.k.shape[2], first_row=tiling.first_row,
@@ -237,10 +244,14 @@ class ForwardLaunch:
         self, kernel: driver.Kernel, geometry: Geometry, value_dim: int, dtype: torch.dtype, tiling: QueryTiling
     ) -> None:
         batch, seqlen_q, heads, _ = geometry.q.shape
-        self.kernel, self.dtype, self.device, heads = kernel, dtype, geometry.device, heads * tiling.splits
-        self.out_shape, self.lse_shape = (batch, seqlen_q, heads, value_dim), (batch, heads, seqlen_q)
-        self.stats_shape, self.low_bits_shape = (batch, heads, 2, seqlen_q), low_bits_shape(self.out_shape)
-        self.out_maps = TensorMaps(new_layout(self.out_shape), 16, geometry.varlen_rows > 0)
+        self.kernel, self.device, heads = kernel, geometry.device, heads * tiling.splits
+        out_shape = batch, seqlen_q, heads, value_dim
+        self.new_out = allocator(self.device, out_shape, dtype)
+        self.new_lse = allocator(self.device, (batch, heads, seqlen_q), torch.float32)
+        self.new_stats = allocator(self.device, (batch, heads, 2, seqlen_q), torch.float32)
+        self.no_stats = allocator(self.device, (0,), torch.float32)
+        self.new_low_bits = allocator(self.device, low_bits_shape(out_shape), torch.int8)
+        self.out_maps = TensorMaps(new_layout(out_shape), 16, geometry.varlen_rows > 0)
         self.seqlens = Seqlens(geometry)
         self.scheduler = QueryScheduler(geometry, self.seqlens, tiling)
         self.remembered = Remembered[bytes]()
@@ -252,10 +263,9 @@ class ForwardLaunch:
 
         If `inputs` holds the addresses that `pack` adds, the arguments are remembered.
         """
-        out = q.new_empty(*self.out_shape, dtype=self.dtype)  # torch parses separate ints faster than a tuple.
-        lse = q.new_empty(*self.lse_shape, dtype=torch.float32)
-        stats = lse.new_empty(*self.stats_shape) if params.return_max else lse.new_empty(0)
-        low_bits = q.new_empty(*self.low_bits_shape, dtype=torch.int8) if params.saves_low_bits else None
+        out, lse = self.new_out(), self.new_lse()
+        stats = self.new_stats() if params.return_max else self.no_stats()
+        low_bits = self.new_low_bits() if params.saves_low_bits else None
         stream, key = current_stream(self.device), None
         if inputs is not None and is_repeatable(params):
             low_address = 0 if low_bits is None else low_bits.data_ptr()

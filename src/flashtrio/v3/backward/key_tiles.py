@@ -9,11 +9,11 @@ from ...jit import driver
 from ...jit.compiler import Program
 from ...jit.structs import packer
 from .. import arguments
-from ..arguments import TensorMaps, TileScheduler
+from ..arguments import Seqlens, TensorMaps, TileScheduler
 from ..codegen import SHARED, program
 from ..geometry import Geometry, new_layout
 from . import schedule
-from .workspace import FOLDER, Format, Workspace
+from .workspace import FOLDER, Format
 
 SUM_THREADS = 256
 
@@ -25,13 +25,12 @@ pack_sum = packer("Arguments", FOLDER, main="sum_terms.cu")
 class KeyTiles:
     """TMA stores `stored_rows` rows of dK or dV at a time."""
 
-    def __init__(
-        self, geometry: Geometry, workspace: Workspace, form: Format, stored_rows: int, deterministic: bool
-    ) -> None:
-        block_k = form.tiles.block_k
+    def __init__(self, geometry: Geometry, form: Format, stored_rows: int, deterministic: bool) -> None:
+        block_k, seqlens = form.tiles.block_k, Seqlens(geometry)
         (batch, seqlen_k, kv_heads, head_dim), value_dim = geometry.k.shape, geometry.v.shape[3]
-        sms, varlen, m_blocks = arguments.processors(geometry.device), geometry.varlen_rows > 0, workspace.m_blocks
-        n_blocks, group = workspace.seqlens.blocks(seqlen_k, block_k), workspace.heads // kv_heads
+        sms, varlen = arguments.processors(geometry.device), geometry.varlen_rows > 0
+        self.m_blocks = m_blocks = seqlens.blocks(geometry.q.shape[1], form.tiles.block_q)
+        n_blocks, group = seqlens.blocks(seqlen_k, block_k), geometry.q.shape[2] // kv_heads
         # A deterministic call must split in the same way whatever the batch size.
         work_tiles = (1 if deterministic else batch) * kv_heads * n_blocks
         # Without a mask, all work tiles of a head go through it side by side. With a window, each has rows of its own.
@@ -47,7 +46,11 @@ class KeyTiles:
             self.blocks_per_part = schedule.blocks_per_part(m_blocks, work_tiles * self.splits, sms)
         parts = -(-m_blocks // self.blocks_per_part)
         self.per_head = parts * n_blocks
-        self.scheduler = TileScheduler(geometry, kv_heads * self.splits, self.per_head, first_from_counter=True)
+        self.groups = batch * kv_heads * self.splits  # cuda/dq_ring.cuh defines a group.
+        spare_heads = schedule.spare_heads(self.heads_per_split * geometry.q.shape[1] * head_dim)
+        self.scheduler = TileScheduler(
+            geometry, kv_heads * self.splits, self.per_head, spare_heads, first_from_counter=True
+        )
         self._pack = functools.partial(
             pack_scheduler, num_m_blocks=m_blocks, num_parts=parts, blocks_per_part=self.blocks_per_part
         )

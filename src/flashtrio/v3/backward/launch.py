@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._torch import current_stream
+from ..._torch import allocator, current_stream
 from ...jit import driver
 from ...jit.compiler import Program
 from ...jit.structs import packer
@@ -20,7 +20,7 @@ from . import schedule
 from .config import NARROW_128, NARROW_LIMIT, TileConfig, backward_tiles
 from .key_tiles import KeyTiles
 from .sliced import SlicedLaunch
-from .workspace import FOLDER, Format, Workspace, side_kernel
+from .workspace import FOLDER, Format, Shares, Workspace, side_kernel
 
 pack_ring = packer("Ring", *SHARED, FOLDER)
 pack_main = packer("Arguments", *SHARED, FOLDER)
@@ -61,52 +61,58 @@ class Launch:
         self, geometry: Geometry, dout: Layout, dtype: torch.dtype, features: Features, deterministic: bool,
         tiles: TileConfig | None,
     ) -> None:  # fmt: skip
-        (batch, seqlen_q, heads, head_dim), (_, seqlen_k, _, value_dim) = geometry.q.shape, geometry.v.shape
+        (_, seqlen_q, _, head_dim), (_, seqlen_k, _, value_dim) = geometry.q.shape, geometry.v.shape
         (width, value_width), self.device, varlen = widths(head_dim, value_dim), geometry.device, features.varlen
         # This is finishes_alone() in cuda/workspace.cuh. For varlen sequences the kernels ask it of each.
         one_tile = seqlen_k <= NARROW_128.block_k and (not geometry.causal or seqlen_q <= seqlen_k)
         tiles = tiles or backward_tiles(width, features, None if varlen else seqlen_q, one_tile)
         form = Format(dtype, width, tiles, features, geometry.causal, width <= NARROW_LIMIT and (varlen or one_tile))
-        self.workspace = Workspace(geometry, dout, form)
         stored_rows = 16 if width <= NARROW_LIMIT else tiles.block_k
-        self.keys = keys = KeyTiles(geometry, self.workspace, form, stored_rows, deterministic)
+        self.keys = keys = KeyTiles(geometry, form, stored_rows, deterministic)
 
         # Which sums of dQ there are, and which of them the postprocess has to finish.
-        group, m_blocks = keys.heads_per_split, self.workspace.m_blocks
-        has_sums = varlen or not form.may_finish
-        ring = (
-            _ring(geometry, form, keys, m_blocks) if has_sums and schedule.may_recycle(varlen, deterministic) else None
-        )
-        size, lag, tail = (ring.size, ring.lag, ring.tail) if ring else (0, 0, batch * heads // group * has_sums)
-        self.num_sums = (tail + size) * group * m_blocks
+        group, m_blocks, work = keys.heads_per_split, keys.m_blocks, _work(geometry, form, keys)
+        has_sums, ring = varlen or not form.may_finish, None
+        if has_sums and schedule.may_recycle(varlen, deterministic):
+            ring = schedule.ring_for(work, pairs=group * m_blocks * -(-tiles.pieces(width) // 2))
+        size, lag, tail = (ring.size, ring.lag, ring.tail) if ring else (0, 0, keys.groups * has_sums)
         self.stores_dq, heads_left = form.may_finish or ring is not None, (tail + lag) * group
         self.postprocess_blocks = heads_left * m_blocks * tiles.pieces(width)
         if has_sums:
             self.postprocess = side_kernel("postprocess", form, None, self.device)
         self.pack_postprocess = functools.partial(pack_postprocess, heads_left=heads_left)
 
+        # The late preprocess is no use if the work is unknown, or if so few keys leave the main kernel waiting for HBM.
+        # A deterministic kernel would read its semaphores before they are prepared.
+        late_groups, self.late_sms = 0, 0
+        if not (varlen or one_tile or features.window or deterministic):
+            late_groups, self.late_sms = schedule.late_share(work, group * m_blocks * tiles.block_q * max(width, 64))
+        if late_groups:
+            self.late_preprocess = side_kernel("late_preprocess", form, value_dim, self.device)
+        shares = Shares((tail + size) * group * m_blocks, tail * group * m_blocks, group, late_groups * group)
+        self.workspace = Workspace(geometry, dout, form, shares)
+
         self.main = _kernel(Variant(form, deterministic, ring is not None, value_width), self.device)
         self.pack_main = functools.partial(
-            pack_main, heads_per_split=keys.heads_per_split, num_splits=keys.splits,
+            pack_main, heads_per_split=keys.heads_per_split, num_splits=keys.splits, late_groups=late_groups,
             ring=pack_ring(**ring._asdict()) if ring else b"",
         )  # fmt: skip
-        self.dq_shape = geometry.q.shape
+        self.new_dq, self.new_dk, self.new_dv = (
+            allocator(self.device, shape, dtype) for shape in (geometry.q.shape, keys.dk_shape, keys.dv_shape)
+        )
         self.q_maps = TensorMaps(geometry.q, tiles.block_q, varlen)
         self.dout_maps = TensorMaps(dout, tiles.block_q, varlen)
         self.k_maps = TensorMaps(geometry.k, tiles.block_k, varlen)
         self.v_maps = TensorMaps(geometry.v, tiles.block_k, varlen)
-        self.dq_maps = TensorMaps(new_layout(self.dq_shape), 16, varlen)
+        self.dq_maps = TensorMaps(new_layout(geometry.q.shape), 16, varlen)
 
     def run(
         self, dout: Tensor, dlse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, result: Result,
         params: AttentionParams,
     ) -> Gradients:  # fmt: skip
         keys, stream, unit = self.keys, current_stream(self.device), score_unit(params)
-        workspace, seqlens, delta, by_block, _others = self.workspace.fill(
-            dout, dlse, result, params, self.num_sums, stream
-        )
-        dq = q.new_empty(*self.dq_shape) if self.stores_dq else None
-        dk, dv = k.new_empty(*keys.dk_shape), v.new_empty(*keys.dv_shape)
+        workspace, seqlens, delta, by_block, _others, late = self.workspace.fill(dout, dlse, result, params, stream)
+        dq, dk, dv = self.new_dq() if self.stores_dq else None, self.new_dk(), self.new_dv()
         scheduler, _counter = keys.arguments(k, seqlens, stream)
         main = self.pack_main(
             q=self.q_maps[q.data_ptr()], dout=self.dout_maps[dout.data_ptr()], k=self.k_maps[k.data_ptr()],
@@ -114,11 +120,13 @@ class Launch:
             dk=keys.dk_maps[dk.data_ptr()], dv=keys.dv_maps[dv.data_ptr()], workspace=workspace, scheduler=scheduler,
             score_mod=score_mod_arguments(params), scale=params.scale, unit=unit, unit_log2=unit * LOG2_E,
         )  # fmt: skip
-        self.main.launch(keys.scheduler.grid, main, stream)
+        if self.late_sms:  # No other kernel may come between these two.
+            self.late_preprocess.launch(self.late_sms, late, stream)
+        self.main.launch(keys.scheduler.grid, main, stream, self.late_sms > 0)
         dk, dv = keys.summed(dk, dv, stream)
 
         del by_block  # Allocating dQ is the peak of memory.
-        dq = q.new_empty(*self.dq_shape) if dq is None else dq
+        dq = self.new_dq() if dq is None else dq
         if self.postprocess_blocks:
             postprocess = self.pack_postprocess(
                 dq=self.dq_maps[dq.data_ptr()], workspace=workspace, seqlens=seqlens, scale=params.scale
@@ -137,17 +145,16 @@ def prepare(
     return Launch(geometry, dout, dtype, features, deterministic, tiles)
 
 
-def _ring(geometry: Geometry, form: Format, keys: KeyTiles, m_blocks: int) -> schedule.Ring | None:
-    (batch, seqlen_k, kv_heads, _), tiles = geometry.k.shape, form.tiles
+def _work(geometry: Geometry, form: Format, keys: KeyTiles) -> schedule.Work:
+    seqlen_k, tiles = geometry.k.shape[1], form.tiles
     span = sum(geometry.window) + tiles.block_k if geometry.window else seqlen_k
     triangle = geometry.causal and span >= seqlen_k
     blocks = (keys.blocks_per_part + 1) / 2 if triangle else keys.blocks_per_part
     if span < seqlen_k:
         blocks = min(blocks, span / tiles.block_q)
-    groups, tail = batch * kv_heads * keys.splits, keys.scheduler.tail_heads if geometry.causal else 0
     steps = blocks * keys.heads_per_split * tiles.block_q * tiles.block_k * max(form.head_dim, 64) / schedule.STEP_WORK
-    pairs = keys.heads_per_split * m_blocks * -(-tiles.pieces(form.head_dim) // 2)
-    return schedule.ring_for(groups, keys.per_head, pairs, steps, triangle, tail, arguments.processors(geometry.device))
+    tail = keys.scheduler.tail_heads if geometry.causal else 0
+    return schedule.Work(keys.groups, keys.per_head, steps, triangle, tail, arguments.processors(geometry.device))
 
 
 @functools.cache

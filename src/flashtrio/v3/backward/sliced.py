@@ -17,7 +17,7 @@ from ..geometry import Geometry, Layout, new_layout
 from ..sliced import ONE_FIXED, THREADS, TOKENS, SlicedConfig, two_fixed
 from .config import SLICED
 from .key_tiles import KeyTiles
-from .workspace import FOLDER, Format, Workspace
+from .workspace import FOLDER, Format, Shares, Workspace
 
 DQ, DK, DV = TARGETS = range(3)
 
@@ -32,9 +32,9 @@ class SlicedLaunch:
         self.device, self.dq_shape, varlen = geometry.device, geometry.q.shape, features.varlen
         form = Format(dtype, widths(geometry.q.shape[3], geometry.v.shape[3])[0], SLICED, features, geometry.causal)
         self.kernels = [_kernel(form, target, self.device) for target in TARGETS]
-        self.workspace = Workspace(geometry, dout, form)
+        self.workspace = Workspace(geometry, dout, form, Shares())
         self.by_queries = QueryScheduler(geometry, self.workspace.seqlens, QueryTiling(TOKENS))
-        self.by_keys = KeyTiles(geometry, self.workspace, form, 16, deterministic)
+        self.by_keys = KeyTiles(geometry, form, 16, deterministic)
         self.input_maps = [TensorMaps(x, TOKENS, varlen) for x in (geometry.q, dout, geometry.k, geometry.v)]
         self.dq_maps = TensorMaps(new_layout(self.dq_shape), 16, varlen)
 
@@ -43,7 +43,7 @@ class SlicedLaunch:
         params: AttentionParams,
     ) -> Gradients:  # fmt: skip
         keys, stream = self.by_keys, current_stream(self.device)
-        prepared = self.workspace.fill(dout, dlse, result, params, 0, stream)
+        prepared = self.workspace.fill(dout, dlse, result, params, stream)
         by_queries, _query_counter = self.by_queries.arguments(q, prepared.seqlens, stream)
         key_tiles, _key_counter = keys.arguments(q, prepared.seqlens, stream)
         maps = [each[x.data_ptr()] for each, x in zip(self.input_maps, (q, dout, k, v), strict=True)]

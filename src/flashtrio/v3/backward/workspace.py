@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..._torch import allocator
 from ...jit import driver
 from ...jit.compiler import Program
 from ...jit.structs import address, packer
@@ -17,7 +18,13 @@ from ..geometry import Geometry, Layout, addressable
 from .config import NARROW_LIMIT, TileConfig
 
 FOLDER = "v3/backward/cuda"
-PREPROCESS_THREADS = 256
+PROGRESS_BYTES = 12  # The size of Progress in cuda/workspace.cuh.
+# The kernels beside the main one: each one's source, threads and shared memory.
+SIDE_KERNELS = {
+    "preprocess": ("preprocess", 256, 0),
+    "late_preprocess": ("preprocess", 768, 0),
+    "postprocess": ("postprocess", 128, 4 * 2048),
+}
 
 pack_workspace = packer("Workspace", *SHARED, FOLDER)
 pack_preprocess = packer("Arguments", *SHARED, FOLDER, main="preprocess.cu")
@@ -47,17 +54,20 @@ class Format(NamedTuple):
         return base._replace(files={**base.files, "wgmma_bfloat16.cuh": header})
 
     def side_program(self, name: str, channels: int | None = None) -> Program:
-        """`name` is "preprocess" or "postprocess". `channels` is the output's true head dim."""
+        """`name` is one of SIDE_KERNELS. `channels` is the output's true head dim."""
+        source = SIDE_KERNELS[name][0]
         # Fixing the constants that a kernel does not read saves compiling variants.
         unread = {} if self.features.varlen else {"causal": False, "may_finish": False}
-        own = {"out_channels": channels or self.head_dim} if name == "preprocess" else {"threads_subtract": False}
-        return self.program(f"{name}.cu", {**unread, **own}, Features(varlen=self.features.varlen))
+        own = {"out_channels": channels or self.head_dim, "late": name != source}
+        if source == "postprocess":
+            own = {"threads_subtract": False}
+        return self.program(f"{source}.cu", {**unread, **own}, Features(varlen=self.features.varlen))
 
 
 @functools.cache
 def side_kernel(name: str, form: Format, channels: int | None, device: int) -> driver.Kernel:
-    threads, shared_bytes = (PREPROCESS_THREADS, 0) if name == "preprocess" else (128, 4 * 2048)
-    return driver.Kernel(form.side_program(name, channels), f"v3_{name}", threads, shared_bytes)
+    source, threads, shared_bytes = SIDE_KERNELS[name]
+    return driver.Kernel(form.side_program(name, channels), f"v3_{source}", threads, shared_bytes)
 
 
 class Prepared(NamedTuple):
@@ -68,36 +78,47 @@ class Prepared(NamedTuple):
     delta: Tensor | None  # if there are sinks
     by_block: Tensor  # the LSE, delta and the semaphores, which the postprocess does not need
     others: tuple[Tensor | None, ...]
+    arguments: bytes  # of the preprocess, which its late variant takes too
+
+
+class Shares(NamedTuple):
+    """Arguments in cuda/preprocess.cu and Workspace in cuda/workspace.cuh explain these."""
+
+    num_sums: int = 0
+    own_sums: int = 0
+    heads_per_group: int = 1
+    late_heads: int = 0
 
 
 class Workspace:
-    def __init__(self, geometry: Geometry, dout: Layout, form: Format) -> None:
-        (batch, seqlen_q, self.heads, _), tiles = geometry.q.shape, form.tiles
+    def __init__(self, geometry: Geometry, dout: Layout, form: Format, shares: Shares) -> None:
+        (batch, seqlen_q, heads, _), tiles, device = geometry.q.shape, form.tiles, geometry.device
         self.seqlens = Seqlens(geometry)
-        self.m_blocks = self.seqlens.blocks(seqlen_q, tiles.block_q)
-        self.all_m_blocks = batch * self.heads * self.m_blocks
-        self._sums_shape = tiles.block_q, form.head_dim
+        m_blocks = self.seqlens.blocks(seqlen_q, tiles.block_q)
+        self._blocks = (batch * heads - shares.late_heads) * m_blocks
         # The arrays that have an entry for each m_block lie one after another in a single tensor.
-        sizes = tiles.lse_delta_bytes, 8 * tiles.block_q, 8, 4 * tiles.pieces(form.head_dim)
-        self._ends = [self.all_m_blocks * sum(sizes[:count]) for count in range(1, 5)]
-        self._preprocess = side_kernel("preprocess", form, geometry.v.shape[3], geometry.device)
+        sizes = tiles.lse_delta_bytes, 8 * tiles.block_q, PROGRESS_BYTES, 4 * tiles.pieces(form.head_dim)
+        self._ends = [batch * heads * m_blocks * sum(sizes[:count]) for count in range(1, 5)]
+        self._new_by_block = allocator(device, (self._ends[3],), torch.uint8)
+        self._new_sums = allocator(device, (shares.num_sums, tiles.block_q, form.head_dim), torch.float32)
+        self._preprocess = side_kernel("preprocess", form, geometry.v.shape[3], device)
+        self._pack_workspace = functools.partial(
+            pack_workspace, num_heads=heads, num_m_blocks=m_blocks, num_sums=shares.num_sums
+        )
         batch_stride, row_stride, head_stride = (stride // 8 for stride in dout.strides)
         self._pack = functools.partial(
-            pack_preprocess, batch_stride=batch_stride, row_stride=row_stride, head_stride=head_stride
-        )
+            pack_preprocess, batch_stride=batch_stride, row_stride=row_stride, head_stride=head_stride,
+            all_heads=batch * heads, late_heads=shares.late_heads, heads_per_group=shares.heads_per_group,
+            own_sums=shares.own_sums,
+        )  # fmt: skip
 
-    def fill(
-        self, dout: Tensor, dlse: Tensor | None, result: Result, params: AttentionParams, num_sums: int, stream: int
-    ) -> Prepared:
-        """The workspace gets room for the sums of dQ of `num_sums` m_blocks."""
+    def fill(self, dout: Tensor, dlse: Tensor | None, result: Result, params: AttentionParams, stream: int) -> Prepared:
         seqlens, bounds = self.seqlens.arguments(params, stream)
-        by_block = dout.new_empty(self._ends[3], dtype=torch.uint8)
-        dq_accum = dout.new_empty(num_sums, *self._sums_shape, dtype=torch.float32) if num_sums else None
+        by_block, dq_accum = self._new_by_block(), self._new_sums()
         start = by_block.data_ptr()
-        workspace = pack_workspace(
+        workspace = self._pack_workspace(
             lse_delta_operand=start, lse_delta_float32=start + self._ends[0], progress=start + self._ends[1],
-            dq_semaphores=start + self._ends[2], dq_accum=address(dq_accum), num_heads=self.heads,
-            num_m_blocks=self.m_blocks, num_sums=num_sums,
+            dq_semaphores=start + self._ends[2], dq_accum=dq_accum.data_ptr(),
         )  # fmt: skip
         out = addressable(result.out.contiguous())[0]
         delta = None if params.sinks is None else torch.empty_like(result.lse)
@@ -106,5 +127,5 @@ class Workspace:
             dout=dout.data_ptr(), lse=result.lse.data_ptr(), dlse=address(dlse), deltas=address(delta),
             inverse_unit=1 / score_unit(params),
         )  # fmt: skip
-        self._preprocess.launch(self.all_m_blocks, arguments, stream)
-        return Prepared(workspace, seqlens, delta, by_block, (bounds, dq_accum))
+        self._preprocess.launch(self._blocks, arguments, stream)
+        return Prepared(workspace, seqlens, delta, by_block, (bounds, dq_accum, out), arguments)

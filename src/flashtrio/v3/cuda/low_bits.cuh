@@ -5,7 +5,6 @@
 #include "wgmma.cuh"
 
 constexpr int LOW_BITS_SHIFT = IS_BFLOAT16 ? 9 : 6;
-constexpr float SMALLEST_NORMAL = IS_BFLOAT16 ? 0x1p-126f : 0x1p-14f;
 
 // v3/arguments.py packs this.
 struct LowBits {
@@ -44,29 +43,30 @@ struct LowBits {
     return __byte_perm(two_bytes(a, b), two_bytes(c, d), 0x5410);
   }
 
-  // Widens a run of 8 channels, with their low bits if there are any. `group` has those of two runs, and `second` says
-  // which this one is.
+  // Widens a run of 8 channels, with their low bits. `group` has those of two runs, and `second` says which this one
+  // is. Without low bits, `group` must be zero.
   static INLINE void unpack_run(uint4 run, bool has_low_bits, uint4 group, bool second, float (&x)[8]) {
     const u32 pairs[4] = {run.x, run.y, run.z, run.w};
     const u32 words[4] = {group.x, group.y, group.z, group.w};
     UNROLL
-    for (int i = 0; i < 4; ++i) {
-      unpack(pairs[i], x[2 * i], x[2 * i + 1]);
-    }
-    UNROLL
-    for (int i = 0; i < 8; ++i) {
-      x[i] = has_low_bits ? restored(x[i], words[i / 2] >> 16 * second, i % 2) : x[i];
+    for (int i = 0; i < 4; i += 2) {
+      // A byte's top bit overlaps the rounded value's lowest. Without that, it counts the steps from that value.
+      const u32 bytes = __byte_perm(words[i], words[i + 1], second ? 0x7632 : 0x5410);
+      const u32 steps = bytes ^ (__byte_perm(pairs[i], pairs[i + 1], 0x6420) << 7 & (has_low_bits ? 0x80808080 : 0));
+      float* four = x + 2 * i;
+      unpack(pairs[i], four[0], four[1]);
+      unpack(pairs[i + 1], four[2], four[3]);
+      UNROLL
+      for (int byte = 0; byte < 4; ++byte) {
+        const float restored =
+            __int_as_float(add_multiple_of_byte(__float_as_int(four[byte]), 1 << LOW_BITS_SHIFT, steps, byte));
+        // A subnormal float16 is a normal float32, so its bits lie elsewhere.
+        four[byte] = IS_BFLOAT16 || fabsf(four[byte]) >= 0x1p-14f ? restored : four[byte];
+      }
     }
   }
 
  private:
-  // Restores a float32 value from its rounded value and byte `index` of `word`.
-  static INLINE float restored(float rounded, u32 word, int index) {
-    const u32 bits = __float_as_int(rounded);
-    const int steps = int((word >> 8 * index << 24) - (bits << 24 - LOW_BITS_SHIFT)) >> 24 - LOW_BITS_SHIFT;
-    return fabsf(rounded) >= SMALLEST_NORMAL ? __int_as_float(bits + steps) : rounded;
-  }
-
   // One multiply-add rounds a value's slice of bits and moves it to byte 2.
   static INLINE u32 two_bytes(float a, float b) {
     auto aligned = [](float x) { return u32(__float_as_int(x)) * (1 << 16 - LOW_BITS_SHIFT) + 0x8000; };

@@ -2,6 +2,13 @@
 #pragma once
 #include "dq_writer.cuh"
 
+INLINE void wait_until_prepared(const Arguments& args, const WorkTile& work) {
+  if (const u32 group = group_of(args, work); !VARLEN && group < args.late_groups) {
+    wait_for_semaphore(&args.workspace.progress[group].prepared, args.heads_per_split * args.workspace.num_m_blocks);
+    fence_async_global();
+  }
+}
+
 // The producer loads K and V once for each work tile, and Q, dO, the LSE and delta for each step. Each load waits for
 // its buffer, so they are listed in the order in which the work tile before frees the buffers.
 template <class Shared>
@@ -18,6 +25,7 @@ INLINE void produce(const Arguments& args, Shared& shared) {
     shared.work[work_state.stage()] = coord;
     work_full.arrive();
     if (coord.col < 0) {
+      wait_for_previous_kernel();  // Later kernels wait only for this one.
       return;
     }
 
@@ -33,6 +41,8 @@ INLINE void produce(const Arguments& args, Shared& shared) {
       prefetch_to_l2(args.k, keys);
     }
     prefetch_to_l2<VALUE_SLABS>(args.v, keys);
+
+    wait_until_prepared(args, work);
 
     // Stream the queries. If dQ is a step late, the first step completes the work tile before, and must not wait.
     constexpr bool DQ_IS_LATE = K_STAGES > 1;

@@ -24,6 +24,7 @@ struct Arguments {
   ScoreModParams score_mod;
   int heads_per_split;  // how many query heads a work tile sums dK and dV over
   int num_splits;       // into how many work tiles a GQA group is split
+  u32 late_groups;      // This many groups, from the first, are prepared while this kernel runs. See preprocess.cu.
   float scale;
   float unit;       // of the scores, as score_mod.cuh defines it
   float unit_log2;  // unit * log2(e)

@@ -29,15 +29,12 @@ extern "C" __global__ __launch_bounds__(THREADS) void v3_sum_terms(const __grid_
   const uint4* terms = gradient.terms + run + run / gradient.row_runs * (args.num_terms - 1) * gradient.row_runs;
   float sum[8] = {};
   _Pragma("unroll 4") for (u32 term = 0; term < args.num_terms; ++term) {
-    const uint4 x = terms[term * gradient.row_runs];
-    const u32 pairs[4] = {x.x, x.y, x.z, x.w};
+    float x[8];
+    unpack(terms[term * gradient.row_runs], x);
     UNROLL
-    for (int i = 0; i < 4; ++i) {
-      float low, high;
-      unpack(pairs[i], low, high);
-      sum[2 * i] += low;
-      sum[2 * i + 1] += high;
+    for (int i = 0; i < 8; ++i) {
+      sum[i] += x[i];
     }
   }
-  gradient.sum[run] = {pack(sum[0], sum[1]), pack(sum[2], sum[3]), pack(sum[4], sum[5]), pack(sum[6], sum[7])};
+  gradient.sum[run] = pack_run(sum);
 }

@@ -28,8 +28,9 @@ INLINE bool has_sums(const SeqlenInfo& info, int m_block) {
 
 // How far the work on one group of heads has come. dq_ring.cuh explains it.
 struct Progress {
-  u32 added;    // how many writers have made all the additions of a work tile
-  u32 cleared;  // how many work tiles have finished and zeroed their share of the sums
+  u32 prepared;  // how many m_blocks the late preprocess has written
+  u32 added;     // how many writers have made all the additions of a work tile
+  u32 cleared;   // how many work tiles have finished and zeroed their share of the sums
 };
 
 // v3/backward/workspace.py packs this.

@@ -75,12 +75,9 @@ extern "C" __global__ __launch_bounds__(THREADS) void v3_combine(const __grid_co
   for (float& x : o) {
     x *= normalise;
   }
-  auto run_from = [](const float* x) {
-    return uint4{pack(x[0], x[1]), pack(x[2], x[3]), pack(x[4], x[5]), pack(x[6], x[7])};
-  };
-  args.out[token_and_head * args.runs + 2 * group] = run_from(o);
+  args.out[token_and_head * args.runs + 2 * group] = pack_run(o);
   if (has_second_run) {
-    args.out[token_and_head * args.runs + 2 * group + 1] = run_from(o + 8);
+    args.out[token_and_head * args.runs + 2 * group + 1] = pack_run(o + 8);
   }
   if (args.low_bits.data) {
     auto word = [&](int i) { return LowBits::word_of(o[2 * i], o[2 * i + 1], o[2 * i + 8], o[2 * i + 9]); };
