@@ -86,14 +86,15 @@ def test_v3s_forward_neither_spills_nor_serialises_its_matmuls(dtype, causal, he
 @needs_nvrtc
 @both_halves
 @pytest.mark.parametrize(("saves_low_bits", "split_kv"), [(False, False), (True, False), (True, True)])
-def test_the_short_matmuls_on_the_diagonal_serialise_nothing(dtype, saves_low_bits, split_kv):
+@pytest.mark.parametrize("head_dim", [128, 256])
+def test_the_short_matmuls_on_the_diagonal_serialise_nothing(dtype, head_dim, saves_low_bits, split_kv):
     """The smallest edit can tip ptxas into that, so no variant is left to a GPU."""
     from flashtrio.v3.forward.launch import Variant, forward_program
 
-    (tiles,) = forward_choices(128, causal=True)
-    assert tiles.short_keys
-    variant = Variant(dtype, 128, True, tiles, saves_low_bits=saves_low_bits, split_kv=split_kv)
-    assert_compiles_cleanly(forward_program(variant))
+    for tiles in forward_choices(head_dim, causal=True):
+        assert tiles.short_keys
+        variant = Variant(dtype, head_dim, True, tiles, saves_low_bits=saves_low_bits, split_kv=split_kv)
+        assert_compiles_cleanly(forward_program(variant))
 
 
 @needs_nvrtc
@@ -121,7 +122,7 @@ def test_split_kv_neither_spills_nor_serialises_its_matmuls(head_dim):
 @each_dtype_and([head_dim for head_dim in HEAD_DIMS if head_dim <= WIDE_LIMIT])
 def test_v3s_backward_neither_spills_nor_serialises_its_matmuls(dtype, head_dim):
     from flashtrio.v3.backward.launch import Variant, backward_program
-    from flashtrio.v3.backward.workspace import Format
+    from flashtrio.v3.backward.workspace import SIDE_KERNELS, Format
 
     for turn, tiles in enumerate(backward_choices(head_dim), HEAD_DIMS.index(head_dim) + (dtype == torch.float16)):
         assert tiles.shared_bytes(head_dim) <= SHARED_LIMIT[90]
@@ -131,7 +132,7 @@ def test_v3s_backward_neither_spills_nor_serialises_its_matmuls(dtype, head_dim)
             assert_compiles_cleanly(backward_program(variant))
         if head_dim <= NARROW_LIMIT:
             assert_compiles_cleanly(backward_program(Variant(form._replace(may_finish=True))))
-        for name in ("preprocess", "postprocess"):
+        for name in SIDE_KERNELS:
             assert_compiles_cleanly(form.side_program(name))
 
 
@@ -210,6 +211,7 @@ def test_the_decoding_kernel_neither_spills_nor_loses_its_eviction_policy(dtype,
     from flashtrio.decode import split_kv_cuda
     from flashtrio.decode.config import Problem, cuda_config
 
+    assert_compiles_cleanly(split_kv_cuda.combine_program(dtype, head_dim))
     for many_heads, many_rows in both_flags(features + head_dim // 64):
         heads, rows = 512 if many_heads else 8, 16 if many_rows else 4
         sizes, _ = cuda_config(Problem(head_dim, dtype, heads, rows, 4096, None), 132)

@@ -5,6 +5,7 @@ import torch
 from support.backends import both_halves, causal_or_not, kernels_need_gpu, runs_v3
 from support.checks import check, inputs
 from support.v3_tiles import forward_choices, forward_with
+from support.varlen import bounds, varlen
 
 import flashtrio
 from flashtrio.reference import exact_attention
@@ -52,9 +53,36 @@ def test_rows_that_one_key_dominates_have_the_error_of_a_true_maximum(dtype, hea
         assert errors[0] < 1.08 * errors[1]
 
 
+def assert_close_along(axes, out, exact):
+    error, size = (torch.linalg.vector_norm(x, dim=axes) for x in (out - exact, exact))
+    assert (error < 0.005 * size).all()
+
+
 @each_kind_of_maximum
-@pytest.mark.parametrize("size", [1e-15, 1e30])
-def test_bfloat16_values_keep_their_range(head_dim, size):
-    q, k, v = spread_out(18, head_dim, torch.bfloat16, seqlen_q=64)
+@pytest.mark.parametrize(
+    ("size", "spread"), [(1e-34, 1), (1e-34, 18), (1e-25, 18), (1e-15, 18), (1e30, 18), (1e35, 18)]
+)
+def test_bfloat16_values_keep_their_range(head_dim, size, spread):
+    q, k, v = spread_out(spread, head_dim, torch.bfloat16, seqlen_q=64)
     out, exact = flashtrio.attention(q, k, v * size, version=3), exact_attention(q, k, v * size)
     assert (out - exact).norm() < 0.004 * exact.norm()
+
+
+@pytest.mark.parametrize("head_dim", [40, 128, 256])
+@pytest.mark.parametrize("tiny", ["sequence", "head", "channel", "all but a first row of zeros"])
+def test_tiny_values_beside_ordinary_ones_are_kept(head_dim, tiny):
+    q, k, v = inputs(130, 130, head_dim, torch.bfloat16, heads=4, kv_heads=2)
+    part = {"sequence": v[1], "head": v[:, :, 1], "channel": v[..., -3]}.get(tiny, v)
+    part *= 1e-30
+    if part is v:
+        v[:, 0] = 0
+    assert_close_along(1, flashtrio.attention(q, k, v, causal=True, version=3), exact_attention(q, k, v, causal=True))
+
+
+def test_tiny_values_are_kept_where_the_first_is_out_of_sight():
+    q, k, v = inputs(200, 200, 64, torch.bfloat16, batch=1)
+    v[:, 70:] *= 1e-30
+    exact = exact_attention(q, k, v, window=(20, 0))
+    assert_close_along(3, flashtrio.attention(q, k, v, window=(20, 0), version=3)[:, 90:], exact[:, 90:])
+    packed = varlen(*[bounds([70, 130])] * 2, version=3)(q[0], k[0], v[0])
+    assert_close_along(2, packed[70:], exact_attention(q[:, 70:], k[:, 70:], v[:, 70:])[0])

@@ -35,12 +35,12 @@ struct PingPong {
   }
 };
 
-// A choice between two matmuls can make ptxas serialise all of them, which costs a third of the speed. It does so in
-// float16, with SPLIT_KV, and in every release of CUDA after 13.0. There, every block is computed whole.
+// A choice between two matmuls for S can make ptxas serialise all of them, which costs a third of the speed. Only this
+// case is free of that, and only under CUDA 13.0. tests/jit/test_compile.py checks it.
 #if __CUDACC_VER_MAJOR__ > 13 || __CUDACC_VER_MINOR__ > 0
-constexpr int FEW_KEYS = 0;
+constexpr bool HAS_SHORT_QK = false;
 #else
-constexpr int FEW_KEYS = IS_BFLOAT16 && !SPLIT_KV ? SHORT_KEYS : 0;
+constexpr bool HAS_SHORT_QK = SHORT_KEYS == 64 && IS_BFLOAT16 && !SPLIT_KV;
 #endif
 
 template <class Shared>
@@ -59,29 +59,34 @@ struct Consumer {
     return scheduler.work_of_warp(shared.work[warp / 4][q_state.stage()], 16 * warp);
   }
 
+  // For the work tile that wait_for_work() has just returned.
+  INLINE bool allows_wide_headroom() const {
+    return SAMPLES_VALUES && shared.samples[warp / 4][q_state.stage()].allows_wide_headroom();
+  }
+
   // ptxas moves a wait for a matmul to the top of its basic block, which would put the wait for P V above the softmax
   // that should overlap it. This ends a basic block, so the kernels call it a step early, right after that softmax.
   INLINE void wait_for_k() { shared.k_pipeline.wait(k_state); }
 
-  // Starts S = Q K^T.
-  INLINE void start_qk(Scores& s) {
-    start_product<HEAD_DIM, OVERLAP>(s, Rows(shared.q[warp / 4][q_state.stage()]), Rows(shared.k[k_state.stage()]));
+  // Starts S = Q K^T. A short S leaves old values in its other scores, which the mask replaces.
+  INLINE void start_qk(Scores& s, bool is_short = false) {
+    auto start = [&](auto& scores) {
+      start_product<HEAD_DIM, OVERLAP>(scores, Rows(shared.q[warp / 4][q_state.stage()]),
+                                       Rows(shared.k[k_state.stage()]));
+    };
+    if constexpr (HAS_SHORT_QK) {
+      is_short ? start(reinterpret_cast<Accumulator<SHORT_KEYS>&>(s)) : start(s);
+    } else {
+      start(s);
+    }
   }
 
-  // Whether this consumer's queries see at most FEW_KEYS of the work tile's first block, which lies on the diagonal.
-  // Both matmuls of that block then leave the other keys out.
+  // Whether this consumer's queries see at most SHORT_KEYS of the work tile's first block, which lies on the diagonal.
+  // That block's P V then leaves the other keys out, and with HAS_SHORT_QK so does its S.
   INLINE bool starts_short(const ForwardWorkTile& work) const {
     const int last_row = work.row - warp % 4 * 16 + CONSUMER_ROWS - 1;
     const int first_key = work.key_blocks.start(work.num_n_blocks - 1);
-    return FEW_KEYS && work.seqlen_info.keys_end(last_row) <= first_key + FEW_KEYS;
-  }
-
-  // Starts S for the first FEW_KEYS. The other scores keep old values, which the mask replaces.
-  INLINE void start_short_qk(Scores& s) {
-    if constexpr (FEW_KEYS > 0) {
-      start_product<HEAD_DIM, OVERLAP>(reinterpret_cast<Accumulator<FEW_KEYS>&>(s),
-                                       Rows(shared.q[warp / 4][q_state.stage()]), Rows(shared.k[k_state.stage()]));
-    }
+    return SHORT_KEYS && work.seqlen_info.keys_end(last_row) <= first_key + SHORT_KEYS;
   }
 
   // Starts O = P V, or O += P V if `accumulate`. In FP8, V is already transposed in shared memory.
@@ -89,8 +94,8 @@ struct Consumer {
   INLINE void start_pv(Accumulator<VALUE_DIM>& o, Weights& p, bool accumulate, bool is_short = false) {
     shared.v_pipeline.wait(v_state);
     if constexpr (INPUT_BYTES == 2) {
-      if (FEW_KEYS && is_short) {
-        start_sum<FEW_KEYS>(o, p, Columns(shared.v[v_state.stage()]), accumulate);
+      if (SHORT_KEYS && is_short) {
+        start_sum<SHORT_KEYS>(o, p, Columns(shared.v[v_state.stage()]), accumulate);
       } else {
         start_sum<BLOCK_K>(o, p, Columns(shared.v[v_state.stage()]), accumulate);
       }

@@ -1,5 +1,6 @@
 // The producer of both forward kernels: one thread that takes work tiles and has TMA load their K, V and Q.
 #pragma once
+#include "headroom.cuh"
 #include "tile_scheduler.cuh"
 
 // A consumer starts S for a new block together with P V for the block before, so K runs one block ahead of V.
@@ -11,6 +12,7 @@ struct KVLoader {
   PipelineState<KV_STAGES> k_state;
   Corner at;      // the latest block of K, which is the next block of V
   int final_row;  // what `at.row` will be at the end of the work tile
+  u32 ticket;     // for the next work tile. It is drawn with this one's last K, because the counter is slow to answer.
 
   INLINE void start() {
     const ForwardWorkTile work = args.scheduler.first_work();
@@ -19,6 +21,7 @@ struct KVLoader {
     if (!VARLEN || work.is_valid()) {
       load_k(at);
     }
+    load_samples(work);
   }
 
   INLINE bool has_more() const { return at.row >= 0; }
@@ -28,6 +31,9 @@ struct KVLoader {
   template <class LoadV>
   INLINE void step(LoadV load_v) {
     if (at.row > final_row) {
+      if (block_info::next_key(at.row) == final_row) {
+        ticket = args.scheduler.tiles.next_index();
+      }
       load_k({at.batch, at.head, block_info::next_key(at.row)});
       load_v(at, false);
       at.row = block_info::next_key(at.row);
@@ -36,7 +42,7 @@ struct KVLoader {
 
     // This is the last V of a work tile, and it goes with the first K of the next. If Q has only one stage, the next Q
     // cannot be loaded until this tile's last S is done. It is prefetched to L2 in the meantime.
-    const ForwardWorkTile work = args.scheduler.next_work();
+    const ForwardWorkTile work = args.scheduler.work_for(ticket);
     if constexpr (Q_STAGES > 1) {
       load_q(work);
     } else if (work.is_valid()) {
@@ -50,9 +56,17 @@ struct KVLoader {
     } else {
       shared.k_pipeline.acquire(k_state).arrive();  // Consumers wait for K before they learn that the work is over.
     }
+    if constexpr (Q_STAGES > 1) {
+      load_samples(work);
+    } else if constexpr (SAMPLES_VALUES) {
+      if (work.is_valid()) {
+        prefetch_to_l2<VALUE_SLABS>(args.v_row, first_value(work));
+      }
+    }
     load_v(at, !work.is_valid());
     if constexpr (Q_STAGES == 1) {
       load_q(work);
+      load_samples(work);
     }
     begin_work(work);
   }
@@ -62,11 +76,18 @@ struct KVLoader {
     return args.scheduler.keys(work, work.num_n_blocks - 1);
   }
 
+  INLINE Corner first_value(const ForwardWorkTile& work) const {
+    return work.seqlen_info.keys.corner(last_keys(work).head, 0);
+  }
+
   INLINE void begin_work(const ForwardWorkTile& work) {
     at = last_keys(work);
     final_row = args.scheduler.keys(work, 0).row;
     if (VARLEN && !work.is_valid()) {
       at.row = -1;
+    }
+    if (work.num_n_blocks == 1) {
+      ticket = args.scheduler.tiles.next_index();
     }
   }
 
@@ -75,16 +96,33 @@ struct KVLoader {
     k_state.advance();
   }
 
-  // Each consumer gets its own 64 queries, and the work tile's coordinates with them.
+  // Each consumer gets its own 64 queries, and the work tile's coordinates with them. Causal tiles run out of step, so
+  // they need L2 for K and V.
   INLINE void load_q(ForwardWorkTile work) {
     ROLLED
     for (int consumer = 0; consumer < CONSUMERS; ++consumer) {
       Barrier& full = shared.q_pipeline[consumer].acquire(q_state);
       shared.work[consumer][q_state.stage()] = work;
       if (work.is_valid()) {
-        load_tile(shared.q[consumer][q_state.stage()], args.q, work.queries(consumer * CONSUMER_ROWS), full);
+        constexpr L2 HINT = CAUSAL ? L2::EVICT_FIRST : L2::NORMAL;
+        load_tile<HINT>(shared.q[consumer][q_state.stage()], args.q, work.queries(consumer * CONSUMER_ROWS), full);
       } else {
         full.arrive();
+      }
+    }
+  }
+
+  // Completes Q's stage with the samples of headroom.cuh. They come after K, which must not wait for them.
+  INLINE void load_samples(ForwardWorkTile work) {
+    if constexpr (SAMPLES_VALUES) {
+      UNROLL
+      for (int consumer = 0; consumer < CONSUMERS; ++consumer) {
+        Barrier& full = shared.q_pipeline[consumer].full[q_state.stage()];
+        if (work.is_valid()) {
+          load_tile(shared.samples[consumer][q_state.stage()], args.v_row, first_value(work), full);
+        } else {
+          full.arrive();
+        }
       }
     }
     q_state.advance();

@@ -9,16 +9,15 @@
 // and a row that one key dominates would keep that whole rounding error. So each thread remembers its largest weight,
 // and O is normalised by a sum in which that weight is rounded too.
 #pragma once
+#include "headroom.cuh"
 #include "wgmma.cuh"
 
 using Scores = Accumulator<BLOCK_K>;
 
-// In base 2, a lazy maximum starts its row's weights at -HEADROOM_LOG2 and lets them rise to LIMIT_LOG2. bfloat16 has
-// the range to start far below 1, so the maximum can fall far behind without large values overflowing O. float16 would
-// lose its small weights that way.
-constexpr float HEADROOM_LOG2 = LAZY_MAX && IS_BFLOAT16 ? 64 : 0;
-constexpr float LIMIT_LOG2 = 15;
-constexpr float LIMIT = 0x1p15f;
+// In base 2, a lazy maximum starts its row's weights at minus their headroom, and lets them rise to LIMIT_LOG2. In
+// float16 that is as far as they can go. In bfloat16 it leaves the rest of float32's range to the values.
+constexpr int LIMIT_LOG2 = IS_BFLOAT16 ? 8 : 15;
+constexpr float LIMIT = 1 << LIMIT_LOG2;
 
 // The largest of this thread's scores in each row. Two chains for each row hide the instruction's latency.
 INLINE Pair thread_max(const Scores& s) {
@@ -59,7 +58,7 @@ INLINE float row_sum(float x) {
   return x;
 }
 
-// Computes scale * (score - m) - HEADROOM_LOG2 in base 2, as one fused multiply-add. That leaves the rounding error of
+// Computes scale * (score - m) - headroom in base 2, as one fused multiply-add. That leaves the rounding error of
 // `shift` in every exponent. The error is no larger than a score's own, but beyond 2^24 it could overflow the weights.
 // So there the slope is cut to a power of two and the headroom is left out, which makes `shift` exact.
 struct Exponent {
@@ -67,10 +66,10 @@ struct Exponent {
   float shift;
 
   Exponent() = default;
-  INLINE Exponent(float m, float scale_log2) {
+  INLINE Exponent(float m, float scale_log2, float headroom) {
     const bool is_huge = fabsf(m * scale_log2) > 0x1p24f;
     slope = is_huge ? __int_as_float(__float_as_int(scale_log2) & 0x7f800000) : scale_log2;
-    shift = __fmaf_rn(m, slope, is_huge ? 0.f : HEADROOM_LOG2);
+    shift = __fmaf_rn(m, slope, is_huge ? 0.f : headroom);
   }
   INLINE float operator()(float score) const { return fmaf(score, slope, -shift); }
 };
@@ -79,15 +78,17 @@ struct Softmax {
   float scale_log2;
   float m[2];        // the running maximum, unscaled
   float l[2];        // this thread's share of the running sum of weights
-  float largest[2];  // this thread's largest score since m last changed, or with SPECULATIVE_MAX its largest weight
+  float largest[2];  // this thread's largest score since m last changed, or with SPECULATIVE_MAX about its weight
   Exponent exponent[2];
   bool needs_rescale;   // whether the latest block updated any m of this warp
   float correction[2];  // If it did, all earlier weights must be multiplied by this.
   bool all_positive;    // whether no m of this warp is below zero
   bool any_unset;       // whether an m of this warp is still -inf
   int wary_steps = 0;   // for how many more steps the speculative max is not trusted
+  bool has_wide_headroom;
 
-  INLINE void reset() {
+  INLINE void reset(bool wide_headroom = false) {
+    has_wide_headroom = wide_headroom;
     UNROLL
     for (int r = 0; r < 2; ++r) {
       m[r] = minus_infinity();
@@ -137,20 +138,30 @@ struct Softmax {
   // not wait for the largest score. If a weight turns out too large, they are all computed again. The scores must
   // survive for that, so the weights go straight to `p`, which no matmul may still be reading.
   // float16 has so little range that wide scores would often be weighed twice, so there a miss makes the warp wary.
+  //
+  // Comparing every weight would cost a thirtieth of the time. So only sums of four are compared, of keys that lie a
+  // quarter of a block apart. Where one key dominates a row, which is when its rounding matters, it equals its sum.
   template <int COLS>
   INLINE void exp_with_speculative_max(Scores& s, Packed<COLS>& p, bool is_first) {
     constexpr int WARY_STEPS = 16;
+    constexpr int STRIDE = Scores::SIZE / 4;
     float sum[2] = {};
-    int top_weight[2] = {};  // as bits, for the reason that thread_max_above_zero() gives
+    int top_sum[2] = {};  // as bits, for the reason that thread_max_above_zero() gives
     auto exp_all = [&] {
       UNROLL
-      for (int i = 0; i < Scores::SIZE; i += 2) {
+      for (int i = 0; i < STRIDE; i += 2) {
         const int r = Scores::half(i);
-        const float a = weight(s, i);
-        const float b = weight(s, i + 1);
-        sum[r] = i < 4 ? a + b : sum[r] + a + b;
-        top_weight[r] = max(max(i < 4 ? 0 : top_weight[r], __float_as_int(a)), __float_as_int(b));
-        p.at[i / 2] = pack(a, b);
+        float first, second;
+        UNROLL
+        for (int at = i; at < Scores::SIZE; at += STRIDE) {
+          const float a = weight(s, at);
+          const float b = weight(s, at + 1);
+          p.at[at / 2] = pack(a, b);
+          first = at == i ? a : first + a;
+          second = at == i ? b : second + b;
+        }
+        sum[r] = i < 4 ? first + second : sum[r] + first + second;
+        top_sum[r] = max(max(i < 4 ? 0 : top_sum[r], __float_as_int(first)), __float_as_int(second));
       }
     };
     const bool is_new = is_first || any_unset;
@@ -159,7 +170,7 @@ struct Softmax {
     if (!looks) {
       exp_all();
       // The margin makes sure that a row which has to move its maximum never relies on another row to notice.
-      looks = in_any_lane(max(top_weight[0], top_weight[1]) > __float_as_int(0.99f * LIMIT));
+      looks = in_any_lane(max(top_sum[0], top_sum[1]) > __float_as_int(0.99f * LIMIT));
     }
     if (looks) {
       s.pin();
@@ -170,7 +181,18 @@ struct Softmax {
     UNROLL
     for (int r = 0; r < 2; ++r) {
       l[r] += sum[r];
-      largest[r] = fmaxf(largest[r], __int_as_float(top_weight[r]));
+      largest[r] = fmaxf(largest[r], __int_as_float(top_sum[r]));
+    }
+  }
+
+  // This replaces exp_with_speculative_max() in a warp whose queries see no key of the block, or do not exist. Masked
+  // scores give zeros here. With plain zeros, ptxas would write p while P V still reads it, and serialise the matmuls.
+  template <int COLS>
+  INLINE void skip(const Scores& s, Packed<COLS>& p) {
+    needs_rescale = false;
+    UNROLL
+    for (int i = 0; i < Scores::SIZE; i += 2) {
+      p.at[i / 2] = pack_positive(s.at[i], s.at[i + 1]);
     }
   }
 
@@ -213,7 +235,8 @@ struct Softmax {
   INLINE bool is_too_large(float score, int r) const { return exponent[r](score) > LIMIT_LOG2; }
 
   INLINE void set_max(int r, float m_new) {
-    const Exponent next(m_new == minus_infinity() ? 0.f : m_new, scale_log2);
+    const float headroom = has_wide_headroom ? WIDE_HEADROOM_LOG2 : SAFE_HEADROOM_LOG2;
+    const Exponent next(m_new == minus_infinity() ? 0.f : m_new, scale_log2, headroom);
     correction[r] = m[r] == minus_infinity() ? 0.f : exp2_fast(next(m[r]) - exponent[r](m[r]));
     m[r] = m_new;
     l[r] *= correction[r];

@@ -50,6 +50,13 @@ struct ForwardWorkTile : ForwardTileCoord {
   INLINE bool is_valid() const { return num_n_blocks; }
   INLINE Corner queries(int rows_ahead = 0) const { return seqlen_info.queries.corner(query_head, row + rows_ahead); }
   INLINE Corner output() const { return seqlen_info.queries.corner(head, row); }
+
+  // Whether a warp's 16 queries lie past the end, or `in_first_block` see none of that block's keys.
+  INLINE bool is_idle(bool in_first_block) const {
+    const bool sees_none =
+        CAUSAL && in_first_block && seqlen_info.keys_end(row + 15) <= key_blocks.start(num_n_blocks - 1);
+    return sees_none || row >= seqlen_info.queries.length;
+  }
 };
 
 // v3/arguments.py packs this.
@@ -62,7 +69,8 @@ struct ForwardTileScheduler {
   int keys_per_split;
 
   INLINE ForwardWorkTile first_work() const { return work_from(blockIdx.x); }
-  INLINE ForwardWorkTile next_work() const { return work_from(gridDim.x + tiles.next_index()); }
+  INLINE ForwardWorkTile next_work() const { return work_for(tiles.next_index()); }
+  INLINE ForwardWorkTile work_for(u32 ticket) const { return work_from(gridDim.x + ticket); }  // It is the counter's.
 
   // The work tile as one consumer warp sees it: `row` is the warp's own first query, `rows_ahead` rows into the tile.
   // The whole warp must call this.

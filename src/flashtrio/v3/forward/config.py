@@ -35,7 +35,7 @@ class TileConfig(NamedTuple):
     def shared_bytes(self, head_dim: int, value_dim: int | None = None) -> int:
         queries, keys = self.block_q * self.q_stages, self.block_k * self.kv_stages
         tiles = (queries + keys) * row_bytes(head_dim) + keys * row_bytes(value_dim or head_dim)
-        return tiles + 4 * self.consumers * self.out_stages * 2048 + 1024
+        return tiles + 4 * self.consumers * self.out_stages * 2048 + 2048
 
 
 # Head dim 64 is bound by exponentials, and a third consumer keeps that unit busy.
@@ -72,6 +72,9 @@ def _unsliced_tiles(
     head_dim: int, causal: bool, seqlen_k: int, features: Features, value_dim: int | None, seqlen_q: int | None
 ) -> TileConfig:
     short_causal = causal and seqlen_k <= 1536 and not features.varlen
+    plain_causal = (
+        causal and features == NO_FEATURES
+    )  # Beside a feature, short matmuls make ptxas serialise the others.
     if head_dim <= 64:
         short = seqlen_q is not None and (seqlen_q <= 320 or seqlen_k <= 128)
         if short or short_causal or features.window:
@@ -80,13 +83,12 @@ def _unsliced_tiles(
     if head_dim <= 96 and not (short_causal or features.window or features.dropout or features.modifies_scores):
         return WIDE_96
     if head_dim <= 128:
-        # Beside a feature, the short matmuls make ptxas serialise all the others.
-        plain_causal = causal and head_dim == 128 and features == NO_FEATURES
-        return SQUARE_128._replace(short_keys=64 * plain_causal)
+        return SQUARE_128._replace(short_keys=64 * (plain_causal and head_dim == 128))
     if head_dim == 192:
         return SQUARE_192 if value_dim and value_dim <= 128 else WIDE_192
     padded = value_dim not in (None, head_dim)  # Only TMA can leave channels out of a store.
-    return NARROW_256 if padded or (short_causal and seqlen_k <= 768) else WIDE_256._replace(pingpong=not causal)
+    tiles = NARROW_256 if padded or (short_causal and seqlen_k <= 768) else WIDE_256._replace(pingpong=not causal)
+    return tiles._replace(short_keys=16 * plain_causal)
 
 
 def key_splits(work_tiles: int, slots: int, seqlen_q: int, seqlen_k: int) -> int:

@@ -66,13 +66,15 @@ def prepare(
     q_maps = TensorMaps(geometry.q, 64, features.varlen)
     k_maps = TensorMaps(geometry.k, tiles.block_k, features.varlen)
     v_maps = TensorMaps(geometry.v, tiles.block_k, features.varlen)
+    v_row_maps = TensorMaps(geometry.v, 1, features.varlen)
 
     def run(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> Result:
         def pack(epilogue: bytes, scheduler: bytes) -> bytes:
             unit = score_unit(params)
             return pack_arguments(
-                q=q_maps[q.data_ptr()], k=k_maps[k.data_ptr()], v=v_maps[v.data_ptr()], epilogue=epilogue,
-                scheduler=scheduler, score_mod=score_mod_arguments(params), unit=unit, unit_log2=unit * LOG2_E,
+                q=q_maps[q.data_ptr()], k=k_maps[k.data_ptr()], v=v_maps[v.data_ptr()], v_row=v_row_maps[v.data_ptr()],
+                epilogue=epilogue, scheduler=scheduler, score_mod=score_mod_arguments(params), unit=unit,
+                unit_log2=unit * LOG2_E,
             )  # fmt: skip
 
         inputs = q.data_ptr(), k.data_ptr(), v.data_ptr()

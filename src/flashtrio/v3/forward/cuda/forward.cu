@@ -23,10 +23,11 @@ struct Shared {
   ValueTile<BLOCK_K> v[KV_STAGES];
   // The epilogue's staging buffers. They are bytes, because there may be none and an array cannot be empty.
   alignas(1024) char staging[4 * CONSUMERS * OUT_STAGES * sizeof(Staging) + 16];
-  ForwardTileCoord work[CONSUMERS][Q_STAGES];  // It shares the pipeline of Q.
+  ForwardTileCoord work[CONSUMERS][Q_STAGES];  // It shares the pipeline of Q, and so do the samples.
   Pipeline<Q_STAGES> q_pipeline[CONSUMERS];
   Pipeline<KV_STAGES> k_pipeline;
   Pipeline<KV_STAGES> v_pipeline;
+  alignas(1024) ValueSample samples[CONSUMERS][Q_STAGES];
 };
 static_assert(sizeof(Shared) == SHARED_BYTES, "v3/forward/config.py counts shared memory differently");
 
@@ -53,12 +54,12 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp, Callback be
   Softmax softmax{args.unit_log2};
   DropoutBits<BLOCK_K> dropped;
   float normalise[2];
-  bool starts_short = false;  // whether the work tile's first block had a short S, and so has a short P V
+  bool starts_short = false;  // whether the work tile's first block is short
 
   // [excerpt: v3 matmuls]
   auto start_matmuls = [&](bool accumulate, bool short_qk = false) {
     consumer.pingpong.take_turn();
-    short_qk ? consumer.start_short_qk(s) : consumer.start_qk(s);
+    consumer.start_qk(s, short_qk);
     softmax.rescale(o);
     consumer.start_pv(o, p, accumulate, /*is_short=*/starts_short && !accumulate);
     consumer.pingpong.pass_turn();
@@ -86,9 +87,10 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp, Callback be
   };
 
   // The part that writes p, and so has to wait until P V is done.
-  auto end_softmax = [&](bool is_first) {
+  auto end_softmax = [&](const WorkTile& work, bool is_first) {
     if constexpr (SPECULATIVE_MAX) {
-      softmax.exp_with_speculative_max(s, p, is_first);
+      // The exponentials are the limit here, so a consumer that skips them lets the others go faster.
+      CONSUMERS > 1 && work.is_idle(is_first) ? softmax.skip(s, p) : softmax.exp_with_speculative_max(s, p, is_first);
     } else {
       softmax.exp<EARLY, Scores::SIZE>(s);
       ScoreMod<BLOCK_K>::drop_and_round(dropped, s, p);
@@ -99,7 +101,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp, Callback be
   // The epilogue has two halves too. The first frees the softmax for the next work tile while the last P V runs.
   auto begin_epilogue = [&](const WorkTile& work) {
     finish_rows(args, softmax, work, normalise);
-    softmax.reset();
+    softmax.reset(consumer.allows_wide_headroom());
   };
   auto end_epilogue = [&](const WorkTile& work) {
     Staging* staging = reinterpret_cast<Staging*>(shared.staging) + warp * OUT_STAGES;
@@ -113,11 +115,11 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp, Callback be
     consumer.pingpong.close();
     return;
   }
-  softmax.reset();
+  softmax.reset(consumer.allows_wide_headroom());
   consumer.wait_for_k();
   consumer.start_qk(s);
   begin_softmax(work, work.num_n_blocks - 1, /*is_first=*/true, /*is_prologue=*/true);
-  end_softmax(/*is_first=*/true);
+  end_softmax(work, /*is_first=*/true);
 
   while (true) {
     // [excerpt: v3 main loop]
@@ -128,7 +130,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp, Callback be
       start_matmuls(/*accumulate=*/n_block < work.num_n_blocks - 2);
       begin_softmax(work, n_block, /*is_first=*/false);
       consumer.wait_for_pv(o, p);
-      end_softmax(/*is_first=*/false);
+      end_softmax(work, /*is_first=*/false);
     }
 
     // The same step across two work tiles: the first S of the next, and the last P V of this one.
@@ -141,7 +143,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp, Callback be
     begin_epilogue(work);
     begin_softmax(next, next.num_n_blocks - 1, /*is_first=*/true);
     consumer.wait_for_pv(o, p);
-    end_softmax(/*is_first=*/true);
+    end_softmax(next, /*is_first=*/true);
     end_epilogue(work);
     work = next;
     // [end: v3 main loop]
@@ -184,7 +186,7 @@ extern "C" __global__ __launch_bounds__(128 * (SPECIALISED + CONSUMERS), RESIDEN
   Shared& shared = memory[0];
   if (threadIdx.x == 0) {
     for (auto& pipeline : shared.q_pipeline) {
-      pipeline.init(128);
+      pipeline.init(128, 1 + SAMPLES_VALUES);
     }
     shared.k_pipeline.init(4 * CONSUMERS);
     shared.v_pipeline.init(4 * CONSUMERS);

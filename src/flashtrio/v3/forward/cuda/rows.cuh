@@ -12,6 +12,7 @@ static_assert(!(SPLIT_KV && (VARLEN || WINDOW || SINKS || ROW_MAX)), "combine.cu
 // v3/forward/launch.py packs this.
 struct Arguments {
   TensorMap q, k, v;
+  TensorMap v_row;  // of V again, for the single rows that headroom.cuh samples
   Epilogue epilogue;
   ForwardTileScheduler scheduler;
   ScoreModParams score_mod;

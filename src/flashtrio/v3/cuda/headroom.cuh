@@ -1,0 +1,33 @@
+// How far below 1 a row's weights start under the lazy maximum of softmax.cuh. That is their headroom.
+//
+// The more they have, the further a score may rise before the maximum has to follow. float16 would lose its small
+// weights by starting below 1, but bfloat16 has the range. O then shrinks by the same factor as the weights.
+// float32's subnormal numbers reach 23 binades below its normal ones, so that much headroom loses no normal output.
+// A trained model's scores need more, which loses outputs below 2^-78. So a work tile gets more only if a sample shows
+// that this is nothing beside its values. The sample is the first row of V, which every query sees if it sees any.
+#pragma once
+#include "tma.cuh"
+
+constexpr bool HAS_HEADROOM = LAZY_MAX && IS_BFLOAT16;
+constexpr float SAFE_HEADROOM_LOG2 = HAS_HEADROOM ? 23 : 0;
+constexpr float WIDE_HEADROOM_LOG2 = 71;
+constexpr bool SAMPLES_VALUES = HAS_HEADROOM && !WINDOW;  // A window may hide the first row.
+
+struct alignas(128) ValueSample {
+  static constexpr int SLABS = VALUE_SLABS;
+  u32 slab[SLABS][32];
+
+  // Whether there is a value other than zero, and none of those is below 2^-40. The whole warp must call this.
+  INLINE bool allows_wide_headroom() const {
+    constexpr u32 SMALL = (127 - 40) << 24;
+    u32 any = 0;
+    bool has_small = false;
+    UNROLL
+    for (int i = 0; i < SLABS; ++i) {
+      const u32 pair = slab[i][lane()] & 0x7fff7fff;
+      any |= pair;
+      has_small |= (pair << 17) - 1 < SMALL || (pair >> 16 << 17) - 1 < SMALL;  // Zero wraps round.
+    }
+    return in_any_lane(any) & !in_any_lane(has_small);
+  }
+};
