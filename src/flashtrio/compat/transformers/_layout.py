@@ -25,14 +25,14 @@ class Layout(NamedTuple):
         return False, (0 if causal else right, left)
 
     def output(self, out: Tensor, q: Tensor) -> Tensor:
-        return moved(out, self.query_origins, 1).view(*q.shape[:3], out.shape[-1])
+        return _moved(out, self.query_origins).view(*q.shape[:3], out.shape[-1])
 
 
 def _in_one_row(x: Tensor, places: Tensor | None) -> Tensor:
     batch, seqlen, heads, head_dim = x.shape
-    return moved(x.reshape(1, batch * seqlen, heads, head_dim), places, 1)
+    return _moved(x.reshape(1, batch * seqlen, heads, head_dim), places)
 
 
-def moved(x: Tensor, places: Tensor | None, axis: int = 0) -> Tensor:
+def _moved(x: Tensor, places: Tensor | None) -> Tensor:
     """`places` is a permutation. The backward of a scatter is a plain gather, while a gather's needs atomic sums."""
-    return x if places is None else x.new_empty(x.shape).index_copy_(axis, places, x)
+    return x if places is None else x.new_empty(x.shape).index_copy_(1, places, x)

@@ -13,7 +13,7 @@ from transformers.utils.import_utils import is_tracing
 
 from ...api import dispatch
 from ...params import Varlen, Version
-from ._layout import Layout, moved
+from ._layout import Layout
 from ._lazy import LazyMask
 from ._pattern import Padding, Pattern
 from ._sequences import bounds_in_a_graph
@@ -113,7 +113,8 @@ def _reversed(real: Tensor, pattern: Pattern, queries: int) -> Layout:
     end = real.shape[0]
     key_places, query_places = end - 1 - key_places, end - 1 - query_places
     sequences = Varlen(end - of_queries.flip(0), end - of_keys.flip(0), queries, pattern.keys)
-    return Layout(sequences, key_places, query_places, moved(tokens, query_places))
+    # After a write to integers, a graph's later layers could no longer tell that their positions are a plain range.
+    return Layout(sequences, key_places, query_places, tokens.index_copy(0, query_places, tokens))
 
 
 def _documents(real: Tensor, pattern: Pattern) -> Tensor:

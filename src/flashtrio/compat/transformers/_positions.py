@@ -69,7 +69,9 @@ def _comes_from_arange(node: Node) -> bool:
 def _writes_integers(node: Node) -> bool:
     """Whether this might change positions in place."""
     name = getattr(node.target, "__name__", str(node.target))
-    in_place = name.endswith("_") or name == "setitem" or (name.startswith("i") and hasattr(operator, name[1:]))
+    name = name.removeprefix("__").removesuffix("__")  # A graph holds `==` as the method `__eq__`, which only reads.
+    augmented = name.startswith("i") and hasattr(operator, f"__{name[1:]}__")
+    in_place = name.endswith("_") or name == "setitem" or augmented
     target = node.kwargs.get("out") or (node.args[0] if in_place and node.args else None)
     if not isinstance(target, Node) or not isinstance(value := target.meta.get("example_value"), Tensor):
         return False
