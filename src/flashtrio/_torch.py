@@ -22,18 +22,18 @@ assert_async = torch._assert_async
 without_dynamo = torch._disable_dynamo  # It is torch.compiler.disable, but imports Dynamo only when first called.
 
 
-def _all_keys_but(*names: str) -> int:
+def _keys(*names: str) -> int:
     keys = (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)).raw_repr() for name in names)
-    return ~functools.reduce(int.__or__, keys)
+    return functools.reduce(int.__or__, keys)
 
 
 # Whatever gives an op another meaning shows as a dispatch key. On a tensor: meta, fake, batched, functional, lazily
 # negated or conjugated. On a thread: dispatch modes, jit tracing, torch.func. Listing the harmless keys instead sends
 # the unknown to the dispatcher too.
-SPECIAL_TENSOR = _all_keys_but(
-    "CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView"
-)
-SPECIAL_THREAD = _all_keys_but("BackendSelect", "ADInplaceOrView")
+SPECIAL_TENSOR = ~_keys("CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView")
+SPECIAL_THREAD = ~_keys("BackendSelect", "ADInplaceOrView")
+# With these keys, nothing stands between an op's autograd kernel and its body. That is how compiled code calls an op.
+ONLY_AUTOGRAD = (_keys("CUDA", "AutogradCUDA"), _keys("CPU", "AutogradCPU"))
 ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
 AUTOCAST_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 PER_THREAD_STREAM = 2  # cudaStreamPerThread
@@ -78,21 +78,28 @@ def has_tangent(x: Tensor | None) -> bool:
     return in_forward_mode() and x is not None and forward_ad.unpack_dual(x).tangent is not None
 
 
-def refuse_tangents_in(*ops: Any) -> None:
-    """torch lets a custom op drop a tangent without a word, which gives a derivative of zero. These then raise."""
+def add_autograd_kernels(*ops: Any) -> None:
+    """Replaces the kernel by which each custom op enters autograd, for two reasons.
+
+    torch lets a custom op drop a tangent without a word, which gives a derivative of zero. These then raise.
+    And torch's kernel always goes through the dispatcher a second time, which costs the host more than a launch does.
+    """
     for op in ops:
-        kernel = functools.partial(_unless_tangent, make_autograd_impl(op._opoverload, op))
+        kernel = functools.partial(_enter, make_autograd_impl(op._opoverload, op), without_dynamo(op._init_fn))
         for device in ("CPU", "CUDA", "MPS", "XPU", "PrivateUse1"):
             op._lib.impl(op._name, kernel, f"Autograd{device}", with_keyset=True)
 
 
-def _unless_tangent(kernel: Callable[..., Any], keys: Any, *arguments: Any) -> Any:
+def _enter(kernel: Callable[..., Any], body: Callable[..., Any], keys: Any, *arguments: Any) -> Any:
     if in_forward_mode() and any(isinstance(x, Tensor) and has_tangent(x) for x in arguments):
         raise NotImplementedError(
             "a forward-mode tangent reached a flashtrio op in a graph that was exported, traced or compiled without "
             "one. Call the original module, or put torch.func.jvp inside the compiled function"
         )
-    return kernel(keys, *arguments)
+    if keys.raw_repr() not in ONLY_AUTOGRAD or (torch.is_grad_enabled() and any_requires_grad(*arguments)):
+        return kernel(keys, *arguments)
+    with torch._C._AutoDispatchBelowAutograd():
+        return body(*arguments)
 
 
 def argument_names(op: Any) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch import on_device_of, refuse_tangents_in
+from .._torch import add_autograd_kernels, on_device_of
 from ..params import AttentionParams, Direction
 from ..portable import attention as portable
 from . import dispatch
@@ -103,4 +103,4 @@ hessian_product = torch.library.custom_op(
 tangent.register_fake(lambda *arguments: _empty_tangents(*arguments[DIFFERENTIABLE:]))
 second_tangent.register_fake(lambda *arguments: _empty_tangents(*arguments[2 * DIFFERENTIABLE :]))
 hessian_product.register_fake(_empty_products)
-refuse_tangents_in(tangent, second_tangent, hessian_product)
+add_autograd_kernels(tangent, second_tangent, hessian_product)

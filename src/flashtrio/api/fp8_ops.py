@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch import on_device_of, refuse_tangents_in
+from .._torch import add_autograd_kernels, on_device_of
 from ..params import AttentionParams
 from ..v3.fp8.config import SCALE_ROWS
 from ..v3.fp8.layout import Blocks, empty_blocks
@@ -75,4 +75,4 @@ forward_plain_op = torch.library.custom_op("flashtrio::forward_fp8_plain", forwa
 quantize_op.register_fake(lambda q, k, *rest: list(empty_blocks(q, k)))
 forward_blocks_op.register_fake(_result_of_blocks)
 forward_plain_op.register_fake(_result_of_plain)
-refuse_tangents_in(quantize_op, forward_blocks_op, forward_plain_op)
+add_autograd_kernels(quantize_op, forward_blocks_op, forward_plain_op)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch import is_eager, on_device_of, refuse_tangents_in
+from .._torch import add_autograd_kernels, is_eager, on_device_of
 from ..decode.config import FEW_QUERIES
 from ..params import AttentionParams, Cache, Rotary, Version
 from ..portable import cache as portable
@@ -114,4 +114,4 @@ read_op = torch.library.custom_op(
 )  # fmt: skip
 append_op.register_fake(_rotated_like)
 read_op.register_fake(lambda q, k, v, *rest: dispatch.empty_result(q, k, v, unflattened(rest[FIELDS:]))[:2])
-refuse_tangents_in(append_op, read_op)
+add_autograd_kernels(append_op, read_op)

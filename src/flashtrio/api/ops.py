@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from .._torch import (
+    add_autograd_kernels,
     any_requires_grad,
     constant_while_tracing,
     in_forward_mode,
     in_functorch_grad,
     is_dtensor,
     is_eager,
-    refuse_tangents_in,
     savable,
 )
 from ..params import AttentionParams, BlockLists, Forward, Result, Varlen, Version
@@ -233,7 +233,7 @@ def _gradients(
 
 
 forward.register_autograd(differentiate, setup_context=save)
-refuse_tangents_in(forward, backward)
+add_autograd_kernels(forward, backward)
 
 
 class EagerAttention(torch.autograd.Function):
