@@ -57,6 +57,32 @@ def test_opcheck(version):
     assert set(results.values()) == {"SUCCESS"}
 
 
+def test_an_op_is_dispatched_again_only_if_something_lies_below_autograd():
+    q, k, v = inputs(8, 8)
+    flat, op = flattened(AttentionParams(0.125)), torch.ops.flashtrio.forward.default
+    trained = leaves(q, k, v)
+    with mock.patch.object(op, "redispatch", wraps=op.redispatch) as again:
+        out = op(q, k, v, *flat)[0]
+        with torch.no_grad():
+            assert not op(*trained, *flat)[0].requires_grad
+        assert again.call_count == 0
+        assert op(*trained, *flat)[0].requires_grad
+        assert again.call_count == 1
+        negated = torch._neg_view(-q)
+        assert torch.equal(op(negated, k, v, *flat)[0], out)
+        with FakeTensorMode() as mode:
+            assert op(*map(mode.from_tensor, (q, k, v)), *flat)[0].shape == out.shape
+        assert again.call_count >= 3
+
+
+def test_an_op_that_writes_still_tells_autograd():
+    q, k, v = inputs(1, 1)
+    caches = [x.repeat(1, 4, 1, 1) for x in (k, v)]
+    with torch.device(DEVICE):  # A function mode sends the call through the ops.
+        flashtrio.attention_with_kvcache(q, *caches, 2, k=k, v=v)
+    assert all(cache._version > 0 for cache in caches)
+
+
 @featured_versions
 @batch_or_packed
 def test_opcheck_with_every_option(version, packed):
