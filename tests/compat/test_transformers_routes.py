@@ -1,6 +1,7 @@
 """Padded and packed training reaches v3, eager and compiled, and gives what the mask would have given."""
 
 import itertools
+import operator
 from types import SimpleNamespace
 from unittest import mock
 
@@ -77,6 +78,36 @@ def test_one_graph_takes_any_padding(kind, kernels):
         with torch.compiler.set_stance("fail_on_recompile" if padding else "default"):
             assert_same(results(ours, inputs), results(eager, inputs))
     assert kernels == ["v3"] * 5
+
+
+def test_no_layer_of_a_padded_graph_looks_for_documents_in_the_models_own_positions(kernels):
+    """The first layer's arithmetic on integers must not look like a write to them."""
+    targets = []
+
+    def backend(graph, inputs):
+        targets.extend(node.target for node in graph.graph.nodes)
+        return graph
+
+    ours, _ = pair("llama", None)
+    with torch.no_grad():
+        torch.compile(ours, fullgraph=True, backend=backend)(**batch("right"))
+    assert kernels == ["v3"] * 2
+    assert torch.searchsorted not in targets
+
+
+@pytest.mark.parametrize("write", [operator.iand, operator.imod, lambda x, y: x.__iand__(y), torch.Tensor.remainder_])
+def test_a_graph_sees_each_kind_of_write_to_a_range(write):
+    from flashtrio.compat.transformers._positions import may_restart
+
+    def restarts(x):
+        positions = torch.arange(8)[None]
+        same = positions == 3
+        before = may_restart(positions, 1, 8)
+        write(positions, 3)
+        return x + same, before, may_restart(positions, 1, 8)
+
+    torch.compiler.reset()
+    assert torch.compile(restarts, fullgraph=True, backend="eager")(torch.ones(8))[1:] == (False, True)
 
 
 def test_cross_attention_to_a_padded_batch(kernels):

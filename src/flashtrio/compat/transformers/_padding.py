@@ -69,6 +69,8 @@ def _arrangement(pattern: Pattern, queries: int) -> Callable[[Tensor, Pattern, i
         return None
     if not ordered:
         return _keys_gathered
+    if padding == "right" and not packed:
+        return _flipped
     if padding == "right" or (pattern.causal and padding in ("left", "both sides")):
         return _reversed
     # A window counts the tokens in a hole, so a graph, which cannot rule holes out, keeps its mask.
@@ -90,6 +92,11 @@ def _in_place(real: Tensor, pattern: Pattern, queries: int) -> Layout:
     of_keys = torch.stack([first, first + real.sum(1)], 1).flatten()
     longest = pattern.keys if pattern.padding == "left" else 2 * pattern.keys
     return Layout(Varlen(of_queries.int(), of_keys.int(), queries, longest))
+
+
+def _flipped(real: Tensor, pattern: Pattern, queries: int) -> Layout:
+    """Reversing each row turns padding on the right into padding on the left."""
+    return Layout(_in_place(real.flip(1), pattern._replace(padding="left"), queries).sequences, flipped=True)
 
 
 def _keys_gathered(real: Tensor, pattern: Pattern, queries: int) -> Layout:
