@@ -13,7 +13,7 @@ from transformers.utils.import_utils import is_tracing
 
 from ...api import dispatch
 from ...params import Varlen, Version
-from ._layout import Layout, moved
+from ._layout import Layout
 from ._lazy import LazyMask
 from ._pattern import Padding, Pattern
 from ._sequences import bounds_in_a_graph
@@ -69,6 +69,8 @@ def _arrangement(pattern: Pattern, queries: int) -> Callable[[Tensor, Pattern, i
         return None
     if not ordered:
         return _keys_gathered
+    if padding == "right" and not packed:
+        return _flipped
     if padding == "right" or (pattern.causal and padding in ("left", "both sides")):
         return _reversed
     # A window counts the tokens in a hole, so a graph, which cannot rule holes out, keeps its mask.
@@ -92,6 +94,11 @@ def _in_place(real: Tensor, pattern: Pattern, queries: int) -> Layout:
     return Layout(Varlen(of_queries.int(), of_keys.int(), queries, longest))
 
 
+def _flipped(real: Tensor, pattern: Pattern, queries: int) -> Layout:
+    """Reversing each row turns padding on the right into padding on the left."""
+    return Layout(_in_place(real.flip(1), pattern._replace(padding="left"), queries).sequences, flipped=True)
+
+
 def _keys_gathered(real: Tensor, pattern: Pattern, queries: int) -> Layout:
     """Every query sees all the real keys of its document, so closing the gaps between them changes nothing."""
     bounds = _documents(real, pattern)
@@ -113,7 +120,8 @@ def _reversed(real: Tensor, pattern: Pattern, queries: int) -> Layout:
     end = real.shape[0]
     key_places, query_places = end - 1 - key_places, end - 1 - query_places
     sequences = Varlen(end - of_queries.flip(0), end - of_keys.flip(0), queries, pattern.keys)
-    return Layout(sequences, key_places, query_places, moved(tokens, query_places))
+    # After a write to integers, a graph's later layers could no longer tell that their positions are a plain range.
+    return Layout(sequences, key_places, query_places, tokens.index_copy(0, query_places, tokens))
 
 
 def _documents(real: Tensor, pattern: Pattern) -> Tensor:
