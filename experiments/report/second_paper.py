@@ -23,7 +23,7 @@ def findings(gpu: str | None = None) -> dict[str, Finding]:
     busy = both.query(f"batch * heads >= {measured.record['sms']}")
     causal, full = (forward.v2.xs(flag, level="causal") for flag in (True, False))
     over_flex = both.v2 / both.flex
-    reaching = f"{(over_flex >= 1.3).sum()} of our {over_flex.count()} cells reach 1.3x."
+    reaching = f"We reach 1.3x in {(over_flex >= 1.3).sum()} of our {over_flex.count()} cells."
     return {
         "v2-over-v1": _over_v1(busy.query(f"batch * heads >= {PAPERS_SMS}"), card),
         "v2-over-standard": over_standard(both.v2 / both.standard, measured),

@@ -39,8 +39,12 @@ def heads_first(tensors):
     return [x.transpose(1, 2) for x in tensors]
 
 
+def decoder(q, k, v, causal, scale, window, softcap, mask, dropout_p, deterministic, version):
+    return decoder_for(q, k, v, mask, window, (causal, scale, softcap, dropout_p, deterministic, False, False, version))
+
+
 def decode_again(q, k, v, **options):
-    decode = decoder_for(q, k, v, **options)
+    decode = decoder(q, k, v, **options)
     return decode and decode(q, k, v)
 
 
@@ -85,7 +89,7 @@ def test_heads_first_finds_only_the_plan_of_the_same_call():
 def test_a_decoder_refuses_other_tensors_and_other_modes():
     q, k, v = heads_first(tensors := step())
     out = flashtrio.attention(*tensors)
-    decode = decoder_for(q, k, v, **OPTIONS)
+    decode = decoder(q, k, v, **OPTIONS)
     misaligned = k.new_empty(2 * k.numel())[1:].as_strided(k.shape, k.stride())
     for other in (tensors[1], k[:, :, :39], k.bfloat16(), misaligned, k.detach().requires_grad_(), k._neg_view()):
         assert decode(q, other, v) is None

@@ -84,7 +84,7 @@ def test_flops_are_counted_as_for_sdpa():
     q, k, v = leaves(*(x.contiguous() for x in inputs(32, 32, 64, torch.float64, batch=1, kv_heads=1)))
     assert flops_of(lambda: flashtrio.attention(q, k, v, causal=True)) == 524_288
     assert flops_of(flashtrio.attention(q, k, v).sum().backward) == 524_288 * 2.5
-    assert flops_of(lambda: torch.func.jvp(flashtrio.attention, (q, k, v), (q, k, v))) == 524_288 * 4
+    assert flops_of(lambda: torch.func.jvp(flashtrio.attention, (q, k, v), (q, k, v))) == 524_288 * 3.5
     assert flops_of(lambda: flashtrio.attention(q, k[:, :8], v[:, :8, :, :16])) == 2 * 2 * 32 * 8 * (64 + 16)
     assert flops_of(lambda: varlen([0, 2, 32], [0, 5, 32])(q[0], k[0], v[0])) == 2 * 2 * (2 * 5 + 30 * 27) * 128
 

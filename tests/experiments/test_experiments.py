@@ -181,7 +181,7 @@ def test_compile_times_cover_every_kernel_of_both_passes(monkeypatch):
     options = []
     monkeypatch.setattr(compiler, "compile_program", lambda _: options.append(compiler.OPTIONS[-1]))
     assert [row["pass"] for row in costs.measure("compile")] == ["forward", "backward"]
-    assert options == 4 * ["--no-cache"]
+    assert options == 5 * ["--no-cache"]
     assert "--no-cache" not in compiler.OPTIONS
 
 

@@ -152,7 +152,7 @@ def test_v3_with_grouped_heads(two_sms, head_dim, deterministic, heads):
 @pytest.mark.parametrize(("head_dim", "causal"), [(64, False), (80, True), (192, False), (256, True)])
 def test_v3_with_a_ring_of_sums_and_a_late_preprocess(two_sms, head_dim, causal):
     with rings() as made, late_but_for_one_group():
-        run(3, head_dim, (20, 130), (20, 20), causal=causal)
+        run(3, head_dim, (20, 130), (32, 32), causal=causal)
     assert made[0] is not None
 
 

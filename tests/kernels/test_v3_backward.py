@@ -43,11 +43,13 @@ def test_a_group_of_heads_whole_or_cut_up(head_dim, deterministic, parts):
 
 
 @pytest.mark.parametrize(
-    ("group", "wanted", "parts"), [(1, 9, 1), (8, 1, 1), (8, 3, 4), (6, 3, 3), (7, 2, 7), (4, 9, 4)]
+    ("group", "wanted", "parts", "for_l2"),
+    [(1, 9, 1, 1), (8, 1, 1, 1), (8, 3, 4, 4), (6, 3, 3, 3), (7, 2, 7, 1), (4, 9, 4, 2)],
 )
-def test_a_group_is_cut_into_the_fewest_equal_parts_that_are_enough(group, wanted, parts):
+def test_a_group_is_cut_into_the_fewest_equal_parts_that_are_enough(group, wanted, parts, for_l2):
+    """For the sake of L2 alone, a group gets at most half as many parts as it has heads."""
     assert schedule.group_splits(group, schedule.WORK_TILES_WANTED, 1, 0, sms=wanted) == parts
-    assert schedule.group_splits(group, 10**6, 1, wanted * schedule.L2_ELEMENTS // group, sms=1) == parts
+    assert schedule.group_splits(group, 10**6, 1, wanted * schedule.L2_ELEMENTS // group, sms=1) == for_l2
 
 
 def test_deterministic_cuts_groups_alike_in_any_batch():

@@ -38,13 +38,13 @@ def test_each_tile(two_sms, causal, head_dim):
 )
 def test_with_other_shapes_and_features(two_sms, shape, options):
     with rings() as made:
-        check(3, *inputs(**shape, batch=8), **options)
+        check(3, *inputs(**shape, batch=14), **options)
     assert made[0] is not None
 
 
 @pytest.mark.parametrize(("head_dim", "causal"), [(64, True), (256, False)])
 def test_it_changes_no_bit_of_a_deterministic_backward(two_sms, head_dim, causal):
-    tensors = inputs(70, 140, head_dim, torch.bfloat16, batch=8)
+    tensors = inputs(70, 140, head_dim, torch.bfloat16, batch=14)
     attend = partial(flashtrio.attention, causal=causal, deterministic=True, version=3)
     with rings() as made:
         got = everything(attend, *tensors, tensors[0])

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.backends import both_halves, causal_or_not, kernels_need_gpu, runs_v3
+from support.backends import GPU, both_halves, causal_or_not, kernels_need_gpu, runs_v3
 from support.checks import check, inputs
 from support.v3_tiles import forward_choices, forward_with
 from support.varlen import bounds, varlen
@@ -43,7 +43,7 @@ def test_the_rule_holds_for_rising_scores(dtype, head_dim, rise):
 @pytest.mark.parametrize("spread", [8, 30])
 def test_rows_that_one_key_dominates_have_the_error_of_a_true_maximum(dtype, head_dim, spread):
     """A normaliser that ignored the rounding of the largest weight would give an error a third larger."""
-    tensors = spread_out(spread, head_dim, dtype)
+    tensors = spread_out(spread, head_dim, dtype, seqlen_q=6000 if GPU else 330)
     exact = exact_attention(*tensors)
     for tiles in forward_choices(head_dim, causal=False):
         errors = []

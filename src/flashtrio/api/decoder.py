@@ -17,24 +17,23 @@ from .._torch import (
     recogniser,
 )
 from ..decode.config import FEW_QUERIES
-from ..params import Version, Window
+from ..params import Window
 from . import plans
 
 Decoder = Callable[[Tensor, Tensor, Tensor], Tensor | None]
 
 
 def decoder_for(
-    q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float | None, window: Window | None, softcap: float | None,
-    mask: Tensor | None, dropout_p: float, deterministic: bool, version: Version | None,
-) -> Decoder | None:  # fmt: skip
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, window: Window | None, options: tuple[object, ...]
+) -> Decoder | None:
     """A function that gives what `attention` would for the views `x.transpose(1, 2)`, if that has a plan that decodes.
 
+    `options` are the others that have a part in the plan's key, in the order that `attention` gives them.
     The function returns None for tensors that are not like these, and after torch's modes have changed.
     """
     # The length is read after that test, because a comparison would constrain a graph's symbol.
     if torch.compiler.is_compiling() or type(q) is not Tensor or q.shape[2] > FEW_QUERIES or any_autocast_enabled():
         return None
-    options = causal, scale, softcap, dropout_p, deterministic, False, False, version
     plan = plans.PLANS.get(plans.key_of((q, k, v), () if mask is None else (mask,), window, options, True))
     if plan is None or not plan.decodes or plan.bare is None or plan.launch is None:
         return None

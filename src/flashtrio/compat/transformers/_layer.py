@@ -78,7 +78,8 @@ def attend(
     query, key, value = autocast_inputs(query, key, value)
     deterministic = bool(deterministic)
     if bias is None and s_aux is None and sequences is None and pattern.padding is None and pattern.starts is None:
-        decode = decoder_for(query, key, value, causal, scaling, window, softcap, mask, dropout, deterministic, version)
+        plain = causal, scaling, softcap, dropout, deterministic, False, False, version
+        decode = decoder_for(query, key, value, mask, window, plain)
         if decode is not None and (out := decode(query, key, value)) is not None:
             if made is not None and settings is not None and keys == all_keys and not pattern.tokens:
                 made.decoder = settings, decode

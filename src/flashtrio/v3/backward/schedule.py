@@ -27,8 +27,14 @@ def group_splits(group: int, work_tiles: int, kv_heads: int, head_elements: int,
     """
     at_once = 0 < kv_heads * group * head_elements <= 4 * L2_ELEMENTS
     tiles_wanted = (1.9 if at_once else WORK_TILES_WANTED) * sms
-    wanted = math.ceil(max(tiles_wanted / work_tiles, group * head_elements / L2_ELEMENTS))
-    return next((splits for splits in range(wanted, group) if group % splits == 0), group)
+    divisors = [splits for splits in range(1, group + 1) if group % splits == 0]
+
+    def at_least(wanted: float, choices: list[int]) -> int:
+        return next((splits for splits in choices if splits >= wanted), choices[-1])
+
+    # The dK and dV of half a group's splits take the memory that dQ gets afterwards. L2 is not worth more than that.
+    for_l2 = at_least(group * head_elements / L2_ELEMENTS, divisors[:-1] or divisors)
+    return max(at_least(tiles_wanted / work_tiles, divisors), for_l2)
 
 
 def blocks_per_part(m_blocks: int, work_tiles: int, sms: int) -> int:
@@ -82,7 +88,7 @@ def may_recycle(varlen: bool, deterministic: bool) -> bool:
 def ring_for(work: Work, pairs: int) -> Ring | None:
     """The smallest ring in which a work tile seldom waits, or None if there should be none. A group has `pairs` pairs.
 
-    The smaller the ring, the more of it stays in L2.
+    The smaller the ring, the more of it stays in L2. With a ring dQ is allocated early, so it has to save as much.
     """
     groups, tiles, steps, triangle, tail, sms = work
     # Times are in mean work tiles, during each of which `sms` more are handed out. A duty comes at the end of its tile.
@@ -94,7 +100,7 @@ def ring_for(work: Work, pairs: int) -> Ring | None:
         lag, ahead = (math.ceil((time + slack) * sms / tiles) for time in (1, 1.6))
     else:  # A group's last tile ends last, and it was handed out one group after the first.
         lag, ahead = (math.ceil(time * sms / tiles) + 1 for time in (ADDED_STEPS / steps, 1 + CLEARED_STEPS / steps))
-    if lag + ahead + tail >= groups or steps > (RING_STEPS_CAUSAL if triangle else RING_STEPS):
+    if 2 * (lag + ahead + tail) > groups or steps > (RING_STEPS_CAUSAL if triangle else RING_STEPS):
         return None
     return Ring(groups, lag + ahead, lag, tail, pairs, math.ceil(pairs * (1 + triangle) / tiles))
 

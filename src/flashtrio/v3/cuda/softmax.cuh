@@ -139,12 +139,13 @@ struct Softmax {
   // survive for that, so the weights go straight to `p`, which no matmul may still be reading.
   // float16 has so little range that wide scores would often be weighed twice, so there a miss makes the warp wary.
   //
-  // Comparing every weight would cost a thirtieth of the time. So only sums of four are compared, of keys that lie a
+  // Comparing every weight costs a thirtieth of the time. So bfloat16 compares only sums of four, of keys that lie a
   // quarter of a block apart. Where one key dominates a row, which is when its rounding matters, it equals its sum.
+  // float16 rounds so finely that the other three would too often spoil that.
   template <int COLS>
   INLINE void exp_with_speculative_max(Scores& s, Packed<COLS>& p, bool is_first) {
     constexpr int WARY_STEPS = 16;
-    constexpr int STRIDE = Scores::SIZE / 4;
+    constexpr int STRIDE = IS_BFLOAT16 ? Scores::SIZE / 4 : Scores::SIZE;
     float sum[2] = {};
     int top_sum[2] = {};  // as bits, for the reason that thread_max_above_zero() gives
     auto exp_all = [&] {

@@ -3,7 +3,8 @@
 #include "dq_writer.cuh"
 
 INLINE void wait_until_prepared(const Arguments& args, const WorkTile& work) {
-  if (const u32 group = group_of(args, work); !VARLEN && group < args.late_groups) {
+  constexpr bool MAY_BE_LATE = !(VARLEN || MAY_FINISH || WINDOW || DETERMINISTIC);  // launch.py gives the reasons.
+  if (const u32 group = group_of(args, work); MAY_BE_LATE && group < args.late_groups) {
     wait_for_semaphore(&args.workspace.progress[group].prepared, args.heads_per_split * args.workspace.num_m_blocks);
     fence_async_global();
   }

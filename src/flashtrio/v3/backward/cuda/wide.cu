@@ -26,8 +26,6 @@ struct Exchange {
   float4 second_piece[PIECE_QUADS];
 
   INLINE Tile& tile(int consumer) { return consumer == P ? p : ds; }
-  // The epilogue has room for two tiles: its consumer's own, and what follows it.
-  INLINE Tile* staging(int consumer) { return &tile(consumer); }
   INLINE float4* piece(int consumer) { return consumer == P ? first_piece : second_piece; }
 };
 using Shared = SharedWith<Exchange>;
@@ -277,7 +275,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     if constexpr (ME == DS) {
       dq_sender.wait_for_buffer();
     }
-    Exchange::Tile* staging = shared.exchange.staging(ME);
+    Exchange::Tile* staging = &shared.exchange.tile(ME);  // What follows the consumer's own tile has room for another.
     UNROLL
     for (int first = 0; first < SLABS; first += 2) {
       if (first > 0) {
