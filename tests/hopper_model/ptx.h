@@ -36,6 +36,14 @@ inline void mov_b32(Words halves, u32 a) { nth<u32>(halves, 0) = a & 0xffff, nth
 
 // Warps and named barriers
 inline void elect_sync(u32&, u32& chosen, u32) { across_warp(chosen, [](auto&) {}), chosen = lane() == 0; }
+inline void redux_sync_add_u32(u32& d, u32 a, u32) {
+  across_warp(a, [](auto& lanes) {
+    u32 sum = 0;
+    for (u32* lane : lanes) sum += *lane;
+    for (u32* lane : lanes) *lane = sum;
+  });
+  d = a;
+}
 inline void bar_sync(int name, int count) { meet("a named barrier", named_barriers[name], count, true, [] {}); }
 inline void barrier_sync(int name, int count) { bar_sync(name, count); }
 inline void bar_arrive(int name, int count) { meet("", named_barriers[name], count, false, [] {}); }

@@ -69,14 +69,27 @@ def test_bfloat16_values_keep_their_range(head_dim, size, spread):
 
 
 @pytest.mark.parametrize("head_dim", [40, 128, 256])
-@pytest.mark.parametrize("tiny", ["sequence", "head", "channel", "all but a first row of zeros"])
+@pytest.mark.parametrize("tiny", ["sequence", "head", "channel", "channel that starts with a zero"])
 def test_tiny_values_beside_ordinary_ones_are_kept(head_dim, tiny):
     q, k, v = inputs(130, 130, head_dim, torch.bfloat16, heads=4, kv_heads=2)
-    part = {"sequence": v[1], "head": v[:, :, 1], "channel": v[..., -3]}.get(tiny, v)
+    part = {
+        "sequence": v[1],
+        "head": v[:, :, 1],
+    }.get(tiny, v[..., -3])
     part *= 1e-30
-    if part is v:
-        v[:, 0] = 0
+    if tiny.endswith("zero"):
+        part[:, 0] = 0
     assert_close_along(1, flashtrio.attention(q, k, v, causal=True, version=3), exact_attention(q, k, v, causal=True))
+
+
+@pytest.mark.parametrize("head_dim", [40, 128, 256])
+def test_only_tiny_values_give_up_the_wide_headroom(head_dim):
+    """A power of two in V changes no other bit, unless the exponents are rounded from another start."""
+    q, k, v = spread_out(1, head_dim, torch.bfloat16, seqlen_q=130)
+    v[:, 0] = 1
+    out, scaled, tiny = (flashtrio.attention(q, k, v * size, version=3) / size for size in (1, 2**-20, 2**-50))
+    assert torch.equal(scaled, out)
+    assert not torch.equal(tiny, out)
 
 
 def test_tiny_values_are_kept_where_the_first_is_out_of_sight():

@@ -26,6 +26,11 @@ INLINE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 
 INLINE bool in_any_lane(bool holds) { return __any_sync(~0u, holds); }
 
+INLINE u32 warp_sum(u32 x) {
+  asm volatile("redux.sync.add.u32 %0, %0, 0xffffffff;" : "+r"(x));
+  return x;
+}
+
 // Returns true in one lane of a converged warp. It is the same lane each time.
 INLINE bool elected() {
   u32 chosen;

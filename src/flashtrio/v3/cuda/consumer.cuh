@@ -60,8 +60,8 @@ struct Consumer {
   }
 
   // For the work tile that wait_for_work() has just returned.
-  INLINE bool allows_wide_headroom() const {
-    return SAMPLES_VALUES && shared.samples[warp / 4][q_state.stage()].allows_wide_headroom();
+  INLINE bool allows_wide_headroom(u32 channels) const {
+    return SAMPLES_VALUES && shared.samples[warp / 4][q_state.stage()].allows_wide_headroom(channels);
   }
 
   // ptxas moves a wait for a matmul to the top of its basic block, which would put the wait for P V above the softmax

@@ -17,17 +17,16 @@ struct alignas(128) ValueSample {
   static constexpr int SLABS = VALUE_SLABS;
   u32 slab[SLABS][32];
 
-  // Whether there is a value other than zero, and none of those is below 2^-40. The whole warp must call this.
-  INLINE bool allows_wide_headroom() const {
-    constexpr u32 SMALL = (127 - 40) << 24;
-    u32 any = 0;
-    bool has_small = false;
+  // Whether all `channels` values reach 2^-40. Any others are TMA's zeros. The whole warp must call this.
+  INLINE bool allows_wide_headroom(u32 channels) const {
+    constexpr u32 EXPONENT = 0x7f80;
+    constexpr u32 LEAST = (127 - 40) << 7;
+    u32 count = 0;
     UNROLL
     for (int i = 0; i < SLABS; ++i) {
-      const u32 pair = slab[i][lane()] & 0x7fff7fff;
-      any |= pair;
-      has_small |= (pair << 17) - 1 < SMALL || (pair >> 16 << 17) - 1 < SMALL;  // Zero wraps round.
+      const u32 pair = slab[i][lane()];
+      count += ((pair & EXPONENT) >= LEAST) + ((pair & EXPONENT << 16) >= LEAST << 16);
     }
-    return in_any_lane(any) & !in_any_lane(has_small);
+    return in_any_lane(warp_sum(count) == channels);  // The vote tells the compiler that the lanes agree.
   }
 };

@@ -74,7 +74,7 @@ def prepare(
             return pack_arguments(
                 q=q_maps[q.data_ptr()], k=k_maps[k.data_ptr()], v=v_maps[v.data_ptr()], v_row=v_row_maps[v.data_ptr()],
                 epilogue=epilogue, scheduler=scheduler, score_mod=score_mod_arguments(params), unit=unit,
-                unit_log2=unit * LOG2_E,
+                unit_log2=unit * LOG2_E, v_channels=value_dim,
             )  # fmt: skip
 
         inputs = q.data_ptr(), k.data_ptr(), v.data_ptr()

@@ -101,7 +101,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp, Callback be
   // The epilogue has two halves too. The first frees the softmax for the next work tile while the last P V runs.
   auto begin_epilogue = [&](const WorkTile& work) {
     finish_rows(args, softmax, work, normalise);
-    softmax.reset(consumer.allows_wide_headroom());
+    softmax.reset(consumer.allows_wide_headroom(args.v_channels));
   };
   auto end_epilogue = [&](const WorkTile& work) {
     Staging* staging = reinterpret_cast<Staging*>(shared.staging) + warp * OUT_STAGES;
@@ -115,7 +115,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp, Callback be
     consumer.pingpong.close();
     return;
   }
-  softmax.reset(consumer.allows_wide_headroom());
+  softmax.reset(consumer.allows_wide_headroom(args.v_channels));
   consumer.wait_for_k();
   consumer.start_qk(s);
   begin_softmax(work, work.num_n_blocks - 1, /*is_first=*/true, /*is_prologue=*/true);

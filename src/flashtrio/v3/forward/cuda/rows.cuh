@@ -18,6 +18,7 @@ struct Arguments {
   ScoreModParams score_mod;
   float unit;       // of the scores, as score_mod.cuh defines it
   float unit_log2;  // unit * log2(e)
+  u32 v_channels;   // V's true head dim
 };
 
 // Stores the LSE of a thread's two rows, and gives the factors that normalise their O.
