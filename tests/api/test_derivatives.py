@@ -281,6 +281,17 @@ def test_the_kernel_at_other_head_dims(version, head_dim):
     check(version, inputs(*((1000, 1500) if GPU else (20, 70)), head_dim, batch=1, spread=1.5), False, causal=True)
 
 
+@every_version
+def test_a_tangent_is_accurate_where_keys_and_values_have_large_means(version):
+    """It is then a small difference of two large terms, which a rounded O would spoil."""
+    q, k, v = inputs(20, 600, batch=1, heads=1)
+    tensors, zeros = (q.contiguous() / 8, k + 3, v + 5), torch.zeros_like(k)
+    tangents = torch.ones_like(q), zeros, zeros
+    got = jvp(partial(flashtrio.attention, version=version), tensors, tangents)[1]
+    exact = jvp(standard_attention, *(tuple(x.double() for x in each) for each in (tensors, tangents)))[1]
+    assert (got - exact).norm() < 0.08 * exact.norm()
+
+
 @pytest.mark.parametrize("version", [V2])
 def test_the_kernel_takes_packed_sequences(version):
     tensors = tuple(x[0].contiguous() for x in inputs(90, 90))

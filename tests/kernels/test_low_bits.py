@@ -5,14 +5,14 @@ from unittest import mock
 
 import pytest
 import torch
-from support.backends import V2, both_halves, every_version, featured_versions, name_of
+from support.backends import V2, both_halves, every_version, featured_versions, name_of, runs_v3
 from support.checks import everything, fresh_memory_is_nan, inputs, leaves
 from support.plans import without_plans
 from support.tied_keys import assert_dq_has_no_bias, tied_keys
 from support.varlen import varlen
 
 import flashtrio
-from flashtrio.api import dispatch
+from flashtrio.api import dispatch, plans
 from flashtrio.low_bits import low_bits_of, with_low_bits
 from flashtrio.params import AttentionParams
 
@@ -108,3 +108,13 @@ def test_only_a_call_that_needs_a_gradient_saves_them(version):
     assert [result.low_bits is None for result in results] == [True, True, False]
     assert results[2].low_bits.nbytes == q.numel()
     assert torch.equal(plain, trained)
+
+
+@runs_v3
+def test_a_plan_for_inference_saves_none(hopper):
+    tensors = leaves(*inputs(70, 70))
+    plans.PLANS.clear()
+    with torch.no_grad():
+        flashtrio.attention(*tensors, version=3)
+    (plan,) = plans.PLANS.values()
+    assert plan.launch(*tensors, plan.bare).low_bits is None
