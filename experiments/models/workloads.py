@@ -98,10 +98,11 @@ class Bert(Workload):
             intermediate_size=4 * size.hidden, vocab_size=size.vocabulary, max_position_embeddings=seqlen,
             attention_probs_dropout_prob=dropout, hidden_dropout_prob=dropout,
         )  # fmt: skip
+        lengths = torch.linspace(seqlen // 2, seqlen, batch, device=benchmark.DEVICE)
         with torch.device(benchmark.DEVICE):
             self.model = AutoModelForMaskedLM.from_config(config, dtype=torch.bfloat16)
             self.tokens = torch.randint(1, size.vocabulary, (batch, seqlen))
-            self.real = torch.arange(seqlen) < torch.linspace(seqlen // 2, seqlen, batch)[:, None]
+            self.real = torch.arange(seqlen) < lengths[:, None]
         self.masked = self.real.float().multinomial(int(self.MASKED_SHARE * seqlen))
         self.targets = self.tokens.gather(1, self.masked)
         self.tokens.scatter_(1, self.masked, size.vocabulary - 1)

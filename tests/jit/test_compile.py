@@ -98,6 +98,20 @@ def test_the_short_matmuls_on_the_diagonal_serialise_nothing(dtype, head_dim, sa
 
 
 @needs_nvrtc
+@pytest.mark.parametrize("saves_low_bits", [False, True])
+def test_a_short_s_that_is_serialised_gives_way_to_the_whole_one(saves_low_bits):
+    from flashtrio.v3.forward.launch import Variant, forward_program
+
+    (tiles,) = forward_choices(128, causal=True)
+    program = forward_program(Variant(torch.bfloat16, 128, True, tiles, saves_low_bits=saves_low_bits))
+    # Reading a matmul's result before the wait for it always serialises.
+    source = program.files["consumer.cuh"].replace("wait_for_matmuls<PENDING>();", "")
+    spoiled = program._replace(files={**program.files, "consumer.cuh": source})
+    assert "serialized" in compiled_afresh(spoiled._replace(if_serialised=None)).log
+    assert assert_compiles_cleanly(spoiled) == assert_compiles_cleanly(program.if_serialised)
+
+
+@needs_nvrtc
 @pytest.mark.parametrize(("off", "lazy_max"), [*((off, True) for off in ablations()), ("pingpong", False)])
 def test_an_ablation_neither_spills_nor_serialises_its_matmuls(off, lazy_max):
     from flashtrio.v3.forward.launch import Variant, forward_program

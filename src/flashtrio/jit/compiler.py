@@ -12,6 +12,7 @@ class Program(NamedTuple):
     main: str  # which of the files is compiled; the others are its headers
     files: Mapping[str, str]
     arch: str
+    if_serialised: "Program | None" = None  # what to compile instead if ptxas makes this one's matmuls run one by one
 
 
 class Binary(NamedTuple):
@@ -32,6 +33,11 @@ def compiler_version() -> str:
 
 
 def compile_program(program: Program) -> Binary:
+    binary = _compile(program)
+    return _compile(program.if_serialised) if program.if_serialised and "serialized" in binary.log else binary
+
+
+def _compile(program: Program) -> Binary:
     doing = f"compiling {program.main}"
     headers = {name.encode(): text.encode() for name, text in program.files.items() if name != program.main}
     source, name = program.files[program.main].encode(), program.main.encode()

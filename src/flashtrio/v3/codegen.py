@@ -28,7 +28,7 @@ def program(
 ) -> Program:
     """`main` lies in `folder`. The tensor cores multiply `operands`, and `output` is a 16-bit dtype."""
     defaults = {"value_dim": constants["head_dim"], "causal": False, "split_kv": False}
-    defaults |= {"lazy_max": False, "speculative_max": False, "short_keys": 0}
+    defaults |= {"lazy_max": False, "speculative_max": False, "short_keys": 0, "short_qk": False}
     values = {**defaults, **constants, **features._asdict(), "input_bytes": operands.itemsize}
     names = ("head_dim", "value_dim", "block_k", "block_q", "piece_rows", "short_keys")
     widths = {values[name] for name in names if values.get(name)}

@@ -35,14 +35,6 @@ struct PingPong {
   }
 };
 
-// A choice between two matmuls for S can make ptxas serialise all of them, which costs a third of the speed. Only this
-// case is free of that, and only under CUDA 13.0. tests/jit/test_compile.py checks it.
-#if __CUDACC_VER_MAJOR__ > 13 || __CUDACC_VER_MINOR__ > 0
-constexpr bool HAS_SHORT_QK = false;
-#else
-constexpr bool HAS_SHORT_QK = SHORT_KEYS == 64 && IS_BFLOAT16 && !SPLIT_KV;
-#endif
-
 template <class Shared>
 struct Consumer {
   const ForwardTileScheduler& scheduler;
@@ -74,7 +66,7 @@ struct Consumer {
       start_product<HEAD_DIM, OVERLAP>(scores, Rows(shared.q[warp / 4][q_state.stage()]),
                                        Rows(shared.k[k_state.stage()]));
     };
-    if constexpr (HAS_SHORT_QK) {
+    if constexpr (SHORT_QK) {
       is_short ? start(reinterpret_cast<Accumulator<SHORT_KEYS>&>(s)) : start(s);
     } else {
       start(s);
@@ -82,7 +74,7 @@ struct Consumer {
   }
 
   // Whether this consumer's queries see at most SHORT_KEYS of the work tile's first block, which lies on the diagonal.
-  // That block's P V then leaves the other keys out, and with HAS_SHORT_QK so does its S.
+  // That block's P V then leaves the other keys out, and with SHORT_QK so does its S.
   INLINE bool starts_short(const ForwardWorkTile& work) const {
     const int last_row = work.row - warp % 4 * 16 + CONSUMER_ROWS - 1;
     const int first_key = work.key_blocks.start(work.num_n_blocks - 1);
