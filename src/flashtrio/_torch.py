@@ -48,7 +48,7 @@ def is_eager(*tensors: Tensor | None) -> bool:
     """
     if (
         torch.compiler.is_compiling()  # This comes first, so that Dynamo reads no further.
-        or torch._C._is_torch_function_mode_enabled()
+        or in_function_mode()
         or torch._C._dispatch_tls_local_include_set().raw_repr() & SPECIAL_THREAD
     ):
         return False

@@ -29,7 +29,6 @@ inline void cvt_rn_relu_f16x2_f32(u32& d, float high, float low) { cvt_rn_f16x2_
 inline void cvt_rn_relu_bf16x2_f32(u32& d, float high, float low) { cvt_rn_bf16x2_f32(d, std::max(high, 0.f), std::max(low, 0.f)); }
 inline void cvt_rn_satfinite_e4m3x2_f32(u32& d, float high, float low) { d = e4m3.encode(high) << 8 | e4m3.encode(low); }
 inline void cvt_f32_f16(float& d, u32 a) { d = f16.decode(a); }
-inline void cvt_f32_bf16(float& d, u32 a) { d = bf16.decode(a); }
 inline void mov_b32(u32& d, Words halves) { d = nth<u32>(halves, 0) | nth<u32>(halves, 1) << 16; }
 inline void mov_b64(unsigned long long& d, Words halves) { d = nth<u32>(halves, 0) | uint64_t(nth<u32>(halves, 1)) << 32; }
 inline void mov_b32(Words halves, u32 a) { nth<u32>(halves, 0) = a & 0xffff, nth<u32>(halves, 1) = a >> 16; }

@@ -31,7 +31,7 @@ def decoder_for(
     `options` are the others that have a part in the plan's key, in the order that `attention` gives them.
     The function returns None for tensors that are not like these, and after torch's modes have changed.
     """
-    # The length is read after that test, because a comparison would constrain a graph's symbol.
+    # The length is read only outside a graph, because a comparison would constrain a graph's symbol.
     if torch.compiler.is_compiling() or type(q) is not Tensor or q.shape[2] > FEW_QUERIES or any_autocast_enabled():
         return None
     plan = plans.PLANS.get(plans.key_of((q, k, v), () if mask is None else (mask,), window, options, True))

@@ -2,7 +2,7 @@
 //
 // The more they have, the further a score may rise before the maximum has to follow. float16 would lose its small
 // weights by starting below 1, but bfloat16 has the range. O then shrinks by the same factor as the weights.
-// float32's subnormal numbers reach 23 binades below its normal ones, so that much headroom loses no normal output.
+// float32's subnormal numbers reach 2^23 times lower than its normal ones, so that headroom loses no normal output.
 // A trained model's scores need more, which loses outputs below 2^-78. So a work tile gets more only if a sample shows
 // that this is nothing beside its values. The sample is the first row of V, which every query sees if it sees any.
 #pragma once
@@ -18,6 +18,7 @@ struct alignas(128) ValueSample {
   u32 slab[SLABS][32];
 
   // Whether all `channels` values reach 2^-40. Any others are TMA's zeros. The whole warp must call this.
+  // The vote waits for the loads, so the buffer needs no fence before it is released.
   INLINE bool allows_wide_headroom(u32 channels) const {
     constexpr u32 EXPONENT = 0x7f80;
     constexpr u32 LEAST = (127 - 40) << 7;

@@ -72,9 +72,8 @@ def _unsliced_tiles(
     head_dim: int, causal: bool, seqlen_k: int, features: Features, value_dim: int | None, seqlen_q: int | None
 ) -> TileConfig:
     short_causal = causal and seqlen_k <= 1536 and not features.varlen
-    plain_causal = (
-        causal and features == NO_FEATURES
-    )  # Beside a feature, short matmuls make ptxas serialise the others.
+    # Beside a feature, the short matmuls on the diagonal make ptxas serialise the others.
+    plain_causal = causal and features == NO_FEATURES
     if head_dim <= 64:
         short = seqlen_q is not None and (seqlen_q <= 320 or seqlen_k <= 128)
         if short or short_causal or features.window:

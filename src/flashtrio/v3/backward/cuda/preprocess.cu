@@ -2,9 +2,10 @@
 //
 // A team of threads takes one m_block at a time. ROW_LANES threads share a query, and each reads runs of 8 channels.
 //
-// While all SMs run this kernel, they wait for HBM. A few SMs get three times as many bytes each. So in a large call it
-// prepares only the heads that the main kernel starts with. Its LATE variant then prepares the others on a few SMs,
-// while the main kernel runs on the rest, and counts the m_blocks that it has finished in the workspace's Progress.
+// While all SMs run this kernel, they wait for HBM. A few SMs alone get three times the bandwidth each. So in a large
+// call it prepares only the heads that the main kernel starts with. Its LATE variant then prepares the others on a few
+// SMs, while the main kernel runs on the rest, and counts the m_blocks that it has finished in the workspace's
+// Progress.
 #include "bulk.cuh"
 #include "low_bits.cuh"
 #include "workspace.cuh"
@@ -16,7 +17,8 @@ constexpr int RUNS = OUT_CHANNELS / 8;
 constexpr int LANE_RUNS = (RUNS + ROW_LANES - 1) / ROW_LANES;
 constexpr int ROUND_ROWS = TEAM / ROW_LANES;  // A team reads this many rows in each of its ROUNDS.
 constexpr int ROUNDS = BLOCK_Q / ROUND_ROWS;
-constexpr int AT_ONCE = LANE_RUNS > 2 ? 1 : ROUNDS* LANE_RUNS < 4 ? ROUNDS : 4 / LANE_RUNS;  // rounds in flight
+// How many rounds are loaded together. A thread has the registers for about four runs.
+constexpr int AT_ONCE = LANE_RUNS > 2 ? 1 : 4 > ROUNDS* LANE_RUNS ? ROUNDS : 4 / LANE_RUNS;
 static_assert(BLOCK_Q % (ROUND_ROWS * AT_ONCE) == 0);
 
 // v3/backward/workspace.py packs this.
