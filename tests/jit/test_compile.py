@@ -14,7 +14,7 @@ from support.backends import EVERY_CASE, GPU, both_halves, causal_or_not, kernel
 from support.checks import compiled_afresh
 from support.v3_tiles import LENGTHS, ablations, backward_choices, forward_choices
 
-from flashtrio.v3.backward.config import NARROW_LIMIT, SLICED, backward_tiles
+from flashtrio.v3.backward.config import LONG_128, NARROW_LIMIT, SLICED, backward_tiles
 from flashtrio.v3.config import HEAD_DIMS, WIDE_LIMIT, Features
 from flashtrio.v3.forward.config import forward_tiles
 from flashtrio.v3.fp8.config import WIDTHS
@@ -141,10 +141,11 @@ def test_v3s_backward_neither_spills_nor_serialises_its_matmuls(dtype, head_dim)
     for turn, tiles in enumerate(backward_choices(head_dim), HEAD_DIMS.index(head_dim) + (dtype == torch.float16)):
         assert tiles.shared_bytes(head_dim) <= SHARED_LIMIT[90]
         form = Format(dtype, head_dim, tiles)
-        for causal, deterministic in both_flags(turn):
+        # A deterministic call never gets the long tile.
+        for causal, deterministic in [(False, False), (True, False)] if tiles == LONG_128 else both_flags(turn):
             variant = Variant(form._replace(causal=causal), deterministic, recycles=not deterministic)
             assert_compiles_cleanly(backward_program(variant))
-        if head_dim <= NARROW_LIMIT:
+        if head_dim <= NARROW_LIMIT and tiles != LONG_128:
             assert_compiles_cleanly(backward_program(Variant(form._replace(may_finish=True))))
         for name in SIDE_KERNELS:
             assert_compiles_cleanly(form.side_program(name))

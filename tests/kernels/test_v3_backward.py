@@ -1,5 +1,6 @@
 """Each variant of v3's backward, on the card or in its model, with several jobs for every thread block."""
 
+import contextlib
 from functools import partial
 from unittest import mock
 
@@ -7,10 +8,12 @@ import pytest
 import torch
 from support.backends import DEVICE, causal_or_not, kernels_need_gpu, runs_v3
 from support.checks import check, everything, inputs
+from support.v3_tiles import backward_with
 
 import flashtrio
 from flashtrio.reference import exact_attention
 from flashtrio.v3.backward import schedule
+from flashtrio.v3.backward.config import LONG_128
 from flashtrio.v3.config import HEAD_DIMS
 
 pytestmark = [runs_v3, pytest.mark.usefixtures("two_sms")]
@@ -29,6 +32,13 @@ def test_each_tile_with_ragged_lengths(causal, deterministic, head_dim):
         check(3, *tensors, causal=causal, deterministic=deterministic, through_lse=True)
 
 
+@pytest.mark.parametrize(("head_dim", "causal"), [(128, False), (128, True), (80, True), (96, False)])
+def test_the_tile_for_long_sequences(causal, head_dim):
+    for seqlen_q, seqlen_k, heads in ((175, 270, 2), (161, 130, 1), (1, 200, 3)):
+        with backward_with(LONG_128):
+            check(3, *inputs(seqlen_q, seqlen_k, head_dim, batch=1, heads=heads), causal=causal, through_lse=True)
+
+
 @narrow_and_wide
 def test_jobs_of_a_single_step(head_dim):
     check(3, *inputs(5, 20, head_dim, torch.bfloat16, batch=3, heads=3))
@@ -40,6 +50,13 @@ def test_a_group_of_heads_whole_or_cut_up(head_dim, deterministic, parts):
     tensors = inputs(70, 130, head_dim, torch.bfloat16, batch=1, heads=8, kv_heads=2)
     with mock.patch("flashtrio.v3.backward.schedule.group_splits", return_value=parts):
         check(3, *tensors, causal=True, deterministic=deterministic, through_lse=True)
+
+
+@pytest.mark.parametrize(("head_dim", "deterministic"), [(64, False), (128, True), (256, False)])
+def test_under_a_window_a_group_goes_head_by_head(head_dim, deterministic):
+    tensors = inputs(300, 300, head_dim, torch.bfloat16, batch=1, heads=3, kv_heads=1)
+    with mock.patch("flashtrio.v3.backward.schedule.group_splits", return_value=1):
+        check(3, *tensors, window=(70, 3), deterministic=deterministic)
 
 
 @pytest.mark.parametrize(
@@ -61,15 +78,16 @@ def test_deterministic_cuts_groups_alike_in_any_batch():
     torch.testing.assert_close(alone, {name: x[-1:] for name, x in together.items()}, rtol=0, atol=0)
 
 
-@narrow_and_wide
+@pytest.mark.parametrize(("head_dim", "long"), [(64, False), (128, False), (128, True), (256, False)])
 @pytest.mark.parametrize("offset", [-2048, 2048])
-def test_a_huge_lse_beside_ordinary_and_empty_rows(head_dim, offset):
+def test_a_huge_lse_beside_ordinary_and_empty_rows(head_dim, long, offset):
     """Channel 0 adds `offset` to all scores of two queries, which changes no weight. Other blocks have no such row."""
     q, k, v = inputs(300, 280, head_dim, batch=1, heads=1)
     q[..., 0], k[..., 0] = 0, 256
     q[:, [40, 299], :, 0] = offset / 256 * 16
     options, seeds = {"causal": True, "scale": 1 / 16}, (torch.randn_like(q), torch.randn(1, 1, 300, device=DEVICE))
-    got = everything(partial(flashtrio.attention, version=3, **options), q, k, v, *seeds)
+    with backward_with(LONG_128) if long else contextlib.nullcontext():
+        got = everything(partial(flashtrio.attention, version=3, **options), q, k, v, *seeds)
     exact = everything(partial(exact_attention, **options), q.double(), k.double(), v.double(), *seeds)
     for name in ("dq", "dk", "dv"):
         error, size = (x[..., 1:].norm(dim=3) for x in (got[name] - exact[name], exact[name]))

@@ -7,10 +7,11 @@ import pytest
 import torch
 from support.backends import causal_or_not, kernels_need_gpu, needs_hopper, runs_v3
 from support.checks import check, everything, inputs, leaves
-from support.v3_tiles import rings, without_a_ring
+from support.v3_tiles import backward_with, rings, without_a_ring
 
 import flashtrio
 from flashtrio.v3.backward import schedule
+from flashtrio.v3.backward.config import LONG_128
 
 pytestmark = runs_v3
 
@@ -22,6 +23,13 @@ def test_each_tile(two_sms, causal, head_dim):
     kernels_need_gpu(3, unless=causal == (head_dim in (64, 80, 192)))
     with rings() as made:
         check(3, *inputs(70, 140, head_dim, torch.bfloat16, batch=7, heads=4), causal=causal, through_lse=True)
+    assert made[0].groups >= 2 * made[0].size
+
+
+@causal_or_not
+def test_pieces_of_five_runs(two_sms, causal):
+    with rings() as made, backward_with(LONG_128):
+        check(3, *inputs(150, 140, 128, torch.bfloat16, batch=7, heads=4), causal=causal)
     assert made[0].groups >= 2 * made[0].size
 
 

@@ -41,6 +41,15 @@ def forward_with(tiles):
 
 
 @contextlib.contextmanager
+def backward_with(tiles):
+    from flashtrio.v3.backward import launch
+
+    with without_plans(), mock.patch.object(launch, "backward_tiles", return_value=tiles) as table:
+        yield
+    table.assert_called()
+
+
+@contextlib.contextmanager
 def rings():
     """Yields a list of what the backward chose for its sums of dQ: a ring, or None.
 

@@ -9,6 +9,18 @@ using u64 = unsigned long long;
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
 
+// NVRTC has no standard library, so this is std::conditional_t.
+template <bool FIRST, class A, class B>
+struct Choice {
+  using Type = A;
+};
+template <class A, class B>
+struct Choice<false, A, B> {
+  using Type = B;
+};
+template <bool FIRST, class A, class B>
+using Either = typename Choice<FIRST, A, B>::Type;
+
 // A warpgroup is four warps. A consumer is a warpgroup that computes, and each of its matmuls covers this many rows.
 constexpr int CONSUMER_ROWS = 64;
 

@@ -58,6 +58,15 @@ using ValueTile = SharedTile<ROWS, VALUE_SLABS * SLAB_WORDS * INPUT_BYTES>;
 enum class L2 { NORMAL, EVICT_FIRST };
 #define FIRST_TO_LEAVE "0x12F0000000000000"  // the policy that createpolicy makes for L2::evict_first
 
+// An ordinary load of data that should not displace anything in the caches.
+INLINE uint4 load_once(const uint4* address) {
+  uint4 x;
+  asm("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], " FIRST_TO_LEAVE ";"
+      : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
+      : "l"(address));
+  return x;
+}
+
 // Starts a load. The barrier `full` opens when the tile has arrived.
 template <L2 HINT = L2::NORMAL, class Tile>
 INLINE void load_tile(Tile& tile, const TensorMap& map, Corner at, Barrier& full, int first_slab = 0) {

@@ -90,7 +90,7 @@ GENERAL_FORWARD_WITH_BIAS = {
 HOPPER_TANGENT = {
     64: TileConfig(block_q=64, block_k=64, warps=4, stages=3),
     128: TileConfig(block_q=128, block_k=64, warps=8, stages=2),
-    256: TileConfig(block_q=64, block_k=32, warps=4, stages=2),
+    256: TileConfig(block_q=128, block_k=64, warps=8, stages=1),
 }
 GENERAL_TANGENT = {
     64: TileConfig(block_q=64, block_k=32, warps=4, stages=2),

@@ -83,8 +83,6 @@ def v2_tangent(
             col = token_at(span, key_lists, info, row, at)
             k = load_tile(K, info.kv, col, BLOCK_K, WIDTH, HEAD_DIM)
             tk = load_tile(TK, info.kv, col, BLOCK_K, WIDTH, HEAD_DIM)
-            v = load_tile(V, info.kv, col, BLOCK_K, V_WIDTH, V_DIM)
-            tv = load_tile(TV, info.kv, col, BLOCK_K, V_WIDTH, V_DIM)
             keys = keys_at(score_mod, info, col, BLOCK_K)
             s, derivative = apply_score_mod(matmul(q, k.T), score_mod, None, info, row, keys, EDGE)
             ts = matmul(q, tk.T, matmul(tq, k.T)) * (derivative * score_mod.scale)
@@ -97,6 +95,9 @@ def v2_tangent(
             if dropout is not None:
                 p = drop(p, dropout, info.batch, head, row, col)
                 h = p * ts
+            # V comes last, so that without pipelining it can take the shared memory of K.
+            v = load_tile(V, info.kv, col, BLOCK_K, V_WIDTH, V_DIM)
+            tv = load_tile(TV, info.kv, col, BLOCK_K, V_WIDTH, V_DIM)
             to = matmul(p, tv, matmul(h, v, to * rescale[:, None]))
 
     # Epilogue. H V and tLSE O nearly cancel if the keys or the values have a large mean, so O needs its low bits.

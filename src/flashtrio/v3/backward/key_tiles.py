@@ -33,10 +33,8 @@ class KeyTiles:
         n_blocks, group = seqlens.blocks(seqlen_k, block_k), geometry.q.shape[2] // kv_heads
         # A deterministic call must split in the same way whatever the batch size.
         work_tiles = (1 if deterministic else batch) * kv_heads * n_blocks
-        # Without a mask, all work tiles of a head go through it side by side. With a window, each has rows of its own.
-        rows = 0 if varlen or not geometry.causal else geometry.q.shape[1]
-        if rows and geometry.window and sum(geometry.window) < seqlen_k // 2:
-            rows = min(work_tiles, 3 * sms // 4) * block_k
+        # Only under a plain causal mask do the work tiles of a head fall out of step.
+        rows = geometry.q.shape[1] if geometry.causal and not (varlen or geometry.window) else 0
         self.splits = 1
         if not (varlen and deterministic):
             self.splits = schedule.group_splits(group, work_tiles, work_tiles // n_blocks, rows * head_dim, sms)

@@ -30,7 +30,7 @@ pack_postprocess = packer("Arguments", *SHARED, FOLDER, main="postprocess.cu")
 class Variant(NamedTuple):
     form: Format
     deterministic: bool = False
-    recycles: bool = False  # The sums of dQ lie in the ring of cuda/dq_ring.cuh.
+    recycles: bool = False  # The sums of dQ may lie in the ring of cuda/dq_ring.cuh.
     value_dim: int | None = None  # if it is not the head dim
 
     @property
@@ -65,7 +65,8 @@ class Launch:
         (width, value_width), self.device, varlen = widths(head_dim, value_dim), geometry.device, features.varlen
         # This is finishes_alone() in cuda/workspace.cuh. For varlen sequences the kernels ask it of each.
         one_tile = seqlen_k <= NARROW_128.block_k and (not geometry.causal or seqlen_q <= seqlen_k)
-        tiles = tiles or backward_tiles(width, features, None if varlen else seqlen_q, one_tile)
+        length = None if varlen else seqlen_q
+        tiles = tiles or backward_tiles(width, features, length, one_tile, geometry.causal, deterministic)
         form = Format(dtype, width, tiles, features, geometry.causal, width <= NARROW_LIMIT and (varlen or one_tile))
         stored_rows = 16 if width <= NARROW_LIMIT else tiles.block_k
         self.keys = keys = KeyTiles(geometry, form, stored_rows, deterministic)
@@ -73,7 +74,7 @@ class Launch:
         # Which sums of dQ there are, and which of them the postprocess has to finish.
         group, m_blocks, work = keys.heads_per_split, keys.m_blocks, _work(geometry, form, keys)
         has_sums, ring = varlen or not form.may_finish, None
-        if has_sums and schedule.may_recycle(varlen, deterministic):
+        if recycles := has_sums and schedule.may_recycle(varlen, deterministic):
             ring = schedule.ring_for(work, pairs=group * m_blocks * -(-tiles.pieces(width) // 2))
         size, lag, tail = (ring.size, ring.lag, ring.tail) if ring else (0, 0, keys.groups * has_sums)
         self.stores_dq, heads_left = form.may_finish or ring is not None, (tail + lag) * group
@@ -92,10 +93,10 @@ class Launch:
         shares = Shares((tail + size) * group * m_blocks, tail * group * m_blocks, group, late_groups * group)
         self.workspace = Workspace(geometry, dout, form, shares)
 
-        self.main = _kernel(Variant(form, deterministic, ring is not None, value_width), self.device)
+        self.main = _kernel(Variant(form, deterministic, recycles, value_width), self.device)
         self.pack_main = functools.partial(
             pack_main, heads_per_split=keys.heads_per_split, num_splits=keys.splits, late_groups=late_groups,
-            ring=pack_ring(**ring._asdict()) if ring else b"",
+            ring=pack_ring(**(ring or schedule.no_ring(keys.groups))._asdict()),
         )  # fmt: skip
         self.new_dq, self.new_dk, self.new_dv = (
             allocator(self.device, shape, dtype) for shape in (geometry.q.shape, keys.dk_shape, keys.dv_shape)

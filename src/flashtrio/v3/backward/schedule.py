@@ -51,7 +51,7 @@ def blocks_per_part(m_blocks: int, work_tiles: int, sms: int) -> int:
 
 def spare_heads(group_elements: int) -> int:
     """For the tile scheduler's tail, whose groups have this many elements of Q each and should stay in L2."""
-    return 5 if group_elements <= L2_ELEMENTS // 2 else 2
+    return 5 if group_elements <= L2_ELEMENTS // 4 else 2
 
 
 class Work(NamedTuple):
@@ -74,6 +74,10 @@ class Ring(NamedTuple):
     tail: int
     pairs_per_group: int
     pairs_per_tile: int
+
+
+def no_ring(groups: int) -> Ring:
+    return Ring(groups, size=0, lag=0, tail=groups, pairs_per_group=0, pairs_per_tile=0)
 
 
 def may_recycle(varlen: bool, deterministic: bool) -> bool:

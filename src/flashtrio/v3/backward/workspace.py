@@ -19,12 +19,7 @@ from .config import NARROW_LIMIT, TileConfig
 
 FOLDER = "v3/backward/cuda"
 PROGRESS_BYTES = 12  # The size of Progress in cuda/workspace.cuh.
-# The kernels beside the main one: each one's source, threads and shared memory.
-SIDE_KERNELS = {
-    "preprocess": ("preprocess", 256, 0),
-    "late_preprocess": ("preprocess", 768, 0),
-    "postprocess": ("postprocess", 128, 4 * 2048),
-}
+SIDE_KERNELS = {"preprocess": "preprocess", "late_preprocess": "preprocess", "postprocess": "postprocess"}  # to sources
 
 pack_workspace = packer("Workspace", *SHARED, FOLDER)
 pack_preprocess = packer("Arguments", *SHARED, FOLDER, main="preprocess.cu")
@@ -55,7 +50,7 @@ class Format(NamedTuple):
 
     def side_program(self, name: str, channels: int | None = None) -> Program:
         """`name` is one of SIDE_KERNELS. `channels` is the output's true head dim."""
-        source = SIDE_KERNELS[name][0]
+        source = SIDE_KERNELS[name]
         # Fixing the constants that a kernel does not read saves compiling variants.
         unread = {} if self.features.varlen else {"causal": False, "may_finish": False}
         own = {"out_channels": channels or self.head_dim, "late": name != source}
@@ -66,8 +61,10 @@ class Format(NamedTuple):
 
 @functools.cache
 def side_kernel(name: str, form: Format, channels: int | None, device: int) -> driver.Kernel:
-    source, threads, shared_bytes = SIDE_KERNELS[name]
-    return driver.Kernel(form.side_program(name, channels), f"v3_{source}", threads, shared_bytes)
+    runs = form.tiles.piece_rows(form.head_dim) // 16
+    threads = {"preprocess": 256, "late_preprocess": 768, "postprocess": 32 * runs}[name]
+    shared_bytes = 2048 * runs if name == "postprocess" else 0
+    return driver.Kernel(form.side_program(name, channels), f"v3_{SIDE_KERNELS[name]}", threads, shared_bytes)
 
 
 class Prepared(NamedTuple):

@@ -21,7 +21,9 @@ struct KVLoader {
     if (!VARLEN || work.is_valid()) {
       load_k(at);
     }
-    load_samples(work);
+    if constexpr (Q_STAGES > 1) {
+      load_samples(work);
+    }
   }
 
   INLINE bool has_more() const { return at.row >= 0; }
@@ -66,7 +68,6 @@ struct KVLoader {
     load_v(at, !work.is_valid());
     if constexpr (Q_STAGES == 1) {
       load_q(work);
-      load_samples(work);
     }
     begin_work(work);
   }
@@ -109,21 +110,32 @@ struct KVLoader {
       } else {
         full.arrive();
       }
+      if constexpr (Q_STAGES == 1) {
+        load_sample(work, consumer);  // It must not wait until the next consumer has released its Q.
+      }
+    }
+    if constexpr (Q_STAGES == 1) {
+      q_state.advance();
     }
   }
 
-  // Completes Q's stage with the samples of headroom.cuh. They come after K, which must not wait for them.
-  INLINE void load_samples(ForwardWorkTile work) {
+  // A sample of headroom.cuh completes a consumer's stage of Q.
+  INLINE void load_sample(const ForwardWorkTile& work, int consumer) {
     if constexpr (SAMPLES_VALUES) {
-      UNROLL
-      for (int consumer = 0; consumer < CONSUMERS; ++consumer) {
-        Barrier& full = shared.q_pipeline[consumer].full[q_state.stage()];
-        if (work.is_valid()) {
-          load_tile(shared.samples[consumer][q_state.stage()], args.v_row, first_value(work), full);
-        } else {
-          full.arrive();
-        }
+      Barrier& full = shared.q_pipeline[consumer].full[q_state.stage()];
+      if (work.is_valid()) {
+        load_tile(shared.samples[consumer][q_state.stage()], args.v_row, first_value(work), full);
+      } else {
+        full.arrive();
       }
+    }
+  }
+
+  // If Q is loaded ahead, the samples come after K, which must not wait for them.
+  INLINE void load_samples(ForwardWorkTile work) {
+    UNROLL
+    for (int consumer = 0; consumer < CONSUMERS; ++consumer) {
+      load_sample(work, consumer);
     }
     q_state.advance();
   }

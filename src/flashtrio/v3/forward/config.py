@@ -47,6 +47,8 @@ DROPOUT_64 = TileConfig(consumers=2, block_k=128, q_stages=2, kv_stages=4, out_s
 SMALL_64 = TileConfig(consumers=1, block_k=64, q_stages=2, kv_stages=3, out_stages=1, pingpong=False, residents=3)
 WIDE_96 = TileConfig(consumers=3, block_k=96, q_stages=1, kv_stages=2, out_stages=1)
 SQUARE_128 = TileConfig(consumers=2, block_k=128, q_stages=2, kv_stages=2, out_stages=2, pingpong=False)
+# It is no faster on a rested card, but takes less energy, which is what limits a long call.
+LONG_128 = SQUARE_128._replace(block_k=176, q_stages=1, out_stages=1)
 WIDE_192 = TileConfig(consumers=2, block_k=96, q_stages=1, kv_stages=2, out_stages=2)
 SQUARE_192 = TileConfig(consumers=2, block_k=128, q_stages=1, kv_stages=2, out_stages=1)  # for a V of 128
 WIDE_256 = TileConfig(consumers=2, block_k=80, q_stages=1, kv_stages=2, out_stages=0, pingpong=False)
@@ -81,12 +83,15 @@ def _unsliced_tiles(
         return DROPOUT_64 if features.dropout else SCORE_MOD_64 if features.modifies_scores else WIDE_64
     if head_dim <= 96 and not (short_causal or features.window or features.dropout or features.modifies_scores):
         return WIDE_96
+    if head_dim == 128 and not causal and features == NO_FEATURES and min(seqlen_q or 0, seqlen_k) >= 8192:
+        return LONG_128
     if head_dim <= 128:
         return SQUARE_128._replace(short_keys=64 * (plain_causal and head_dim == 128))
     if head_dim == 192:
         return SQUARE_192 if value_dim and value_dim <= 128 else WIDE_192
     padded = value_dim not in (None, head_dim)  # Only TMA can leave channels out of a store.
-    tiles = NARROW_256 if padded or (short_causal and seqlen_k <= 768) else WIDE_256._replace(pingpong=not causal)
+    short = seqlen_k <= (3072 if causal else 768) and not features.varlen
+    tiles = NARROW_256 if padded or short else WIDE_256._replace(pingpong=not causal)
     return tiles._replace(short_keys=16 * plain_causal)
 
 

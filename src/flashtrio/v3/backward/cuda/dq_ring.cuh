@@ -4,7 +4,8 @@
 // tile scheduler hands the groups out from last to first. Each work tile of group g ends with a duty: it finishes its
 // share of the sums of group g + lag, and zeroes them for group g + lag - size. The preprocess zeroes the ring once,
 // and the postprocess finishes what is left. The groups of the scheduler's tail are worked on together, so they cannot
-// wait for each other. They have no duties, and their sums lie outside the ring.
+// wait for each other. They have no duties, and their sums lie outside the ring. A call that is better off without a
+// ring runs the same kernel, with all of its groups in the tail.
 //
 // A trip to HBM takes as long as half a step, so the consumers make none. The producer loads the sums into the stages
 // of Q and dO, as if they were further steps, and another warp zeroes them.
@@ -82,7 +83,9 @@ INLINE void wait_until_cleared(const Arguments& args, const WorkTile& work) {
 
 // A writer calls this after a work tile's last addition.
 INLINE void report_additions(const Arguments& args, const WorkTile& work) {
-  signal_semaphore(&args.workspace.progress[group_of(args, work)].added);
+  if (args.ring.size) {
+    signal_semaphore(&args.workspace.progress[group_of(args, work)].added);
+  }
 }
 
 // The producer's part of a duty.
@@ -110,6 +113,8 @@ INLINE void load_duty(const Arguments& args, Shared& shared, const WorkTile& wor
   }
 }
 
+constexpr int WARP_RUNS = (PIECE_RUNS + 3) / 4;  // A warp has every fourth run of its consumer's piece.
+
 // A consumer's part of a duty. take() and store() alternate, so that other work can come between them.
 template <class Shared>
 struct DutyDoer {
@@ -117,7 +122,7 @@ struct DutyDoer {
   Shared& shared;
   int warp;  // counted over both consumers
   Duty duty;
-  DqRun run;
+  DqRun runs[WARP_RUNS];
 
   // Reads the next pair, if there is one, and releases its stages.
   INLINE void take(PipelineState<Q_STAGES>& q_state, PipelineState<DO_STAGES>& do_state) {
@@ -128,7 +133,11 @@ struct DutyDoer {
     if constexpr (!PAIR_FITS_Q) {
       shared.do_pipeline.wait(do_state);
     }
-    run.read(landing_of(shared, warp / 4, q_state, do_state), 4, min(warp % 4, PIECE_RUNS - 1), args.scale);
+    UNROLL
+    for (int i = 0; i < WARP_RUNS; ++i) {
+      const int run = min(4 * i + warp % 4, PIECE_RUNS - 1);
+      runs[i].read(landing_of(shared, warp / 4, q_state, do_state), 4, run, args.scale);
+    }
     fence_async_shared();  // Without it the release can overtake these loads, and TMA overwrite what they read.
     shared.q_pipeline.release_by_thread(q_state);
     if constexpr (!PAIR_FITS_Q) {
@@ -139,24 +148,27 @@ struct DutyDoer {
   // Stores the pair that was taken, and takes and stores the others. `staging` has room for BUFFERS of them.
   template <int BUFFERS>
   INLINE void finish(PipelineState<Q_STAGES>& q_state, PipelineState<DO_STAGES>& do_state, Staging* staging,
-                     PipelineState<1>& zeroer_state) {
+                     u32 tiles_done) {
+    static_assert(BUFFERS % WARP_RUNS == 0);
     ROLLED
-    for (u32 done = 0; duty.has_more(); ++done) {
+    for (u32 done = 0; duty.has_more(); done += WARP_RUNS) {
       if (done % BUFFERS == 0) {
         wait_for_stores();
         __syncwarp();
       }
-      if (warp % 4 < PIECE_RUNS && duty.warps(warp / 4)) {
-        const BlockCoord at = args.workspace.slot_of(duty.pair / PAIRS);
-        run.store(args.dq, {at.batch, at.head, at.block * BLOCK_Q}, duty.piece(warp / 4), warp % 4,
-                  staging + done % BUFFERS);
+      UNROLL
+      for (int i = 0; i < WARP_RUNS; ++i) {
+        if (const int run = 4 * i + warp % 4; run < PIECE_RUNS && duty.warps(warp / 4)) {
+          const BlockCoord at = args.workspace.slot_of(duty.pair / PAIRS);
+          runs[i].store(args.dq, {at.batch, at.head, at.block * BLOCK_Q}, duty.piece(warp / 4), run,
+                        staging + done % BUFFERS + i);
+        }
       }
       ++duty.pair;
       take(q_state, do_state);
     }
     if (warp == 0) {
-      shared.zeroer_pipeline.acquire(zeroer_state).arrive_once_per_warp();
-      zeroer_state.advance();
+      shared.zeroer_pipeline.acquire({tiles_done}).arrive_once_per_warp();
     }
   }
 };
@@ -164,9 +176,8 @@ struct DutyDoer {
 // The warp that zeroes a duty's sums, once they have all been loaded.
 template <class Shared>
 INLINE void zero_sums(const Arguments& args, Shared& shared) {
-  PipelineState<WORK_STAGES> work_state;
-  PipelineState<1> state;
-  for (WorkTile work; (work = shared.wait_for_work(args, work_state)).col >= 0; __syncwarp()) {
+  PipelineState<1> state;  // It counts the work tiles.
+  for (WorkTile work; (work = shared.wait_for_work(args, state.count)).col >= 0; __syncwarp()) {
     shared.zeroer_pipeline.wait(state);
     shared.zeroer_pipeline.release_by_warp(state);
     const u32 group = group_of(args, work) + args.ring.lag;

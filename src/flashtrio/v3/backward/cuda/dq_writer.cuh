@@ -52,15 +52,15 @@ struct DqSender {
 // [excerpt: v3 dQ writer]
 template <class Shared>
 INLINE void write_dq(const Arguments& args, Shared& shared, int consumer) {
-  PipelineState<WORK_STAGES> work_state;
+  u32 tiles_done = 0;
   PipelineState<1> dq_state;
-  for (WorkTile work; (work = shared.wait_for_work(args, work_state)).col >= 0; __syncwarp()) {
+  for (WorkTile work; (work = shared.wait_for_work(args, tiles_done)).col >= 0; __syncwarp(), ++tiles_done) {
     if (lane() > 0) {
       continue;
     }
     const u32 wrapped = wrapped_blocks(args.ring, group_of(args, work));
     ROLLED
-    for (Step step(work);; step.advance(args)) {
+    for (Step step(work);; step.advance(args, work)) {
       ROLLED
       for (int piece = consumer; piece < PIECES; piece += 2) {
         if (is_direct(piece)) {

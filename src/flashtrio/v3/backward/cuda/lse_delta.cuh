@@ -41,26 +41,24 @@ struct alignas(128) LseDeltaFloat32 {
 // The same numbers as an operand for the tensor cores, unswizzled and with rows of 16 bytes.
 struct alignas(128) LseDeltaOperand {
   Bfloat16x3 minus[BLOCK_Q][2];  // -LSE / unit and -delta
-  // This is set if an LSE is beyond HUGE_LSE, or if a number is not finite and would spoil the other in the matmul.
-  // Then `minus` is all zeros, and threads subtract the LseDeltaFloat32 in HBM instead.
-  int fallback;
+  union {
+    // This is 1 if an LSE is beyond HUGE_LSE, or if a number is not finite and would spoil the other in the matmul.
+    // Then `minus` is all zeros, and threads subtract the LseDeltaFloat32 in HBM instead.
+    int fallback;
+    u32 selector[32];  // SharedSelector's eight rows. The flag is their first word, and is set only to meet zeros.
+  };
 
   // The other lanes get zero. Only the elected lane may read the flag, because it alone releases the warp's buffer.
   INLINE int fallback_in_elected_lane() const { return load_in_elected_lane(&fallback); }
   INLINE const LseDeltaFloat32& as_float32(const LseDeltaFloat32& in_hbm) const { return in_hbm; }
+
+  // Groups of eight rows are 128 bytes apart. A matmul reads rows of 32 bytes, whose second half repeats the first.
+  INLINE u64 descriptor() const { return descriptor_of(shared_address(minus), 0, 128, 0); }
 };
 
 // A score mod can come between S and the LSE, and dropout between dP and delta, so the matmuls cannot subtract them.
 // THREADS_SUBTRACT is set then, and the float32 form is the one that is loaded into shared memory with Q.
-template <bool FLOAT32>
-struct LseDeltaForm {
-  using Type = LseDeltaOperand;
-};
-template <>
-struct LseDeltaForm<true> {
-  using Type = LseDeltaFloat32;
-};
-using SharedLseDelta = LseDeltaForm<THREADS_SUBTRACT>::Type;
+using SharedLseDelta = Either<THREADS_SUBTRACT, LseDeltaFloat32, LseDeltaOperand>;
 
 // The base-2 exponent of a score that may be huge. The usual fused multiply-add would leave a residue that overflows.
 // So the score is scaled and rounded before the LSE is subtracted, as the LSE itself was.
@@ -72,18 +70,35 @@ struct Selector : Packed<16> {
     at[0] = at[1] = lane() / 2 % 2 == which ? 0x3f803f80 : 0;
     at[2] = at[3] = 0;
   }
+
+  INLINE void multiply(Accumulator<BLOCK_Q>& c, const LseDeltaOperand& operand) {
+    bfloat16::mma_registers<0>(c.at, at, operand.descriptor(), true);
+  }
+};
+
+// A Selector of delta that takes no registers. Its rows lie in the operand, and repeat as the operand's do, so they
+// hold halves in place of ones.
+struct SharedSelector {
+  static constexpr u32 word(int i) { return i % 4 / 2 == DELTA ? 0x3f003f00 : 0; }
+
+  INLINE explicit SharedSelector(LseOrDelta) {}
+  INLINE void pin() {}
+
+  INLINE void multiply(Accumulator<BLOCK_Q>& c, const LseDeltaOperand& operand) {
+    const u64 rows = descriptor_of(shared_address(operand.selector), 0, 0, 0);
+    bfloat16::mma_shared<0, 0>(c.at, rows, operand.descriptor(), true);
+  }
 };
 
 // Starts c = a b, minus the LSE or delta of each column. The selector must stay pinned until the matmul has finished.
-template <class C, class A, class B>
-INLINE void start_product_minus(C& c, A a, B b, const SharedLseDelta& lse_delta, Selector& selector) {
+template <class A, class B, class LseDelta, class AnySelector>
+INLINE void start_product_minus(Accumulator<BLOCK_Q>& c, A a, B b, const LseDelta& lse_delta, AnySelector& selector) {
   if constexpr (THREADS_SUBTRACT) {
     start_product<HEAD_DIM>(c, a, b);
   } else {
     selector.pin();
     begin_product<HEAD_DIM>(c, a, b);
-    // Groups of eight rows are 128 bytes apart. The second half of a row meets zeros, so it repeats the first.
-    bfloat16::mma_registers<0>(c.at, selector.at, descriptor_of(shared_address(&lse_delta), 0, 128, 0), true);
+    selector.multiply(c, lse_delta);
     commit_matmul();
   }
 }

@@ -10,7 +10,7 @@
 #include "staging.cuh"
 
 using Scores = Accumulator<BLOCK_Q>;  // keys x queries
-static_assert(BLOCK_K == 2 * CONSUMER_ROWS && K_STAGES == 2 && Q_STAGES == DO_STAGES && VALUE_DIM == HEAD_DIM);
+static_assert(BLOCK_K == 2 * CONSUMER_ROWS && Q_STAGES == DO_STAGES && VALUE_DIM == HEAD_DIM);
 static_assert(THREADS_SUBTRACT == SEPARATE_WEIGHTS && !PAIR_FITS_Q);
 
 struct Exchange {
@@ -20,6 +20,13 @@ struct Exchange {
   INLINE float4* piece(int consumer) { return pieces[consumer]; }
 };
 using Shared = SharedWith<Exchange>;
+
+// With a second stage of K, the dQ of a work tile's last step runs in the first step of the next work tile.
+constexpr bool DQ_CROSSES_TILES = K_STAGES > 1;
+
+// Beside the largest tiles there are registers for only one selector, and only until S is done.
+constexpr bool FEW_REGISTERS = !THREADS_SUBTRACT && (HEAD_DIM + BLOCK_Q > 192 || (BLOCK_Q > 96 && (VARLEN || WINDOW)));
+using DeltaSelector = Either<FEW_REGISTERS, SharedSelector, Selector>;
 
 // Turns S - LSE into P, in place. With `fallback` the matmul has not subtracted the LSE, and load(LSE, i) fetches it.
 template <class Load>
@@ -39,26 +46,23 @@ INLINE void exp_scores(Scores& s, const Arguments& args, bool fallback, Load loa
 
 INLINE void consume(const Arguments& args, Shared& shared, int warp) {
   const int consumer = warp / 4;
-  PipelineState<WORK_STAGES> work_state;
-  PipelineState<K_STAGES> k_state;
-  PipelineState<K_STAGES> previous_k_state;
-  PipelineState<1> v_state;
+  u32 tiles_done = 0;  // These two counts are the states of most pipelines.
+  u32 steps_done = 0;
   PipelineState<Q_STAGES> q_state;  // It serves dO too.
-  PipelineState<2> ds_state;
-  PipelineState<2> previous_ds_state;
   DqSender<Shared> dq_sender{shared, warp};
-  PipelineState<1> zeroer_state;
   Accumulator<HEAD_DIM> dk{}, dv{};
   Scores s, dp;
   Packed<BLOCK_Q> p, ds;
   Piece dq;
   Selector select_lse(LSE);
-  Selector select_delta(DELTA);
+  DeltaSelector select_delta(DELTA);
 
-  auto start_dq = [&](PipelineState<K_STAGES> of_k, PipelineState<2> of_ds) {
-    start_product<BLOCK_K>(dq, Columns(shared.k[of_k.stage()], slab_of(consumer)),
-                           Rows(shared.exchange.ds[of_ds.stage()], first_row_of(consumer)));
+  // Starts dQ of the step before, which belongs to the work tile `tile`.
+  auto start_dq = [&](u32 tile) {
+    start_product<BLOCK_K>(dq, Columns(shared.k[tile % K_STAGES], slab_of(consumer)),
+                           Rows(shared.exchange.ds[(steps_done - 1) % 2], first_row_of(consumer)));
   };
+  auto release_k = [&](u32 tile) { shared.k_pipeline.empty[tile % K_STAGES].arrive_once_per_warp(); };
 
   bool previous_is_final = false;  // whether the previous step's work tile finishes alone
   auto send_dq = [&](bool follows_epilogue) {
@@ -70,6 +74,19 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     } else {
       dq_sender.send(dq);
     }
+  };
+
+  // The dQ that no later step will run.
+  auto drain_dq = [&](u32 tile) {
+    shared.exchange_pipeline.wait({steps_done - 1});
+    start_dq(tile);
+    dq_sender.wait_for_buffer();
+    wait_for_stores();
+    __syncwarp();
+    wait_for_matmuls<0>();
+    dq.pin();
+    release_k(tile);
+    send_dq(/*follows_epilogue=*/true);
   };
 
   // Finished gradients are staged in this warp's buffer for dQ.
@@ -85,7 +102,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     store_staged<BUFFERS, L2::EVICT_FIRST, BOTH_FIT>(rounded, args.dk, at, staging + BOTH_FIT * HEAD_SLABS);
   };
 
-  WorkTile work = shared.wait_for_work(args, work_state);
+  WorkTile work = shared.wait_for_work(args, tiles_done);
   Step step(work);
   bool accumulate = false;  // It is false in a work tile's first step.
   if (work.col < 0) {
@@ -96,7 +113,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     const auto& q = shared.q[q_state.stage()];
     const auto& dout = shared.dout[q_state.stage()];
     const bool is_last = step.is_last(args, work);
-    const bool has_previous = ds_state.count > 0;  // whether this thread block has done a step before
+    const bool has_previous = DQ_CROSSES_TILES ? steps_done > 0 : accumulate;  // whether a dQ is waiting
     auto load = [&](LseOrDelta which, int i) {
       return lse_delta.as_float32(step.lse_delta_in_hbm(args, work))
           .of[which][Scores::first_column() + Scores::column(i)];
@@ -105,13 +122,17 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     // [excerpt: v3 backward S and dP]
     // Start S - LSE and dP - delta.
     if (!accumulate) {
-      shared.k_pipeline.wait(k_state);
+      shared.k_pipeline.wait({tiles_done});
     }
     shared.q_pipeline.wait(q_state);
     const int fallback_flag = lse_delta.fallback_in_elected_lane();
-    start_product_minus(s, Rows(shared.k[k_state.stage()], consumer * CONSUMER_ROWS), Rows(q), lse_delta, select_lse);
+    if constexpr (FEW_REGISTERS) {
+      select_lse = Selector(LSE);
+    }
+    start_product_minus(s, Rows(shared.k[tiles_done % K_STAGES], consumer * CONSUMER_ROWS), Rows(q), lse_delta,
+                        select_lse);
     if (!accumulate) {
-      shared.v_pipeline.wait(v_state);
+      shared.v_pipeline.wait({tiles_done});
     }
     shared.do_pipeline.wait(q_state);
     start_product_minus(dp, Rows(shared.v, consumer * CONSUMER_ROWS), Rows(dout), lse_delta, select_delta);
@@ -121,6 +142,9 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
                                                            step.head(args, work), step.row(), work.col + 16 * warp);
     wait_for_matmuls<1>();
     s.pin();
+    if constexpr (FEW_REGISTERS) {
+      select_lse.pin();
+    }
     score_mod.apply_with_mask(s, Mask{work.seqlen_info, step.row(), work.col + 16 * warp});
     const bool fallback = !SEPARATE_WEIGHTS && in_any_lane(fallback_flag);
     if constexpr (SEPARATE_WEIGHTS) {
@@ -130,23 +154,16 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
       exp_scores(s, args, fallback, load);
     }
     s.pin();
-    if constexpr (DV_FIRST) {
-      score_mod.round_for_dv(s, p);
-      p.pin();
-    }
 
     // Once the previous dS is complete, the dQ before that is done, which frees a buffer for this step's dS.
     if (has_previous) {
-      shared.exchange_pipeline.wait(previous_ds_state);
-    }
-    if constexpr (DV_FIRST) {
-      start_sum<BLOCK_Q>(dv, p, Columns(dout), accumulate);
+      shared.exchange_pipeline.wait({steps_done - 1});
     }
 
     // Compute dS = P * (dP - delta).
-    wait_for_matmuls<DV_FIRST>();
+    wait_for_matmuls<0>();
     dp.pin();
-    if constexpr (!THREADS_SUBTRACT) {
+    if constexpr (!THREADS_SUBTRACT && !FEW_REGISTERS) {
       select_lse.pin();
       select_delta.pin();
     }
@@ -160,19 +177,21 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     for (int i = 0; i < Scores::SIZE; ++i) {
       dp.at[i] = SEPARATE_WEIGHTS ? score_mod.score_gradient(s.at[i], dp.at[i], load(DELTA, i)) : dp.at[i] * s.at[i];
     }
-    if constexpr (!DV_FIRST) {
-      score_mod.round_for_dv(s, p);
-      p.pin();
+    score_mod.round_for_dv(s, p);
+    p.pin();
+    if constexpr (DV_FIRST) {
+      dp.pin();
+      start_sum<BLOCK_Q>(dv, p, Columns(dout), accumulate);
     }
     ds.round(dp);
     ds.pin();
     if (is_last) {
-      shared.v_pipeline.release_by_warp(v_state);
+      shared.v_pipeline.empty[0].arrive_once_per_warp();
     }
 
     // Share dS. Start dQ of the previous step, and dV and dK of this one.
-    store_transposed(shared.exchange.ds[ds_state.stage()].slab[consumer], ds, warp);
-    start_dq(previous_k_state, previous_ds_state);
+    store_transposed(shared.exchange.ds[steps_done % 2].slab[consumer], ds, warp);
+    start_dq(tiles_done - !accumulate);
     if constexpr (!DV_FIRST) {
       start_sum<BLOCK_Q>(dv, p, Columns(dout), accumulate);
     }
@@ -187,15 +206,14 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     wait_for_matmuls<2 - DV_FIRST>();
     dq.pin();
     __syncwarp();
-    shared.exchange_pipeline.full[ds_state.stage()].arrive_once_per_warp();
-    previous_ds_state = ds_state;
-    ds_state.advance();
+    shared.exchange_pipeline.full[steps_done % 2].arrive_once_per_warp();
+    ++steps_done;
     if (has_previous) {
       send_dq(/*follows_epilogue=*/!accumulate);
     }
     previous_is_final = finishes_alone(work.seqlen_info);
     if (has_previous && !accumulate) {
-      shared.k_pipeline.release_by_warp(previous_k_state);
+      release_k(tiles_done - 1);
     }
 
     // Wait for dV and dK, and release dO and Q.
@@ -210,11 +228,14 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     } else {
       shared.q_pipeline.release_for_threads(q_state);
     }
-    step.advance(args);
+    step.advance(args, work);
     accumulate = !is_last;
 
     // The epilogue, after a work tile's last step.
     if (is_last) {
+      if constexpr (!DQ_CROSSES_TILES) {
+        drain_dq(tiles_done);
+      }
       DutyDoer<Shared> doer{args, shared, warp, {args, work}};
       auto do_state = q_state;
       doer.take(q_state, do_state);
@@ -223,22 +244,17 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
         store_dv_and_dk(work);
       }
       if constexpr (RECYCLES) {
-        doer.finish<BUFFERS>(q_state, do_state, staging, zeroer_state);
+        doer.finish<BUFFERS>(q_state, do_state, staging, tiles_done);
       }
-      k_state.advance();
-      work = shared.wait_for_work(args, work_state);
+      ++tiles_done;
+      work = shared.wait_for_work(args, tiles_done);
       step = Step(work);
     }
   } while (work.col >= 0);
 
-  // dQ of the very last step.
-  shared.exchange_pipeline.wait(previous_ds_state);
-  start_dq(previous_k_state, previous_ds_state);
-  wait_for_stores();
-  __syncwarp();
-  wait_for_matmuls<0>();
-  dq.pin();
-  send_dq(/*follows_epilogue=*/true);
+  if constexpr (DQ_CROSSES_TILES) {
+    drain_dq(tiles_done - 1);
+  }
 }
 
 extern "C" __global__ __launch_bounds__(384, 1) void v3_backward(const __grid_constant__ Arguments args) {

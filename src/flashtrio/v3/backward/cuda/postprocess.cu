@@ -1,4 +1,5 @@
-// The backward's postprocess finishes the sums of dQ that the main kernel has left. A thread block takes one piece.
+// The backward's postprocess finishes the sums of dQ that the main kernel has left. A thread block takes one piece,
+// and each of its warps takes one run.
 #include "dq_rounding.cuh"
 
 // v3/backward/launch.py packs this.
@@ -11,10 +12,11 @@ struct Arguments {
 };
 
 struct Shared {
-  Staging staging[4];
+  Staging staging[PIECE_RUNS];
 };
 
-extern "C" __global__ __launch_bounds__(128) void v3_postprocess(const __grid_constant__ Arguments args) {
+extern "C" __global__ __launch_bounds__(32 * PIECE_RUNS)  //
+    void v3_postprocess(const __grid_constant__ Arguments args) {
   extern __shared__ Shared memory[];
   const Workspace& workspace = args.workspace;
   const int piece = blockIdx.x % PIECES;
@@ -24,7 +26,7 @@ extern "C" __global__ __launch_bounds__(128) void v3_postprocess(const __grid_co
   const u32 index = head * workspace.num_m_blocks + blockIdx.x / PIECES / args.heads_left;
   const BlockCoord at = args.seqlens.locate(QUERIES, workspace.slot_of(index), BLOCK_Q);
   const SeqlenInfo info = args.seqlens.info(at.batch);
-  if (!has_sums(info, at.block) || warp >= PIECE_RUNS) {
+  if (!has_sums(info, at.block)) {
     return;
   }
   DqRun run;

@@ -16,10 +16,9 @@ constexpr int ROW_LANES = 8;
 constexpr int RUNS = OUT_CHANNELS / 8;
 constexpr int LANE_RUNS = (RUNS + ROW_LANES - 1) / ROW_LANES;
 constexpr int ROUND_ROWS = TEAM / ROW_LANES;  // A team reads this many rows in each of its ROUNDS.
-constexpr int ROUNDS = BLOCK_Q / ROUND_ROWS;
+constexpr int ROUNDS = (BLOCK_Q + ROUND_ROWS - 1) / ROUND_ROWS;
 // How many rounds are loaded together. A thread has the registers for about four runs.
-constexpr int AT_ONCE = LANE_RUNS > 2 ? 1 : 4 > ROUNDS* LANE_RUNS ? ROUNDS : 4 / LANE_RUNS;
-static_assert(BLOCK_Q % (ROUND_ROWS * AT_ONCE) == 0);
+constexpr int AT_ONCE = LANE_RUNS > 2 || ROUNDS % 2 ? 1 : 4 > ROUNDS* LANE_RUNS ? ROUNDS : 4 / LANE_RUNS;
 
 // v3/backward/workspace.py packs this.
 struct Arguments {
@@ -83,9 +82,9 @@ struct Queries {
 
   // Loads this thread's run that lies `ahead` runs after its first.
   INLINE Run load(int row, u32 ahead) const {
-    return {out[wide_product(token(row), args.workspace.num_heads * RUNS) + ahead],
-            dout[token(row) * args.row_stride + ahead],
-            args.low_bits.data ? low_bits[wide_product(ahead / 2, args.seqlens.seqlen_q) + token(row)] : uint4{}};
+    const uint4* low = low_bits + wide_product(ahead / 2, args.seqlens.seqlen_q) + token(row);
+    return {load_once(out + wide_product(token(row), args.workspace.num_heads * RUNS) + ahead),
+            load_once(dout + token(row) * args.row_stride + ahead), args.low_bits.data ? load_once(low) : uint4{}};
   }
 
   // O . dO of the rows of AT_ONCE rounds, from `first_round` on. The lanes of a row take turns to get a round's result,
@@ -172,9 +171,11 @@ INLINE void prepare(const Arguments& args, BlockCoord slot) {
     }
   }
 
-  // Write the flag, and zero the semaphores and the sums.
+  // Write the flag with the selector, and zero the semaphores and the sums.
+  if (const u32 i = threadIdx.x % TEAM; i < 32) {
+    operand.selector[i] = i == 0 ? fallback : SharedSelector::word(i);
+  }
   if (const u32 piece = threadIdx.x % TEAM; piece < PIECES) {
-    operand.fallback = fallback;
     workspace.dq_semaphores[u64(index) * PIECES + piece] = 0;
   }
   if (index < args.own_sums && has_sums(args.seqlens.info(queries.at.batch), queries.at.block)) {

@@ -52,12 +52,12 @@ INLINE void produce(const Arguments& args, Shared& shared) {
     }
     bool is_first = true;
     ROLLED
-    for (Step step(work);; step.advance(args)) {
+    for (Step step(work);; step.advance(args, work)) {
       const auto q_state = states.q();
       const auto do_state = states.dout();
       states.advance(/*with_dout=*/true);
       const Corner queries = step.queries(args, work);
-      if constexpr (DO_STAGES == 1) {
+      if (DO_STAGES == 1 && is_first) {
         prefetch_to_l2<VALUE_SLABS>(args.dout, queries);
       }
       Barrier& q_full = shared.q_pipeline.acquire(q_state);

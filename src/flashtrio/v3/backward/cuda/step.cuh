@@ -31,7 +31,7 @@ struct Arguments {
 };
 
 // A step of a work tile is one m_block of one query head. The head changes fastest, which keeps work tiles of different
-// lengths side by side in L2.
+// lengths side by side in L2. Under a window each work tile has queries of its own, and L2 has room for only one head.
 struct Step {
   int head_in_split;
   int m_block;
@@ -44,8 +44,12 @@ struct Step {
            head_in_split == args.heads_per_split - 1;
   }
 
-  INLINE void advance(const Arguments& args) {
-    if (++head_in_split == args.heads_per_split) {
+  INLINE void advance(const Arguments& args, const WorkTile& work) {
+    if constexpr (WINDOW) {
+      const bool ends_head = m_block == BlockOrder::last_m_block(work.m_block_min, work.m_block_max);
+      head_in_split += ends_head;
+      m_block = ends_head ? Step(work).m_block : BlockOrder::next_m_block(m_block);
+    } else if (++head_in_split == args.heads_per_split) {
       head_in_split = 0;
       m_block = BlockOrder::next_m_block(m_block);
     }
@@ -98,7 +102,8 @@ struct SharedWith {
   Exchange exchange;
 
   // The whole warp must call this.
-  INLINE WorkTile wait_for_work(const Arguments& args, PipelineState<WORK_STAGES>& state) {
+  INLINE WorkTile wait_for_work(const Arguments& args, u32 tiles_done) {
+    PipelineState<WORK_STAGES> state{tiles_done};
     work_pipeline.wait(state);
     const WorkTile next = args.scheduler.work_of_warp(work[state.stage()]);
     work_pipeline.release_by_thread(state);

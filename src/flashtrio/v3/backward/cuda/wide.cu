@@ -89,14 +89,13 @@ INLINE Pair load_delta(RowValues delta, const LseDeltaFloat32& in_hbm, int row) 
 // ME is P or DS.
 template <int ME>
 INLINE void consume(const Arguments& args, Shared& shared, int warp) {
-  PipelineState<WORK_STAGES> work_state;
+  u32 tiles_done = 0;
   PipelineState<K_STAGES> k_state;
   PipelineState<1> v_state;
   u32 steps_done = 0;
   PipelineState<Q_STAGES> q_state;
   PipelineState<DO_STAGES> do_state;
   DqSender<Shared> dq_sender{shared, warp};
-  PipelineState<1> zeroer_state;
   constexpr int SLABS = ME == P ? VALUE_SLABS : HEAD_SLABS;
   Accumulator<BLOCK_K> sum[SLABS] = {};  // dV or dK
   Scores s;                              // S or dP
@@ -131,11 +130,11 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     }
   };
 
-  for (WorkTile work; (work = shared.wait_for_work(args, work_state)).col >= 0;) {
+  for (WorkTile work; (work = shared.wait_for_work(args, tiles_done)).col >= 0; ++tiles_done) {
     const u32 wrapped = RECYCLES ? uniform(wrapped_blocks(args.ring, group_of(args, work))) : 0;
     bool accumulate = false;  // It is false in a work tile's first step.
     ROLLED
-    for (Step step(work);; step.advance(args)) {
+    for (Step step(work);; step.advance(args, work)) {
       const bool is_last = step.is_last(args, work);
       const auto& q = shared.q[q_state.stage()];
       const auto& dout = shared.dout[do_state.stage()];
@@ -297,7 +296,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     wait_for_stores();
     sync_warpgroup(ME);
     if constexpr (RECYCLES) {
-      doer.finish<2>(q_state, do_state, reinterpret_cast<Staging*>(staging) + warp % 4 * 2, zeroer_state);
+      doer.finish<2>(q_state, do_state, reinterpret_cast<Staging*>(staging) + warp % 4 * 2, tiles_done);
       wait_for_stores();
       sync_warpgroup(ME);
     }
