@@ -18,7 +18,8 @@ constexpr int LANE_RUNS = (RUNS + ROW_LANES - 1) / ROW_LANES;
 constexpr int ROUND_ROWS = TEAM / ROW_LANES;  // A team reads this many rows in each of its ROUNDS.
 constexpr int ROUNDS = (BLOCK_Q + ROUND_ROWS - 1) / ROUND_ROWS;
 // How many rounds are loaded together. A thread has the registers for about four runs.
-constexpr int AT_ONCE = LANE_RUNS > 2 || ROUNDS % 2 ? 1 : 4 > ROUNDS* LANE_RUNS ? ROUNDS : 4 / LANE_RUNS;
+constexpr bool ONE_BY_ONE = LANE_RUNS > 2 || (LANE_RUNS == 2 && ROUNDS % 2);
+constexpr int AT_ONCE = ONE_BY_ONE ? 1 : ROUNDS < 4 / LANE_RUNS ? ROUNDS : 4 / LANE_RUNS;
 
 // v3/backward/workspace.py packs this.
 struct Arguments {
