@@ -161,6 +161,24 @@ def dynamo_comptime() -> Any:
     return comptime
 
 
+def expect_builtin_abs(x: Tensor) -> None:
+    """Raises, or in Dynamo breaks the graph, unless Dynamo has made `x` by Python's `abs`."""
+    fault = "a score_mod or mask_mod used a value that did not come from its own arguments"
+    if not torch.compiler.is_dynamo_compiling():
+        raise ValueError(fault)
+    dynamo_comptime()(_break_unless_abs)
+
+
+def _break_unless_abs(context: Any) -> None:
+    if context.get_local("x").as_proxy().node.target.__name__ != "abs":
+        context.graph_break()
+
+
+def version_of(x: Tensor) -> int | None:
+    """A number that each change in place raises. A tensor made under torch.inference_mode() has none."""
+    return None if x.is_inference() else x._version
+
+
 def is_view(x: Tensor) -> bool:
     return x._base is not None
 

@@ -10,7 +10,11 @@ from .low_bits import low_bits_of
 
 Version = Literal[1, 2, 3, "portable"]
 Window = tuple[int | None, int | None]
+ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]  # of score, b, h, q_idx and kv_idx
+MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # of b, h, q_idx and kv_idx
 LEADING = 2  # A table of bounds has this many sequences before the caller's first, and as many after the last.
+# What a call's mods may capture: tensors, the axes of one, and Python numbers of each type.
+MOST_CAPTURED, MOST_AXES, MOST_NUMBERS = 12, 6, 48
 DROPOUT_MULTIPLIER = 0x93D765DD  # from Steele and Vigna (2022). portable/dropout.py says how it is used
 
 
@@ -73,6 +77,9 @@ class AttentionParams(NamedTuple):
     # The features. Each is None unless it is in use, and a kernel is refused unless it lists it in api/dispatch.py.
     bias: Tensor | None = None  # A float tensor with four axes, which broadcasts to (batch, heads, seqlen_q, seqlen_k).
     sinks: Tensor | None = None  # (heads,), in the LSE's dtype. The LSE and the row statistics include them.
+    # The captured tensors that get a gradient, flattened and joined in the LSE's dtype. Kernels read their values from
+    # `captured`, and return one gradient in this shape.
+    trained: Tensor | None = None
     mask: Tensor | None = None  # A boolean tensor with the axes of a bias.
     block_mask: BlockLists | None = None
     window: tuple[Any, Any] | None = None  # (left, right). Kernels get two ints, of at most (seqlen_k, seqlen_q).
@@ -80,10 +87,18 @@ class AttentionParams(NamedTuple):
     alibi_slopes: Tensor | None = None  # (batch or 1, heads), in the LSE's dtype.
     dropout_p: float | None = None  # The kept weights are multiplied by 1 / (1 - p), which is called the gain.
     varlen: Varlen | None = None
+    score_mod: str | None = None  # The tapes of mods/translate.py.
+    mask_mod: str | None = None
     return_max: bool | None = None  # The forward saves its row statistics, with the exact maximum in natural units.
 
+    # What the two mods capture. None of the tensors has a gradient.
+    captured: tuple[Tensor, ...] | None = None
+    integers: list[int] | None = None
+    reals: list[float] | None = None
+    # Boolean, in the shape of the block mask's pattern: where mask_mod is known to hold. Kernels may ignore this.
+    full_blocks: Tensor | None = None
     seed: Tensor | None = None  # Dropout's seed, one int64 on the device.
-    bias_gradient: bool = False  # The backward computes it. It is never set for a bias whose last axis has size 1.
+    bias_gradient: bool = False  # The backward computes it. A bias by row needs no kernel, unless a score_mod follows.
     # dispatch.select sets these four, which must stay last.
     kernel: str = "portable"  # A key of dispatch.KERNELS.
     may_decode: bool = False  # A call with few queries goes to the decoding kernel instead.
@@ -94,6 +109,11 @@ class AttentionParams(NamedTuple):
     def gain(self) -> float | None:
         """The factor by which the kernel multiplies O, if there is one."""
         return 1 / (1 - self.dropout_p) if self.applies_gain and self.dropout_p else None
+
+    @property
+    def changes_scores_freely(self) -> bool:
+        """Whether a row's scores can be so huge that its LSE loses the sum. The backward then reads m and l."""
+        return self.bias is not None or self.score_mod is not None
 
     @property
     def block_size(self) -> int | None:
@@ -186,3 +206,4 @@ class Gradients(NamedTuple):
     dv: Tensor
     dbias: Tensor | None = None  # contiguous, in the bias's shape and dtype, if `bias_gradient`
     delta: Tensor | None = None  # rowsum(dO * O) - dLSE, in the LSE's shape and dtype, if there are sinks
+    dtrained: Tensor | None = None  # in the shape and dtype of `trained`, if there is one

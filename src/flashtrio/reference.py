@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ._torch import autocast
 from .api.checks import DTYPES, check_dtype, check_flag, check_inputs, check_tensor, checked_mask, checked_params
+from .params import MaskMod, ScoreMod
 
 __all__ = ["exact_attention", "standard_attention"]
 
@@ -28,12 +29,15 @@ def standard_attention(
     bias: Tensor | None = None,
     sinks: Tensor | None = None,
     dropout_p: float = 0.0,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
     keep: Tensor | None = None,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """The papers' baseline: two matmuls and a softmax in the inputs' dtype, the mask filled in place.
 
-    ALiBi, and a bias or sinks of a wider dtype, widen the softmax.
+    ALiBi, a score_mod, and a bias or sinks of a wider dtype, widen the softmax. The two mods are called on whole
+    tensors of indices.
     `keep` is a boolean (batch, heads, seqlen_q, seqlen_k) that takes the place of dropout's random draw.
     """
     check_flag("return_lse", return_lse)
@@ -56,6 +60,14 @@ def standard_attention(
         s = s - alibi_slopes.to(torch.promote_types(s.dtype, torch.float32))[..., None, None] * distances
     if bias is not None:
         s, mask = s + bias, (bias != -torch.inf) & (True if mask is None else mask)
+    if score_mod is not None or mask_mod is not None:
+        b, h, q_idx, kv_idx = torch.meshgrid(*(torch.arange(size, device=q.device) for size in s.shape), indexing="ij")
+        if score_mod is not None:
+            s = score_mod(s.to(torch.promote_types(s.dtype, torch.float32), copy=True), b, h, q_idx, kv_idx)
+            s = s.to(torch.promote_types(s.dtype, q.dtype)).expand(b.shape).clone()
+            mask = (s != -torch.inf) & (True if mask is None else mask)
+        if mask_mod is not None:
+            mask = mask_mod(b, h, q_idx, kv_idx) & (torch.ones_like(b, dtype=torch.bool) if mask is None else mask)
 
     visible, (left, right) = mask, window or (None, None)
     if causal or window:
@@ -73,7 +85,9 @@ def standard_attention(
         if mask is not None or sinks is not None or seqlen_q > seqlen_k:
             blind = ~torch.atleast_1d(visible).any(-1, keepdim=True)
         s.masked_fill_(~visible if blind is None else ~(visible | blind), -torch.inf)
-    if blind is not None and (bias is not None or sinks is not None):  # these may be -inf themselves
+    if blind is not None and (
+        bias is not None or sinks is not None or score_mod is not None
+    ):  # these may be -inf themselves
         s.masked_fill_(blind, 0)
 
     lse = s.logsumexp(-1, keepdim=True) if return_lse else None
@@ -107,6 +121,8 @@ def exact_attention(
     bias: Tensor | None = None,
     sinks: Tensor | None = None,
     dropout_p: float = 0.0,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
     keep: Tensor | None = None,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -117,7 +133,8 @@ def exact_attention(
     q, k, v = q.double(), k.double(), v.double()
     return standard_attention(
         q, k, v, causal=causal, scale=scale, window=window, softcap=softcap, alibi_slopes=alibi_slopes, mask=mask,
-        bias=bias, sinks=sinks, dropout_p=dropout_p, keep=keep, return_lse=return_lse,
+        bias=bias, sinks=sinks, dropout_p=dropout_p, score_mod=score_mod, mask_mod=mask_mod, keep=keep,
+        return_lse=return_lse,
     )  # fmt: skip
 
 

@@ -38,6 +38,7 @@ class BlockMask:
         self._blocks = blocks.clone()
         blocks = blocks[(None,) * (4 - blocks.ndim)]
         self._lists = BlockLists(_listed(blocks), _listed(blocks.mT), block_size)
+        self._full: Tensor | None = None
 
     # [excerpt: butterfly pattern]
     @classmethod
@@ -101,6 +102,16 @@ class BlockMask:
         return type(self)(combine(mine, theirs), self.block_size)
 
 
+def with_full_blocks(block_mask: BlockMask, full: Tensor) -> BlockMask:
+    """Tells a mask of the blocks in which the call's mask_mod is known to hold everywhere. They have its own shape."""
+    block_mask._full = full
+    return block_mask
+
+
+def takes_block_size(block_size: int) -> bool:
+    return SMALLEST_BLOCK <= block_size <= LARGEST_BLOCK and not block_size & (block_size - 1)
+
+
 def _listed(blocks: Tensor) -> Tensor:
     """One half of `BlockLists`. Lines are padded to a multiple of 16, so Triton compiles once for every length."""
     count = blocks.shape[3]
@@ -124,7 +135,7 @@ def _check_block_count(count: int) -> None:
 
 def _check_block_size(block_size: int) -> None:
     _check_count("block_size", block_size)
-    if not SMALLEST_BLOCK <= block_size <= LARGEST_BLOCK or block_size & (block_size - 1):
+    if not takes_block_size(block_size):
         raise ValueError(
             f"block_size must be a power of two from {SMALLEST_BLOCK} to {LARGEST_BLOCK}, got {block_size}"
         )

@@ -27,6 +27,7 @@ LAYERS = [
     ["api"],
     ["v1", "v2", "v3", "decode", "portable", "sparse"],
     ["triton_common", "cuda_common", "jit"],
+    ["mods"],
     ["params"],
     ["_torch", "layout", "low_bits"],
 ]

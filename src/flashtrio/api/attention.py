@@ -5,7 +5,7 @@ from typing import Any, Literal, overload
 from torch import Tensor
 
 from .._torch import autocast, autocast_inputs, autocast_like, on_device_of
-from ..params import Varlen, Version, Window
+from ..params import MaskMod, ScoreMod, Varlen, Version, Window
 from ..sparse import BlockMask
 from . import dispatch, fp8_checks, kvcache, plans, report, vmap  # noqa: F401  # Importing vmap registers its rule.
 from .cache_checks import check_rotary, checked_cache
@@ -20,6 +20,7 @@ def attention(
     q: Tensor, k: Tensor, v: Tensor, *, causal: bool = ..., scale: float | None = ..., window: Window | None = ...,
     softcap: float | None = ..., alibi_slopes: Tensor | None = ..., mask: Tensor | None = ...,
     bias: Tensor | None = ..., block_mask: BlockMask | None = ..., sinks: Tensor | None = ..., dropout_p: float = ...,
+    score_mod: ScoreMod | None = ..., mask_mod: MaskMod | None = ...,
     deterministic: bool = ..., fp8: bool = ..., return_lse: Literal[False] = ..., return_max: Literal[False] = ...,
     version: Version | None = ...,
 ) -> Tensor: ...  # fmt: skip
@@ -28,6 +29,7 @@ def attention(
     q: Tensor, k: Tensor, v: Tensor, *, causal: bool = ..., scale: float | None = ..., window: Window | None = ...,
     softcap: float | None = ..., alibi_slopes: Tensor | None = ..., mask: Tensor | None = ...,
     bias: Tensor | None = ..., block_mask: BlockMask | None = ..., sinks: Tensor | None = ..., dropout_p: float = ...,
+    score_mod: ScoreMod | None = ..., mask_mod: MaskMod | None = ...,
     deterministic: bool = ..., fp8: bool = ..., return_lse: Literal[True], return_max: Literal[False] = ...,
     version: Version | None = ...,
 ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
@@ -36,6 +38,7 @@ def attention(
     q: Tensor, k: Tensor, v: Tensor, *, causal: bool = ..., scale: float | None = ..., window: Window | None = ...,
     softcap: float | None = ..., alibi_slopes: Tensor | None = ..., mask: Tensor | None = ...,
     bias: Tensor | None = ..., block_mask: BlockMask | None = ..., sinks: Tensor | None = ..., dropout_p: float = ...,
+    score_mod: ScoreMod | None = ..., mask_mod: MaskMod | None = ...,
     deterministic: bool = ..., fp8: bool = ..., return_lse: bool = ..., return_max: Literal[True],
     version: Version | None = ...,
 ) -> tuple[Tensor, ...]: ...  # fmt: skip
@@ -54,6 +57,8 @@ def attention(
     block_mask: BlockMask | None = None,
     sinks: Tensor | None = None,
     dropout_p: float = 0.0,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
     deterministic: bool = False,
     fp8: bool = False,
     return_lse: bool = False,
@@ -62,8 +67,8 @@ def attention(
 ) -> Tensor | tuple[Tensor, ...]:
     """Exact attention, softmax(scale * q k^T) v, in memory linear in the lengths. Differentiable twice, in either mode.
 
-    Query i stands at p = i + seqlen_k - seqlen_q. Scores are scaled, capped, given their ALiBi penalty and bias, and
-    masked, in that order. Under autocast, q, k and v are cast as the operands of a matmul are.
+    Query i stands at p = i + seqlen_k - seqlen_q. Scores are scaled, capped, given their ALiBi penalty and bias, passed
+    through score_mod, and masked, in that order. Under autocast, q, k and v are cast as the operands of a matmul are.
 
     Args:
         q: (batch, seqlen_q, heads, head_dim), with any strides.
@@ -79,6 +84,9 @@ def attention(
         block_mask: the blocks that attend. The others cost nothing, and all other options apply within it.
         sinks: (heads,). One more logit in each row's denominator and log-sum-exp, with no value. It is differentiable.
         dropout_p: the chance that a weight is dropped. The draw follows torch's generator for the device.
+        score_mod: a function of (score, b, h, q_idx, kv_idx) that returns the new score, as in FlexAttention. Each is
+            one number, and both indices count from 0. It may index tensors that it captures, which get gradients.
+        mask_mod: a function of (b, h, q_idx, kv_idx) that is True where a query attends.
         deterministic: give dQ, too, equal bits from run to run, and each sequence the bits that it would get alone.
             torch.use_deterministic_algorithms(True) does the same, during either pass.
         fp8: run `attention_fp8` on `quantize_fp8(q, k, v)`. It is not exact, and has no gradient, and of the options
@@ -96,7 +104,7 @@ def attention(
     """
     q, k, v = autocast_inputs(q, k, v)
     key = None
-    if alibi_slopes is None and bias is None and block_mask is None and sinks is None and fp8 is False:
+    if alibi_slopes is bias is block_mask is sinks is score_mod is mask_mod is None and fp8 is False:
         options = causal, scale, softcap, dropout_p, deterministic, return_lse, return_max, version
         key = plans.key_of((q, k, v), () if mask is None else (mask,), window, options)
     if key is not None and (plan := plans.PLANS.get(key)):
@@ -114,7 +122,7 @@ def attention(
     params = checked_params(
         q, k, causal=causal, scale=scale, window=window, softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks,
         deterministic=deterministic, dropout_p=dropout_p, mask=mask, bias=bias, block_mask=block_mask,
-        return_max=return_max,
+        return_max=return_max, score_mod=score_mod, mask_mod=mask_mod,
     )  # fmt: skip
     if fp8:
         fp8_checks.check_call(q, k, v, params, version)
@@ -136,6 +144,7 @@ def attention_varlen(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int,
     *, causal: bool = ..., scale: float | None = ..., window: Window | None = ..., softcap: float | None = ...,
     alibi_slopes: Tensor | None = ..., sinks: Tensor | None = ..., dropout_p: float = ..., deterministic: bool = ...,
+    score_mod: ScoreMod | None = ..., mask_mod: MaskMod | None = ...,
     return_lse: Literal[False] = ..., return_max: Literal[False] = ..., version: Version | None = ...,
 ) -> Tensor: ...  # fmt: skip
 @overload
@@ -143,6 +152,7 @@ def attention_varlen(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int,
     *, causal: bool = ..., scale: float | None = ..., window: Window | None = ..., softcap: float | None = ...,
     alibi_slopes: Tensor | None = ..., sinks: Tensor | None = ..., dropout_p: float = ..., deterministic: bool = ...,
+    score_mod: ScoreMod | None = ..., mask_mod: MaskMod | None = ...,
     return_lse: Literal[True], return_max: Literal[False] = ..., version: Version | None = ...,
 ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 @overload
@@ -150,6 +160,7 @@ def attention_varlen(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int,
     *, causal: bool = ..., scale: float | None = ..., window: Window | None = ..., softcap: float | None = ...,
     alibi_slopes: Tensor | None = ..., sinks: Tensor | None = ..., dropout_p: float = ..., deterministic: bool = ...,
+    score_mod: ScoreMod | None = ..., mask_mod: MaskMod | None = ...,
     return_lse: bool = ..., return_max: Literal[True], version: Version | None = ...,
 ) -> tuple[Tensor, ...]: ...  # fmt: skip
 def attention_varlen(
@@ -168,6 +179,8 @@ def attention_varlen(
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     dropout_p: float = 0.0,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
     return_max: bool = False,
@@ -181,6 +194,7 @@ def attention_varlen(
         cu_seqlens_q, cu_seqlens_k: int32 (batch + 1,), on q's device. Sequence b has the tokens from entry b up to
             entry b + 1, and may be empty. A query in no sequence sees no key, and a key in none is not seen.
         max_seqlen_q, max_seqlen_k: at least the longest length.
+        score_mod, mask_mod: b is the sequence's index, and q_idx and kv_idx count from its first query and key.
 
     Returns:
         The output, (tokens_q, heads, v's head dim), and if asked for the log-sum-exp and the row maxima, each
@@ -194,6 +208,7 @@ def attention_varlen(
         *with_a_batch(*autocast_inputs(q, k, v)), Varlen(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k),
         causal=causal, scale=scale, window=window, softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks,
         dropout_p=dropout_p, deterministic=deterministic, return_lse=return_lse, return_max=return_max, version=version,
+        score_mod=score_mod, mask_mod=mask_mod,
     )  # fmt: skip
     return results.squeeze(0) if isinstance(results, Tensor) else tuple(x.squeeze(0) for x in results)
 
@@ -202,13 +217,14 @@ def attend_sequences(
     q: Tensor, k: Tensor, v: Tensor, varlen: Varlen, *, causal: bool, scale: float | None, window: Window | None,
     softcap: float | None, sinks: Tensor | None, dropout_p: float, deterministic: bool, version: Version | None,
     alibi_slopes: Tensor | None = None, return_lse: bool = False, return_max: bool = False,
+    score_mod: ScoreMod | None = None, mask_mod: MaskMod | None = None,
 ) -> Any:  # fmt: skip
     """`attention_varlen` after autocast, for tensors and results with a batch of 1.
 
     Each view adds a node to the autograd graph, so a caller that has to reshape anyway comes here directly.
     """
     key, (cu_seqlens_q, cu_seqlens_k, longest_q, longest_k) = None, varlen
-    if alibi_slopes is None and sinks is None:
+    if alibi_slopes is sinks is score_mod is mask_mod is None:
         options = causal, scale, softcap, dropout_p, deterministic, return_lse, return_max, version
         key = plans.key_of((q, k, v), (cu_seqlens_q, cu_seqlens_k), window, (*options, longest_q, longest_k))
     if key is None or not (plan := plans.PLANS.get(key)):
@@ -216,7 +232,7 @@ def attend_sequences(
         params = checked_params(
             q, k, varlen=checked_varlen(q, k, v, varlen), causal=causal, scale=scale, window=window, softcap=softcap,
             alibi_slopes=alibi_slopes, sinks=sinks, deterministic=deterministic, dropout_p=dropout_p,
-            return_max=return_max,
+            return_max=return_max, score_mod=score_mod, mask_mod=mask_mod,
         )  # fmt: skip
         if key is None:
             return _asked_for(*attend(q, k, v, params, version), return_lse)
@@ -317,6 +333,8 @@ def explain(
     block_mask: BlockMask | None = None,
     sinks: Tensor | None = None,
     dropout_p: float = 0.0,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
     deterministic: bool = False,
     fp8: bool = False,
     return_lse: bool = False,
@@ -334,7 +352,7 @@ def explain(
     params = checked_params(
         q, k, causal=causal, scale=scale, window=window, softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks,
         deterministic=deterministic, dropout_p=dropout_p, mask=mask, bias=bias, block_mask=block_mask,
-        return_max=return_max,
+        return_max=return_max, score_mod=score_mod, mask_mod=mask_mod,
     )  # fmt: skip
     if fp8:
         fp8_checks.check_call(q, k, v, params, version)

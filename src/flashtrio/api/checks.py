@@ -8,11 +8,23 @@ import torch
 from torch import Tensor
 
 from .._torch import has_tangent
-from ..params import AttentionParams, BlockLists, Varlen, Window
+from ..mods.record import Recorder
+from ..params import (
+    MOST_AXES,
+    MOST_CAPTURED,
+    MOST_NUMBERS,
+    AttentionParams,
+    BlockLists,
+    MaskMod,
+    ScoreMod,
+    Varlen,
+    Window,
+)
 from ..sparse import BlockMask
 
 HALVES = (torch.float16, torch.bfloat16)
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 SCALE_RANGE = (1e-30, 1e30)  # kernels hold the scale in float32
 MAX_SEQLEN = 2**30  # kernels count tokens in 32 bits
 # Blocks of 16 tokens, over all heads. A launch has at most 2**31 - 1 programs, and some take four to a block.
@@ -36,6 +48,8 @@ def checked_params(
     deterministic: bool = False,
     varlen: Varlen | None = None,
     return_max: bool = False,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
 ) -> AttentionParams:
     """Checks each option, and brings it into the form that AttentionParams describes. q and k have been checked."""
     check_flag("causal", causal)
@@ -46,7 +60,7 @@ def checked_params(
     if not 0 <= dropout_p < 1:
         raise ValueError(f"dropout_p must be at least 0 and below 1, got {dropout_p}")
     scale = operator.index(q.shape[3]) ** -0.5 if scale is None else float(scale)
-    return AttentionParams(
+    params = AttentionParams(
         scale=scale,
         causal=bool(causal),
         deterministic=bool(deterministic) or torch.are_deterministic_algorithms_enabled(),
@@ -57,10 +71,50 @@ def checked_params(
         mask=None if mask is None else checked_mask("mask", mask, q, k),
         bias=None if bias is None else _checked_bias(bias, q, k),
         block_mask=None if block_mask is None else _checked_block_mask(block_mask, q, k),
+        full_blocks=None if block_mask is None else block_mask._full,
         dropout_p=float(dropout_p) if dropout_p else None,
         varlen=varlen,
         return_max=True if return_max else None,
     )
+    return params if score_mod is None and mask_mod is None else _with_mods(params, q, k, score_mod, mask_mod)
+
+
+def _with_mods(
+    params: AttentionParams, q: Tensor, k: Tensor, score_mod: ScoreMod | None, mask_mod: MaskMod | None
+) -> AttentionParams:
+    """Records the two functions, and checks what they capture."""
+    wide = lse_dtype(q.dtype)
+    recorder, tapes = Recorder(q.device, wide), []
+    for name, function in (("score_mod", score_mod), ("mask_mod", mask_mod)):
+        if function is not None and not callable(function):
+            raise TypeError(f"{name} must be a function, got {type(function).__name__}")
+        tapes.append(None if function is None else recorder.tape_of(function, name))
+    if len(recorder.tensors) > MOST_CAPTURED:
+        raise ValueError(f"the mods may capture {MOST_CAPTURED} tensors, got {len(recorder.tensors)}. Stack some")
+    if len(recorder.integers) > MOST_NUMBERS or len(recorder.reals) > MOST_NUMBERS:
+        raise ValueError(f"the mods may use {MOST_NUMBERS} Python ints, and as many floats. Index a tensor of them")
+    captured = [_checked_capture(x, q, k) for x in recorder.tensors]
+    trained = [x.flatten().to(wide) for x, trains in zip(captured, recorder.trained, strict=True) if trains]
+    if sum(x.numel() for x in trained) > MAX_SEQLEN:
+        raise ValueError(f"the tensors that score_mod trains may have {MAX_SEQLEN} elements together")
+    return params._replace(
+        score_mod=tapes[0], mask_mod=tapes[1], trained=torch.cat(trained) if trained else None,
+        captured=tuple(x.detach() for x in captured) or None, integers=recorder.integers or None,
+        reals=recorder.reals or None,
+    )  # fmt: skip
+
+
+def _checked_capture(x: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    name = "a tensor that score_mod or mask_mod captures"
+    check_tensor(name, x)
+    check_dtype(name, x.dtype, (torch.bool, *INTEGERS, *DTYPES))
+    refuse_tangent(name, x)
+    if x.ndim > MOST_AXES or (x.numel() == 0 and q.numel() > 0 and k.numel() > 0):
+        raise ValueError(f"{name} must have some elements and at most {MOST_AXES} axes, got shape {tuple(x.shape)}")
+    if x.ndim == 0 and x.is_cpu:  # torch takes this as a number on any device.
+        return x.to(q.device, non_blocking=True)
+    check_device(name, x, q)
+    return x
 
 
 def _checked_window(window: Window) -> Window | None:

@@ -74,7 +74,7 @@ def _second_tangent(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 def _empty_products(dout: Tensor, dlse: Tensor | None, of_bias: bool, *arguments: Any) -> tuple[Tensor, ...]:
-    return empty_gradients(dout, of_bias, arguments[DIFFERENTIABLE:])
+    return empty_gradients(dout, of_bias, arguments[DIFFERENTIABLE:])[:DIFFERENTIABLE]
 
 
 def _hessian_product(dout: Tensor, dlse: Tensor | None, of_bias: bool, *arguments: Any) -> tuple[Tensor, ...]:

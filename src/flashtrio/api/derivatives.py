@@ -8,8 +8,9 @@ A direction t is a tangent for each input. Every rule is made of four products, 
     HessianProduct    H(g) t, the Hessian-vector product
     SecondTangent     how J t changes along another direction
 
-`call` stands for the arguments of `flashtrio::forward`, of which the first five are differentiable. Dynamo cannot trace
-these Functions, so every way into them from a compiled region is closed to it.
+`call` stands for the arguments of `flashtrio::forward`, of which the first five are differentiable. The sixth holds the
+tensors that a score_mod trains, which have only their first gradient. Dynamo cannot trace these Functions, so every way
+into them from a compiled region is closed to it.
 """
 
 from collections.abc import Sequence
@@ -23,9 +24,10 @@ from ..params import Direction
 
 OPS = torch.ops.flashtrio
 DIFFERENTIABLE = len(Direction._fields)  # q, k, v, the bias and the sinks
-BIAS, SINKS = 3, 4  # These are their places in a call and in a direction.
+BIAS, SINKS, TRAINED = 3, 4, 5  # These are their places in a call. A direction has the first two.
 BEFORE_CALL = 7  # `flashtrio::backward` first takes dO, dLSE, `of_bias` and the forward's four results.
 THIRD = "attention has first and second derivatives, and this asks for a third"
+OF_TRAINED = "a tensor that score_mod captures has a gradient, but no second derivative. Detach it, or pass a bias"
 Tensors = Sequence[Tensor | None]
 
 
@@ -56,7 +58,7 @@ def _any(tensors: Tensors) -> bool:
     return any(x is not None for x in tensors)
 
 
-def _padded(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+def padded(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
     """One gradient for each input, which is None unless it is wanted."""
     rest = (None,) * (len(ctx.needs_input_grad) - len(gradients))
     return tuple(x if wanted else None for x, wanted in zip(gradients + rest, ctx.needs_input_grad, strict=True))
@@ -65,6 +67,11 @@ def _padded(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
 def _as_direction(tensors: Tensors, of_bias: bool, call: Sequence[Any]) -> Tensors:
     """Leaves out the tangents of the empty tensors that an op returns in place of None."""
     return *tensors[:BIAS], tensors[BIAS] if of_bias else None, None if call[SINKS] is None else tensors[SINKS]
+
+
+def _refuse_trained(call: Sequence[Any]) -> None:
+    if call[TRAINED] is not None:
+        raise NotImplementedError(OF_TRAINED)
 
 
 def _total(parts: Sequence[Sequence[Tensor]]) -> tuple[Tensor, ...]:
@@ -83,16 +90,17 @@ class Tangent(_OpFunction):
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
         inputs, wanted = _inputs(ctx), ctx.needs_input_grad
         direction, call = inputs[:DIFFERENTIABLE], inputs[DIFFERENTIABLE:-2]
+        _refuse_trained(call)
         q, _, v = call[:3]
         dout = q.new_zeros(*q.shape[:3], v.shape[3]) if dout is None else dout
         of_direction: Tensors = (None,) * DIFFERENTIABLE
         of_call: Tensors = ()
         if any(wanted[:DIFFERENTIABLE]):
             results = OPS.forward(*[x.detach() if isinstance(x, Tensor) else x for x in call])
-            of_direction = Backward.apply(dout, dlse, wanted[BIAS], *results, *call)
+            of_direction = Backward.apply(dout, dlse, wanted[BIAS], *results, *call)[:DIFFERENTIABLE]
         if any(wanted[DIFFERENTIABLE:]):
             of_call = _hessian_product(dout, dlse, wanted[DIFFERENTIABLE + BIAS], direction, call)
-        return _padded(ctx, *of_direction, *of_call)
+        return padded(ctx, *of_direction, *of_call)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor, ...]:
@@ -118,20 +126,22 @@ class Backward(_OpFunction):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         inputs, wanted = _inputs(ctx), ctx.needs_input_grad
         (dout, dlse, of_bias, out, _, _, low_bits), call = inputs[:BEFORE_CALL], inputs[BEFORE_CALL:]
+        _refuse_trained(call)
         direction = _as_direction(gradients, of_bias, call)
         of_gradients = Tangent.apply(*direction, *call, out, low_bits) if any(wanted[:2]) else (None, None)
         of_call: Tensors = ()
         if any(wanted[BEFORE_CALL:]):
             of_call = _hessian_product(dout, dlse, wanted[BEFORE_CALL + BIAS], direction, call)
-        return _padded(ctx, *of_gradients, *[None] * (BEFORE_CALL - 2), *of_call)
+        return padded(ctx, *of_gradients, *[None] * (BEFORE_CALL - 2), *of_call)
 
     @staticmethod
     def jvp(ctx: Any, tdout: Tensor | None, tdlse: Tensor | None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
         dout, dlse, of_bias, *rest = inputs = _inputs(ctx)
         direction = tangents[BEFORE_CALL - 2 :][:DIFFERENTIABLE]
+        _refuse_trained(inputs[BEFORE_CALL:])
         parts = []
         if _any(direction):
-            parts.append(_hessian_product(dout, dlse, of_bias, direction, inputs[BEFORE_CALL:]))
+            parts.append((*_hessian_product(dout, dlse, of_bias, direction, inputs[BEFORE_CALL:]), dout.new_empty(0)))
         if _any((tdout, tdlse)):
             parts.append(Backward.apply(torch.zeros_like(dout) if tdout is None else tdout, tdlse, of_bias, *rest))
         return _total(parts)
@@ -187,4 +197,4 @@ class HessianProduct(_SecondOrder):
         dout, dlse, of_bias, *rest = _inputs(ctx)
         direction = _as_direction(gradients, of_bias, rest[DIFFERENTIABLE:])
         products = HessianProduct.apply(dout, dlse, ctx.needs_input_grad[3 + BIAS], *direction, *rest[DIFFERENTIABLE:])
-        return _padded(ctx, None, None, None, *products)
+        return padded(ctx, None, None, None, *products)

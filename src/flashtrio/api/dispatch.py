@@ -20,7 +20,8 @@ from .varlen_checks import check_values
 
 # Every other field of AttentionParams is a feature, so a new field is refused by each kernel until that lists it.
 SELECTED = ("kernel", "may_decode", "saves_low_bits", "applies_gain")
-NOT_FEATURES = ("scale", "causal", "deterministic", "seed", "bias_gradient", *SELECTED)
+OF_MODS = ("trained", "captured", "integers", "reals", "full_blocks")
+NOT_FEATURES = ("scale", "causal", "deterministic", "seed", "bias_gradient", *OF_MODS, *SELECTED)
 KV_CACHE = "KV cache"  # This feature has a record of its own, params.Cache.
 
 
@@ -65,13 +66,13 @@ KERNELS = {
     "portable": Kernel(
         "portable", "portable.attention", "portable.attention",
         supports={"window", "softcap", "alibi_slopes", "sinks", "dropout_p", "varlen", "mask", "bias", "block_mask",
-                  "return_max", KV_CACHE},
+                  "score_mod", "mask_mod", "return_max", KV_CACHE},
         dtypes=DTYPES, head_dims=range(1, MAX_SEQLEN), saves_stats=True,
     ),
 }  # fmt: skip
 IN_TRITON = ("v1", "v2")
 SLOW_INTERPRETER = "Triton's interpreter is on, and is slower than eager PyTorch"
-TANGENT_SUPPORTS = KERNELS["v2"].supports - {"bias"}
+TANGENT_SUPPORTS = KERNELS["v2"].supports - {"bias", "score_mod"}
 DECODE_SUPPORTS = {"window", "softcap", "alibi_slopes", "sinks", "mask"}
 
 
@@ -191,7 +192,7 @@ def has_tangent_kernel(q: Tensor, v: Tensor, params: AttentionParams) -> bool:
 def needs_gradient(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> bool:
     if not torch.is_grad_enabled():
         return False
-    if q.requires_grad or k.requires_grad or v.requires_grad:
+    if q.requires_grad or k.requires_grad or v.requires_grad or params.trained is not None:
         return True
     return (params.bias is not None and params.bias.requires_grad) or (
         params.sinks is not None and params.sinks.requires_grad
@@ -289,18 +290,18 @@ def decode(
 def backward(
     dout: Tensor, dlse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, result: Result, of_bias: bool,
     params: AttentionParams,
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:  # fmt: skip
-    """The gradients of q, k and v, of the bias if `of_bias`, and of the sinks if there are any."""
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
+    """The gradients of q, k and v, of the bias if `of_bias`, and of the sinks and `trained` if there are any."""
     params = fitted(params, q.shape[1], k.shape[1])
     bias, (out, lse, stats, low_bits) = params.bias, result
     if torch.are_deterministic_algorithms_enabled():
         params = params._replace(deterministic=True)
-    if of_bias and bias is not None and bias.shape[3] != 1:
+    if of_bias and bias is not None and (bias.shape[3] != 1 or params.score_mod is not None):
         params = params._replace(bias_gradient=True)
     if dlse is not None:  # arithmetic on an LSE of -inf sends back NaN, which must not reach the keys
         dlse = dlse.masked_fill(lse == -torch.inf, 0).contiguous()
     result = Result(out, lse.contiguous(), stats.contiguous(), None if low_bits is None else low_bits.contiguous())
-    dq, dk, dv, dbias, delta = _gradients(dout, dlse, q, k, v, result, params)
+    dq, dk, dv, dbias, delta, dtrained = _gradients(dout, dlse, q, k, v, result, params)
 
     dsinks = None
     if params.sinks is not None and delta is not None:  # m and l hold digits that the LSE has lost
@@ -308,7 +309,7 @@ def backward(
         dsinks = row_gradients.of_sinks(params.sinks, m, l, delta)
     if of_bias and bias is not None and dbias is None:
         dbias = row_gradients.of_bias(bias, lse, dlse, dsinks)
-    return dq, dk, dv, dbias, None if dsinks is None else row_gradients.total(dsinks)
+    return dq, dk, dv, dbias, None if dsinks is None else row_gradients.total(dsinks), dtrained
 
 
 def _gradients(
@@ -317,10 +318,11 @@ def _gradients(
     if q.numel() == 0 or k.numel() == 0:
         dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))
         dbias = params.bias.new_zeros(params.bias.shape) if params.bias is not None and params.bias_gradient else None
-        return Gradients(dq, dk, dv, dbias, torch.zeros_like(result.lse) if dlse is None else -dlse)
+        dtrained = None if params.trained is None else torch.zeros_like(params.trained)
+        return Gradients(dq, dk, dv, dbias, torch.zeros_like(result.lse) if dlse is None else -dlse, dtrained)
     if needs_float32(params.kernel, q):  # O stays in 16 bits, which tells v2 that float32's last digits are not wanted.
-        dq, dk, dv, dbias, delta = _gradients(dout.float(), dlse, q.float(), k.float(), v.float(), result, params)
-        return Gradients(dq.to(q.dtype), dk.to(q.dtype), dv.to(q.dtype), dbias, delta)
+        dq, dk, dv, *others = _gradients(dout.float(), dlse, q.float(), k.float(), v.float(), result, params)
+        return Gradients(dq.to(q.dtype), dk.to(q.dtype), dv.to(q.dtype), *others)
     return on_device_of(q, launcher(KERNELS[params.kernel].backward, "backward"), dout, dlse, q, k, v, result, params)
 
 
@@ -350,7 +352,7 @@ def low_bits_in_order(low_bits: Tensor, out: Tensor, kernel: str) -> Tensor:
 def saves_stats(q: Tensor, params: AttentionParams) -> bool:
     """Whether the forward saves each row's maximum and sum, for the caller or for a backward that needs them."""
     in_float32 = q.dtype == torch.float32 or needs_float32(params.kernel, q)
-    return KERNELS[params.kernel].saves_stats or in_float32 or params.bias is not None or bool(params.return_max)
+    return KERNELS[params.kernel].saves_stats or in_float32 or params.changes_scores_freely or bool(params.return_max)
 
 
 def needs_float32(kernel: str, q: Tensor) -> bool:

@@ -22,10 +22,10 @@ from .._torch import (
     is_eager,
     savable,
 )
-from ..params import AttentionParams, BlockLists, Forward, Result, Varlen, Version
+from ..params import MOST_CAPTURED, AttentionParams, BlockLists, Forward, Result, Varlen, Version
 from . import dispatch, flops
 from .checks import HALVES, check_limits
-from .derivatives import DIFFERENTIABLE, Backward, Tangent, apply
+from .derivatives import DIFFERENTIABLE, Backward, Tangent, apply, padded
 from .seed import draw_seed
 
 
@@ -51,7 +51,7 @@ def run(
 
     if not direct:
         out, lse, stats = _by_the_op(q, k, v, params)
-    elif not (torch.is_grad_enabled() and any_requires_grad(q, k, v, params.bias, params.sinks)):
+    elif not (torch.is_grad_enabled() and any_requires_grad(q, k, v, params.bias, params.sinks, params.trained)):
         out, lse, stats, _ = dispatch.forward(q, k, v, params, launch)
     else:
         tensors = () if all(x is None for x in tensor_fields(params)) else flattened(params, TENSOR_SLOTS)
@@ -90,13 +90,16 @@ def _hide_from_dynamo() -> None:
     torch.compiler.allow_in_graph(_transformed)
 
 
+CAPTURED = [str(slot) for slot in range(MOST_CAPTURED)]
 # The fields of AttentionParams that are tuples, and the types of their items.
 TUPLES: dict[str, tuple[Callable[..., Any], dict[str, Any]]] = {
     "block_mask": (BlockLists, BlockLists.__annotations__),
     "varlen": (Varlen, Varlen.__annotations__),
+    "captured": (lambda *slots: tuple(x for x in slots if x is not None), dict.fromkeys(CAPTURED, Tensor)),
     "window": (lambda left, right: (left, right), {"left": int, "right": int}),
 }
-SCHEMA_TYPES = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str"}
+SCHEMA_TYPES: dict[Any, str] = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str"}
+SCHEMA_TYPES |= {list[int]: "SymInt[]", list[float]: "float[]"}
 
 
 def _slots() -> list[tuple[int, int | None, str]]:
@@ -110,7 +113,7 @@ def _slots() -> list[tuple[int, int | None, str]]:
             slots.append((field, None, f"{SCHEMA_TYPES[optional[0]]}? {name}"))
         else:
             slots.append((field, None, f"{SCHEMA_TYPES[kind]} {name}"))
-    return sorted(slots, key=lambda slot: not slot[2].startswith("Tensor"))  # The bias and the sinks then come first.
+    return sorted(slots, key=lambda slot: not slot[2].startswith("Tensor"))  # Those with a gradient then come first.
 
 
 SLOTS = _slots()
@@ -131,12 +134,14 @@ TUPLE_FIELDS = [(AttentionParams._fields.index(name), make) for name, (make, _) 
 
 def flattened(params: AttentionParams, slots: list[tuple[int, int | None, str]] = SLOTS) -> list[Any]:
     fields: tuple[Any, ...] = params
+    if params.captured is not None:
+        fields = params._replace(captured=(*params.captured, *[None] * MOST_CAPTURED))  # type: ignore[arg-type]
     return [fields[at] if item is None or fields[at] is None else fields[at][item] for at, item, _ in slots]
 
 
 def unflattened(values: Sequence[Any]) -> AttentionParams:
     fields = [get(values) for get in GETTERS]
-    for at, make in TUPLE_FIELDS:  # A window may lack either side. Any other tuple has all of its items or none.
+    for at, make in TUPLE_FIELDS:  # A window may lack either side. Any other tuple has at least its first item.
         items = fields[at]
         fields[at] = None if items[0] is None and items[1] is None else make(*items)
     return AttentionParams(*fields)
@@ -180,7 +185,7 @@ forward = torch.library.custom_op(
 backward = torch.library.custom_op(
     "flashtrio::backward", _backward, mutates_args=(),
     schema=f"(Tensor dout, Tensor? dlse, bool of_bias, {RESULT}, {QKV}, {SCHEMA})"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
 )  # fmt: skip
 
 
@@ -196,8 +201,8 @@ def _empty_backward(dout: Tensor, dlse: Tensor | None, of_bias: bool, *saved: An
 
 def empty_gradients(dout: Tensor, of_bias: bool, call: Sequence[Any]) -> tuple[Tensor, ...]:
     """`call` holds the arguments of the op `forward`."""
-    q, k, v, bias, sinks, *_ = call
-    inputs = q, k, v, bias if of_bias else None, sinks
+    q, k, v, bias, sinks, trained, *_ = call
+    inputs = q, k, v, bias if of_bias else None, sinks, trained
     return tuple(dout.new_empty(0) if x is None else x.new_empty(x.shape) for x in inputs)
 
 
@@ -214,9 +219,8 @@ def differentiate(
     ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_: Tensor | None, transformed: bool = False
 ) -> tuple[Tensor | None, ...]:
     saved, wanted = ctx.saved_tensors, ctx.needs_input_grad
-    dq, dk, dv, dbias, dsinks = _gradients(dout, dlse, wanted[3], saved, ctx.numbers, transformed)
-    rest = [None] * (len(wanted) - DIFFERENTIABLE)
-    return dq, dk, dv, dbias if wanted[3] else None, dsinks if wanted[4] else None, *rest
+    gradients = _gradients(dout, dlse, wanted[3], saved, ctx.numbers, transformed)
+    return padded(ctx, *gradients)
 
 
 def _gradients(
@@ -260,10 +264,10 @@ class EagerAttention(torch.autograd.Function):
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         out, lse, stats, low_bits, q, k, v, *tensors = saved = ctx.saved_tensors
         result, params = Result(out, lse, stats, low_bits), ctx.options
-        of_bias = of_sinks = False
+        of_bias = False
         if tensors:
             params = unflattened(tensors + params)
-            of_bias, of_sinks = ctx.needs_input_grad[5:7]
+            of_bias = ctx.needs_input_grad[5]
         if dout is None or torch.is_grad_enabled() or in_forward_mode() or not is_eager(dout, dlse, *saved):
             flat = flattened(params)
             gradients = _gradients(
@@ -271,10 +275,10 @@ class EagerAttention(torch.autograd.Function):
             )
         else:
             gradients = dispatch.backward(dout, dlse, q, k, v, result, of_bias, params)
-        dq, dk, dv, dbias, dsinks = gradients
+        dq, dk, dv, *others = gradients
         if not tensors:
             return dq, dk, dv, None, None
-        return dq, dk, dv, None, None, dbias if of_bias else None, dsinks if of_sinks else None, *[None] * (TENSORS - 2)
+        return padded(ctx, dq, dk, dv, None, None, *others)
 
 
 # Function.apply first looks through its arguments for torch.func's wrappers, which `is_eager` has ruled out.

@@ -19,6 +19,8 @@ def attend(
     """The results are sharded as q is by batch and heads. Whatever is sharded otherwise is first redistributed."""
     if not (isinstance(q, DTensor) and isinstance(k, DTensor) and isinstance(v, DTensor)):
         raise TypeError("q, k and v must all be DTensors, if they or any option is one")
+    if params.score_mod is not None or params.mask_mod is not None:
+        raise ValueError("score_mod and mask_mod take no DTensors, whose ranks would each count b and h from zero")
     mesh, split = q.device_mesh, _split_of(q, k.shape[2], params)
 
     def part(x: Any, batch: int | None = None, heads: int | None = None) -> Any:

@@ -15,14 +15,14 @@ BY_BATCH = ("mask", "alibi_slopes", "block_mask_keys", "block_mask_queries")  # 
 
 
 def _vmapped(op: Any, info: Any, axes: Sequence[int | None], *inputs: Any) -> tuple[Tensors, tuple[int, ...]]:
-    """Entries join the batch, for one launch, unless something is drawn by place in it or summed over it."""
+    """Entries join the batch, for one launch, unless something depends on its place in it or is summed over it."""
     count, named = info.batch_size, dict(zip(argument_names(op), inputs, strict=False))
     stacked = {
         name: x.expand(count, *x.shape) if axis is None else x.movedim(axis, 0)
         for (name, x), axis in zip(named.items(), axes, strict=False)
         if isinstance(x, Tensor)
     }
-    if stacked.keys() & {"seed", "bias", "sinks", "varlen_cu_seqlens_q"}:
+    if stacked.keys() & {"seed", "bias", "sinks", "varlen_cu_seqlens_q"} or named["score_mod"] or named["mask_mod"]:
         stacked = {name: x if count else x.new_zeros(1, *x.shape[1:]) for name, x in stacked.items()}  # for the shapes
         entries = [op(*(named | {name: x[i] for name, x in stacked.items()}).values()) for i in range(max(count, 1))]
         results = [torch.stack(parts)[:count] for parts in zip(*entries, strict=True)]

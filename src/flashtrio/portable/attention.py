@@ -9,6 +9,7 @@ from torch import Tensor
 from ..low_bits import with_low_bits
 from ..params import AttentionParams, BlockLists, Direction, Gradients, Result
 from . import batched, derivatives, varlen
+from .dropout import Places
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> Result:
@@ -23,10 +24,12 @@ def backward(
     inputs = dout, dlse, q, k, v, result
     if not _needs_single_sequences(params):
         return _backward(*inputs, params)
-    if params.bias_gradient and params.bias is not None and len(params.bias) == 1:
-        # All sequences add to a shared bias's gradient, so the whole batch computes it at once.
-        dbias = _backward(*inputs, params).dbias
-        return backward(*inputs, params._replace(bias_gradient=False))._replace(dbias=dbias)
+    shares_bias = params.bias_gradient and params.bias is not None and len(params.bias) == 1
+    if shares_bias or params.trained is not None:
+        # All sequences add to these gradients, so the whole batch computes them at once.
+        shared = _backward(*inputs, params)
+        own = backward(*inputs, params._replace(bias_gradient=params.bias_gradient and not shares_bias, trained=None))
+        return own._replace(dbias=shared.dbias if shares_bias else own.dbias, dtrained=shared.dtrained)
     return Gradients(*_by_sequence(_backward, inputs, params))
 
 
@@ -51,18 +54,19 @@ def hessian_product(
     return run(dout, dlse, q, k, v, direction, params)
 
 
-def _forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> Result:
-    run = batched.forward if params.varlen is None else varlen.forward
-    return run(q, k, v, params).rounded_to(q.dtype, params.saves_low_bits)
+def _forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, places: Places | None = None) -> Result:
+    result = batched.forward(q, k, v, params, places) if params.varlen is None else varlen.forward(q, k, v, params)
+    return result.rounded_to(q.dtype, params.saves_low_bits)
 
 
 def _backward(
-    dout: Tensor, dlse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, result: Result, params: AttentionParams
-) -> Gradients:
+    dout: Tensor, dlse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, result: Result, params: AttentionParams,
+    places: Places | None = None,
+) -> Gradients:  # fmt: skip
     if result.low_bits is not None:
         result = result._replace(out=with_low_bits(result.out, result.low_bits))
     if params.varlen is None:
-        return batched.backward(dout, dlse, q, k, v, result.out, result.stats, params)
+        return batched.backward(dout, dlse, q, k, v, result.out, result.stats, params, places)
     return varlen.backward(dout, dlse, q, k, v, result, params)
 
 
@@ -93,5 +97,7 @@ def _by_sequence(run: Callable[..., Any], inputs: tuple[Any, ...], params: Atten
     results = []
     for index in range(len(inputs[0])):
         options = {name: option_of(getattr(params, name), index) for name in names}
-        results.append(run(*(input_of(x, index) for x in inputs), params._replace(**options)))
+        sequence = torch.full((1,), index, device=inputs[0].device)
+        places = Places(sequence, sequence * 0, sequence * 0)
+        results.append(run(*(input_of(x, index) for x in inputs), params._replace(**options), places))
     return [None if each[0] is None else torch.cat(each) for each in zip(*results, strict=True)]

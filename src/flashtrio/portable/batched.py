@@ -21,14 +21,14 @@ def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, places: Pl
     l = torch.ones_like(m)
 
     for tile in score_tiles(q, k, params, places):
-        i, j, s, keep = tile.queries, tile.keys, tile.scores, tile.keep
+        i, s, keep = tile.queries, tile.scores, tile.keep
         m_new = torch.maximum(m[i], s.amax(-1, keepdim=True))
         shift = _finite(m_new)
         p = s.sub_(shift).exp_()
         rescale = (m[i] - shift).exp_()
         m[i] = m_new
         l[i].mul_(rescale).add_(p.sum(-1, keepdim=True))
-        o[i].mul_(rescale).add_(tile.over_keys(p if keep is None else p.mul_(keep), v[j]))
+        o[i].mul_(rescale).add_(tile.over_keys(p if keep is None else p.mul_(keep), tile.of_keys(v)))
 
     out = by_head(o.div_(l.masked_fill_(l == 0, 1)), o.dtype)
     m, l = (x.flatten(1, 2).squeeze(-1) for x in (m, l))
@@ -52,13 +52,14 @@ def backward(
     dq, dk, dv = (torch.zeros_like(x) for x in (q, k, v))
     bias = params.bias if params.bias_gradient else None
     dbias = None if bias is None else q.new_zeros(bias.shape)
+    dtrained = None if params.trained is None else torch.zeros_like(params.trained)
 
     def recomputed() -> Iterator[tuple[Tile, Tensor, Tensor]]:
         """Yields each tile with its P and its dP - delta."""
         for tile in score_tiles(q, k, params, places):
-            i, j, s, keep = tile.queries, tile.keys, tile.scores, tile.keep
+            i, s, keep = tile.queries, tile.scores, tile.keep
             p = s.sub_(m[i]).exp_().div_(l[i])
-            dp = do[i] @ v[j].mT
+            dp = do[i] @ tile.of_keys(v).mT
             yield tile, p, (dp if keep is None else dp.mul_(keep)).sub_(delta[i])
 
     # A row of dS should sum to dLSE, but delta was rounded differently from dP. In float32 the error would show, so a
@@ -75,17 +76,22 @@ def backward(
         i, j = tile.queries, tile.keys
         dv[j].add_(tile.over_queries(tile.dropped(p), do[i]))
         ds = (dp if correction is None else dp.sub_(correction[i])).mul_(p)
+        if tile.modified is not None:
+            if dtrained is not None:
+                tile.modified.add_gradients(tile.only_listed(ds), dtrained)
+            ds.mul_(tile.slope())
         if dbias is not None:
             dbias_tile = tile_of(dbias, i[-1], j[-1])
             dbias_tile.add_(tile.only_listed(ds).flatten(1, 2).sum_to_size(dbias_tile.shape))
         if isinstance(derivative := tile.derivative(), Tensor):
             ds.mul_(derivative)
-        dq[i].add_(tile.over_keys(ds, k[j]))
+        dq[i].add_(tile.over_keys(ds, tile.of_keys(k)))
         dk[j].add_(tile.over_queries(ds, q[i]))
 
     dq, dk, dv = (by_head(x, dtype) for x in (dq.mul_(params.scale), dk.mul_(params.scale), dv))
     dbias = None if bias is None or dbias is None else dbias.to(bias.dtype)
-    return Gradients(dq, dk, dv, dbias, (delta if correction is None else delta + correction).flatten(1, 2).squeeze(-1))
+    delta = delta if correction is None else delta + correction
+    return Gradients(dq, dk, dv, dbias, delta.flatten(1, 2).squeeze(-1), dtrained)
 
 
 def _finite(m: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
 """Forward mode and second derivatives, a tile at a time. The layout is that of batched.py.
 
 A `t` before a name means its tangent: how fast it changes as the inputs move along a direction. U is the scaled product
-of Q and K, S the scores after every modification, and P their softmax. The row sum of P * tS is the LSE's tangent, so
+of Q and K, X what a score_mod is given, S the scores after every modification, and P their softmax.
+ The row sum of P * tS is the LSE's tangent, so
 
     tP = P * (tS - tLSE)        tO = tP V + P tV
 """
@@ -20,11 +21,12 @@ from .scores import Tile, score_tiles, tile_of
 
 
 class TangentTile(NamedTuple):
-    """One tile with its P, and the tangents of its U and S."""
+    """One tile with its P, and the tangents of its U, X and S."""
 
     tile: Tile
     p: Tensor
     tu: Tensor
+    tx: Tensor
     ts: Tensor
 
 
@@ -52,22 +54,22 @@ class FirstOrder:
 
         self.tlse = self.p_sink * self.tsink
         self.to = torch.zeros_like(self.o)
-        for tile, p, _, ts in self.tiles():
-            i, j = tile.queries, tile.keys
+        for tile, p, _, _, ts in self.tiles():
+            i, v, tv = tile.queries, tile.of_keys(self.v), tile.of_keys(self.tv)
             h = p * ts
             self.tlse[i].add_(h.sum(-1, keepdim=True))
-            self.to[i].add_(tile.over_keys(tile.dropped(h), self.v[j]) + tile.over_keys(tile.dropped(p), self.tv[j]))
+            self.to[i].add_(tile.over_keys(tile.dropped(h), v) + tile.over_keys(tile.dropped(p), tv))
         self.to.sub_(self.tlse * self.o)
 
     def tiles(self) -> Iterator[TangentTile]:
         for tile in score_tiles(self.q, self.k, self.params, self.places):
-            i, j, s = tile.queries, tile.keys, tile.scores
-            tu = (self.tq[i] @ self.k[j].mT).add_(self.q[i] @ self.tk[j].mT).mul_(self.params.scale)
-            ts = tu * tile.derivative()
+            i, s, k, tk = tile.queries, tile.scores, tile.of_keys(self.k), tile.of_keys(self.tk)
+            tu = (self.tq[i] @ k.mT).add_(self.q[i] @ tk.mT).mul_(self.params.scale)
+            tx = tu * tile.derivative()
             if self.tbias is not None:
-                ts.flatten(1, 2).add_(tile_of(self.tbias, i[-1], j[-1]))
-            ts.masked_fill_(s == -torch.inf, 0)
-            yield TangentTile(tile, s.sub_(self.m[i]).exp_().div_(self.l[i]), tu, ts)
+                tx.flatten(1, 2).add_(tile_of(self.tbias, i[-1], tile.keys[-1]))
+            ts = tx.masked_fill_(s == -torch.inf, 0) * tile.slope()
+            yield TangentTile(tile, s.sub_(self.m[i]).exp_().div_(self.l[i]), tu, tx, ts)
 
 
 def tangent(
@@ -86,16 +88,17 @@ def second_tangent(
     a, b = (FirstOrder(q, k, v, direction, params, places) for direction in (one, other))
     ttlse = a.p_sink * (a.tsink - a.tlse) * (b.tsink - b.tlse)
     tto = torch.zeros_like(a.o)
-    for (tile, p, tu_a, ts_a), (_, _, tu_b, ts_b) in zip(a.tiles(), b.tiles(), strict=True):
+    for (tile, p, tu_a, tx_a, ts_a), (_, _, tu_b, tx_b, ts_b) in zip(a.tiles(), b.tiles(), strict=True):
         i, j = tile.queries, tile.keys
         ttu = (a.tq[i] @ b.tk[j].mT + b.tq[i] @ a.tk[j].mT) * params.scale
-        tts = (ttu * tile.derivative() + tu_a * tu_b * tile.second_derivative(params)).masked_fill_(p == 0, 0)
+        ttx = ttu * tile.derivative() + tu_a * tu_b * tile.second_derivative(params)
+        tts = (ttx * tile.slope() + tx_a * tx_b * tile.curvature()).masked_fill_(p == 0, 0)
         ts_a.sub_(a.tlse[i])
         ts_b.sub_(b.tlse[i])
         h = p * (ts_a * ts_b + tts)
         ttlse[i].add_(h.sum(-1, keepdim=True))
         for weights, values in ((h, a.v), (p * ts_a, b.tv), (p * ts_b, a.tv)):
-            tto[i].add_(tile.over_keys(tile.dropped(weights), values[j]))
+            tto[i].add_(tile.over_keys(tile.dropped(weights), tile.of_keys(values)))
     return by_head(tto.sub_(ttlse * a.o), q.dtype), ttlse.flatten(1, 2).squeeze(-1)
 
 
@@ -112,20 +115,22 @@ def hessian_product(
     bias = params.bias if params.bias_gradient else None
     tdbias = None if bias is None else do.new_zeros(bias.shape)
 
-    for tile, p, tu, ts in x.tiles():
+    for tile, p, tu, tx, ts in x.tiles():
         i, j = tile.queries, tile.keys
         tp = p * ts.sub_(x.tlse[i])
         tdv[j].add_(tile.over_queries(tile.dropped(tp), do[i]))
-        dp = tile.dropped(do[i] @ x.v[j].mT).sub_(delta[i])
-        tdp = tile.dropped(do[i] @ x.tv[j].mT).sub_(tdelta[i])
+        dp = tile.dropped(do[i] @ tile.of_keys(x.v).mT).sub_(delta[i])
+        tdp = tile.dropped(do[i] @ tile.of_keys(x.tv).mT).sub_(tdelta[i])
         ds = p * dp
         tds = tp * dp + p * tdp
+        dx = ds * tile.slope()
+        tdx = tds * tile.slope() + ds * tx * tile.curvature()
         if tdbias is not None:
             bias_tile = tile_of(tdbias, i[-1], j[-1])
-            bias_tile.add_(tile.only_listed(tds).flatten(1, 2).sum_to_size(bias_tile.shape))
-        du = ds * tile.derivative()
-        tdu = tds * tile.derivative() + ds * tu * tile.second_derivative(params)
-        tdq[i].add_(tile.over_keys(tdu, x.k[j]) + tile.over_keys(du, x.tk[j]))
+            bias_tile.add_(tile.only_listed(tdx).flatten(1, 2).sum_to_size(bias_tile.shape))
+        du = dx * tile.derivative()
+        tdu = tdx * tile.derivative() + dx * tu * tile.second_derivative(params)
+        tdq[i].add_(tile.over_keys(tdu, tile.of_keys(x.k)) + tile.over_keys(du, tile.of_keys(x.tk)))
         tdk[j].add_(tile.over_queries(tdu, x.q[i]) + tile.over_queries(du, x.tq[i]))
 
     tdsinks = -(x.p_sink * ((x.tsink - x.tlse) * delta + tdelta)).sum((0, 3, 4)).flatten()

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..params import AttentionParams, BlockLists
 from .dropout import Places, kept
+from .mods import Modified, apply_mods
 
 TILE_ELEMENTS = 2**22  # of one tile of scores over all batches and heads
 SMALLEST_TILE, LARGEST_TILE = 32, 512
@@ -25,6 +26,12 @@ class Tile(NamedTuple):
     keep: Tensor | None  # the weights that dropout keeps
     unlisted: Tensor | None  # under a block mask, the pairs that it leaves out. It broadcasts to the scores
     block_size: int
+    modified: Modified | None  # what score_mod made of the scores
+    unseen: Tensor | None  # (..., keys, 1): the keys that mask_mod hides from all of this tile's queries
+
+    def of_keys(self, x: Tensor) -> Tensor:
+        """This tile's rows of K, V or a tangent of those. A weight of zero would not keep out NaN in an unseen one."""
+        return x[self.keys] if self.unseen is None else x[self.keys].masked_fill(self.unseen, 0)
 
     def over_keys(self, weights: Tensor, x: Tensor) -> Tensor:
         """weights @ x, for weights in the scores' shape."""
@@ -40,12 +47,20 @@ class Tile(NamedTuple):
         """The weights with dropout's zeros."""
         return weights if self.keep is None else weights * self.keep
 
+    def slope(self) -> Tensor | float:
+        """The derivative of a score with respect to what score_mod was given, and so to the bias."""
+        return 1.0 if self.modified is None else self.modified.slope()
+
+    def curvature(self) -> Tensor | float:
+        """The second derivative of a score with respect to what score_mod was given."""
+        return 0.0 if self.modified is None else self.modified.curvature()
+
     def derivative(self) -> Tensor | float:
-        """The derivative of a score with respect to the scaled product q . k that it comes from."""
+        """The derivative of what score_mod was given, with respect to the scaled product q . k that it comes from."""
         return 1.0 if self.tanh is None else 1 - self.tanh.square()
 
     def second_derivative(self, params: AttentionParams) -> Tensor | float:
-        """The second derivative of a score with respect to that product."""
+        """The second derivative of the same."""
         if self.tanh is None or params.softcap is None:
             return 0.0
         return self.tanh * self.derivative() * (-2 / params.softcap)
@@ -108,6 +123,9 @@ def score_tiles(q: Tensor, k: Tensor, params: AttentionParams, places: Places | 
             if params.bias is not None:
                 bias = tile_of(params.bias, i[-1], j[-1])
                 s.add_(bias).masked_fill_(bias == -torch.inf, -torch.inf)  # -inf hides even a score that overflowed.
+            modified = unseen = None
+            if params.score_mod is not None or params.mask_mod is not None:
+                modified = apply_mods(scores, params, rows, cols, places)
             if right is not None and len(cols) - 1 - diagonal > right:
                 s.masked_fill_(_ahead(s, diagonal) > right, -torch.inf)
             if left is not None and len(rows) - 1 + diagonal > left:
@@ -122,7 +140,12 @@ def score_tiles(q: Tensor, k: Tensor, params: AttentionParams, places: Places | 
                 scores.masked_fill_(unlisted, -torch.inf)
             keep = None if params.seed is None else kept(params, batch, heads, rows, cols, places)
             keep = None if keep is None else keep.reshape(scores.shape)
-            yield Tile(i, j, scores, tanh, keep, unlisted, blocks.size if blocks else size)
+            if modified is not None:
+                modified.hidden = scores == -torch.inf
+            if params.mask_mod is not None:
+                unseen = (scores == -torch.inf).all(3)[..., None]
+                tanh = None if tanh is None else tanh.masked_fill_(unseen.mT, 0)
+            yield Tile(i, j, scores, tanh, keep, unlisted, blocks.size if blocks else size, modified, unseen)
 
 
 def _capped(scores: Tensor, params: AttentionParams) -> tuple[Tensor, Tensor | None]:

@@ -39,6 +39,7 @@ def backward(
     stats = result.stats[0].movedim(-1, 0)
     dq, dk, dv = (x.new_zeros(x.shape[1] + 1, *x.shape[2:]) for x in (q, k, v))
     delta = stats.new_zeros(dq.shape[:2])
+    dtrained = None if params.trained is None else torch.zeros_like(params.trained)
     if dlse is not None:
         delta[:-1] = -dlse[0].mT
 
@@ -55,12 +56,14 @@ def backward(
         queries.scatter(chunk.delta.mT, delta)
         keys.scatter(chunk.dk, dk)
         keys.scatter(chunk.dv, dv)
+        if dtrained is not None and chunk.dtrained is not None:
+            dtrained += chunk.dtrained
 
     invalid_q, invalid_k = plan.invalid(0), plan.invalid(1)
     dq = as_batch(dq, invalid_q)
     dk = as_batch(dk, invalid_k)
     dv = as_batch(dv, invalid_k)
-    return Gradients(dq, dk, dv, None, as_batch(delta, invalid_q, -1))
+    return Gradients(dq, dk, dv, None, as_batch(delta, invalid_q, -1), dtrained)
 
 
 def tangents(
