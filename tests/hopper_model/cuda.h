@@ -32,6 +32,15 @@ using std::max, std::min;
 inline float __int_as_float(int x) { return std::bit_cast<float>(x); }
 inline int __float_as_int(float x) { return std::bit_cast<int>(x); }
 inline float __fmul_rn(float a, float b) { return a * b; }
+inline float __fadd_rn(float a, float b) { return a + b; }
+inline float __fsub_rn(float a, float b) { return a - b; }
+inline float __fdiv_rn(float a, float b) { return a / b; }
+inline float __fsqrt_rn(float a) { return std::sqrt(a); }
+#define LIBDEVICE(name) extern "C" inline float __nv_##name##f(float x) { return std::name(x); }
+LIBDEVICE(exp) LIBDEVICE(exp2) LIBDEVICE(log) LIBDEVICE(log2) LIBDEVICE(tanh) LIBDEVICE(sin) LIBDEVICE(cos) LIBDEVICE(erf)
+inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t(a) * b >> 32; }
+inline int __popc(unsigned x) { return std::popcount(x); }
+inline void atomicOr(unsigned* word, unsigned bits) { *word |= bits; }
 inline float __fmaf_rn(float a, float b, float c) { return std::fma(a, b, c); }
 inline float __fmaf_ru(float a, float b, float c) {
   const float nearest = std::fma(a, b, c);
@@ -55,7 +64,8 @@ template <class T> T __shfl_sync(unsigned, T value, int source) {
   return value;
 }
 template <class T> T __shfl_xor_sync(unsigned mask, T value, int bits) { return __shfl_sync(mask, value, threadIdx.x % 32 ^ bits); }
-bool __any_sync(unsigned, bool holds);
+unsigned __ballot_sync(unsigned, bool holds);
+inline bool __any_sync(unsigned mask, bool holds) { return __ballot_sync(mask, holds); }
 inline void __syncwarp() { model::shuffle(0, 0); }
 void __syncthreads();
 bool __syncthreads_or(bool holds);

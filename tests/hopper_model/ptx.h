@@ -153,6 +153,7 @@ inline void cp_reduce_async_bulk_global_shared_cta_bulk_group_add_f32(void* sums
 
 // Global memory. Thread blocks run one after another, so only a thread of the same block can end a wait for a count.
 inline void red_release_gpu_global_add_u32(u32* counter, u32 more) { *counter += more; }
+inline void red_global_add_f32(float* sum, float more) { *sum += more; }
 inline void red_global_add_v4_f32(void* sums, Words more) { for (int i = 0; i < 4; ++i) static_cast<float*>(sums)[i] += nth<float>(more, i); }
 inline void ld_acquire_gpu_global_u32(u32& d, const u32* counter) {
   static std::pair<const u32*, u32> last;

@@ -21,12 +21,14 @@ uint64_t model::shuffle(uint64_t value, unsigned source) {
   return mine.received;
 }
 
-bool __any_sync(unsigned, bool holds) {
-  across_warp(holds, [](auto& lanes) {
-    const bool any = std::any_of(lanes, lanes + 32, [](bool* lane) { return *lane; });
-    for (bool* lane : lanes) *lane = any;
+unsigned __ballot_sync(unsigned, bool holds) {
+  unsigned votes = unsigned(holds) << lane();
+  across_warp(votes, [](auto& lanes) {
+    unsigned all = 0;
+    for (unsigned* lane : lanes) all |= *lane;
+    for (unsigned* lane : lanes) *lane = all;
   });
-  return holds;
+  return votes;
 }
 
 void __syncthreads() { ptx::bar_sync(0, threads.size()); }

@@ -3,7 +3,7 @@
 import functools
 import importlib
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -43,14 +43,16 @@ class Kernel(NamedTuple):
     saves_stats: bool = False  # The backward always reads each row's maximum and sum, and not its LSE.
     applies_gain: bool = False  # It applies dropout's gain itself, which saves a trip of O and one of dO through HBM.
     prepares: bool = False  # Its forward's module has `forward_for`, which prepares the launch of a repeated call.
+    widest: Mapping[str, int] = {}  # The features that it has only up to some head dim.
 
 
 # The fastest comes first.
 KERNELS = {
     "v3": Kernel(
         3, "v3.forward.launch", "v3.backward.launch",
-        supports={"window", "softcap", "alibi_slopes", "sinks", "dropout_p", "varlen", "return_max"},
-        dtypes=HALVES, head_dims=v3_config.ACCEPTED, prepares=True,
+        supports={"window", "softcap", "alibi_slopes", "sinks", "dropout_p", "varlen", "mask", "bias", "block_mask",
+                  "score_mod", "mask_mod", "return_max"},
+        dtypes=HALVES, head_dims=v3_config.ACCEPTED, prepares=True, widest=v3_config.WIDEST,
     ),
     "v2": Kernel(
         2, "v2.forward", "v2.backward",
@@ -84,12 +86,29 @@ class Problem(NamedTuple):
     head_dim: int
     value_dim: int
     features: tuple[str, ...] = ()
+    slows_v3: str | None = None  # What about those features, if anything, makes v2 the faster.
 
 
 def problem_of(q: Tensor, v: Tensor, params: AttentionParams, *more_features: str) -> Problem:
     features = (*[name for name in FEATURES if getattr(params, name) is not None], *more_features)
     # torch.compile(dynamic=True) makes every size a symbol. The kernel depends on these, so operator.index fixes them.
-    return Problem(q.device, q.dtype, operator.index(q.shape[3]), operator.index(v.shape[3]), features)
+    head_dim, value_dim = operator.index(q.shape[3]), operator.index(v.shape[3])
+    return Problem(q.device, q.dtype, head_dim, value_dim, features, _slows_v3(q, params) if features else None)
+
+
+def _slows_v3(q: Tensor, params: AttentionParams) -> str | None:
+    if params.block_mask is not None and params.block_mask.size < v3_config.MASK_BLOCK:
+        return f"its tiles are larger than blocks of {operator.index(params.block_mask.size)}"
+    if (bias := params.bias) is None or (bias.shape[3] == 1 and params.score_mod is None):
+        return None
+    if is_per_pair(bias):
+        return None if bias.dtype == q.dtype else "it is slow for a per-pair bias that is not in q's dtype"
+    trains = bias.requires_grad and torch.is_grad_enabled()
+    return "it is slow for the gradient of a bias that is not per pair" if trains else None
+
+
+def is_per_pair(bias: Tensor) -> bool:
+    return bias.shape[2] != 1 and bias.shape[3] != 1
 
 
 def unsupported_reasons(name: str, problem: Problem) -> list[str]:
@@ -112,7 +131,10 @@ def unsupported_reasons(name: str, problem: Problem) -> list[str]:
         reasons.append(f"it needs v's head dim to be k's, {problem.head_dim}, not {problem.value_dim}")
     # Over a KV cache, v2 stands for the decoding kernels.
     supports = DECODE_SUPPORTS | {KV_CACHE} if name == "v2" and KV_CACHE in problem.features else kernel.supports
-    return reasons + [f"it takes no {feature}" for feature in problem.features if feature not in supports]
+    reasons += [f"it takes no {feature}" for feature in problem.features if feature not in supports]
+    width = max(problem.head_dim, problem.value_dim)
+    too_wide = [feature for feature in problem.features if width > kernel.widest.get(feature, width)]
+    return reasons + [f"it takes no {feature} above head dim {kernel.widest[feature]}" for feature in too_wide]
 
 
 def check_version(version: object) -> None:
@@ -132,6 +154,8 @@ def choose(problem: Problem, version: Version | None) -> Choice:
         if version is not None and version != kernel.version:
             continue
         reasons = unsupported_reasons(name, problem)
+        if not reasons and version is None and name == "v3" and problem.slows_v3 and _runs_v2(problem):
+            reasons = [problem.slows_v3]
         if not reasons and version is None and name in IN_TRITON and not platform.triton_can_build():
             reasons = [SLOW_INTERPRETER if platform.interpreting() else platform.NO_COMPILER]
         if not reasons:
@@ -145,9 +169,13 @@ def choose(problem: Problem, version: Version | None) -> Choice:
     raise ValueError(f"version={version!r} cannot run this call: {'; '.join(reasons)}{advice}")
 
 
+def _runs_v2(problem: Problem) -> bool:
+    return not unsupported_reasons("v2", problem) and platform.triton_can_build()
+
+
 def choose_and_report(problem: Problem, version: Version | None) -> Choice:
     choice = choose(problem, version)
-    report.choice(*problem, *choice)
+    report.choice(*problem[:-1], *choice)
     return choice
 
 
@@ -323,7 +351,35 @@ def _gradients(
     if needs_float32(params.kernel, q):  # O stays in 16 bits, which tells v2 that float32's last digits are not wanted.
         dq, dk, dv, *others = _gradients(dout.float(), dlse, q.float(), k.float(), v.float(), result, params)
         return Gradients(dq.to(q.dtype), dk.to(q.dtype), dv.to(q.dtype), *others)
-    return on_device_of(q, launcher(KERNELS[params.kernel].backward, "backward"), dout, dlse, q, k, v, result, params)
+    run = launcher(KERNELS[params.kernel].backward, "backward")
+    if params.kernel == "portable" or not params.changes_scores_freely:
+        return on_device_of(q, run, dout, dlse, q, k, v, result, params)
+    return on_device_of(q, _with_score_gradients, run, dout, dlse, q, k, v, result, params)
+
+
+def _with_score_gradients(
+    run: Callable[..., Gradients], dout: Tensor, dlse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, result: Result,
+    params: AttentionParams,
+) -> Gradients:  # fmt: skip
+    """The gradient of a bias, and with `deterministic` that of `trained`, must be summed in a fixed order.
+
+    Where the main kernel's order is not fixed, such a gradient gets a pass of its own, which computes dS again.
+    """
+    lacks_trained = params.trained is not None and params.deterministic
+    gradients = run(dout, dlse, q, k, v, result, params._replace(trained=None) if lacks_trained else params)
+    lacks_bias = params.bias_gradient and gradients.dbias is None
+    by_v2 = params.bias is not None and is_per_pair(params.bias) and _runs_v2(problem_of(q, v, params))
+    if lacks_bias and by_v2 and not lacks_trained:
+        of_bias = launcher("v2.bias_gradient", "gradient_of_bias")
+        return gradients._replace(dbias=of_bias(dout, q, k, v, result.stats, gradients.delta, params))
+    if not (lacks_bias or lacks_trained):
+        return gradients
+    m, l = result.stats.unbind(2)
+    is_empty = m == -torch.inf  # `portable` marks such a row by m = 0 and l = 1.
+    stats = torch.stack([m.masked_fill(is_empty, 0), l.masked_fill(is_empty, 1)], 2)
+    own = Result(unrounded_output(result, params.kernel), result.lse, stats)
+    again = launcher(KERNELS["portable"].backward, "backward")(dout, dlse, q, k, v, own, params)
+    return gradients._replace(dbias=again.dbias if lacks_bias else gradients.dbias, dtrained=again.dtrained)
 
 
 def empty_result(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> Result:

@@ -70,10 +70,11 @@ def remember(key: Hashable, q: Tensor, k: Tensor, v: Tensor, params: AttentionPa
     if len(PLANS) >= PLANS_KEPT:  # Generation has a new length at each step, and never returns to the old ones.
         PLANS.clear()
     launch = dispatch.launch_for(q, k, v, params)
-    has_more = params.varlen or params.dropout_p or params.return_max
+    trains = dispatch.needs_gradient(q, k, v, params)
+    has_more = params.varlen or params.dropout_p or params.return_max or (trains and params.mask is not None)
     kept = params._replace(mask=None, varlen=None)
     bare = None if launch is None or has_more else dispatch.fitted(kept, q.shape[1], k.shape[1])
-    PLANS[key] = plan = Plan(kept, launch, bare, dispatch.needs_gradient(q, k, v, params), dispatch.decodes(q, params))
+    PLANS[key] = plan = Plan(kept, launch, bare, trains, dispatch.decodes(q, params))
     return plan
 
 

@@ -162,6 +162,12 @@ INLINE float start_loading(const float* address) {
   return value;
 }
 
+// Adds to a float in global memory, with no branch.
+INLINE void atomic_add_if(bool adds, float* sum, float x) {
+  asm volatile("{.reg .pred adds; setp.ne.b32 adds, %2, 0; @adds red.global.add.f32 [%0], %1;}" ::"l"(sum), "f"(x),
+               "r"(int(adds)));
+}
+
 // Loads from shared memory in the elected lane, and returns zero in the other lanes.
 INLINE u32 load_in_elected_lane(const int* address) {
   u32 value = 0;
@@ -185,6 +191,14 @@ INLINE void store_matrices_transposed(u32 address, const u32* pairs) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
                :
                : "r"(address), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+               : "memory");
+}
+
+// The inverse of store_matrices().
+INLINE void load_matrices(u32 address, u32* pairs) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+               : "r"(address)
                : "memory");
 }
 

@@ -22,6 +22,7 @@ from ..params import AttentionParams, Result
 from .codegen import SHARED, program
 from .config import low_bits_shape
 from .geometry import Geometry, Layout, new_layout
+from .sparse.lists import TileLists
 
 Value = TypeVar("Value")
 
@@ -91,12 +92,13 @@ class Remembered(dict[Hashable, Value]):
 def is_repeatable(params: AttentionParams) -> bool:
     """Whether a launch's arguments hold no address but those of its inputs, results and workspace."""
     plain = params.varlen is None and params.seed is None and params.sinks is None and params.alibi_slopes is None
-    return plain and not torch.cuda.is_current_stream_capturing()
+    plain = plain and params.mask is None and params.block_mask is None and params.mask_mod is None
+    return plain and not params.changes_scores_freely and not torch.cuda.is_current_stream_capturing()
 
 
 def score_unit(params: AttentionParams) -> float:
     """The factor that takes a kernel's scores to natural units."""
-    return params.softcap or params.scale
+    return 1.0 if params.changes_scores_freely else params.softcap or params.scale
 
 
 def score_mod_arguments(params: AttentionParams) -> bytes:
@@ -109,7 +111,7 @@ def score_mod_arguments(params: AttentionParams) -> bytes:
         seed=address(params.seed),
         slope_stride=slopes.shape[1] if slopes is not None and len(slopes) > 1 else 0,
         last_batch=0 if varlen is None else max(len(varlen.cu_seqlens_q) - 2, 0),
-        scale_over_cap=params.scale / unit,
+        scale_over_cap=params.scale / (params.softcap or params.scale),
         inverse_unit=1 / unit,
         drop_below=params.drop_below,
     )
@@ -133,15 +135,15 @@ class TileScheduler:
 
     def __init__(
         self, geometry: Geometry, heads: int, blocks: int, spare_heads: int, first_from_counter: bool,
-        residents: int = 1,
+        residents: int = 1, sparse: bool = False,
     ) -> None:  # fmt: skip
         self.device, all_heads = geometry.device, geometry.q.shape[0] * heads
         work_tiles, sms = all_heads * blocks, processors(self.device) * residents
         self.grid = min(work_tiles, sms)
-        # The tail evens out the end of a causal kernel. It has a work tile for every SM, and `spare_heads` more.
+        # The tail evens out the end of an uneven kernel. It has a work tile for every SM, and `spare_heads` more.
         # A launch too short to even anything out is all tail.
         tail_heads = all_heads if work_tiles <= 2.5 * sms else min(sms // blocks + spare_heads, all_heads)
-        self.tail_heads = tail_heads if geometry.causal else 1
+        self.tail_heads = tail_heads if geometry.causal or sparse else 1
         self._by_stream: dict[int, bytes] = {}
         self._pack = functools.partial(
             pack_tile_scheduler,
@@ -213,6 +215,7 @@ class QueryTiling(NamedTuple):
     first_row: int = 0  # ForwardTileScheduler in cuda/tile_scheduler.cuh explains this and the next two.
     splits: int = 1
     keys_per_split: int = 0
+    sparse: bool = False
 
 
 class QueryScheduler:
@@ -224,7 +227,13 @@ class QueryScheduler:
         fitting = TAIL_BYTES // (2 * seqlen_k * head_dim * itemsize)  # heads of K and V
         spare_heads = max(min(fitting - 1, 8), 2) * (heads // kv_heads)
         self._tiles = TileScheduler(
-            geometry, heads, blocks, spare_heads, first_from_counter=False, residents=tiling.residents
+            geometry,
+            heads,
+            blocks,
+            spare_heads,
+            first_from_counter=False,
+            residents=tiling.residents,
+            sparse=tiling.sparse,
         )
         self.grid = self._tiles.grid
         self._pack = functools.partial(
@@ -232,17 +241,18 @@ class QueryScheduler:
             num_splits=tiling.splits, keys_per_split=tiling.keys_per_split,
         )  # fmt: skip
 
-    def arguments(self, x: Tensor, seqlens: bytes, stream: int) -> tuple[bytes, Tensor | None]:
+    def arguments(self, x: Tensor, seqlens: bytes, stream: int, lists: bytes = b"") -> tuple[bytes, Tensor | None]:
         tiles, counter = self._tiles.arguments(x, stream)
-        return self._pack(tiles=tiles, seqlens=seqlens), counter
+        return self._pack(tiles=tiles, seqlens=seqlens, lists=lists), counter
 
 
 class ForwardLaunch:
     """What the 16-bit and the FP8 forward share: the results, where they go, and in what order they are computed."""
 
     def __init__(
-        self, kernel: driver.Kernel, geometry: Geometry, value_dim: int, dtype: torch.dtype, tiling: QueryTiling
-    ) -> None:
+        self, kernel: driver.Kernel, geometry: Geometry, value_dim: int, dtype: torch.dtype, tiling: QueryTiling,
+        lists: TileLists | None = None,
+    ) -> None:  # fmt: skip
         batch, seqlen_q, heads, _ = geometry.q.shape
         self.kernel, self.device, heads = kernel, geometry.device, heads * tiling.splits
         out_shape = batch, seqlen_q, heads, value_dim
@@ -254,6 +264,7 @@ class ForwardLaunch:
         self.out_maps = TensorMaps(new_layout(out_shape), 16, geometry.varlen_rows > 0)
         self.seqlens = Seqlens(geometry)
         self.scheduler = QueryScheduler(geometry, self.seqlens, tiling)
+        self.lists = lists
         self.remembered = Remembered[bytes]()
 
     def run(
@@ -264,7 +275,7 @@ class ForwardLaunch:
         If `inputs` holds the addresses that `pack` adds, the arguments are remembered.
         """
         out, lse = self.new_out(), self.new_lse()
-        stats = self.new_stats() if params.return_max else self.no_stats()
+        stats = self.new_stats() if params.return_max or params.changes_scores_freely else self.no_stats()
         low_bits = self.new_low_bits() if params.saves_low_bits else None
         stream, key = current_stream(self.device), None
         if inputs is not None and is_repeatable(params):
@@ -277,7 +288,8 @@ class ForwardLaunch:
                 low_bits=low_bits_arguments(low_bits), stats=stats.data_ptr(),
             )  # fmt: skip
             seqlens, _bounds = self.seqlens.arguments(params, stream)
-            scheduler, _counter = self.scheduler.arguments(q, seqlens, stream)
+            lists, _lists = (b"", None) if self.lists is None else self.lists.make(params, seqlens, stream)
+            scheduler, _counter = self.scheduler.arguments(q, seqlens, stream, lists)
             arguments = self.remembered.keep(key, pack(epilogue, scheduler))
         self.kernel.launch(self.scheduler.grid, arguments, stream)
         return Result(out, lse, stats, low_bits)

@@ -1,4 +1,4 @@
-"""The program for one variant of a v3 kernel: its source, the shared headers, and two generated headers."""
+"""The program for one variant of a v3 kernel: its source, the shared headers, and three generated headers."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +8,7 @@ import torch
 from ..cuda_common.wgmma import wgmma_wrappers
 from ..jit.compiler import Program
 from ..jit.sources import PTX_TYPES, cuda_files, variant_header
+from . import mods
 from .config import NO_FEATURES, Features
 
 SHARED = ("cuda_common", "v3/cuda")  # The folders whose headers every v3 kernel may include.
@@ -29,12 +30,15 @@ def program(
     """`main` lies in `folder`. The tensor cores multiply `operands`, and `output` is a 16-bit dtype."""
     defaults = {"value_dim": constants["head_dim"], "causal": False, "split_kv": False}
     defaults |= {"lazy_max": False, "speculative_max": False, "short_keys": 0, "short_qk": False}
-    values = {**defaults, **constants, **features._asdict(), "input_bytes": operands.itemsize}
+    switches = features._asdict()
+    extras = switches.pop("extras")
+    values = {**defaults, **extras.constants(), **constants, **switches, "input_bytes": operands.itemsize}
     names = ("head_dim", "value_dim", "block_k", "block_q", "piece_rows", "short_keys")
     widths = {values[name] for name in names if values.get(name)}
     widths = {SLICED_MATMULS.get(width, width) for width in widths}
     generated = {
         "variant.cuh": variant_header(output, values),
+        "mods.cuh": mods.header(extras.score_mod, extras.mask_mod, extras.bias),
         "wgmma_shapes.cuh": "".join(matmuls(width, operands) for width in sorted(widths)),
     }
     return Program(main, cuda_files(*SHARED, folder) | generated, "sm_90a")

@@ -1,14 +1,19 @@
 """All that decides which of v3's kernels runs a call, and how: the tensors' layouts, the mask and the features."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..layout import tma_strides_at
+from ..mods.translate import program_of
 from ..params import AttentionParams
-from .config import Features
+from .config import NO_EXTRAS, Extras, Features
+
+MOST_LISTED_PAIRS = 2**42  # The lists count their tiles in 31 bits.
+BITS_BYTES = 2**24  # The stored bits of a mask may take this much memory, or as much as Q does.
 
 
 class Layout(NamedTuple):
@@ -59,7 +64,7 @@ def addressable_inputs(
     return q, k, v, Geometry(of_q, of_k, of_v, q.get_device(), params.causal, params.window, rows)
 
 
-def features_of(params: AttentionParams, is_forward: bool) -> Features:
+def features_of(params: AttentionParams, geometry: Geometry, dtype: torch.dtype, is_forward: bool) -> Features:
     return Features(
         varlen=params.varlen is not None,
         window=params.window is not None,
@@ -68,4 +73,38 @@ def features_of(params: AttentionParams, is_forward: bool) -> Features:
         dropout=params.dropout_p is not None,
         sinks=params.sinks is not None and is_forward,
         row_max=params.return_max is not None and is_forward,
+        extras=_extras_of(params, geometry, dtype, is_forward),
     )
+
+
+def _extras_of(params: AttentionParams, geometry: Geometry, dtype: torch.dtype, is_forward: bool) -> Extras:
+    mask, blocks, bias = params.mask, params.block_mask, params.bias
+    if mask is None and blocks is None and bias is None and params.mask_mod is None and params.score_mod is None:
+        return NO_EXTRAS
+    extras = Extras(
+        mask=mask is not None, block_mask=blocks is not None, mask_mod=params.mask_mod, score_mod=params.score_mod,
+        bias=None if bias is None else bias.dtype, trains=params.trained is not None and not is_forward,
+        tiled_bias=bias is not None and bias.dtype == dtype and _varies(bias, 2) and _varies(bias, 3),
+    )  # fmt: skip
+    if not extras.evaluates_masks or geometry.varlen_rows:
+        return extras
+
+    tensors = [x for x in (mask, None if blocks is None else blocks.keys) if x is not None]
+    program = None if params.mask_mod is None else program_of(params.mask_mod, "mask_mod")
+    by_batch, by_head = (
+        any(_varies(x, axis) for x in tensors) or (program is not None and program.reads(name))
+        for axis, name in enumerate(("b", "h"))
+    )
+    (batch, seqlen_q, heads, _), seqlen_k = geometry.q.shape, geometry.k.shape[1]
+    pairs = (batch if by_batch else 1) * (heads if by_head else 1) * (seqlen_q + 127) * (seqlen_k + 127)
+    if pairs > MOST_LISTED_PAIRS:
+        return extras
+    # Memory has to stay linear in the lengths, unless the caller's own mask is not.
+    mask_bytes = 0 if mask is None else math.prod(mask.shape[axis] for axis in range(4) if _varies(mask, axis))
+    fit = pairs // 8 <= max(BITS_BYTES, 2 * math.prod(geometry.q.shape), mask_bytes)
+    stored_bits = fit and (mask is not None or program is not None)
+    return extras._replace(by_batch=by_batch, by_head=by_head, sparse=True, stored_bits=stored_bits)
+
+
+def _varies(x: Tensor, axis: int) -> bool:
+    return x.shape[axis] > 1 and x.stride(axis) != 0

@@ -56,11 +56,13 @@ def backward_tiles(
     Each choice is a kernel to compile, so there are at most three.
     """
     if head_dim <= NARROW_LIMIT:
+        if features.extras.free_scores:  # K gives a stage to the tiles of a bias.
+            return NARROW_128._replace(k_stages=1) if features.extras.tiled_bias and head_dim > 64 else NARROW_128
         crowded = features.p_factors > 1  # With two such features, the larger tile spills registers.
         if head_dim > 64 or crowded:
             plain = features == NO_FEATURES and not (one_tile or deterministic)
             return LONG_128 if plain and (seqlen_q or 0) >= LONG_ROWS * (1 + causal) else NARROW_128
-        if seqlen_q is None:
+        if seqlen_q is None or features.extras.has_masks:
             return NARROW_64
         block_q = min((128, 96), key=lambda rows: -(-seqlen_q // rows) * (rows + STEP_ROWS))
         if one_tile:  # Head dim 32 mostly serves windows of at most 64 tokens.

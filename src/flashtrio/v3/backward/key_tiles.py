@@ -28,26 +28,29 @@ class KeyTiles:
     def __init__(self, geometry: Geometry, form: Format, stored_rows: int, deterministic: bool) -> None:
         block_k, seqlens = form.tiles.block_k, Seqlens(geometry)
         (batch, seqlen_k, kv_heads, head_dim), value_dim = geometry.k.shape, geometry.v.shape[3]
+        extras = form.features.extras
         sms, varlen = arguments.processors(geometry.device), geometry.varlen_rows > 0
         self.m_blocks = m_blocks = seqlens.blocks(geometry.q.shape[1], form.tiles.block_q)
         n_blocks, group = seqlens.blocks(seqlen_k, block_k), geometry.q.shape[2] // kv_heads
         # A deterministic call must split in the same way whatever the batch size.
         work_tiles = (1 if deterministic else batch) * kv_heads * n_blocks
-        # Only under a plain causal mask do the work tiles of a head fall out of step.
-        rows = geometry.q.shape[1] if geometry.causal and not (varlen or geometry.window) else 0
+        # Only under a causal or a sparse mask do the work tiles of a head fall out of step.
+        rows = geometry.q.shape[1] if (geometry.causal or extras.sparse) and not (varlen or geometry.window) else 0
         self.splits = 1
-        if not (varlen and deterministic):
+        if extras.by_head:
+            self.splits = group
+        elif not (varlen and deterministic):
             self.splits = schedule.group_splits(group, work_tiles, work_tiles // n_blocks, rows * head_dim, sms)
         self.heads_per_split, self.blocks_per_part = group // self.splits, m_blocks
         # In float16 the gradient of a part could overflow where the whole does not.
-        if form.dtype == torch.bfloat16 and not (varlen or geometry.causal or deterministic):
+        if form.dtype == torch.bfloat16 and not (varlen or geometry.causal or deterministic or extras.sparse):
             self.blocks_per_part = schedule.blocks_per_part(m_blocks, work_tiles * self.splits, sms)
         parts = -(-m_blocks // self.blocks_per_part)
         self.per_head = parts * n_blocks
         self.groups = batch * kv_heads * self.splits  # cuda/dq_ring.cuh defines a group.
         spare_heads = schedule.spare_heads(self.heads_per_split * geometry.q.shape[1] * head_dim)
         self.scheduler = TileScheduler(
-            geometry, kv_heads * self.splits, self.per_head, spare_heads, first_from_counter=True
+            geometry, kv_heads * self.splits, self.per_head, spare_heads, first_from_counter=True, sparse=extras.sparse
         )
         self._pack = functools.partial(
             pack_scheduler, num_m_blocks=m_blocks, num_parts=parts, blocks_per_part=self.blocks_per_part
@@ -59,9 +62,9 @@ class KeyTiles:
         self.dk_maps = TensorMaps(new_layout(self.dk_shape), stored_rows, varlen)
         self.dv_maps = TensorMaps(new_layout(self.dv_shape), stored_rows, varlen)
 
-    def arguments(self, x: Tensor, seqlens: bytes, stream: int) -> tuple[bytes, Tensor | None]:
+    def arguments(self, x: Tensor, seqlens: bytes, stream: int, lists: bytes = b"") -> tuple[bytes, Tensor | None]:
         tiles, counter = self.scheduler.arguments(x, stream)
-        return self._pack(tiles=tiles, seqlens=seqlens), counter
+        return self._pack(tiles=tiles, seqlens=seqlens, lists=lists), counter
 
     def summed(self, dk: Tensor, dv: Tensor, stream: int) -> tuple[Tensor, Tensor]:
         """The gradients, from what the work tiles wrote."""

@@ -15,12 +15,16 @@ from .. import arguments
 from ..arguments import LOG2_E, TensorMaps, score_mod_arguments, score_unit
 from ..codegen import SHARED
 from ..config import WIDE_LIMIT, Features, widths
+from ..extras import extras_arguments
 from ..geometry import Geometry, Layout, addressable, addressable_inputs, features_of, new_layout
+from ..sparse.lists import TileLists, Tiling
 from . import schedule
 from .config import NARROW_128, NARROW_LIMIT, TileConfig, backward_tiles
 from .key_tiles import KeyTiles
 from .sliced import SlicedLaunch
 from .workspace import FOLDER, Format, Shares, Workspace, side_kernel
+
+SPARSEST = 1 / 4  # The late preprocess keeps ahead of a sparse mask with this share of the work of a causal one.
 
 pack_ring = packer("Ring", *SHARED, FOLDER)
 pack_main = packer("Arguments", *SHARED, FOLDER)
@@ -35,7 +39,9 @@ class Variant(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        return self.form.tiles.shared_bytes(self.form.head_dim, self.value_dim)
+        tiles = self.form.tiles
+        bias_bytes = 2 * tiles.block_q * tiles.block_k * tiles.q_stages * self.form.features.extras.tiled_bias
+        return tiles.shared_bytes(self.form.head_dim, self.value_dim) + bias_bytes
 
 
 def backward(
@@ -50,7 +56,8 @@ def backward(
 ) -> Gradients:
     q, k, v, geometry = addressable_inputs(q, k, v, params)
     dout, dout_layout = addressable(dout)
-    launch = prepare(geometry, dout_layout, q.dtype, features_of(params, is_forward=False), params.deterministic, tiles)
+    features = features_of(params, geometry, q.dtype, is_forward=False)
+    launch = prepare(geometry, dout_layout, q.dtype, features, params.deterministic, tiles)
     return launch.run(dout, dlse, q, k, v, result, params)
 
 
@@ -65,6 +72,7 @@ class Launch:
         (width, value_width), self.device, varlen = widths(head_dim, value_dim), geometry.device, features.varlen
         # This is finishes_alone() in cuda/workspace.cuh. For varlen sequences the kernels ask it of each.
         one_tile = seqlen_k <= NARROW_128.block_k and (not geometry.causal or seqlen_q <= seqlen_k)
+        one_tile = one_tile and not features.extras.sparse
         length = None if varlen else seqlen_q
         tiles = tiles or backward_tiles(width, features, length, one_tile, geometry.causal, deterministic)
         form = Format(dtype, width, tiles, features, geometry.causal, width <= NARROW_LIMIT and (varlen or one_tile))
@@ -74,25 +82,34 @@ class Launch:
         # Which sums of dQ there are, and which of them the postprocess has to finish.
         group, m_blocks, work = keys.heads_per_split, keys.m_blocks, _work(geometry, form, keys)
         has_sums, ring = varlen or not form.may_finish, None
-        if recycles := has_sums and schedule.may_recycle(varlen, deterministic):
+        if recycles := has_sums and not features.extras.tiled_bias and schedule.may_recycle(varlen, deterministic):
             ring = schedule.ring_for(work, pairs=group * m_blocks * -(-tiles.pieces(width) // 2))
         size, lag, tail = (ring.size, ring.lag, ring.tail) if ring else (0, 0, keys.groups * has_sums)
         self.stores_dq, heads_left = form.may_finish or ring is not None, (tail + lag) * group
         self.postprocess_blocks = heads_left * m_blocks * tiles.pieces(width)
         if has_sums:
-            self.postprocess = side_kernel("postprocess", form, None, self.device)
+            self.postprocess = side_kernel("postprocess", form.for_side_kernels(), None, self.device)
         self.pack_postprocess = functools.partial(pack_postprocess, heads_left=heads_left)
 
         # The late preprocess is no use if the work is unknown, or if so few keys leave the main kernel waiting for HBM.
         # A deterministic kernel would read its semaphores before they are prepared.
         late_groups, self.late_sms = 0, 0
         if not (varlen or one_tile or features.window or deterministic):
-            late_groups, self.late_sms = schedule.late_share(work, group * m_blocks * tiles.block_q * max(width, 64))
+            least = work._replace(steps=work.steps * SPARSEST) if features.extras.sparse else work
+            late_groups, self.late_sms = schedule.late_share(least, group * m_blocks * tiles.block_q * max(width, 64))
         if late_groups:
-            self.late_preprocess = side_kernel("late_preprocess", form, value_dim, self.device)
+            self.late_preprocess = side_kernel("late_preprocess", form.for_side_kernels(), value_dim, self.device)
         shares = Shares((tail + size) * group * m_blocks, tail * group * m_blocks, group, late_groups * group)
         self.workspace = Workspace(geometry, dout, form, shares)
 
+        self.lists = None
+        if features.extras.sparse:
+            tiling = Tiling(tiles.block_q, tiles.block_k, True, width <= NARROW_LIMIT, deterministic)
+            self.lists = TileLists(geometry, features, tiling)
+        form = form._replace(features=features.for_main_kernel())
+        self.extras = functools.partial(
+            extras_arguments, form.features.extras, block_q=tiles.block_q, grid=keys.scheduler.grid
+        )
         self.main = _kernel(Variant(form, deterministic, recycles, value_width), self.device)
         self.pack_main = functools.partial(
             pack_main, heads_per_split=keys.heads_per_split, num_splits=keys.splits, late_groups=late_groups,
@@ -114,7 +131,9 @@ class Launch:
         keys, stream, unit = self.keys, current_stream(self.device), score_unit(params)
         workspace, seqlens, delta, by_block, _others, late = self.workspace.fill(dout, dlse, result, params, stream)
         dq, dk, dv = self.new_dq() if self.stores_dq else None, self.new_dk(), self.new_dv()
-        scheduler, _counter = keys.arguments(k, seqlens, stream)
+        lists, _lists = (b"", None) if self.lists is None else self.lists.make(params, seqlens, stream)
+        scheduler, _counter = keys.arguments(k, seqlens, stream, lists)
+        extras = self.extras(params)
         main = self.pack_main(
             q=self.q_maps[q.data_ptr()], dout=self.dout_maps[dout.data_ptr()], k=self.k_maps[k.data_ptr()],
             v=self.v_maps[v.data_ptr()], dq=b"" if dq is None else self.dq_maps[dq.data_ptr()],
@@ -123,7 +142,7 @@ class Launch:
         )  # fmt: skip
         if self.late_sms:  # No other kernel may come between these two.
             self.late_preprocess.launch(self.late_sms, late, stream)
-        self.main.launch(keys.scheduler.grid, main, stream, self.late_sms > 0)
+        self.main.launch(keys.scheduler.grid, main + extras.argument, stream, self.late_sms > 0)
         dk, dv = keys.summed(dk, dv, stream)
 
         del by_block  # Allocating dQ is the peak of memory.
@@ -133,7 +152,7 @@ class Launch:
                 dq=self.dq_maps[dq.data_ptr()], workspace=workspace, seqlens=seqlens, scale=params.scale
             )
             self.postprocess.launch(self.postprocess_blocks, postprocess, stream)
-        return Gradients(dq, dk, dv, None, delta)
+        return Gradients(dq, dk, dv, None, delta, None if extras.gradients is None else extras.gradients.sum(0))
 
 
 @functools.lru_cache(maxsize=256)
@@ -149,12 +168,13 @@ def prepare(
 def _work(geometry: Geometry, form: Format, keys: KeyTiles) -> schedule.Work:
     seqlen_k, tiles = geometry.k.shape[1], form.tiles
     span = sum(geometry.window) + tiles.block_k if geometry.window else seqlen_k
-    triangle = geometry.causal and span >= seqlen_k
+    uneven = geometry.causal or form.features.extras.sparse  # No list is longer than the longest of a causal mask.
+    triangle = uneven and span >= seqlen_k
     blocks = (keys.blocks_per_part + 1) / 2 if triangle else keys.blocks_per_part
     if span < seqlen_k:
         blocks = min(blocks, span / tiles.block_q)
     steps = blocks * keys.heads_per_split * tiles.block_q * tiles.block_k * max(form.head_dim, 64) / schedule.STEP_WORK
-    tail = keys.scheduler.tail_heads if geometry.causal else 0
+    tail = keys.scheduler.tail_heads if uneven else 0
     return schedule.Work(keys.groups, keys.per_head, steps, triangle, tail, arguments.processors(geometry.device))
 
 

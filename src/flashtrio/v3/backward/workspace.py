@@ -13,7 +13,7 @@ from ...jit.structs import address, packer
 from ...params import AttentionParams, Result
 from ..arguments import Seqlens, low_bits_arguments, score_unit
 from ..codegen import SHARED, matmuls, program
-from ..config import NO_FEATURES, WIDE_LIMIT, Features
+from ..config import NO_EXTRAS, NO_FEATURES, WIDE_LIMIT, Extras, Features
 from ..geometry import Geometry, Layout, addressable
 from .config import NARROW_LIMIT, TileConfig
 
@@ -38,15 +38,21 @@ class Format(NamedTuple):
     def program(self, main: str, constants: dict[str, int], features: Features) -> Program:
         """Adds the matmuls that subtract the LSE and delta, which are in bfloat16 whatever the dtype."""
         dtype, head_dim, tiles, own_features, causal, may_finish = self
-        separate_weights = own_features.p_factors > 0 and head_dim <= NARROW_LIMIT
+        free_scores = own_features.extras.free_scores
+        separate_weights = (own_features.p_factors > 0 or free_scores) and head_dim <= NARROW_LIMIT
         layout = {
             "head_dim": head_dim, "block_q": tiles.block_q, "block_k": tiles.block_k, "pieces": tiles.pieces(head_dim),
             "piece_rows": tiles.piece_rows(head_dim), "threads_subtract": separate_weights or head_dim > WIDE_LIMIT,
-            "causal": causal, "may_finish": may_finish, "recycles": False,
+            "causal": causal, "may_finish": may_finish, "recycles": False, "free_scores": free_scores,
         }  # fmt: skip
         base = program(main, FOLDER, dtype, dtype, layout | constants, features)
         header = f"namespace bfloat16 {{{matmuls(tiles.block_q, torch.bfloat16)}}}\n"
         return base._replace(files={**base.files, "wgmma_bfloat16.cuh": header})
+
+    def for_side_kernels(self) -> "Format":
+        """Without the details of the extras, which would each load those kernels again."""
+        extras = Extras(bias=torch.float32) if self.features.extras.free_scores else NO_EXTRAS
+        return self._replace(features=self.features._replace(extras=extras))
 
     def side_program(self, name: str, channels: int | None = None) -> Program:
         """`name` is one of SIDE_KERNELS. `channels` is the output's true head dim."""
@@ -55,7 +61,7 @@ class Format(NamedTuple):
         unread = {} if self.features.varlen else {"causal": False, "may_finish": False}
         own = {"out_channels": channels or self.head_dim, "late": name != source}
         if source == "postprocess":
-            own = {"threads_subtract": False}
+            own = {"threads_subtract": False, "free_scores": False}
         return self.program(f"{source}.cu", {**unread, **own}, Features(varlen=self.features.varlen))
 
 
@@ -72,7 +78,7 @@ class Prepared(NamedTuple):
 
     workspace: bytes
     seqlens: bytes
-    delta: Tensor | None  # if there are sinks
+    delta: Tensor | None  # if there are sinks, or if a bias needs its gradient
     by_block: Tensor  # the LSE, delta and the semaphores, which the postprocess does not need
     others: tuple[Tensor | None, ...]
     arguments: bytes  # of the preprocess, which its late variant takes too
@@ -93,12 +99,13 @@ class Workspace:
         self.seqlens = Seqlens(geometry)
         m_blocks = self.seqlens.blocks(seqlen_q, tiles.block_q)
         self._blocks = (batch * heads - shares.late_heads) * m_blocks
+        fields = 2 + form.features.extras.free_scores  # of LseDeltaFloat32
         # The arrays that have an entry for each m_block lie one after another in a single tensor.
-        sizes = tiles.lse_delta_bytes, 8 * tiles.block_q, PROGRESS_BYTES, 4 * tiles.pieces(form.head_dim)
+        sizes = tiles.lse_delta_bytes, fields * 4 * tiles.block_q, PROGRESS_BYTES, 4 * tiles.pieces(form.head_dim)
         self._ends = [batch * heads * m_blocks * sum(sizes[:count]) for count in range(1, 5)]
         self._new_by_block = allocator(device, (self._ends[3],), torch.uint8)
         self._new_sums = allocator(device, (shares.num_sums, tiles.block_q, form.head_dim), torch.float32)
-        self._preprocess = side_kernel("preprocess", form, geometry.v.shape[3], device)
+        self._preprocess = side_kernel("preprocess", form.for_side_kernels(), geometry.v.shape[3], device)
         self._pack_workspace = functools.partial(
             pack_workspace, num_heads=heads, num_m_blocks=m_blocks, num_sums=shares.num_sums
         )
@@ -118,10 +125,11 @@ class Workspace:
             dq_semaphores=start + self._ends[2], dq_accum=dq_accum.data_ptr(),
         )  # fmt: skip
         out = addressable(result.out.contiguous())[0]
-        delta = None if params.sinks is None else torch.empty_like(result.lse)
+        delta = torch.empty_like(result.lse) if params.sinks is not None or params.bias_gradient else None
+        lse = result.stats if params.changes_scores_freely else result.lse
         arguments = self._pack(
             workspace=workspace, seqlens=seqlens, low_bits=low_bits_arguments(result.low_bits), out=out.data_ptr(),
-            dout=dout.data_ptr(), lse=result.lse.data_ptr(), dlse=address(dlse), deltas=address(delta),
+            dout=dout.data_ptr(), lse=lse.data_ptr(), dlse=address(dlse), deltas=address(delta),
             inverse_unit=1 / score_unit(params),
         )  # fmt: skip
         self._preprocess.launch(self._blocks, arguments, stream)

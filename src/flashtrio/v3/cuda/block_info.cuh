@@ -11,9 +11,9 @@ namespace block_info {
 // The forward. The queries from `row` on visit their n_blocks from the last down to 0, so the few blocks that need the
 // causal mask come first.
 
-// The key at which n_block 0 starts. Dropout needs it to be a multiple of 16.
+// The key at which n_block 0 starts. Dropout needs it to be a multiple of 16, and a tiled bias one of 64.
 INLINE int first_key(const SeqlenInfo& seqlen_info, int row) {
-  return WINDOW ? max(seqlen_info.first_key(row), 0) & -16 : 0;
+  return WINDOW ? max(seqlen_info.first_key(row), 0) & (TILED_BIAS ? -64 : -16) : 0;
 }
 
 // How many keys from `first_key` on the range has to cover. The result may be negative.
@@ -59,7 +59,7 @@ INLINE int m_block_max(const SeqlenInfo& seqlen_info, int col, u32 num_m_blocks)
 // reversed, and each work tile reaches an m_block just after the tile before it.
 template <bool IS_DETERMINISTIC>
 struct BackwardOrder {
-  static constexpr bool FROM_DIAGONAL = CAUSAL && IS_DETERMINISTIC;
+  static constexpr bool FROM_DIAGONAL = CAUSAL && IS_DETERMINISTIC && !SPARSE;
 
   static INLINE int first_m_block(int m_block_min, int m_block_max) {
     return FROM_DIAGONAL ? m_block_min : m_block_max;

@@ -101,9 +101,18 @@ struct Consumer {
   INLINE void wait_for_qk(Scores& s, bool is_last) {
     wait_for_matmuls<PENDING>();
     s.pin();
-    shared.k_pipeline.release_by_warp(k_state);
+    if constexpr (!TILED_BIAS) {
+      shared.k_pipeline.release_by_warp(k_state);
+    }
     if (is_last) {
       shared.q_pipeline[warp / 4].release_by_thread(q_state);
+    }
+  }
+
+  // With TILED_BIAS, the stage of K is released only after the threads have added the bias.
+  INLINE void release_bias() {
+    if constexpr (TILED_BIAS) {
+      shared.k_pipeline.release_by_thread(k_state);
     }
   }
 

@@ -10,28 +10,19 @@ struct Epilogue {
   uint4* out;     // contiguous (batch, seqlen_q, heads, VALUE_DIM)
   float* lse;     // contiguous (batch, heads, seqlen_q)
   LowBits low_bits;
-  float* stats;  // contiguous (batch, heads, 2, seqlen_q), with ROW_MAX or SPLIT_KV
+  float* stats;  // contiguous (batch, heads, 2, seqlen_q), with ROW_MAX, FREE_SCORES or SPLIT_KV
 
   INLINE void store_lse(const float (&value)[2], const ForwardWorkTile& work,
                         const ForwardTileScheduler& scheduler) const {
     store_by_row<1>(lse, 0, value, work, scheduler);
   }
 
-  // Stores each row's maximum, which is in natural units, and the sum of its weights relative to that.
-  INLINE void store_stats(const float (&row_max)[2], const float (&row_lse)[2], const ForwardWorkTile& work,
+  // Stores each row's m in natural units, and the sum of its weights relative to that. With SPLIT_KV they are what
+  // combine.cu needs of a split: m in the scores' unit, and the base-2 logarithm of that sum.
+  INLINE void store_stats(const float (&m)[2], const float (&sum)[2], const ForwardWorkTile& work,
                           const ForwardTileScheduler& scheduler) const {
-    auto sum = [&](int r) {
-      return row_lse[r] == minus_infinity() ? 0.f : exp2_fast((row_lse[r] - row_max[r]) * LOG2_E);
-    };
-    store_by_row<2>(stats, 0, row_max, work, scheduler);
-    store_by_row<2>(stats, 1, {sum(0), sum(1)}, work, scheduler);
-  }
-
-  // Stores what combine.cu needs of a split: each row's m, and the base-2 logarithm of its sum relative to that.
-  INLINE void store_split_stats(const float (&m)[2], const float (&log2_sum)[2], const ForwardWorkTile& work,
-                                const ForwardTileScheduler& scheduler) const {
     store_by_row<2>(stats, 0, m, work, scheduler);
-    store_by_row<2>(stats, 1, log2_sum, work, scheduler);
+    store_by_row<2>(stats, 1, sum, work, scheduler);
   }
 
   // Normalises O, rounds it and stores it, through this warp's BUFFERS staging buffers if it has any.

@@ -11,7 +11,7 @@
 constexpr bool HAS_HEADROOM = LAZY_MAX && IS_BFLOAT16;
 constexpr float SAFE_HEADROOM_LOG2 = HAS_HEADROOM ? 23 : 0;
 constexpr float WIDE_HEADROOM_LOG2 = 71;
-constexpr bool SAMPLES_VALUES = HAS_HEADROOM && !WINDOW;  // A window may hide the first row.
+constexpr bool SAMPLES_VALUES = HAS_HEADROOM && !(WINDOW || HAS_MASKS || FREE_SCORES);  // These may hide the first row.
 
 struct alignas(128) ValueSample {
   static constexpr int SLABS = VALUE_SLABS;

@@ -1,5 +1,6 @@
 // The producer of both forward kernels: one thread that takes work tiles and has TMA load their K, V and Q.
 #pragma once
+#include "free_scores.cuh"
 #include "headroom.cuh"
 #include "tile_scheduler.cuh"
 
@@ -11,12 +12,15 @@ struct KVLoader {
   PipelineState<Q_STAGES> q_state;
   PipelineState<KV_STAGES> k_state;
   Corner at;      // the latest block of K, which is the next block of V
-  int final_row;  // what `at.row` will be at the end of the work tile
+  int final_row;  // what `at.row` will be at the end of the work tile. With SPARSE, where the list starts
+  int listed;     // with SPARSE, the index of the entry for `at`
+  Corner bias;    // with TILED_BIAS, the work tile's queries in it
   u32 ticket;     // for the next work tile. It is drawn with this one's last K, because the counter is slow to answer.
 
   INLINE void start() {
     const ForwardWorkTile work = args.scheduler.first_work();
     load_q(work);
+    aim_at_bias(work);
     begin_work(work);
     if (!VARLEN || work.is_valid()) {
       load_k(at);
@@ -32,13 +36,15 @@ struct KVLoader {
   // load_v(corner, is_last), where is_last says that no other block will follow.
   template <class LoadV>
   INLINE void step(LoadV load_v) {
-    if (at.row > final_row) {
-      if (block_info::next_key(at.row) == final_row) {
+    if ((SPARSE ? listed : at.row) > final_row) {
+      const int next = SPARSE ? args.scheduler.lists.entry(listed - 1).block() * BLOCK_K : block_info::next_key(at.row);
+      if ((SPARSE ? listed - 1 : next) == final_row) {
         ticket = args.scheduler.tiles.next_index();
       }
-      load_k({at.batch, at.head, block_info::next_key(at.row)});
+      load_k({at.batch, at.head, next});
       load_v(at, false);
-      at.row = block_info::next_key(at.row);
+      at.row = next;
+      listed -= SPARSE;
       return;
     }
 
@@ -54,9 +60,15 @@ struct KVLoader {
       }
     }
     if (work.is_valid()) {
+      aim_at_bias(work);
       load_k(last_keys(work));
     } else {
-      shared.k_pipeline.acquire(k_state).arrive();  // Consumers wait for K before they learn that the work is over.
+      // Consumers wait for K before they learn that the work is over.
+      Barrier& full = shared.k_pipeline.acquire(k_state);
+      full.arrive();
+      if constexpr (TILED_BIAS) {
+        full.arrive();
+      }
     }
     if constexpr (Q_STAGES > 1) {
       load_samples(work);
@@ -82,8 +94,13 @@ struct KVLoader {
   }
 
   INLINE void begin_work(const ForwardWorkTile& work) {
+    if (SPARSE && !work.is_valid()) {
+      at.row = -1;
+      return;
+    }
     at = last_keys(work);
-    final_row = args.scheduler.keys(work, 0).row;
+    final_row = SPARSE ? work.list : args.scheduler.keys(work, 0).row;
+    listed = work.list + work.num_n_blocks - 1;
     if (VARLEN && !work.is_valid()) {
       at.row = -1;
     }
@@ -92,8 +109,19 @@ struct KVLoader {
     }
   }
 
+  INLINE void aim_at_bias(const ForwardWorkTile& work) {
+    if constexpr (TILED_BIAS) {
+      bias = extras_of(args).bias_corner(work.batch, work.head, work.row);
+    }
+  }
+
+  // A tile of the bias shares the stage of K.
   INLINE void load_k(Corner from) {
-    load_tile(shared.k[k_state.stage()], args.k, from, shared.k_pipeline.acquire(k_state));
+    Barrier& full = shared.k_pipeline.acquire(k_state);
+    load_tile(shared.k[k_state.stage()], args.k, from, full);
+    if constexpr (TILED_BIAS) {
+      load_tile(shared.bias(k_state.stage()), extras_of(args).bias_tiles, bias, full, from.row / SLAB_WORDS);
+    }
     k_state.advance();
   }
 

@@ -1,9 +1,12 @@
 // Everything besides the mask that changes a score or a weight: softcap, ALiBi and dropout, and their derivatives.
 //
 // To save a multiplication, scores are not scaled here. They stay in multiples of one number, their unit, which the
-// softmax multiplies into its exponent. The unit is the cap with SOFTCAP, and the softmax scale otherwise.
+// softmax multiplies into its exponent. The unit is the cap with SOFTCAP, and the softmax scale otherwise. A bias and a
+// score_mod need natural units, and free_scores.cuh has their part.
 #pragma once
+#include "free_scores.cuh"
 #include "mask.cuh"
+#include "pair_mask.cuh"
 #include "philox.cuh"
 
 // v3/arguments.py packs this.
@@ -20,7 +23,7 @@ struct ScoreModParams {
 
 // Usually the backward uses the weights P for both dV and dS. With softcap or dropout the two differ. dV takes P with
 // zeros for the dropped weights. dS takes G, which is P times the derivative of the cap, and negated where dropped.
-constexpr bool SEPARATE_WEIGHTS = SOFTCAP || DROPOUT;
+constexpr bool SEPARATE_WEIGHTS = (SOFTCAP || DROPOUT) && !FREE_SCORES;
 
 // The score mod of one warp's tile of scores, which starts at `query` and `key`. Its rows are keys if TRANSPOSED.
 // The constructor loads the slope and draws the dropout bits, so call it while the tensor cores are computing S.
@@ -31,12 +34,14 @@ struct ScoreMod {
   float slope;
   float distance;  // between the positions of this thread's first row and first column
   DropoutBits<COLS> dropped;
+  int sequence;  // as the caller counts
 
   INLINE ScoreMod(const ScoreModParams& params, const SeqlenInfo& seqlen_info, int batch, int head, int query, int key)
       : scale_over_cap(params.scale_over_cap) {
     if constexpr (VARLEN) {
       batch = min(u32(batch - LEADING), params.last_batch);
     }
+    sequence = batch;
     if constexpr (ALIBI) {
       const int ahead = query + seqlen_info.offset() - key;
       slope = __ldg(params.alibi_slopes + (batch * params.slope_stride + head)) * params.inverse_unit;
@@ -53,6 +58,42 @@ struct ScoreMod {
     apply_alibi(s);
   }
 
+  // The forward, with FREE_SCORES: softcap, ALiBi, the bias, then the score_mod.
+  INLINE void apply(Tile& s, FreeScores<COLS, TRANSPOSED> free, const BiasTile& bias) const {
+    UNROLL
+    for (int i = 0; i < Tile::SIZE; ++i) {
+      s.at[i] = free_score(free, bias, s.at[i], i).score;
+    }
+  }
+
+  // The backward, with FREE_SCORES. From the masked products and dP, it leaves the weights for dV in `p`, and the
+  // products' gradient, but for the softmax scale, in `ds`. of_query(i) gives the OfQuery of element i.
+  // Derivatives may be NaN where there is no weight.
+  template <class Load>
+  INLINE void differentiate(const Tile& s, const Tile& dp, Packed<COLS>& p, Packed<COLS>& ds,
+                            FreeScores<COLS, TRANSPOSED> free, const BiasTile& bias, Load of_query) const {
+    TrainedGradients trained(free.extras);
+    UNROLL
+    for (int pair = 0; pair < p.SIZE; ++pair) {
+      float kept[2], gradient[2];
+      UNROLL
+      for (int i = 2 * pair; i < 2 * pair + 2; ++i) {
+        const FreeScore score = free_score(free, bias, s.at[i], i);
+        const auto [m, delta, log2_l] = of_query(i);
+        const bool is_hidden = s.at[i] == minus_infinity() || m == -minus_infinity();
+        const float weight = is_hidden ? 0.f : exp2_fast(fmaf(score.score - m, LOG2_E, -log2_l));
+        const float of_score = weight * ((dropped[i] ? 0.f : dp.at[i]) - delta);
+        trained.add(score, Tile::half(i), of_score, weight != 0.f);
+        const float slope = SOFTCAP ? score.slope * fmaf(-score.tanh, score.tanh, 1.f) : score.slope;
+        gradient[i % 2] = (HAS_SCORE_MOD || SOFTCAP) && weight == 0.f ? 0.f : of_score * slope;
+        kept[i % 2] = dropped[i] ? 0.f : weight;
+      }
+      p.at[pair] = pack(kept[0], kept[1]);
+      ds.at[pair] = pack(gradient[0], gradient[1]);
+    }
+    trained.finish();
+  }
+
   // The forward: dropout. It rounds the weights to 16 bits, with zeros for those in `dropped`. The forward does that
   // after this object is gone, so it keeps a copy of the bits.
   static INLINE void drop_and_round(const DropoutBits<COLS>& dropped, const Tile& weights, Packed<COLS>& p) {
@@ -64,15 +105,18 @@ struct ScoreMod {
   }
 
   // The backward: recomputes the scores, with the mask. The derivative of the cap needs the scores without ALiBi, so
-  // with SEPARATE_WEIGHTS that is left to separate_weights().
-  INLINE void apply_with_mask(Tile& s, const Mask& mask) const {
-    apply_softcap(s);
+  // with SEPARATE_WEIGHTS that is left to separate_weights(). With FREE_SCORES this only masks the products.
+  INLINE void apply_with_mask(Tile& s, const Mask& mask, const PairMask<COLS, TRANSPOSED>& pair_mask = {}) const {
+    if constexpr (!FREE_SCORES) {
+      apply_softcap(s);
+    }
+    pair_mask.apply(s);
     if constexpr (TRANSPOSED) {
       mask.apply_transposed(s);
     } else {
       mask.apply(s);
     }
-    if constexpr (!SEPARATE_WEIGHTS) {
+    if constexpr (!SEPARATE_WEIGHTS && !FREE_SCORES) {
       apply_alibi(s);
     }
   }
@@ -116,6 +160,13 @@ struct ScoreMod {
   }
 
  private:
+  INLINE FreeScore free_score(FreeScores<COLS, TRANSPOSED>& free, const BiasTile& bias, float product, int i) const {
+    if (i % 8 == 0) {
+      free.load_bias(bias, i);
+    }
+    return free.score(product, i, scale_over_cap, [&](float x) { return with_alibi(x, i); });
+  }
+
   // [excerpt: v3 score mod]
   INLINE void apply_softcap(Tile& s) const {
     if constexpr (SOFTCAP) {

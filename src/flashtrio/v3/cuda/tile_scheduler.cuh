@@ -5,6 +5,7 @@
 // from an atomic counter, and passes its coordinates to the other warps through shared memory.
 #pragma once
 #include "block_info.cuh"
+#include "tile_lists.cuh"
 
 // The counter, and the order of the work tiles. v3/arguments.py packs this.
 struct TileScheduler {
@@ -46,6 +47,7 @@ struct ForwardWorkTile : ForwardTileCoord {
   SeqlenInfo seqlen_info;
   block_info::KeyBlocks key_blocks;
   int query_head;
+  u32 list;  // with SPARSE, where its list starts
 
   INLINE bool is_valid() const { return num_n_blocks; }
   INLINE Corner queries(int rows_ahead = 0) const { return seqlen_info.queries.corner(query_head, row + rows_ahead); }
@@ -67,6 +69,7 @@ struct ForwardTileScheduler {
   int first_row;   // of the first work tile. It is below zero where the tiles are aligned with the last query.
   u32 num_splits;  // With SPLIT_KV, the keys of a head are cut into this many runs.
   int keys_per_split;
+  TileLists lists;
 
   INLINE ForwardWorkTile first_work() const { return work_from(blockIdx.x); }
   INLINE ForwardWorkTile next_work() const { return work_for(tiles.next_index()); }
@@ -84,19 +87,35 @@ struct ForwardTileScheduler {
     return {{batch, head, own_row, uniform(coord.num_n_blocks)},
             seqlen_info,
             {first_key_of(seqlen_info, head, row)},
-            query_head_of(head)};
+            query_head_of(head),
+            list_of(batch, head, row)};
+  }
+
+  // With SPARSE, an n_block counts the entries of the work tile's list. A dense call has no list, and every block is
+  // full.
+  INLINE ListEntry entry(const ForwardWorkTile& work, int n_block) const {
+    return SPARSE ? lists.entry(work.list + n_block) : ListEntry{4u * n_block};
+  }
+
+  // The key at which an n_block starts.
+  INLINE int key_of(const ForwardWorkTile& work, int n_block) const {
+    return work.key_blocks.start(SPARSE ? entry(work, n_block).block() : n_block);
   }
 
   // Where a block of K or V lies.
   INLINE Corner keys(const ForwardWorkTile& work, int n_block) const {
-    return work.seqlen_info.keys.corner(u32(work.head) / gqa_group, work.key_blocks.start(n_block));
+    return work.seqlen_info.keys.corner(u32(work.head) / gqa_group, key_of(work, n_block));
   }
 
  private:
   INLINE int query_head_of(u32 head) const { return SPLIT_KV ? head / num_splits : head; }
 
   INLINE int first_key_of(const SeqlenInfo& seqlen_info, u32 head, int row) const {
-    return SPLIT_KV ? head % num_splits * keys_per_split : block_info::first_key(seqlen_info, row);
+    return SPARSE ? 0 : SPLIT_KV ? head % num_splits * keys_per_split : block_info::first_key(seqlen_info, row);
+  }
+
+  INLINE u32 list_of(int batch, int head, u32 row) const {
+    return SPARSE ? lists.start(batch, head, row / BLOCK_Q) : 0;
   }
 
   // Starts at `index`, and skips the VARLEN slots that have no queries.
@@ -104,6 +123,12 @@ struct ForwardTileScheduler {
     for (; index < tiles.num_tiles; index = gridDim.x + tiles.next_index()) {
       const BlockCoord coord = seqlens.locate(QUERIES, tiles.coord(index), BLOCK_Q);
       const SeqlenInfo seqlen_info = seqlens.info(coord.batch);
+      if constexpr (SPARSE) {
+        const LineHead line = lists.head_of(coord.batch, coord.head, tiles.num_blocks - 1 - coord.block);
+        const int row = line.line * BLOCK_Q;
+        const u32 list = list_of(coord.batch, coord.head, row);
+        return {{coord.batch, coord.head, row, line.count}, seqlen_info, {0}, coord.head, list};
+      }
       const int row = coord.block * BLOCK_Q + (CAUSAL && !VARLEN ? first_row : 0);
       const int first_key = first_key_of(seqlen_info, coord.head, row);
       const int num_keys = block_info::num_keys(seqlen_info, row, first_key);
@@ -122,14 +147,15 @@ struct ForwardTileScheduler {
 // BLOCK_K keys of one head, as the producer passes them on.
 struct alignas(16) BackwardTileCoord {
   int batch;
-  int head;  // If GQA groups are split, each split counts as a head.
-  int col;   // the first key. It is -1 after the last work tile.
-  int m_block_min;
+  int head;         // If GQA groups are split, each split counts as a head.
+  int col;          // the first key. It is -1 after the last work tile.
+  int m_block_min;  // With SPARSE, m_blocks count the entries of a list, from 0. The producer passes their number here.
 };
 
 struct BackwardWorkTile : BackwardTileCoord {
   SeqlenInfo seqlen_info;
   int m_block_max;
+  u32 list;  // with SPARSE, where its list starts
 
   // Where K and V lie. Keys that no query sees may hold NaN, so for them this points past the end of the sequence,
   // where TMA reads zeros.
@@ -149,8 +175,9 @@ struct BackwardTileScheduler {
   // Only a dense batch without a mask has more than one part.
   u32 num_parts;
   u32 blocks_per_part;
+  TileLists lists;  // If heads differ in their lists, each split of a GQA group is one head.
 
-  static constexpr bool HAS_PARTS = !CAUSAL && !VARLEN;
+  static constexpr bool HAS_PARTS = !CAUSAL && !VARLEN && !SPARSE;
 
   // A dQ writer may wait for an earlier work tile, so every earlier tile must be running. That is why a thread block
   // takes even its first tile from the counter. block_info::BackwardOrder explains FROM_DIAGONAL.
@@ -164,6 +191,10 @@ struct BackwardTileScheduler {
       BlockCoord coord = tiles.coord(index);
       if constexpr (!FROM_DIAGONAL) {
         coord.block = tiles.num_blocks - 1 - coord.block;
+      }
+      if constexpr (SPARSE) {
+        const LineHead line = lists.head_of(coord.batch, coord.head, coord.block);
+        return {coord.batch, coord.head, line.line * BLOCK_K, line.count};
       }
       if constexpr (HAS_PARTS) {
         const u32 part = u32(coord.block) % num_parts;
@@ -180,6 +211,10 @@ struct BackwardTileScheduler {
   }
 
   INLINE BackwardWorkTile work_of(BackwardTileCoord coord, SeqlenInfo seqlen_info) const {
+    if constexpr (SPARSE) {
+      const u32 list = lists.start(coord.batch, coord.head, u32(coord.col) / BLOCK_K);
+      return {{coord.batch, coord.head, coord.col, 0}, seqlen_info, coord.m_block_min - 1, list};
+    }
     const u32 end = HAS_PARTS ? min(coord.m_block_min + blocks_per_part, num_m_blocks) : num_m_blocks;
     return {coord, seqlen_info, block_info::m_block_max(seqlen_info, coord.col, end)};
   }

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..config import NO_FEATURES, WIDE_LIMIT, Features, row_bytes
+from ..config import NO_EXTRAS, NO_FEATURES, WIDE_LIMIT, Features, row_bytes
 from ..sliced import ONE_FIXED, SlicedConfig
 
 MOST_SPLITS = 32
@@ -73,6 +73,8 @@ def forward_tiles(
 def _unsliced_tiles(
     head_dim: int, causal: bool, seqlen_k: int, features: Features, value_dim: int | None, seqlen_q: int | None
 ) -> TileConfig:
+    if features.extras != NO_EXTRAS:
+        return _with_extras(head_dim, features.extras.tiled_bias)
     short_causal = causal and seqlen_k <= 1536 and not features.varlen
     # Beside a feature, the short matmuls on the diagonal make ptxas serialise the others.
     plain_causal = causal and features == NO_FEATURES
@@ -93,6 +95,15 @@ def _unsliced_tiles(
     short = seqlen_k <= (3072 if causal else 768) and not features.varlen
     tiles = NARROW_256 if padded or short else WIDE_256._replace(pingpong=not causal)
     return tiles._replace(short_keys=16 * plain_causal)
+
+
+def _with_extras(head_dim: int, tiled_bias: bool) -> TileConfig:
+    """Masks mostly come in blocks of 128, which these tiles divide. A bias needs room for its own tiles."""
+    if head_dim <= 64:
+        return DROPOUT_64._replace(kv_stages=2) if tiled_bias else DROPOUT_64
+    if head_dim <= 128:
+        return SQUARE_128._replace(block_k=64, kv_stages=3, out_stages=1) if tiled_bias else SQUARE_128
+    return NARROW_256
 
 
 def key_splits(work_tiles: int, slots: int, seqlen_q: int, seqlen_k: int) -> int:

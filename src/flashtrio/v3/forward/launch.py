@@ -14,9 +14,11 @@ from ...params import LEADING, AttentionParams, Forward, Result
 from .. import arguments
 from ..arguments import LOG2_E, ForwardLaunch, QueryTiling, TensorMaps, score_mod_arguments, score_unit
 from ..codegen import SHARED, constants_of, program
-from ..config import NO_FEATURES, Features, widths
+from ..config import NO_EXTRAS, NO_FEATURES, Features, widths
+from ..extras import extras_arguments
 from ..geometry import Geometry, addressable_inputs, features_of
 from ..sliced import SlicedConfig
+from ..sparse.lists import TileLists, Tiling
 from .combine import FOLDER, combine
 from .config import TileConfig, forward_tiles, key_splits
 
@@ -37,7 +39,7 @@ def forward_for(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> For
 
 
 def _prepared(geometry: Geometry, dtype: torch.dtype, params: AttentionParams, tiles: Tiles | None) -> Forward:
-    features = features_of(params, is_forward=True)
+    features = features_of(params, geometry, dtype, is_forward=True)
     return prepare(geometry, dtype, features, params.saves_low_bits, params.deterministic, tiles)
 
 
@@ -59,23 +61,26 @@ def prepare(
             tiles = choose(1)  # Only the tiles for few queries are split, which saves compiling a variant.
     tiling = _tiling(geometry, tiles, features, deterministic)
     splits = tiling.splits
-    variant = Variant(dtype, width, geometry.causal, tiles, features, value_width, saves_low_bits)
+    variant = Variant(dtype, width, geometry.causal, tiles, features.for_main_kernel(), value_width, saves_low_bits)
     if splits > 1:
         variant = variant._replace(saves_low_bits=True, split_kv=True)
-    launch = ForwardLaunch(_kernel(variant, geometry.device), geometry, value_dim, dtype, tiling)
+    lists = TileLists(geometry, features, Tiling(tiles.block_q, tiles.block_k)) if tiling.sparse else None
+    launch = ForwardLaunch(_kernel(variant, geometry.device), geometry, value_dim, dtype, tiling, lists)
     q_maps = TensorMaps(geometry.q, 64, features.varlen)
     k_maps = TensorMaps(geometry.k, tiles.block_k, features.varlen)
     v_maps = TensorMaps(geometry.v, tiles.block_k, features.varlen)
     v_row_maps = TensorMaps(geometry.v, 1, features.varlen)
 
     def run(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> Result:
+        extras = extras_arguments(variant.features.extras, params, tiles.block_q, 0)
+
         def pack(epilogue: bytes, scheduler: bytes) -> bytes:
             unit = score_unit(params)
             return pack_arguments(
                 q=q_maps[q.data_ptr()], k=k_maps[k.data_ptr()], v=v_maps[v.data_ptr()], v_row=v_row_maps[v.data_ptr()],
                 epilogue=epilogue, scheduler=scheduler, score_mod=score_mod_arguments(params), unit=unit,
                 unit_log2=unit * LOG2_E, v_channels=value_dim,
-            )  # fmt: skip
+            ) + extras.argument  # fmt: skip
 
         inputs = q.data_ptr(), k.data_ptr(), v.data_ptr()
         if splits == 1:
@@ -93,6 +98,8 @@ def _tiling(geometry: Geometry, tiles: Tiles, features: Features, deterministic:
     # wide as a block of keys stay on the diagonal instead.
     realigns = geometry.causal and not (features.varlen or features.window) and block_q > tiles.block_k == 128
     tiling = QueryTiling(block_q, residents, first_row=-(-seqlen_q % block_q // 64 * 64) if realigns else 0)
+    if features.extras != NO_EXTRAS:
+        return tiling._replace(sparse=features.extras.sparse)
     # The number of splits depends on the batch, and so would a sequence's bits.
     if deterministic or features.varlen or features.window or features.sinks or features.row_max:
         return tiling
@@ -113,8 +120,14 @@ class Variant(NamedTuple):
     split_kv: bool = False
 
     @property
+    def _bias_bytes(self) -> int:
+        tiles = self.tiles
+        has_tiles = self.features.extras.tiled_bias and isinstance(tiles, TileConfig)
+        return 2 * tiles.block_q * tiles.block_k * tiles.kv_stages if has_tiles else 0
+
+    @property
     def shared_bytes(self) -> int:
-        return self.tiles.shared_bytes(self.head_dim, self.value_dim)
+        return self.tiles.shared_bytes(self.head_dim, self.value_dim) + self._bias_bytes
 
 
 def forward_program(variant: Variant) -> Program:

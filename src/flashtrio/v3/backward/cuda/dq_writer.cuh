@@ -70,7 +70,7 @@ INLINE void write_dq(const Arguments& args, Shared& shared, int consumer) {
         u32* semaphore = args.workspace.dq_semaphores + u64(index) * PIECES + piece;
         const bool alone = finishes_alone(work.seqlen_info);
         if (DETERMINISTIC && !alone) {
-          wait_for_semaphore(semaphore, BlockOrder::earlier_n_blocks(work.seqlen_info, step.row(), work.col));
+          wait_for_semaphore(semaphore, step.turn(args, work));
         }
         shared.dq_pipeline[consumer].wait(dq_state);
         fence_async_shared();  // Here the fence does not hold up the consumer.

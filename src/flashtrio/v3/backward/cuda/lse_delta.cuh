@@ -8,7 +8,7 @@
 
 constexpr float HUGE_LSE = 1024.f;
 
-enum LseOrDelta { LSE, DELTA };
+enum LseOrDelta { LSE, DELTA, LOG2_L };  // With FREE_SCORES, a row has m in place of the LSE, and its log2(l) as well.
 
 // A float32 as the exact sum of three bfloat16. A fourth is zero.
 struct alignas(8) Bfloat16x3 {
@@ -32,7 +32,7 @@ struct alignas(8) Bfloat16x3 {
 // The LSE and delta of one block of queries, for threads to subtract. It has the methods of LseDeltaOperand, because
 // either can be the one in shared memory.
 struct alignas(128) LseDeltaFloat32 {
-  float of[2][BLOCK_Q];  // The LSE is +inf for a row without weights.
+  float of[2 + FREE_SCORES][BLOCK_Q];  // The LSE is +inf for a row without weights.
 
   INLINE int fallback_in_elected_lane() const { return 0; }
   INLINE const LseDeltaFloat32& as_float32(const LseDeltaFloat32&) const { return *this; }

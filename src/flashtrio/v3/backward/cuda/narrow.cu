@@ -11,21 +11,24 @@
 
 using Scores = Accumulator<BLOCK_Q>;  // keys x queries
 static_assert(BLOCK_K == 2 * CONSUMER_ROWS && Q_STAGES == DO_STAGES && VALUE_DIM == HEAD_DIM);
-static_assert(THREADS_SUBTRACT == SEPARATE_WEIGHTS && !PAIR_FITS_Q);
+static_assert(THREADS_SUBTRACT == (SEPARATE_WEIGHTS || FREE_SCORES) && !(TILED_BIAS && RECYCLES) && !PAIR_FITS_Q);
 
 struct Exchange {
   SharedTile<BLOCK_Q, 2 * BLOCK_K> ds[2];  // for two steps, with one slab from each consumer
   float4 pieces[2][PIECE_QUADS];
 
   INLINE float4* piece(int consumer) { return pieces[consumer]; }
+  INLINE BiasTile& bias(int stage) { return reinterpret_cast<BiasTile*>(this + 1)[stage]; }  // They follow Shared.
 };
 using Shared = SharedWith<Exchange>;
+static_assert(sizeof(Shared) + TILED_BIAS * Q_STAGES * sizeof(BiasTile) <= SHARED_BYTES);
 
 // With a second stage of K, the dQ of a work tile's last step runs in the first step of the next work tile.
 constexpr bool DQ_CROSSES_TILES = K_STAGES > 1;
 
 // Beside the largest tiles there are registers for only one selector, and only until S is done.
-constexpr bool FEW_REGISTERS = !THREADS_SUBTRACT && (HEAD_DIM + BLOCK_Q > 192 || (BLOCK_Q > 96 && (VARLEN || WINDOW)));
+constexpr bool FEW_REGISTERS =
+    !THREADS_SUBTRACT && (HEAD_DIM + BLOCK_Q > 192 || (BLOCK_Q > 96 && (VARLEN || WINDOW || HAS_MASKS)));
 using DeltaSelector = Either<FEW_REGISTERS, SharedSelector, Selector>;
 
 // Turns S - LSE into P, in place. With `fallback` the matmul has not subtracted the LSE, and load(LSE, i) fetches it.
@@ -123,6 +126,11 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     // Start S - LSE and dP - delta.
     if (!accumulate) {
       shared.k_pipeline.wait({tiles_done});
+      if (SPARSE && in_any_lane(step.entry(args, work).has_unseen())) {
+        shared.v_pipeline.wait({tiles_done});
+        clear_unseen<CONSUMER_ROWS>(shared.k[tiles_done % K_STAGES], consumer * CONSUMER_ROWS, args, work);
+        clear_unseen<CONSUMER_ROWS>(shared.v, consumer * CONSUMER_ROWS, args, work);
+      }
     }
     shared.q_pipeline.wait(q_state);
     const int fallback_flag = lse_delta.fallback_in_elected_lane();
@@ -138,19 +146,25 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     start_product_minus(dp, Rows(shared.v, consumer * CONSUMER_ROWS), Rows(dout), lse_delta, select_delta);
 
     // Compute P while dP runs.
-    const ScoreMod<BLOCK_Q, /*TRANSPOSED=*/true> score_mod(args.score_mod, work.seqlen_info, work.batch,
-                                                           step.head(args, work), step.row(), work.col + 16 * warp);
+    const int head = step.head(args, work);
+    const int row = step.row(args, work);
+    const int key = work.col + 16 * warp;
+    const ScoreMod<BLOCK_Q, /*TRANSPOSED=*/true> score_mod(args.score_mod, work.seqlen_info, work.batch, head, row,
+                                                           key);
+    const PairMask<BLOCK_Q, /*TRANSPOSED=*/true> pair_mask(extras_of(args), args.scheduler.lists,
+                                                           step.entry(args, work).place_in(work.list),
+                                                           score_mod.sequence, head, row, key);
     wait_for_matmuls<1>();
     s.pin();
     if constexpr (FEW_REGISTERS) {
       select_lse.pin();
     }
-    score_mod.apply_with_mask(s, Mask{work.seqlen_info, step.row(), work.col + 16 * warp});
-    const bool fallback = !SEPARATE_WEIGHTS && in_any_lane(fallback_flag);
+    score_mod.apply_with_mask(s, Mask{work.seqlen_info, row, key}, pair_mask);
+    const bool fallback = !THREADS_SUBTRACT && in_any_lane(fallback_flag);
     if constexpr (SEPARATE_WEIGHTS) {
       score_mod.separate_weights(
           s, p, [&](float score, int i) { return exp2_fast(exponent_of_huge(score, args.unit, load(LSE, i))); });
-    } else {
+    } else if constexpr (!FREE_SCORES) {
       exp_scores(s, args, fallback, load);
     }
     s.pin();
@@ -173,17 +187,27 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
         dp.at[i] -= load(DELTA, i);
       }
     }
-    UNROLL
-    for (int i = 0; i < Scores::SIZE; ++i) {
-      dp.at[i] = SEPARATE_WEIGHTS ? score_mod.score_gradient(s.at[i], dp.at[i], load(DELTA, i)) : dp.at[i] * s.at[i];
+    if constexpr (FREE_SCORES) {  // Their P comes only now, because the derivative of a score_mod may need S.
+      score_mod.differentiate(s, dp, p, ds, {extras_of(args), score_mod.sequence, head, row, key},
+                              shared.exchange.bias(q_state.stage()),
+                              [&](int i) { return OfQuery{load(LSE, i), load(DELTA, i), load(LOG2_L, i)}; });
+    } else {
+      UNROLL
+      for (int i = 0; i < Scores::SIZE; ++i) {
+        dp.at[i] = SEPARATE_WEIGHTS ? score_mod.score_gradient(s.at[i], dp.at[i], load(DELTA, i)) : dp.at[i] * s.at[i];
+      }
+      score_mod.round_for_dv(s, p);
     }
-    score_mod.round_for_dv(s, p);
     p.pin();
     if constexpr (DV_FIRST) {
-      dp.pin();
+      if constexpr (!FREE_SCORES) {
+        dp.pin();
+      }
       start_sum<BLOCK_Q>(dv, p, Columns(dout), accumulate);
     }
-    ds.round(dp);
+    if constexpr (!FREE_SCORES) {
+      ds.round(dp);
+    }
     ds.pin();
     if (is_last) {
       shared.v_pipeline.empty[0].arrive_once_per_warp();
@@ -257,7 +281,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
   }
 }
 
-extern "C" __global__ __launch_bounds__(384, 1) void v3_backward(const __grid_constant__ Arguments args) {
+extern "C" __global__ __launch_bounds__(384, 1) void v3_backward(const __grid_constant__ Launched<Arguments> args) {
   extern __shared__ Shared memory[];
   const Arrivals arrivals{/*v_empty=*/CONSUMER_WARPS, /*exchange_empty=*/CONSUMER_WARPS,
                           /*exchange_full=*/CONSUMER_WARPS};

@@ -28,7 +28,7 @@ struct Arguments {
   LowBits low_bits;  // Its data may be null.
   const uint4* out;  // contiguous
   const uint4* dout;
-  const float* lse;
+  const float* lse;                           // with FREE_SCORES, the row statistics
   const float* dlse;                          // It may be null.
   float* deltas;                              // null, or where to leave a copy of delta
   u64 batch_stride, row_stride, head_stride;  // of dout, in runs
@@ -80,6 +80,8 @@ struct Queries {
   // A row past the end stands for the last one. A slot may have no rows.
   INLINE u32 token(int row) const { return max(first_token + min(row, rows - 1), 0); }
   INLINE u64 lse_index(int row) const { return first_lse + token(row); }
+  INLINE float lse(int row) const { return args.lse[FREE_SCORES * first_lse + lse_index(row)]; }
+  INLINE float l(int row) const { return args.lse[first_lse + args.seqlens.seqlen_q + lse_index(row)]; }
 
   // Loads this thread's run that lies `ahead` runs after its first.
   INLINE Run load(int row, u32 ahead) const {
@@ -141,7 +143,7 @@ INLINE void prepare(const Arguments& args, BlockCoord slot) {
   UNROLL
   for (int i = 0; i < OWN_ROWS; ++i) {
     const bool exists = own_row(i) < queries.rows;
-    lse[i] = exists ? args.lse[queries.lse_index(own_row(i))] : minus_infinity();
+    lse[i] = exists ? queries.lse(own_row(i)) : minus_infinity();
     const float dlse = exists && args.dlse ? args.dlse[queries.lse_index(own_row(i))] : 0.f;
     float dot = 0.f;
     ROLLED
@@ -165,6 +167,9 @@ INLINE void prepare(const Arguments& args, BlockCoord slot) {
       if (fallback) {
         workspace.lse_delta_float32[index].of[LSE][row] = is_empty ? -lse[i] : lse[i];
         workspace.lse_delta_float32[index].of[DELTA][row] = delta[i];
+      }
+      if constexpr (FREE_SCORES) {
+        workspace.lse_delta_float32[index].of[FREE_SCORES * LOG2_L][row] = is_empty ? 0.f : __log2f(queries.l(row));
       }
       if (args.deltas && row < queries.rows) {
         args.deltas[queries.lse_index(row)] = delta[i];

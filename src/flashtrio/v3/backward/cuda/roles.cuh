@@ -64,6 +64,10 @@ INLINE void produce(const Arguments& args, Shared& shared) {
       load_tile(shared.q[q_state.stage()], args.q, queries, q_full);
       bulk_load(shared.lse_delta + q_state.stage(), args.workspace.lse_delta_to_load() + step.index(args, work),
                 sizeof(SharedLseDelta), q_full);
+      if constexpr (TILED_BIAS) {
+        const Corner at = extras_of(args).bias_corner(work.batch, queries.head, queries.row);
+        load_tile(shared.exchange.bias(q_state.stage()), extras_of(args).bias_tiles, at, q_full, work.col / SLAB_WORDS);
+      }
       if (is_first) {
         load_tile<L2::EVICT_FIRST>(shared.v, args.v, keys, shared.v_pipeline.acquire({tiles_done}));
       }
@@ -100,7 +104,7 @@ INLINE void take_role(const Arguments& args, Shared& shared, Arrivals arrivals, 
     shared.work_pipeline.init(32 * (CONSUMER_WARPS + WRITERS + RECYCLES));
     shared.k_pipeline.init(CONSUMER_WARPS);
     shared.v_pipeline.init(arrivals.v_empty);
-    shared.q_pipeline.init(32 * CONSUMER_WARPS, 2);
+    shared.q_pipeline.init(32 * CONSUMER_WARPS, 2 + TILED_BIAS);
     shared.do_pipeline.init(32 * CONSUMER_WARPS);
     shared.exchange_pipeline.init(arrivals.exchange_empty, arrivals.exchange_full);
     shared.zeroer_pipeline.init(1);

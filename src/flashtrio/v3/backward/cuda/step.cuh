@@ -1,5 +1,6 @@
 // What all warps of the backward's main kernel share: its arguments, its shared memory and the steps of a work tile.
 #pragma once
+#include "pair_mask.cuh"
 #include "score_mod.cuh"
 #include "tile_scheduler.cuh"
 #include "workspace.cuh"
@@ -55,27 +56,51 @@ struct Step {
     }
   }
 
-  INLINE int row() const { return m_block * BLOCK_Q; }
+  // With SPARSE, `m_block` counts the entries of the work tile's list. A dense call has none, and every block is full.
+  INLINE ListEntry entry(const Arguments& args, const WorkTile& work) const {
+    return SPARSE ? args.scheduler.lists.entry(work.list + m_block) : ListEntry{4u * m_block};
+  }
+  INLINE int block(const Arguments& args, const WorkTile& work) const {
+    return SPARSE ? entry(args, work).block() : m_block;
+  }
+  INLINE int row(const Arguments& args, const WorkTile& work) const { return block(args, work) * BLOCK_Q; }
+
+  // With DETERMINISTIC, how many work tiles add to this step's dQ before this one does.
+  INLINE u32 turn(const Arguments& args, const WorkTile& work) const {
+    return SPARSE ? args.scheduler.lists.turns[work.list + block(args, work)]
+                  : BlockOrder::earlier_n_blocks(work.seqlen_info, row(args, work), work.col);
+  }
 
   INLINE int head(const Arguments& args, const WorkTile& work) const {
     return work.head * args.heads_per_split + head_in_split;
   }
 
   INLINE Corner queries(const Arguments& args, const WorkTile& work) const {
-    return work.seqlen_info.queries.corner(head(args, work), row());
+    return work.seqlen_info.queries.corner(head(args, work), row(args, work));
   }
 
   // The step's index in the workspace.
   INLINE u32 index(const Arguments& args, const WorkTile& work) const {
     const Span span = work.seqlen_info.queries;
     return args.workspace.index(span.batch(), head(args, work),
-                                Seqlens::first_slot(span.start(), work.batch, BLOCK_Q) + m_block);
+                                Seqlens::first_slot(span.start(), work.batch, BLOCK_Q) + block(args, work));
   }
 
   INLINE const LseDeltaFloat32& lse_delta_in_hbm(const Arguments& args, const WorkTile& work) const {
     return args.workspace.lse_delta_float32[index(args, work)];
   }
 };
+
+// With SPARSE, a consumer calls this before its first step, for the ROWS rows of K or V from `first` on that it
+// multiplies.
+template <int ROWS, class Tile>
+INLINE void clear_unseen(Tile& tile, int first, const Arguments& args, const WorkTile& work) {
+  const TileLists& lists = args.scheduler.lists;
+  if (const int row = threadIdx.x % 128; row < ROWS) {
+    clear_if_unseen(tile, first + row, lists, lists.plane(work.batch, work.head), work.col);
+  }
+  sync_warpgroup(threadIdx.x / 128 - 1);
+}
 
 constexpr int CONSUMER_WARPS = 8;
 constexpr int WRITERS = 2;  // the warps that add dQ into HBM, one for each consumer

@@ -8,7 +8,7 @@
 #include "score_mod.cuh"
 
 using Scores = Accumulator<BLOCK_K>;  // queries x keys
-static_assert(BLOCK_Q == CONSUMER_ROWS);
+static_assert(BLOCK_Q == CONSUMER_ROWS && !FREE_SCORES);
 
 // Each consumer is named for the matrix that it puts in shared memory for both.
 constexpr int P = 0;
@@ -152,17 +152,24 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
         // Start S.
         if (!accumulate) {
           shared.k_pipeline.wait(k_state);
+          if (SPARSE && in_any_lane(step.entry(args, work).has_unseen())) {
+            clear_unseen<BLOCK_K>(shared.k[k_state.stage()], 0, args, work);
+          }
         }
         shared.q_pipeline.wait(q_state);
         const RowValues lse(shared.lse_delta[q_state.stage()], LSE, row);
         start_product<HEAD_DIM>(s, Rows(q), Rows(shared.k[k_state.stage()]));
 
         // Compute P, and share it.
-        const ScoreMod<BLOCK_K> score_mod(args.score_mod, work.seqlen_info, work.batch, step.head(args, work),
-                                          step.row() + 16 * warp, work.col);
+        const int head = step.head(args, work);
+        const int query = step.row(args, work) + 16 * warp;
+        const ScoreMod<BLOCK_K> score_mod(args.score_mod, work.seqlen_info, work.batch, head, query, work.col);
+        const PairMask<BLOCK_K> pair_mask(extras_of(args), args.scheduler.lists,
+                                          step.entry(args, work).place_in(work.list), score_mod.sequence, head, query,
+                                          work.col);
         wait_for_matmuls<0>();
         s.pin();
-        score_mod.apply_with_mask(s, Mask{work.seqlen_info, step.row() + 16 * warp, work.col});
+        score_mod.apply_with_mask(s, Mask{work.seqlen_info, query, work.col}, pair_mask);
         exp_scores(s, rounded, args, score_mod, lse, step.lse_delta_in_hbm(args, work), row);
         shared.q_pipeline.release_by_thread(q_state);
         score_mod.round_for_dv(s, rounded);
@@ -195,6 +202,9 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
         // dP = dO V^T.
         if (!accumulate) {
           shared.v_pipeline.wait(v_state);
+          if (SPARSE && in_any_lane(step.entry(args, work).has_unseen())) {
+            clear_unseen<BLOCK_K>(shared.v, 0, args, work);
+          }
         }
         shared.do_pipeline.wait(do_state);
         start_product<VALUE_DIM>(s, Rows(dout), Rows(shared.v));
@@ -306,7 +316,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
   }
 }
 
-extern "C" __global__ __launch_bounds__(384, 1) void v3_backward(const __grid_constant__ Arguments args) {
+extern "C" __global__ __launch_bounds__(384, 1) void v3_backward(const __grid_constant__ Launched<Arguments> args) {
   extern __shared__ Shared memory[];
   const Arrivals arrivals{/*v_empty=*/4, /*exchange_empty=*/LANES_ARRIVING * CONSUMER_WARPS,
                           /*exchange_full=*/LANES_ARRIVING * 4};

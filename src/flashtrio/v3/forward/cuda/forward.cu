@@ -8,6 +8,7 @@
 #include "consumer.cuh"
 #include "kv_loader.cuh"
 #include "rows.cuh"
+#include "unseen_values.cuh"
 
 using WorkTile = ForwardWorkTile;
 
@@ -21,24 +22,34 @@ struct Shared {
   SharedTile<CONSUMER_ROWS> q[CONSUMERS][Q_STAGES];
   SharedTile<BLOCK_K> k[KV_STAGES];
   ValueTile<BLOCK_K> v[KV_STAGES];
-  // The epilogue's staging buffers. They are bytes, because there may be none and an array cannot be empty.
-  alignas(1024) char staging[4 * CONSUMERS * OUT_STAGES * sizeof(Staging) + 16];
+  // The epilogue's staging buffers, and the tiles of a bias. They are bytes, because there may be none of either and an
+  // array cannot be empty.
+  static constexpr int STAGING_BYTES = 4 * CONSUMERS * OUT_STAGES * sizeof(Staging);
+  alignas(1024) char staging[STAGING_BYTES + TILED_BIAS * KV_STAGES * sizeof(BiasTile) + 16];
   ForwardTileCoord work[CONSUMERS][Q_STAGES];  // It shares the pipeline of Q, and so do the samples.
   Pipeline<Q_STAGES> q_pipeline[CONSUMERS];
   Pipeline<KV_STAGES> k_pipeline;
   Pipeline<KV_STAGES> v_pipeline;
+  UnseenValues unseen;
   alignas(1024) ValueSample samples[CONSUMERS][Q_STAGES];
+
+  INLINE BiasTile& bias(int stage) { return reinterpret_cast<BiasTile*>(staging + STAGING_BYTES)[stage]; }
 };
 static_assert(sizeof(Shared) == SHARED_BYTES, "v3/forward/config.py counts shared memory differently");
 
 struct Producer {
   KVLoader<Arguments, Shared> loader;
   PipelineState<KV_STAGES> v_state;
+  PipelineState<KV_STAGES> unseen_state;
 
   INLINE void step() {
     loader.step([&](Corner at, bool) {
       Shared& shared = loader.shared;
-      load_tile(shared.v[v_state.stage()], loader.args.v, at, shared.v_pipeline.acquire(v_state));
+      Barrier* full = &shared.v_pipeline.acquire(v_state);
+      if (SPARSE && loader.args.scheduler.lists.entry(loader.listed).has_unseen()) {
+        full = &shared.unseen.detour(unseen_state, {int(v_state.stage()), at.row, u32(loader.listed)});
+      }
+      load_tile(shared.v[v_state.stage()], loader.args.v, at, *full);
       v_state.advance();
     });
   }
@@ -68,16 +79,27 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp, Callback be
 
   // The part of the softmax that overlaps P V. Only the prologue has no P V in flight.
   auto begin_softmax = [&](const WorkTile& work, int n_block, bool is_first, bool is_prologue = false) {
-    const ScoreMod<BLOCK_K> score_mod(args.score_mod, work.seqlen_info, work.batch, work.query_head, work.row,
-                                      work.key_blocks.start(n_block));
+    const int key = args.scheduler.key_of(work, n_block);
+    const ListEntry entry = args.scheduler.entry(work, n_block);
+    const ScoreMod<BLOCK_K> score_mod(args.score_mod, work.seqlen_info, work.batch, work.query_head, work.row, key);
+    const PairMask<BLOCK_K> pair_mask(extras_of(args), args.scheduler.lists, entry.place_in(work.list),
+                                      score_mod.sequence, work.query_head, work.row, key);
     if (is_prologue) {
       consumer.wait_for_qk<0>(s, n_block == 0);
     } else {
       consumer.wait_for_qk<OVERLAP>(s, n_block == 0);
     }
-    score_mod.apply(s);
-    const Mask mask{work.seqlen_info, work.row, work.key_blocks.start(n_block)};
+    if constexpr (FREE_SCORES) {
+      const BiasTile& bias = shared.bias(consumer.k_state.stage());
+      score_mod.apply(s, {extras_of(args), score_mod.sequence, work.query_head, work.row, key}, bias);
+      s.pin();
+      consumer.release_bias();
+    } else {
+      score_mod.apply(s);
+    }
+    const Mask mask{work.seqlen_info, work.row, key};
     mask.apply(s);
+    pair_mask.apply(s);
     dropped = score_mod.dropped;
     if constexpr (!SPECULATIVE_MAX) {
       softmax.update_max(s, is_first);
@@ -181,14 +203,15 @@ INLINE void consume_and_produce(const Arguments& args, Shared& shared, int warp,
 }
 
 extern "C" __global__ __launch_bounds__(128 * (SPECIALISED + CONSUMERS), RESIDENTS)  //
-    void v3_forward(const __grid_constant__ Arguments args) {
+    void v3_forward(const __grid_constant__ Launched<Arguments> args) {
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
   if (threadIdx.x == 0) {
     for (auto& pipeline : shared.q_pipeline) {
       pipeline.init(128, 1 + SAMPLES_VALUES);
     }
-    shared.k_pipeline.init(4 * CONSUMERS);
+    shared.k_pipeline.init((TILED_BIAS ? 128 : 4) * CONSUMERS, 1 + TILED_BIAS);
+    shared.unseen.init();
     shared.v_pipeline.init(4 * CONSUMERS);
     fence_async_shared();
   }
@@ -207,6 +230,9 @@ extern "C" __global__ __launch_bounds__(128 * (SPECIALISED + CONSUMERS), RESIDEN
       while (producer.loader.has_more()) {
         producer.step();
       }
+      shared.unseen.close(producer.unseen_state);
+    } else if (SPARSE && warp == 1) {
+      shared.unseen.clear(shared, args.scheduler.lists);
     }
   } else {
     grow_registers_to<CONSUMER_REGISTERS>();

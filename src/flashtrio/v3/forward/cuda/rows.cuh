@@ -1,13 +1,15 @@
 // What forward.cu and sliced.cu share: their arguments, and the end of a row's softmax.
 #pragma once
 #include "epilogue.cuh"
+#include "pair_mask.cuh"
 #include "score_mod.cuh"
 #include "softmax.cuh"
 
 static_assert(!(SPECULATIVE_MAX && DROPOUT), "the speculative max rounds the weights before they could be dropped");
 static_assert(LAZY_MAX || !SPECULATIVE_MAX, "the speculative max is a kind of lazy max");
 static_assert(!(LAZY_MAX && ROW_MAX), "a lazy max may be below the true one");
-static_assert(!(SPLIT_KV && (VARLEN || WINDOW || SINKS || ROW_MAX)), "combine.cu knows nothing of these");
+static_assert(!(SPLIT_KV && (VARLEN || WINDOW || SINKS || ROW_MAX || SPARSE || FREE_SCORES)),
+              "combine.cu knows nothing of these");
 
 // v3/forward/launch.py packs this.
 struct Arguments {
@@ -35,11 +37,19 @@ INLINE void finish_rows(const Arguments& args, const Softmax& softmax, const For
       const float sum = row_sum(softmax.l[r]);
       return sum == 0.f ? minus_infinity() : softmax.log2_over_max(sum, r);
     };
-    args.epilogue.store_split_stats(softmax.m, {log2_sum(0), log2_sum(1)}, work, args.scheduler);
+    args.epilogue.store_stats(softmax.m, {log2_sum(0), log2_sum(1)}, work, args.scheduler);
   }
-  if constexpr (ROW_MAX) {
+  if constexpr (ROW_MAX || FREE_SCORES) {
     const float sink = SINKS ? __ldg(args.score_mod.sinks + work.head) : minus_infinity();
-    const float row_max[2] = {fmaxf(softmax.m[0] * args.unit, sink), fmaxf(softmax.m[1] * args.unit, sink)};
-    args.epilogue.store_stats(row_max, lse, work, args.scheduler);
+    float m[2], l[2];
+    UNROLL
+    for (int r = 0; r < 2; ++r) {
+      const float own_m = __fmul_rn(softmax.m[r], args.unit);
+      const float sum = row_sum(softmax.l[r]);
+      m[r] = fmaxf(own_m, sink);
+      l[r] = sum == 0.f ? 0.f : exp2_fast(fmaf(own_m - m[r], LOG2_E, softmax.log2_over_max(sum, r)));
+      l[r] += sink == minus_infinity() ? 0.f : exp2_fast((sink - m[r]) * LOG2_E);
+    }
+    args.epilogue.store_stats(m, l, work, args.scheduler);
   }
 }

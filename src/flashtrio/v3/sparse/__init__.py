@@ -1,0 +1,1 @@
+"""The kernels that turn a call's masks into lists of tiles."""

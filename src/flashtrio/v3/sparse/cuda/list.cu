@@ -1,0 +1,86 @@
+// Turns the states of a plane's tiles into a list for each line, in place, and puts the longest lines first.
+//
+// A thread block takes a plane, and a warp takes a line at a time.
+#include "plan.cuh"
+
+constexpr int THREADS = 1024;
+
+// Whether a block of keys has any that no query sees.
+INLINE bool has_unseen(const Arguments& args, u32 plane, int block) {
+  const int end = min((block + 1) * BLOCK_K, args.seqlens.seqlen_k);
+  bool all_seen = true;
+  UNROLL
+  for (int ahead = 0; ahead < BLOCK_K; ahead += 16) {
+    const int key = block * BLOCK_K + ahead;
+    const u32 existing = (1u << min(max(end - key, 0), 16)) - 1;
+    all_seen &= (args.lists.seen[plane * args.lists.seen_words + key / 32] >> key % 32 & existing) == existing;
+  }
+  return !all_seen;
+}
+
+// The lines add to a block's dQ in their own order. One without a tile visits its first, and takes a turn there too.
+INLINE void count_turns(const TileLists& lists, u32* states, u32* turns) {
+  for (u32 line = threadIdx.x / 32; line < lists.lines; line += THREADS / 32) {
+    bool has_tile = false;
+    for (u32 block = lane(); block < lists.blocks; block += 32) {
+      has_tile |= states[line * lists.blocks + block] != EMPTY;
+    }
+    if (!in_any_lane(has_tile) && lane() == 0) {
+      states[line * lists.blocks] = PARTIAL;
+    }
+  }
+  __syncthreads();
+  for (u32 block = threadIdx.x; block < lists.blocks; block += THREADS) {
+    u32 earlier = 0;
+    for (u32 at = block; at < lists.lines * lists.blocks; at += lists.blocks) {
+      turns[at] = earlier;
+      earlier += states[at] != EMPTY;
+    }
+  }
+  __syncthreads();
+}
+
+extern "C" __global__ __launch_bounds__(THREADS) void v3_list(const __grid_constant__ Arguments args) {
+  const TileLists& lists = args.lists;
+  const u32 plane = blockIdx.x;
+  u32* entries = lists.entries + plane * lists.lines * lists.blocks;
+  u32* counts = args.counts + plane * lists.lines;
+  if constexpr (DETERMINISTIC) {
+    count_turns(lists, entries, lists.turns + plane * lists.lines * lists.blocks);
+  }
+
+  for (u32 line = threadIdx.x / 32; line < lists.lines; line += THREADS / 32) {
+    u32* list = entries + line * lists.blocks;
+    const bool line_has_unseen = BY_KEYS && has_unseen(args, plane, line);
+    u32 count = 0;
+    for (u32 first = 0; first < lists.blocks; first += 32) {
+      const u32 block = first + lane();
+      const u32 state = block < lists.blocks ? list[block] : EMPTY;
+      const bool unseen = BY_KEYS ? line_has_unseen : state != EMPTY && has_unseen(args, plane, block);
+      const u32 listed = __ballot_sync(~0u, state != EMPTY);
+      if (state != EMPTY) {
+        const u32 flags = (state == PARTIAL) * ListEntry::PARTIAL | unseen * ListEntry::HAS_UNSEEN;
+        list[count + __popc(listed & (1u << lane()) - 1)] = 4 * block | flags;
+      }
+      count += __popc(listed);
+    }
+    // A work tile has to visit something, so that its zeros are written. Past the end, TMA reads zeros.
+    if (lane() == 0) {
+      if (count == 0) {
+        list[0] = BY_KEYS ? ListEntry::PARTIAL | ListEntry::HAS_UNSEEN : 4 * lists.blocks;
+      }
+      counts[line] = max(count, 1u);
+    }
+  }
+  __syncthreads();
+
+  // A line's rank is the number of lines that come before it.
+  for (u32 line = threadIdx.x; line < lists.lines; line += THREADS) {
+    const u32 count = counts[line];
+    u32 rank = DETERMINISTIC ? line : 0;
+    for (u32 other = 0; !DETERMINISTIC && other < lists.lines; ++other) {
+      rank += counts[other] + (other < line) > count;
+    }
+    lists.heads[plane * lists.lines + rank] = {int(line), int(count)};
+  }
+}
