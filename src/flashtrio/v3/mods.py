@@ -69,7 +69,8 @@ def header(score_mod: str | None, mask_mod: str | None, bias: torch.dtype | None
 
 def _statements(program: Program, *wanted: int) -> list[str]:
     types = {at: "u32" if node.op == "index" else KINDS[node.kind] for at, node in enumerate(program.nodes)}
-    return [f"const {types[at]} x{at} = {types[at]}({_expression(program, at)});" for at in program.needed_for(*wanted)]
+    nodes = program.needed_for(*wanted)
+    return [f"[[maybe_unused]] const auto x{at} = {types[at]}({_expression(program, at)});" for at in nodes]
 
 
 def _expression(program: Program, at: int) -> str:

@@ -15,7 +15,7 @@ using WorkTile = ForwardWorkTile;
 // An SM has 512 registers for each lane of a warpgroup. They are handed out in eights, first to the RESIDENTS thread
 // blocks that share the SM, and then within each.
 constexpr int REGISTERS = 512 / RESIDENTS / (1 + CONSUMERS) / 8 * 8 * (1 + CONSUMERS);
-constexpr int PRODUCER_REGISTERS = CONSUMERS == 3 ? 32 : 24;
+constexpr int PRODUCER_REGISTERS = SPARSE ? 40 : CONSUMERS == 3 ? 32 : 24;
 constexpr int CONSUMER_REGISTERS = (REGISTERS - PRODUCER_REGISTERS) / CONSUMERS / 8 * 8;
 
 struct Shared {
