@@ -125,6 +125,14 @@ def test_a_mask_stays_where_v3_cannot_run(kernels, monkeypatch):
     assert_same(*(results(model, inputs) for model in pair("llama", None)))
 
 
+@pytest.mark.parametrize("padding", ["right", "both"])
+def test_no_token_moves_where_v3_takes_the_mask(padding, kernels, monkeypatch):
+    monkeypatch.setattr("flashtrio.compat.transformers._layer.attend_sequences", None)
+    inputs = batch(padding)
+    assert_same(*(results(model, inputs) for model in pair("llama", None)))
+    assert kernels == ["v3"] * 2
+
+
 ROWS = torch.tensor(list(itertools.product([False, True], repeat=6)), device=DEVICE)
 RUNS = torch.nn.functional.pad(ROWS.int(), (1, 0)).diff().clamp(min=0).sum(1)
 BATCHES = {
@@ -147,10 +155,14 @@ def keeps_its_mask(padding, causal, window, traced):
 @pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
 @pytest.mark.parametrize("padding", BATCHES)
 def test_every_mask_of_six_tokens(padding, causal, window, documents, traced, kernels, monkeypatch):
-    """Each query, real or not, gets what the square mask gives it. In a graph, a causal layer's holes get 0."""
+    """Each query, real or not, gets what the square mask gives it. In a graph, a causal layer's holes get 0.
+
+    v3 takes no mask here, as at its widest head dims, so every way of moving the tokens occurs.
+    """
     from transformers import AttentionInterface, MistralConfig, masking_utils
 
     register()
+    monkeypatch.setitem(dispatch.KERNELS, "v3", dispatch.KERNELS["v3"]._replace(widest={"mask": 0}))
     for module in ("_masks", "_packing", "_padding"):
         monkeypatch.setattr(f"flashtrio.compat.transformers.{module}.is_tracing", lambda *_: traced)
     real, attend = BATCHES[padding], AttentionInterface()["trio"]

@@ -8,8 +8,8 @@ from transformers.utils.import_utils import is_tracing
 
 from ..._torch import assert_async, autocast_inputs
 from ...api.attention import attend_sequences, attention
-from ...api.decoder import decoder_for
 from ...params import Version, Window
+from ._decoding import decode, decode_again
 from ._keywords import check_keywords
 from ._layout import Layout
 from ._lazy import LazyMask
@@ -47,18 +47,12 @@ def attend(
         if is_causal and attention_mask is None and is_eager_only(type(module)):
             is_causal = False
     made = attention_mask if isinstance(attention_mask, LazyMask) else None
-    # The layers of a decoding step repeat each other, so one leaves its decoder with the mask for the others.
-    settings = None
-    if made is not None and is_causal and s_aux is None and position_bias is None and not names_bounds(options):
-        settings = dropout, scaling, version, softcap, sliding_window, deterministic
-        kept = made.decoder
-        if (
-            kept
-            and kept[0] == settings
-            and made.contents.values is None
-            and (out := kept[1](query, key, value)) is not None
-        ):
-            return out, None
+    plain = s_aux is None and position_bias is None
+    deterministic = bool(deterministic)
+    settings = dropout, scaling, version, softcap, sliding_window, deterministic
+    keeper = made if plain and is_causal and not names_bounds(options) else None
+    if keeper is not None and (out := decode_again(keeper, settings, query, key, value)) is not None:
+        return out, None
 
     batch, queries, all_keys = query.shape[0], query.shape[2], key.shape[2]
     pattern = _read_mask(attention_mask, module, is_causal, batch, queries, all_keys)
@@ -76,13 +70,9 @@ def attend(
         mask, bias = _read_float_mask(mask, bias, query.dtype, version)
 
     query, key, value = autocast_inputs(query, key, value)
-    deterministic = bool(deterministic)
-    if bias is None and s_aux is None and sequences is None and pattern.padding is None and pattern.starts is None:
-        plain = causal, scaling, softcap, dropout, deterministic, False, False, version
-        decode = decoder_for(query, key, value, mask, window, plain)
-        if decode is not None and (out := decode(query, key, value)) is not None:
-            if made is not None and settings is not None and keys == all_keys and not pattern.tokens:
-                made.decoder = settings, decode
+    if plain and bias is None and sequences is None and pattern.padding is None and pattern.starts is None:
+        keeper = keeper if keys == all_keys and not pattern.tokens else None
+        if (out := decode(keeper, settings, query, key, value, mask, window, causal)) is not None:
             return out, None
 
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)

@@ -12,24 +12,20 @@ class Layout(NamedTuple):
     key_places: Tensor | None = None  # where each key goes, unless all stay where they are
     query_places: Tensor | None = None  # likewise. Queries move only when they and the keys are reversed
     query_origins: Tensor | None = None  # the inverse of query_places
-    flipped: bool = False  # each row is reversed as a whole, so no token needs a place
 
     def inputs(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """From (batch, seqlen, heads, head_dim) to (1, tokens, heads, head_dim)."""
-        if self.flipped:
-            q, k, v = q.flip(1), k.flip(1), v.flip(1)
         return _in_one_row(q, self.query_places), _in_one_row(k, self.key_places), _in_one_row(v, self.key_places)
 
     def sides(self, causal: bool, window: Window | None) -> tuple[bool, Window | None]:
         """Among reversed tokens, the past lies to the right."""
-        if self.query_places is None and not self.flipped:
+        if self.query_places is None:
             return causal, window
         left, right = window or (None, None)
         return False, (0 if causal else right, left)
 
     def output(self, out: Tensor, q: Tensor) -> Tensor:
-        out = _moved(out, self.query_origins).view(*q.shape[:3], out.shape[-1])
-        return out.flip(1) if self.flipped else out
+        return _moved(out, self.query_origins).view(*q.shape[:3], out.shape[-1])
 
 
 def _in_one_row(x: Tensor, places: Tensor | None) -> Tensor:

@@ -1,4 +1,7 @@
-"""Turns a mask of padding into sequences for attention_varlen, because v3 takes no mask.
+"""Turns a mask of padding into sequences for attention_varlen, where that is faster than the mask.
+
+It is if no token has to move. Moving them pays only for packed documents, whose mask would hold every pair, and at head
+dims where v3 takes no mask.
 
 Padding is left out of the keys only. Its queries keep what the mask gives them, since a model or a loss may read that.
 """
@@ -50,7 +53,9 @@ def without_padding(
     kept = None if is_tracing() else made.contents.layout
     if kept is not None and kept[0] == key and kept[1] is pattern.starts:
         return kept[2]
-    if not ((arrange is _in_place and pattern.causal) or _reaches_v3(q, v, version)):
+    if not ((arrange is _in_place and pattern.causal) or _reaches_v3(q, v, version, "varlen")):
+        return None
+    if arrange is not _in_place and pattern.starts is None and _reaches_v3(q, v, version, "mask"):
         return None
     real = pattern.mask[:, 0, 0]
     layout = arrange(real, pattern, queries)
@@ -69,19 +74,15 @@ def _arrangement(pattern: Pattern, queries: int) -> Callable[[Tensor, Pattern, i
         return None
     if not ordered:
         return _keys_gathered
-    if padding == "right" and not packed:
-        return _flipped
     if padding == "right" or (pattern.causal and padding in ("left", "both sides")):
         return _reversed
     # A window counts the tokens in a hole, so a graph, which cannot rule holes out, keeps its mask.
     return _reversed if padding == "unknown" and pattern.window is None else None
 
 
-def _reaches_v3(q: Tensor, v: Tensor, version: Version | None) -> bool:
-    if version is not None:
-        return version == 3
-    problem = dispatch.Problem(q.device, q.dtype, operator.index(q.shape[3]), operator.index(v.shape[3]))
-    return not dispatch.unsupported_reasons("v3", problem)
+def _reaches_v3(q: Tensor, v: Tensor, version: Version | None, feature: str) -> bool:
+    problem = dispatch.Problem(q.device, q.dtype, operator.index(q.shape[3]), operator.index(v.shape[3]), (feature,))
+    return version in (None, 3) and not dispatch.unsupported_reasons("v3", problem)
 
 
 def _in_place(real: Tensor, pattern: Pattern, queries: int) -> Layout:
@@ -92,11 +93,6 @@ def _in_place(real: Tensor, pattern: Pattern, queries: int) -> Layout:
     of_keys = torch.stack([first, first + real.sum(1)], 1).flatten()
     longest = pattern.keys if pattern.padding == "left" else 2 * pattern.keys
     return Layout(Varlen(of_queries.int(), of_keys.int(), queries, longest))
-
-
-def _flipped(real: Tensor, pattern: Pattern, queries: int) -> Layout:
-    """Reversing each row turns padding on the right into padding on the left."""
-    return Layout(_in_place(real.flip(1), pattern._replace(padding="left"), queries).sequences, flipped=True)
 
 
 def _keys_gathered(real: Tensor, pattern: Pattern, queries: int) -> Layout:
