@@ -3,6 +3,7 @@
 Tensors are (batch, seqlen, heads, head_dim), and the options mean what they do in `flashtrio.attention`.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -36,8 +37,7 @@ def standard_attention(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """The papers' baseline: two matmuls and a softmax in the inputs' dtype, the mask filled in place.
 
-    ALiBi, a score_mod, and a bias or sinks of a wider dtype, widen the softmax. The two mods are called on whole
-    tensors of indices.
+    ALiBi, a score_mod, and a bias or sinks of a wider dtype, widen the softmax. The two mods run under vmap.
     `keep` is a boolean (batch, heads, seqlen_q, seqlen_k) that takes the place of dropout's random draw.
     """
     check_flag("return_lse", return_lse)
@@ -60,14 +60,14 @@ def standard_attention(
         s = s - alibi_slopes.to(torch.promote_types(s.dtype, torch.float32))[..., None, None] * distances
     if bias is not None:
         s, mask = s + bias, (bias != -torch.inf) & (True if mask is None else mask)
-    if score_mod is not None or mask_mod is not None:
-        b, h, q_idx, kv_idx = torch.meshgrid(*(torch.arange(size, device=q.device) for size in s.shape), indexing="ij")
-        if score_mod is not None:
-            s = score_mod(s.to(torch.promote_types(s.dtype, torch.float32), copy=True), b, h, q_idx, kv_idx)
-            s = s.to(torch.promote_types(s.dtype, q.dtype)).expand(b.shape).clone()
-            mask = (s != -torch.inf) & (True if mask is None else mask)
-        if mask_mod is not None:
-            mask = mask_mod(b, h, q_idx, kv_idx) & (torch.ones_like(b, dtype=torch.bool) if mask is None else mask)
+    if score_mod is not None and s.numel():
+        s = s.to(torch.promote_types(s.dtype, torch.float32), copy=True)
+        # A hidden score of -inf would give NaN to the gradient of whatever multiplies it.
+        s = _for_each_score(score_mod, s, s if mask is None else s.masked_fill_(~mask, 0))
+        s = s.to(torch.promote_types(q.dtype, torch.float32), memory_format=torch.contiguous_format, copy=True)
+        mask = (s != -torch.inf) & (True if mask is None else mask)
+    if mask_mod is not None and s.numel():
+        mask = _for_each_score(mask_mod, s) & (True if mask is None else mask)
 
     visible, (left, right) = mask, window or (None, None)
     if causal or window:
@@ -85,9 +85,7 @@ def standard_attention(
         if mask is not None or sinks is not None or seqlen_q > seqlen_k:
             blind = ~torch.atleast_1d(visible).any(-1, keepdim=True)
         s.masked_fill_(~visible if blind is None else ~(visible | blind), -torch.inf)
-    if blind is not None and (
-        bias is not None or sinks is not None or score_mod is not None
-    ):  # these may be -inf themselves
+    if blind is not None and any(x is not None for x in (bias, sinks, score_mod)):  # these may be -inf themselves
         s.masked_fill_(blind, 0)
 
     lse = s.logsumexp(-1, keepdim=True) if return_lse else None
@@ -136,6 +134,18 @@ def exact_attention(
         bias=bias, sinks=sinks, dropout_p=dropout_p, score_mod=score_mod, mask_mod=mask_mod, keep=keep,
         return_lse=return_lse,
     )  # fmt: skip
+
+
+def _for_each_score(mod: Callable[..., Any], like: Tensor, *scores: Tensor) -> Tensor:
+    """Calls a mod as if on single numbers, for which `table[h][q_idx]` has another meaning than for tensors."""
+
+    def mapped(*arguments: Tensor) -> Tensor:
+        result = mod(*arguments)
+        return (result if isinstance(result, Tensor) else torch.tensor(result)).to(like.device).reshape(())
+
+    for axis in reversed(range(4)):
+        mapped = torch.vmap(mapped, (*[0 for _ in scores], *[0 if each == axis else None for each in range(4)]))
+    return mapped(*scores, *(torch.arange(size, device=like.device) for size in like.shape))
 
 
 def _check(q: Tensor, k: Tensor, v: Tensor, keep: Tensor | None, **options: Any) -> None:

@@ -3,11 +3,12 @@
 import math
 import operator
 from numbers import Integral, Real
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._torch import has_tangent
+from .._torch import has_tangent, in_forward_mode
 from ..mods.record import Recorder
 from ..params import (
     MOST_AXES,
@@ -84,11 +85,8 @@ def _with_mods(
 ) -> AttentionParams:
     """Records the two functions, and checks what they capture."""
     wide = lse_dtype(q.dtype)
-    recorder, tapes = Recorder(q.device, wide), []
-    for name, function in (("score_mod", score_mod), ("mask_mod", mask_mod)):
-        if function is not None and not callable(function):
-            raise TypeError(f"{name} must be a function, got {type(function).__name__}")
-        tapes.append(None if function is None else recorder.tape_of(function, name))
+    recorder = Recorder(q.device, wide)
+    tapes = recorder.tapes_of(score_mod=score_mod, mask_mod=mask_mod)
     if len(recorder.tensors) > MOST_CAPTURED:
         raise ValueError(f"the mods may capture {MOST_CAPTURED} tensors, got {len(recorder.tensors)}. Stack some")
     if len(recorder.integers) > MOST_NUMBERS or len(recorder.reals) > MOST_NUMBERS:
@@ -98,17 +96,43 @@ def _with_mods(
     if sum(x.numel() for x in trained) > MAX_SEQLEN:
         raise ValueError(f"the tensors that score_mod trains may have {MAX_SEQLEN} elements together")
     return params._replace(
-        score_mod=tapes[0], mask_mod=tapes[1], trained=torch.cat(trained) if trained else None,
+        score_mod=tapes.get("score_mod"), mask_mod=tapes.get("mask_mod"),
+        trained=torch.cat(trained) if trained else None,
         captured=tuple(x.detach() for x in captured) or None, integers=recorder.integers or None,
         reals=recorder.reals or None,
     )  # fmt: skip
+
+
+class _RefuseTangent(torch.autograd.Function):
+    """The identity. Unlike `refuse_tangent`, it also finds a tangent from beyond the innermost torch.func transform."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, name: str) -> Tensor:
+        return x.view_as(x)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, str], output: Tensor) -> None:
+        ctx.name = inputs[1]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+    @staticmethod
+    def jvp(ctx: Any, *_: Tensor | None) -> Tensor:
+        raise ValueError(f"{ctx.name} carries a forward-mode tangent, which this call cannot propagate")
 
 
 def _checked_capture(x: Tensor, q: Tensor, k: Tensor) -> Tensor:
     name = "a tensor that score_mod or mask_mod captures"
     check_tensor(name, x)
     check_dtype(name, x.dtype, (torch.bool, *INTEGERS, *DTYPES))
-    refuse_tangent(name, x)
+    if torch.compiler.is_compiling():
+        refuse_tangent(name, x)
+    elif in_forward_mode():
+        x = _RefuseTangent.apply(x, name)
     if x.ndim > MOST_AXES or (x.numel() == 0 and q.numel() > 0 and k.numel() > 0):
         raise ValueError(f"{name} must have some elements and at most {MOST_AXES} axes, got shape {tuple(x.shape)}")
     if x.ndim == 0 and x.is_cpu:  # torch takes this as a number on any device.

@@ -84,8 +84,9 @@ class Blocks(NamedTuple):
     own: BlockMask | None  # of the listed ones, if it can have their size
 
 
-# Converting takes some twenty launches. Beside each result stand the tensors that it came from, and their versions.
-CONVERTED: weakref.WeakKeyDictionary[Any, tuple[list[Tensor], list[int | None], Blocks]] = weakref.WeakKeyDictionary()
+# Converting takes some twenty launches. Beside each result stand the tensors that it came from, and their versions,
+# which are followed by the mask's sizes.
+CONVERTED: weakref.WeakKeyDictionary[Any, tuple[list[Tensor], list[Any], Blocks]] = weakref.WeakKeyDictionary()
 
 
 def _translated(block_mask: "flex.BlockMask", query: Tensor, key: Tensor) -> tuple[BlockMask | None, MaskMod]:
@@ -113,7 +114,8 @@ def _blocks_of(block_mask: "flex.BlockMask") -> Blocks:
     # A graph has to read the lists again whenever it runs.
     if not is_eager(*lists) or (lists[0].is_cuda and torch.cuda.is_current_stream_capturing()):
         return _converted(block_mask)
-    versions, kept = [version_of(x) for x in lists], CONVERTED.get(block_mask)
+    versions = [*map(version_of, lists), block_mask.seq_lengths, block_mask.BLOCK_SIZE]
+    kept = CONVERTED.get(block_mask)
     if kept is None or None in versions or versions != kept[1] or any(map(is_not, lists, kept[0])):
         with torch.inference_mode(False):  # A later call may have to save the result for its backward.
             CONVERTED[block_mask] = kept = lists, versions, _converted(block_mask)
@@ -125,6 +127,8 @@ def _converted(block_mask: "flex.BlockMask") -> Blocks:
     rows, columns = (seqlen_q + height - 1) // height, (seqlen_k + width - 1) // width
 
     def spelled_out(counts: Tensor, indices: Tensor) -> Tensor:
+        if counts.shape[2] < rows:
+            raise ValueError(f"block_mask must list {rows} blocks of queries for its length, got {counts.shape[2]}")
         is_used = torch.arange(indices.shape[3], device=indices.device) < counts[..., None]
         places = indices.long().clamp(0, columns).masked_fill(~is_used, columns)
         return is_used.new_zeros(*counts.shape, columns + 1).scatter(3, places, True)[:, :, :rows, :columns]
@@ -135,5 +139,6 @@ def _converted(block_mask: "flex.BlockMask") -> Blocks:
     else:
         full = spelled_out(block_mask.full_kv_num_blocks, block_mask.full_kv_indices)
     listed = partial | full
+    full = full.expand_as(listed).contiguous()
     own = with_full_blocks(BlockMask(listed, height), full) if height == width and takes_block_size(height) else None
     return Blocks(listed, full, own)

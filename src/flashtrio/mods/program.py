@@ -20,7 +20,7 @@ A negative index counts from the end, as in torch. Any other index outside the t
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -101,6 +101,8 @@ class Builder:
     def value(self, x: "Operand") -> "Value":
         if isinstance(x, Value):
             return x
+        if not isinstance(x, (int, float)):
+            raise TypeError(f"an operand must be a number, got {x}")
         return self.add("constant", "bool" if isinstance(x, bool) else "int" if isinstance(x, int) else "float", (), x)
 
     def apply(self, op: str, *given: "Operand", least: Kind = "bool", gives: Kind | None = None) -> "Value":
@@ -191,13 +193,12 @@ class Value:
 Operand = Value | bool | int | float
 ONE = Node("constant", "float", (), 1.0)
 # The derivative of y = f(x).
-SLOPES = {
+SLOPES: dict[str, Callable[[Value, Value], Value]] = {
     "abs": lambda x, y: (x > 0).to("float") - (x < 0),
     "exp": lambda x, y: y,
     "exp2": lambda x, y: y * math.log(2),
     "log": lambda x, y: 1 / x,
     "log2": lambda x, y: 1 / math.log(2) / x,
-    "sqrt": lambda x, y: 0.5 / y,
     "tanh": lambda x, y: 1 - y * y,
     "sigmoid": lambda x, y: y * (1 - y),
     "sin": lambda x, y: x.function("cos"),
@@ -222,8 +223,10 @@ def _tangent(y: Value, operands: list[Value], tangents: list[Value | None]) -> V
     op = y.node.op
     if op == "where":
         return operands[0].where(tangents[1] or 0.0, tangents[2] or 0.0)
+    if op == "sqrt" and (tangent := tangents[0]):  # In sqrt(relu(x)), an infinite slope meets a tangent of zero.
+        return (tangent.equals(0) & y.equals(0)).where(0.0, tangent * (0.5 / y))
     if op in SLOPES:
-        factors = [SLOPES[op](operands[0], y)]
+        factors: Any = [SLOPES[op](operands[0], y)]
     else:
         a, b = operands
         factors = {"add": [1.0, 1.0], "sub": [1.0, -1.0], "mul": [b, a]}.get(op) or [1 / b, -y / b]

@@ -2,6 +2,9 @@
 
 A tape is the text of a tuple of calls, followed by the mod's result. A call is (name, arguments, keywords), and the
 first calls are the mod's own arguments. record.py says how an argument is written.
+
+Each rule gives what torch gives, with two exceptions. All floats have the precision of the scores. Integers are added
+in at least 32 bits, and multiplied and shifted left in 64, so a narrower one wraps around only where it is converted.
 """
 
 import ast
@@ -13,6 +16,8 @@ from typing import Any, NamedTuple
 from .program import ARGUMENTS, FLOAT_FUNCTIONS, Builder, Capture, Gradient, Kind, Operand, Program, Value, derivative
 
 MOST_FACTORS = 16  # A power up to this one is a product.
+NARROW = {"torch.uint8": (0, 2**8), "torch.int8": (-(2**7), 2**8), "torch.int16": (-(2**15), 2**16)}  # least, count
+OPERANDS = ("condition", "input", "other", "exponent")  # Given by keyword, these follow the others in this order.
 
 
 class Slice(NamedTuple):
@@ -35,8 +40,23 @@ def _bitwise(op: str, a: Value, b: Value, least: Kind = "bool") -> Value:
     return a.builder.apply(op, a, b, least=least)
 
 
-def _add(a: Value, b: Value, alpha: Operand | None = None) -> Value:
-    return a | b if a.kind == b.kind == "bool" else a + (b if alpha is None else _mul(b, a.builder.value(alpha)))
+def _shift(op: str, a: Value, b: Value) -> Value:
+    """Beyond a number's width all bits leave it, which hardware does not promise."""
+    a = a.to("long") if a.kind != "float" and (op == "shl" or b.kind == "long") else a
+    last = 63 if a.kind == "long" else 31
+    is_within = (b >= 0) & (b <= last)
+    shifted = _bitwise(op, a, is_within.where(b, last), "int")
+    return is_within.where(shifted, 0) if op == "shl" else shifted
+
+
+def _add(a: Value, b: Value, alpha: Value | None = None) -> Value:
+    if a.kind == b.kind == "bool":
+        return a | (b if alpha is None else b & alpha.to("bool"))
+    return a + (b if alpha is None else _mul(b, alpha))
+
+
+def _subtract(a: Value, b: Value, alpha: Value | None = None) -> Value:
+    return a - (b if alpha is None else _mul(b, alpha))
 
 
 def _mul(a: Value, b: Value) -> Value:
@@ -44,24 +64,47 @@ def _mul(a: Value, b: Value) -> Value:
     return a & b if a.kind == b.kind == "bool" else a.builder.apply("mul", a, b, least="long")
 
 
-def _floor_divide(a: Value, b: Value) -> Value:
-    if "float" in (a.kind, b.kind):
-        return (a / b).function("floor")
-    # Kernels also evaluate pairs beyond the last token, which must not divide by zero.
-    return a.builder.apply("floordiv", a, b if b.node.op == "integer" else b.equals(0).where(1, b), least="int")
-
-
 def _trunc(x: Value) -> Value:
     return (x < 0).where(-(-x).function("floor"), x.function("floor")) if x.kind == "float" else x
+
+
+def _divmod(a: Value, b: Value) -> tuple[Value, Value]:
+    """The quotient rounded down, and a remainder with the sign of b."""
+    if "float" in (a.kind, b.kind):
+        quotient, rest = _divmod_towards_zero(a, b)
+        is_opposed = (b < 0).where(rest > 0, rest < 0)
+        return is_opposed.where(quotient - 1, quotient), is_opposed.where(rest + b, rest)
+    if b.node.op == "constant" and not b.node.detail:
+        raise ValueError("it divides an integer by zero")
+    # Kernels also evaluate pairs beyond the last token, which must not divide by zero.
+    quotient = a.builder.apply("floordiv", a, b if b.node.op == "integer" else b.equals(0).where(1, b), least="int")
+    return quotient, a - quotient * b
+
+
+def _divmod_towards_zero(a: Value, b: Value) -> tuple[Value, Value]:
+    """The quotient cut towards zero, and a remainder with the sign of a."""
+    is_positive = (a < 0).equals(b < 0)
+    if "float" not in (a.kind, b.kind):
+        size, rest = _divmod(abs(a), b if b.node.op == "constant" and b.node.detail >= 0 else abs(b))
+        return is_positive.where(size, -size), (a < 0).where(-rest, rest)
+    # A rounded quotient can be off by one, as that of 1 and 0.1 is, and the remainder shows it. Veltkamp's splitting of
+    # b makes the products exact for quotients up to 4096.
+    quotient, scaled = _trunc(a / b), b * 4097.0
+    high = scaled - (scaled - b)
+    rest = a - quotient * high - quotient * (b - high)
+    outwards = is_positive.where(1.0, -1.0)
+    step = (a < 0).where(rest > 0, rest < 0).where(-outwards, (abs(rest) >= abs(b)).where(outwards, 0.0))
+    return quotient + step, rest - step * b
 
 
 def _divide(a: Value, b: Value, rounding_mode: str | None = None) -> Value:
     if rounding_mode is None:
         return a / b
     if rounding_mode == "floor":
-        return _floor_divide(a, b)
-    size = _floor_divide(abs(a), abs(b))
-    return (a < 0).equals(b < 0).where(size, -size)
+        return _divmod(a, b)[0]
+    if rounding_mode != "trunc":
+        raise ValueError(f"rounding_mode must be None, 'trunc' or 'floor', got {rounding_mode!r}")
+    return _trunc(a / b) if "float" in (a.kind, b.kind) else _divmod_towards_zero(a, b)[0]
 
 
 def _round(x: Value) -> Value:
@@ -73,6 +116,8 @@ def _round(x: Value) -> Value:
 
 def _extreme(op: str, a: Value, b: Value) -> Value:
     """For floats, NaN spreads and a tie shares the gradient, as in torch."""
+    if a.kind == b.kind == "bool":
+        return a & b if op == "min" else a | b
     if "float" not in (a.kind, b.kind):
         return a.builder.apply(op, a, b, least="int")
     low, high = (a, b) if op == "min" else (b, a)
@@ -89,33 +134,83 @@ def _clamp(x: Value, min: Value | None = None, max: Value | None = None) -> Valu
 
 def _power(x: Value, exponent: Value) -> Value:
     known = exponent.node.detail if exponent.node.op == "constant" else math.nan
-    if known in range(-MOST_FACTORS, MOST_FACTORS + 1):
-        base = x.to("float") if exponent.kind == "float" else x
-        product = functools.reduce(_mul, [base] * abs(int(known)), x.builder.value(1).to(base.kind))
+    kind: Kind = "float" if "float" in (x.kind, exponent.kind) else "long"
+    x = x.to(kind)
+    if known == 0.5:
+        return x.function("sqrt")
+    if known in range(-MOST_FACTORS if kind == "float" else 0, MOST_FACTORS + 1):
+        product = functools.reduce(_mul, [x] * abs(int(known)) or [x.builder.value(1).to(kind)])
         return product if known >= 0 else 1 / product
-    size = exponent.equals(0).where(1.0, (exponent * abs(x).function("log2")).function("exp2"))
-    size = (x.equals(0) & (exponent > 0)).where(0.0, size)  # Its derivative would be 0 times infinity.
+    if kind == "float":
+        return _float_power(x, exponent)
+    if known < 0:
+        raise ValueError("an integer has no negative power. Convert it to a float")
+    return _integer_power(x, exponent)
+
+
+def _float_power(x: Value, exponent: Value) -> Value:
+    size = (exponent * abs(x).function("log2")).function("exp2")
     is_even, is_whole = ((exponent * part).function("floor").equals(exponent * part) for part in (0.5, 1.0))
     power = ((x >= 0) | is_even).where(size, is_whole.where(-size, math.nan))
-    return power if "float" in (x.kind, exponent.kind) else _round(power).to("long")
+    # At zero the logarithm is infinite, so the value and its derivatives are spelled out.
+    at_zero = exponent.equals(1).where(x, exponent.equals(2).where(x * x, (exponent < 0).where(math.inf, 0.0)))
+    power = x.equals(0).where(at_zero, power)
+    return (exponent.equals(0) & ~power.equals(1)).where(1.0, power)
+
+
+def _integer_power(x: Value, exponent: Value) -> Value:
+    """By repeated squaring, which is exact. Beyond six bits of the exponent, only the powers of 1 and -1 are left."""
+    power, square = x.builder.value(1), x
+    for bit in range(6):
+        power = (exponent & (1 << bit)).where(_mul(power, square), power)
+        square = _mul(square, square)
+    return (((exponent >= 0) & (exponent < 64)) | abs(x).equals(1)).where(power, 0)
 
 
 def _softplus(x: Value, beta: Operand = 1.0, threshold: Operand = 20.0) -> Value:
     return (x * beta > threshold).where(x, ((x * beta).function("exp") + 1).function("log") / beta)
 
 
+def _log_add_exp(a: Value, b: Value) -> Value:
+    high, low = (a < b).where(b, a), (a < b).where(a, b)
+    return (abs(high) < math.inf).where(high + _softplus(low - high), high)
+
+
+def _gelu(x: Value, approximate: str = "none") -> Value:
+    if approximate == "tanh":
+        return x * 0.5 * (((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)).function("tanh") + 1)
+    return x * 0.5 * ((x * math.sqrt(0.5)).function("erf") + 1)
+
+
+def _is_device(x: Any) -> bool:
+    return isinstance(x, str) and x.partition(":")[0].isalpha()
+
+
 def _converted(x: Value, *others: Any, dtype: Any = None, **_: Any) -> Value:
-    """`x.to(...)`, whose other arguments may name a dtype, a tensor that has one, or a device."""
-    for other in (dtype, *others):
-        if isinstance(other, Value) and other.node.op != "constant":
-            return x.to(other.kind)
-        if isinstance(other, str) and other.startswith("torch."):
-            return x.to(kind_of(other.removeprefix("torch.")))
-    return x
+    """`x.to(...)`, whose other arguments are a dtype or a value that has one, perhaps after a device."""
+    dtype = next((each for each in (dtype, *others[:2]) if each is not None and not _is_device(each)), None)
+    if dtype is None:
+        return x
+    if isinstance(dtype, Value):
+        return x.to(dtype.kind)
+    if dtype in NARROW:
+        least, count = NARROW[dtype]
+        return ((x.to("long") - least) & (count - 1)).to("int") + least
+    if dtype.removeprefix("torch.") not in ("bool", "int32", "int64", "float16", "bfloat16", "float32", "float64"):
+        raise ValueError(f"no kernel converts to {dtype}")
+    return x.to(kind_of(dtype.removeprefix("torch.")))
 
 
-def _filled(like: Value, fill_value: Operand, dtype: str | None = None, **_: Any) -> Value:
-    return _converted(like.builder.value(fill_value), dtype or like)
+def _like(like: Value, x: Value) -> Value:
+    """Positions have 32 bits here, and may have 64 in torch, so an integer that needs those keeps them."""
+    return x if (like.kind, x.kind) == ("int", "long") else x.to(like.kind)
+
+
+def _filled(like: Value, size: Any, fill_value: Operand, dtype: str | None = None, **_: Any) -> Value:
+    if size != []:
+        raise ValueError("its size must be (), since a mod computes one number")
+    number = like.builder.value(fill_value)
+    return _like(like, number) if dtype is None else _converted(number, dtype)
 
 
 def _indexed(x: Slice, given: Any) -> Slice | Value:
@@ -132,73 +227,97 @@ def _indexed(x: Slice, given: Any) -> Slice | Value:
 
 
 # By torch's names, without the underscores of operators and of in-place methods.
-RULES: dict[str, Callable[..., Any]] = {
-    name: rule
-    for names, rule in {
-        "add": _add,
-        "sub subtract": lambda a, b, alpha=None: a - (b if alpha is None else _mul(b, alpha)),
-        "mul multiply": _mul,
-        "div truediv divide true_divide": _divide,
-        "floordiv floor_divide": _floor_divide,
-        "mod remainder": lambda a, b: a - _floor_divide(a, b) * b,
-        "fmod": lambda a, b: a - _divide(a, b, "trunc") * b,
-        "pow": _power,
-        "neg negative": lambda x: -x,
-        "pos positive clone contiguous": lambda x: x,
-        "abs absolute": abs,
-        "sign sgn": lambda x: ((x > 0).to("int") - (x < 0)).to(x.kind),
-        "square": lambda x: _mul(x, x),
-        "reciprocal": lambda x: 1 / x,
-        "rsqrt": lambda x: 1 / x.function("sqrt"),
-        "log10": lambda x: x.function("log") / math.log(10),
-        "log1p": lambda x: (x + 1).function("log"),
-        "expm1": lambda x: x.function("exp") - 1,
-        **{name: functools.partial(Value.function, name=name) for name in FLOAT_FUNCTIONS if name != "floor"},
-        "floor": lambda x: x.function("floor") if x.kind == "float" else x,
-        "ceil": lambda x: -(-x).function("floor") if x.kind == "float" else x,
-        "trunc": _trunc,
-        "round": _round,
-        "min minimum": functools.partial(_extreme, "min"),
-        "max maximum": functools.partial(_extreme, "max"),
-        "clamp clip clamp_min": _clamp,
-        "clamp_max": lambda x, max: _clamp(x, None, max),
-        "relu": lambda x, inplace=False: (x <= 0).where(0, x),
-        "softplus": _softplus,
-        "log_sigmoid logsigmoid": lambda x: -_softplus(-x),
-        "silu": lambda x, inplace=False: x * x.function("sigmoid"),
-        "lt less": lambda a, b: a < b,
-        "le less_equal": lambda a, b: a <= b,
-        "gt greater": lambda a, b: a > b,
-        "ge greater_equal": lambda a, b: a >= b,
-        "eq": Value.equals,
-        "ne not_equal": lambda a, b: ~a.equals(b),
-        **{f"{op} bitwise_{op}": functools.partial(_bitwise, op) for op in ("and", "or", "xor")},
-        "invert bitwise_not": lambda x: _bitwise("xor", x, x.builder.value(True if x.kind == "bool" else -1)),
-        "logical_and": lambda a, b: a.to("bool") & b.to("bool"),
-        "logical_or": lambda a, b: a.to("bool") | b.to("bool"),
-        "logical_xor": lambda a, b: ~a.to("bool").equals(b.to("bool")),
-        "logical_not": lambda x: ~x.to("bool"),
-        "lshift bitwise_left_shift": lambda a, b: _bitwise("shl", a, b, "long"),
-        "rshift bitwise_right_shift": lambda a, b: _bitwise("shr", a, b, "int"),
-        "where": lambda condition, input, other: condition.where(input, other),
-        "select": lambda input, condition, other: condition.where(input, other),  # `input.where(condition, other)`
-        "masked_fill": lambda x, mask, value: mask.where(value.to(x.kind), x),
-        "to type type_as": _converted,
-        "float double half bfloat16": lambda x: x.to("float"),
-        "int": lambda x: x.to("int"),
-        "long": lambda x: x.to("long"),
-        "bool": lambda x: x.to("bool"),
-        "zeros_like new_zeros": lambda x, size=(), **options: _filled(x, 0, **options),
-        "ones_like new_ones": lambda x, size=(), **options: _filled(x, 1, **options),
-        "full_like new_tensor": _filled,
-        "new_full": lambda x, size, *rest, **options: _filled(x, *rest, **options),
-        "getitem": _indexed,
-    }.items()
-    for name in names.split()
+RULES_BY_NAMES: dict[str, Callable[..., Any]] = {
+    "add": _add,
+    "sub subtract": _subtract,
+    "rsub": lambda a, b, alpha=None: _subtract(b, a, alpha),
+    "mul multiply": _mul,
+    "div truediv divide true_divide": _divide,
+    "floordiv floor_divide": lambda a, b: _divmod(a, b)[0],
+    "mod remainder": lambda a, b: _divmod(a, b)[1],
+    "fmod": lambda a, b: _divmod_towards_zero(a, b)[1],
+    "pow": _power,
+    "neg negative": lambda x: x * -1.0 if x.kind == "float" else -x,
+    "pos positive clone contiguous shape": lambda x, memory_format=None: x,
+    "abs absolute": abs,
+    "sign sgn": lambda x: ((x > 0).to("int") - (x < 0)).to(x.kind),
+    "square": lambda x: _power(x, x.builder.value(2)),
+    "reciprocal": lambda x: 1 / x,
+    "rsqrt": lambda x: 1 / x.function("sqrt"),
+    "log10": lambda x: x.function("log") / math.log(10),
+    "log1p": lambda x: (x + 1).function("log"),
+    "expm1": lambda x: x.function("exp") - 1,
+    **{name: functools.partial(Value.function, name=name) for name in FLOAT_FUNCTIONS if name != "floor"},
+    "special_expit": lambda x: x.function("sigmoid"),
+    "tan": lambda x: x.function("sin") / x.function("cos"),
+    "logaddexp": _log_add_exp,
+    "lerp": lambda x, end, weight: x + (end - x) * weight,
+    "isnan": lambda x: ~x.equals(x),
+    "isinf": lambda x: abs(x).equals(math.inf),
+    "isfinite": lambda x: abs(x) < math.inf,
+    "floor": lambda x: x.function("floor") if x.kind == "float" else x,
+    "ceil": lambda x: -(-x).function("floor") if x.kind == "float" else x,
+    "trunc": _trunc,
+    "frac": lambda x: x - _trunc(x),
+    "round": _round,
+    "min minimum": functools.partial(_extreme, "min"),
+    "max maximum": functools.partial(_extreme, "max"),
+    "clamp clip clamp_min": _clamp,
+    "clamp_max": lambda x, max: _clamp(x, None, max),
+    "relu": lambda x, inplace=False: (x <= 0).where(0, x),
+    "leaky_relu": lambda x, negative_slope=0.01, inplace=False: (x > 0).where(x, x * negative_slope),
+    "gelu": _gelu,
+    "softplus": _softplus,
+    "log_sigmoid logsigmoid": lambda x: -_softplus(-x),
+    "silu": lambda x, inplace=False: x * x.function("sigmoid"),
+    "lt less": lambda a, b: a < b,
+    "le less_equal": lambda a, b: a <= b,
+    "gt greater": lambda a, b: a > b,
+    "ge greater_equal": lambda a, b: a >= b,
+    "eq": Value.equals,
+    "ne not_equal": lambda a, b: ~a.equals(b),
+    **{f"{op} bitwise_{op}": functools.partial(_bitwise, op) for op in ("and", "or", "xor")},
+    "invert bitwise_not": lambda x: _bitwise("xor", x, x.builder.value(True if x.kind == "bool" else -1)),
+    "logical_and": lambda a, b: a.to("bool") & b.to("bool"),
+    "logical_or": lambda a, b: a.to("bool") | b.to("bool"),
+    "logical_xor": lambda a, b: ~a.to("bool").equals(b.to("bool")),
+    "logical_not": lambda x: ~x.to("bool"),
+    "lshift bitwise_left_shift": functools.partial(_shift, "shl"),
+    "rshift bitwise_right_shift": functools.partial(_shift, "shr"),
+    "where": Value.where,
+    "Tensor.where": lambda x, condition, other: condition.where(x, other),
+    "masked_fill": lambda x, mask, value: mask.where(_like(x, value), x),
+    "to type_as": _converted,
+    "type": lambda x, dtype, non_blocking=False: _converted(x, dtype),
+    "float double half bfloat16": lambda x: x.to("float"),
+    "int": lambda x: x.to("int"),
+    "long": lambda x: x.to("long"),
+    "bool": lambda x: x.to("bool"),
+    "zeros_like": lambda x, **options: _filled(x, [], 0, **options),
+    "ones_like": lambda x, **options: _filled(x, [], 1, **options),
+    "full_like": lambda x, fill_value, **options: _filled(x, [], fill_value, **options),
+    "new_zeros": lambda x, size, **options: _filled(x, size, 0, **options),
+    "new_ones": lambda x, size, **options: _filled(x, size, 1, **options),
+    "new_full": _filled,
+    "new_tensor": lambda x, data, **options: _filled(x, [], data, **options),
+    "getitem": _indexed,
 }
+RULES = {name: rule for names, rule in RULES_BY_NAMES.items() for name in names.split()}
 BRANCHES = "a Python `if`, `and`, `or`, `min` or `max` cannot depend on them. Use torch.where, & and |"
 NUMBERS = "they have no single value as a Python number. Use torch's functions in place of math's"
 ADVICE = {"__bool__": BRANCHES, **dict.fromkeys(("__float__", "__int__", "__index__", "item", "tolist"), NUMBERS)}
+OPERATORS = "add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"
+IN_PLACE = tuple(f"__i{name}__" for name in OPERATORS)
+
+
+def is_in_place(name: str) -> bool:
+    return name in IN_PLACE or (name[-1] == "_" and name[-2] != "_")
+
+
+def _in_place(target: Value, result: Value) -> Value:
+    if (result.kind == "float" and target.kind != "float") or (result.kind != "bool" and target.kind == "bool"):
+        raise ValueError(f"its result, of kind {result.kind}, does not fit in place of one of kind {target.kind}")
+    return _like(target, result)
 
 
 def _rule_for(name: str) -> Callable[..., Any]:
@@ -224,12 +343,19 @@ class Translation:
                 self.values.append(self.builder.add(function, "float" if function == "score" else "int"))
                 continue
             try:
-                rule = _rule_for(function)
-                given = [self.read(x, may_slice=rule is _indexed and not at) for at, x in enumerate(arguments)]
-                self.values.append(rule(*given, **{keyword: self.read(x) for keyword, x in keywords}))
+                self.values.append(self._called(function, arguments, dict(keywords)))
             except (ValueError, TypeError, AttributeError) as error:
                 reason = error if isinstance(error, ValueError) else "no kernel has that operation with such arguments"
                 raise ValueError(f"{name} calls `{function}` on its arguments, but {reason}") from None
+
+    def _called(self, function: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> Value | Slice:
+        rule = _rule_for(function)
+        arguments = [*arguments, *[keywords.pop(keyword) for keyword in OPERANDS if keyword in keywords]]
+        given = [self.read(x, may_slice=rule is _indexed and not at) for at, x in enumerate(arguments)]
+        result = rule(*given, **{keyword: self.read(x) for keyword, x in keywords.items()})
+        if not isinstance(result, (Value, Slice)):
+            raise TypeError(function)
+        return _in_place(given[0], result) if is_in_place(function) and isinstance(result, Value) else result
 
     def read(self, argument: Any, may_slice: bool = False) -> Any:
         form, *details = argument
@@ -238,7 +364,7 @@ class Translation:
         if form == "other":
             return details[0]
         if form == "constant":
-            return self.builder.value(float(details[0]) if isinstance(details[0], str) else details[0])
+            return self.builder.value(ast.literal_eval(details[0]))
         if form in ("integer", "real"):
             return self.builder.add(form, details[1], (), details[0])
         x = self.values[details[0]] if form == "value" else Slice(Capture(*details))
@@ -270,13 +396,7 @@ def program_of(tape: str, name: str) -> Program:
 
 def _finished(result: Any, name: str) -> Program:
     if not isinstance(result, Value):
-        got = (
-            "a tensor with axes left to index"
-            if isinstance(result, Slice)
-            else "several"
-            if isinstance(result, list)
-            else result
-        )
+        got = {Slice: "a tensor with axes left to index", list: "several"}.get(type(result), result)
         raise ValueError(f"{name} must return one number for a query and a key, got {got}")
     builder = result.builder
     if name == "mask_mod":
