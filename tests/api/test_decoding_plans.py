@@ -116,7 +116,7 @@ def test_heads_first_never_reaches_a_launch_that_reads_layouts(reason):
 @pytest.mark.parametrize("padded", [False, True])
 def test_later_layers_of_a_model_get_the_same_bits_without_a_call(padded):
     transformers = pytest.importorskip("transformers")
-    from flashtrio.compat.transformers import _layer, register
+    from flashtrio.compat.transformers import _decoding, _layer, register
 
     register()
     config = transformers.LlamaConfig(
@@ -135,7 +135,7 @@ def test_later_layers_of_a_model_get_the_same_bits_without_a_call(padded):
         return torch.stack(logits), sum(call.args[0].shape[1] == 1 for call in calls.call_args_list)
 
     quick, few = generated()
-    with mock.patch.object(_layer, "decoder_for", return_value=None):
+    with mock.patch.object(_decoding, "decoder_for", return_value=None):
         slow, many = generated()
     assert (few, many) == (4, 10)
     assert torch.equal(quick, slow)

@@ -15,12 +15,13 @@ from support.checks import compiled_afresh
 from support.v3_tiles import LENGTHS, ablations, backward_choices, forward_choices
 
 from flashtrio.v3.backward.config import LONG_128, NARROW_LIMIT, SLICED, backward_tiles
-from flashtrio.v3.config import HEAD_DIMS, WIDE_LIMIT, Features
+from flashtrio.v3.config import HEAD_DIMS, WIDE_LIMIT, Extras, Features
 from flashtrio.v3.forward.config import forward_tiles
 from flashtrio.v3.fp8.config import WIDTHS
 
 SHARED_LIMIT = {80: 99 * 1024, 90: 227 * 1024}  # sm_80's tiles also serve the cards with the least shared memory
-WITH_LAZY_MAX = tuple(name for name in Features._fields if name != "row_max")
+SWITCHES = tuple(name for name in Features._fields if name != "extras")
+WITH_LAZY_MAX = tuple(name for name in SWITCHES if name != "row_max")
 
 
 def each_dtype_and(head_dims):
@@ -172,7 +173,7 @@ def test_the_sliced_backward_neither_spills_nor_serialises_its_matmuls(head_dim,
         *(
             (*dims, names)
             for dims in ((64, None), (192, 128), (256, None))
-            for names in (WITH_LAZY_MAX, Features._fields)
+            for names in (WITH_LAZY_MAX, SWITCHES)
         ),
     ],
     ids=str,
@@ -234,3 +235,44 @@ def test_the_decoding_kernel_neither_spills_nor_loses_its_eviction_policy(dtype,
         (cubin := tmp_path / "stream.cubin").write_bytes(assert_compiles_cleanly(program))
         code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, cubin], text=True)
         assert {int(register) % 2 for register in re.findall(r"LDGSTS.*desc\[UR(\d+)\]", code)} == {0}
+
+
+def tapes():
+    """A table of relative positions and a mask of documents, as their kernels get them."""
+    from flashtrio.mods.record import Recorder
+
+    table, documents = torch.zeros(4, 16, requires_grad=True), torch.zeros(9, dtype=torch.int64)
+    return Recorder(table.device, table.dtype).tapes_of(
+        score_mod=lambda score, b, h, i, j: score + table[h, (i - j).clamp(0, 15)],
+        mask_mod=lambda b, h, i, j: (documents[i] == documents[j]) | (i // 64 > j),
+    )
+
+
+@needs_nvrtc
+@pytest.mark.parametrize(
+    ("head_dim", "kind"),
+    [(64, "stored"), (128, "stored"), (256, "stored"), (128, "evaluated"), (64, "bias"), (128, "bias"), (128, "table")],
+)
+def test_v3s_extras_spill_little_and_never_serialise_the_matmuls(head_dim, kind):
+    """The backward's producer has a list to follow, and spills a few words as it does for packed sequences."""
+    from flashtrio.v3.backward.launch import Variant, backward_program
+    from flashtrio.v3.backward.workspace import Format
+    from flashtrio.v3.forward import launch
+    from flashtrio.v3.sparse.lists import Tiling, sparse_program
+
+    extras = {
+        "stored": Extras(sparse=True, stored_bits=True),
+        "evaluated": Extras(mask=True, block_mask=True, mask_mod=tapes()["mask_mod"], sparse=True),
+        "bias": Extras(bias=torch.bfloat16, tiled_bias=True),
+        "table": Extras(score_mod=tapes()["score_mod"], trains=True),
+    }[kind]
+    features = Features(extras=extras)
+    tiles = forward_tiles(head_dim, False, 8192, features)
+    forward = launch.Variant(torch.bfloat16, head_dim, False, tiles, features, saves_low_bits=True)
+    backward = Variant(Format(torch.bfloat16, head_dim, backward_tiles(head_dim, features), features))
+    assert max(forward.shared_bytes, backward.shared_bytes) <= SHARED_LIMIT[90]
+    assert_compiles_cleanly(launch.forward_program(forward))
+    assert_compiles_cleanly(backward_program(backward._replace(recycles=not extras.tiled_bias)), 32)
+    if kind == "evaluated":
+        for name in ("classify", "list"):
+            assert_compiles_cleanly(sparse_program(name, Tiling(64, 128, True, True, True), True, features))
