@@ -7,7 +7,10 @@ import torch
 import triton
 
 from flashtrio import BlockMask
+from flashtrio.api.checks import DTYPES, INTEGERS, checked_params
+from flashtrio.api.dispatch import OF_MODS
 from flashtrio.decode import forward as decoding
+from flashtrio.mods.program import FLOAT_FUNCTIONS
 from flashtrio.params import AttentionParams, Cache, Direction, Varlen
 from flashtrio.v1 import backward as v1_backward
 from flashtrio.v1 import forward as v1_forward
@@ -24,6 +27,31 @@ DROPPED = AttentionParams(0.1, causal=True, dropout_p=0.1, seed=torch.ones(1, dt
 LOADED = DROPPED._replace(mask=PAIRS.bool())
 CHANGED = DROPPED._replace(window=(9, 9), softcap=3.0, alibi_slopes=torch.ones(1, 2), sinks=torch.ones(2))
 TRAINED = CHANGED._replace(mask=PAIRS.bool(), bias_gradient=True)
+TABLE, DOCUMENTS = torch.ones(2, 33, requires_grad=True), torch.ones(256, dtype=torch.int32)
+OF_EVERY_DTYPE = [torch.ones(9, dtype=dtype) for dtype in (torch.bool, *INTEGERS, *DTYPES)]
+
+
+def relative(s, b, h, i, j):
+    return s * TABLE[h, 0] + TABLE[h, (i - j).clamp(-16, 16)]
+
+
+def same_document(b, h, i, j):
+    return DOCUMENTS[i] == DOCUMENTS[j]
+
+
+def every_primitive(s, b, h, i, j):
+    whole = ((i << b >> h) // (j - 3) & 2**40 | i ^ j).clamp(1, 9).abs()
+    functions = sum(getattr(torch, name)(x) for name in FLOAT_FUNCTIONS for x in (s / 3.0, i / j))
+    loads = sum(x[j].float() for x in OF_EVERY_DTYPE) + TABLE[h, i] + TABLE[b, j]
+    return torch.where((i < j) & (s <= 1) | (b == h) ^ s.bool(), functions * s.abs(), loads - whole * s.int())
+
+
+def with_mods(params, **mods):
+    x = torch.zeros(1, 256, 2, 64)
+    recorded = checked_params(x, x, **mods)
+    return params._replace(**{name: getattr(recorded, name) for name in (*mods, *OF_MODS)})
+
+
 OPTIONS = {
     "plain": AttentionParams(0.1),
     "padded": DROPPED._replace(causal=False, mask=PAIRS[:, :, :1].bool()),
@@ -34,6 +62,12 @@ OPTIONS = {
     "key bias": TRAINED._replace(bias=PAIRS[:, :, :1]),
     "half bias": TRAINED._replace(bias=PAIRS.half(), mask=PAIRS[:, :, :1].bool()),
     "everything": TRAINED._replace(bias=PAIRS, block_mask=BlockMask.local(256)._lists),
+}
+OPTIONS |= {
+    "mods": with_mods(OPTIONS["plain"], score_mod=relative, mask_mod=same_document),
+    "everything and mods": with_mods(OPTIONS["everything"], score_mod=relative, mask_mod=same_document),
+    "loaded and mask_mod": with_mods(LOADED, mask_mod=same_document),
+    "every primitive": with_mods(OPTIONS["plain"], score_mod=every_primitive),
 }
 V1, FORWARD = ("v1_forward", "v1_backward"), ("v2_forward",)
 V2 = (*FORWARD, "v2_backward")
@@ -49,6 +83,9 @@ CASES = [  # kernels, options, head dims, dtype
     (ALL_OF_V2, "half bias", (128,), torch.bfloat16),
     (FORWARD, "half bias", (256,), torch.bfloat16),
     (ALL_OF_V2, "everything", (64, 128, 256, 512), torch.bfloat16),
+    (V2, "mods", (64, 256), torch.bfloat16),
+    (ALL_OF_V2, "everything and mods", (256,), torch.bfloat16),
+    (("v2_backward",), "every primitive", (64,), torch.bfloat16),
 ]
 # Float32 has the same tiles on every card, and is slow to compile. Only in sm_80's shared memory is the fit close.
 if ARCH == 80 or EVERY_CASE:
@@ -92,7 +129,7 @@ report = []
 for kernels, options, head_dims, dtype in CASES:
     for head_dim in head_dims:
         report += needs(ARCH, kernels, options, head_dim, dtype)
-for case in (("packed", 64), ("sparse", 128), ("loaded", 256)):
+for case in (("packed", 64), ("sparse", 128), ("loaded", 256), ("loaded and mask_mod", 256)):
     report += tangent_needs(ARCH, *case)
 for case in ((128, torch.bfloat16, 1), (256, torch.bfloat16, 64), (512, torch.bfloat16, 64), (512, torch.float32, 1)):
     report += decoding_needs(ARCH, *case)

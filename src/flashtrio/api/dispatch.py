@@ -55,7 +55,7 @@ KERNELS = {
     "v2": Kernel(
         2, "v2.forward", "v2.backward",
         supports={"window", "softcap", "alibi_slopes", "sinks", "dropout_p", "varlen", "mask", "bias", "block_mask",
-                  "return_max"},
+                  "score_mod", "mask_mod", "return_max"},
         dtypes=(*HALVES, torch.float32), head_dims=range(1, 513),
     ),
     "v1": Kernel(

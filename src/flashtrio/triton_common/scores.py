@@ -1,8 +1,8 @@
-"""From a tile of products q . k to its scores: scale, softcap, ALiBi, bias and masks, each compiled only if used.
+"""From a tile of products q . k to its scores: scale, softcap, ALiBi, bias, the caller's score_mod, and masks.
 
-If there are only masks, the products stay unscaled and the scale goes into the softmax's exponent, which saves an
-operation. Otherwise the scores are prescaled. They are never converted to base 2, because a bias that holds its dtype's
-lowest number would overflow.
+Each is compiled only if it is used. If there are only masks, the products stay unscaled and the scale goes into the
+softmax's exponent, which saves an operation. Otherwise the scores are prescaled. They are never converted to base 2,
+because a bias that holds its dtype's lowest number would overflow.
 """
 
 from typing import Any, NamedTuple
@@ -15,6 +15,8 @@ from ..params import LEADING, AttentionParams
 from .broadcast import Broadcast, broadcast_strides, by_key_or_pair, head_of, load_pairs
 from .grid import KEYS, QUERIES, Sizes, head_at
 from .mask import visible_keys, visible_pairs
+from .mods import Arguments, Mods
+from .tanh import exact_tanh, quick_tanh
 from .target import interpreted
 
 EXTRA = tl.constexpr(LEADING)  # Each end of `Bounds` has this many sequences that are not the caller's.
@@ -30,7 +32,8 @@ class Softcap(NamedTuple):
 class ScoreMod(NamedTuple):
     """All that changes or masks a score. Like FlexAttention's score_mod, it masks by giving -inf.
 
-    A per-pair bias is a separate kernel argument, `Bias`, because a TMA descriptor cannot be inside a tuple.
+    A per-pair bias is a separate kernel argument, `Bias`, because a TMA descriptor cannot be inside a tuple. The
+    caller's own score_mod and mask_mod are another, `mods`.
     """
 
     scale: Any
@@ -48,8 +51,8 @@ class ScoreMod(NamedTuple):
 
 def is_prescaled(params: AttentionParams) -> bool:
     """Whether the scale is applied to the scores. Otherwise it is left to the softmax's exponent."""
-    return any(
-        x is not None for x in (params.softcap, params.alibi_slopes, params.bias, params.sinks, params.return_max)
+    return params.changes_scores_freely or any(
+        x is not None for x in (params.softcap, params.alibi_slopes, params.sinks, params.return_max)
     )
 
 
@@ -142,9 +145,19 @@ def keys_at(
 
 @triton.jit
 def apply_score_mod(
-    s: tl.tensor, score_mod: ScoreMod, Bias: Broadcast, info: SeqlenInfo, row: tl.tensor, keys: Keys, EDGE: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The scores for the products `s`, and the softcap's derivative. Only an EDGE tile is masked by position."""
+    s: tl.tensor,
+    score_mod: ScoreMod,
+    Bias: Broadcast,
+    mods: Mods,
+    info: SeqlenInfo,
+    row: tl.tensor,
+    keys: Keys,
+    EDGE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, Arguments]:
+    """The scores for the products `s`, the softcap's derivative, and what the mods were given.
+
+    Only an EDGE tile is masked by position.
+    """
     AXIS: tl.constexpr = 1 if keys.cols.shape[0] == 1 else 0  # of the keys
     BLOCK_Q: tl.constexpr = s.shape[1 - AXIS]
     BLOCK_K: tl.constexpr = s.shape[AXIS]
@@ -171,6 +184,15 @@ def apply_score_mod(
             addend = _fma(distances, -info.slope, addend)
         s = _fma(s, gain, addend)
 
+    b = tl.full((1, 1), info.batch, tl.int32)
+    given = Arguments(s, b, tl.full((1, 1), info.q.index, tl.int32), rows, keys.cols)
+    if mods is not None:
+        shown = rows < seqlen_q  # Past the last query, a mod may give NaN, or show a key that no real query sees.
+        if Bias is not None or score_mod.key_bias is not None:  # A bias of -inf is a mask.
+            shown = shown & (addend != float("-inf"))
+        s = tl.broadcast_to(mods.SCORE(mods, given), s.shape)
+        s = tl.where(shown & mods.MASK(mods, given), s, float("-inf"))
+
     if EDGE or score_mod.key_mask is not None or score_mod.pair_mask is not None:
         CAUSAL: tl.constexpr = EDGE and score_mod.CAUSAL and not score_mod.WINDOW
         seen = visible_pairs(score_mod.pair_mask, info.batch, info.q.index, rows, keys.cols, seqlen_q, seqlen_k, CAUSAL)
@@ -178,7 +200,9 @@ def apply_score_mod(
             positions = rows + (seqlen_k - seqlen_q)
             seen = seen & (keys.cols >= positions - info.left) & (keys.cols - info.right <= positions)
         s = tl.where(keys.visible & seen, s, float("-inf"))
-    return s, derivative
+    if mods is not None and score_mod.softcap is not None:  # A hidden key may be NaN.
+        derivative = tl.where(s == float("-inf"), 0.0, derivative)
+    return s, derivative, given
 
 
 @triton.jit
@@ -197,21 +221,3 @@ def _fma(tile: tl.tensor, factor: tl.tensor, addend: tl.tensor) -> tl.tensor:
     """An explicit fused multiply-add. The backward must round as the forward did, so the compiler gets no choice."""
     addend = tl.broadcast_to(tl.cast(addend, tl.float32), tile.shape)
     return tl.fma(tile, tl.full(tile.shape, factor, tl.float32), addend)
-
-
-@triton.jit
-def quick_tanh(x: tl.tensor) -> tl.tensor:
-    """One instruction, with enough bits for 16-bit inputs. The interpreter cannot run it."""
-    return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [x], tl.float32, is_pure=True, pack=1)
-
-
-@triton.jit
-def exact_tanh(x: tl.tensor) -> tl.tensor:
-    """tanh to float32's last bits. Near 0, where 1 - exp(-2x) cancels, it uses five terms of the continued fraction."""
-    size = tl.abs(x)
-    small = tl.minimum(size, 0.75)
-    square = small * small
-    decay = tl.exp(-2 * tl.minimum(size, 20.0))
-    shortfall = square * (315 + 14 * square) / (945 + square * (420 + 15 * square))
-    y = tl.where(size < 0.75, small - small * shortfall, 1 - 2 * decay / (1 + decay))
-    return tl.where(x < 0, -y, tl.where(x > 0, y, x))

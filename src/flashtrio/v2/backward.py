@@ -12,6 +12,8 @@ A call launches these kernels, in this order:
     v2_postprocess         unless the call is deterministic: it scales and rounds dQ
     v2_deterministic_dq    if the call is deterministic, which has no atomic adds and no buffer
     v2_bias_gradient       for a per-pair bias that needs a gradient
+
+A bias by row whose gradient passes through a score_mod also takes the deterministic route, which sums that gradient.
 """
 
 import torch
@@ -22,15 +24,16 @@ from torch import Tensor
 from ..params import AttentionParams, Gradients, Result
 from ..triton_common.block_info import query_span, token_at
 from ..triton_common.blocks import Lists, lists_of
-from ..triton_common.broadcast import Broadcast, by_key_or_pair, by_pair_tile
+from ..triton_common.broadcast import Broadcast, by_pair_tile
 from ..triton_common.config import TileConfig, tile_width
 from ..triton_common.dropout import Dropout, drop, dropout_of, with_seed_loaded
 from ..triton_common.grid import KEYS, Sizes, block_count, first_block, head_at, own_block, sizes_of
 from ..triton_common.memory import Strided, add_tile, by_pointer, by_tile, load_tile, store_tile
+from ..triton_common.mods import back_through, finite_part, mod_options, nan_unless_finite
 from ..triton_common.scores import ScoreMod, apply_score_mod, keys_at, score_mod_of, seqlen_info
 from ..triton_common.target import interpreted, is_hopper
-from .bias_gradient import empty_splits, v2_bias_gradient
-from .config import backward_tiles, bias_gradient_tiles, deterministic_dq_tiles, extra_bytes, needs_halves
+from .bias_gradient import per_pair_gradient
+from .config import backward_tiles, deterministic_dq_tiles, extra_bytes, needs_halves
 from .delta_correction import v2_delta_correction
 from .deterministic_dq import v2_deterministic_dq
 from .forward import saves_stats
@@ -69,6 +72,7 @@ def v2_backward(
     FIELDS: tl.constexpr,
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    mods: tl.tuple = None,
 ) -> None:
     # The grid is the outer loop: one program for each block of keys, in each KV head of each sequence.
     sizes = Sizes(count, heads, group, seqlen_q, seqlen_k, left, right)
@@ -82,6 +86,9 @@ def v2_backward(
     dv = tl.zeros((BLOCK_K, V_WIDTH), tl.float32)
     if dropout is not None:
         dropout = with_seed_loaded(dropout)
+    if mods is not None and mods.MASKED:  # One tile of K then serves both S and dQ.
+        spoiled = nan_unless_finite(k)
+        k = finite_part(mods, k)
 
     for member in range(group):  # Under GQA, several query heads add to the same dK and dV.
         head = kv_index * group + member
@@ -102,7 +109,10 @@ def v2_backward(
 
                 # [excerpt: v2 backward loop]
                 # Recompute S and P, and replay dropout.
-                s, derivative = apply_score_mod(matmul(k, q.T), score_mod, Bias, info, row, keys, EDGE)
+                s = matmul(k, q.T)
+                if mods is not None and mods.MASKED:
+                    s += spoiled
+                s, derivative, given = apply_score_mod(s, score_mod, Bias, mods, info, row, keys, EDGE)
                 p = recompute_p(s, lse_and_delta, score_mod, FIELDS)
                 p_kept = p
                 dp = matmul(v, do.T)
@@ -111,6 +121,8 @@ def v2_backward(
                     dp = drop(dp.T, dropout, info.batch, head, row, col).T
 
                 ds = p * minus_delta(dp, lse_and_delta, FIELDS)
+                if mods is not None:
+                    ds = back_through(mods, given, s, ds)
                 if dKeyBias is not None:
                     dbias += tl.sum(ds, 1)
                 ds = (ds * derivative).to(q.dtype)
@@ -145,7 +157,7 @@ def backward(
     params: AttentionParams,
     tiles: TileConfig | None = None,
 ) -> Gradients:
-    batch, _, heads, head_dim = q.shape
+    batch, seqlen_q, heads, head_dim = q.shape
     _, seqlen_k, _, v_dim = v.shape
     if needs_halves(head_dim, v_dim, q.dtype, hopper := is_hopper()):
         return _by_halves(dout, dlse, q, k, v, result, params)
@@ -167,10 +179,13 @@ def backward(
     lse_delta = q.new_empty((query_blocks, fields, block_q), dtype=torch.float32)
     delta = None if params.sinks is None else torch.empty_like(result.lse)
     trained_bias = params.bias if params.bias_gradient else None
-    dbias = sum_dq = dq_to_zero = dq_to_add = None
+    dtrained = None if params.trained is None else q.new_zeros(params.trained.shape, dtype=torch.float32)
+    dkey_bias = drow_bias = sum_dq = dq_to_zero = dq_to_add = None
     if trained_bias is not None and trained_bias.shape[2] == 1:  # The main kernel sums a per-key bias's gradient.
-        dbias = lse_delta.new_empty((batch, heads, 1, seqlen_k))
-    if not params.deterministic:
+        dkey_bias = lse_delta.new_empty((batch, heads, 1, seqlen_k))
+    elif trained_bias is not None and trained_bias.shape[3] == 1:
+        drow_bias = lse_delta.new_empty((batch, heads, seqlen_q, 1))
+    if not params.deterministic and drow_bias is None:
         sum_dq = q.new_empty(q.shape, dtype=torch.float32)
         dq_to_zero = by_pointer(sum_dq, varlen)
         # The interpreter has no atomic adds by TMA.
@@ -181,6 +196,7 @@ def backward(
 
     dims = head_dim, tile_width(head_dim), v_dim, tile_width(v_dim)
     shared = lse_delta, score_mod, dropout_of(params), bounds, *sizes, *dims, fields  # arguments of every main loop
+    options = mod_options(params, q.dtype)
     low_bits = None if result.low_bits is None else by_pointer(result.low_bits, varlen)
     v2_preprocess[(query_blocks,)](
         by_pointer(result.out, varlen), low_bits, by_pointer(dout, varlen), dq_to_zero, result.lse, stats, dlse, delta,
@@ -189,34 +205,31 @@ def backward(
     if fields == 4:
         v2_delta_correction[(query_blocks,)](
             *inputs(block_q, block_k), dlse, params.sinks, delta, by_pair_tile(bias, tiles), key_lists,
-            *shared, block_q, block_k, num_warps=tiles.warps, num_stages=tiles.stages,
+            *shared, block_q, block_k, num_warps=tiles.warps, num_stages=tiles.stages, **options,
         )  # fmt: skip
     v2_backward[(block_count(k, block_k, params),)](
-        *inputs(block_q, block_k), dq_to_add, by_tile(dk, block_k, varlen), by_tile(dv, block_k, varlen), dbias,
+        *inputs(block_q, block_k), dq_to_add, by_tile(dk, block_k, varlen), by_tile(dv, block_k, varlen), dkey_bias,
         by_pair_tile(bias, tiles), query_lists, *shared, block_q, block_k,
         num_warps=tiles.warps, num_stages=tiles.stages,
+        **(options if dtrained is None else mod_options(params, q.dtype, dtrained)),
     )  # fmt: skip
-    if params.deterministic:
+    if sum_dq is None:
         tiles = deterministic_dq_tiles(*case)
+        if drow_bias is not None:
+            options["dRowBias"] = drow_bias
         v2_deterministic_dq[(block_count(q, tiles.block_q, params),)](
             *inputs(*tiles[:2]), by_tile(dq, tiles.block_q, varlen), by_pair_tile(bias, tiles), key_lists,
-            *shared, block_q, *tiles[:2], num_warps=tiles.warps, num_stages=tiles.stages,
+            *shared, block_q, *tiles[:2], num_warps=tiles.warps, num_stages=tiles.stages, **options,
         )  # fmt: skip
     else:
         v2_postprocess[(triton.cdiv(dq.numel(), 2048),)](sum_dq, dq, params.scale, dq.numel(), 2048)
-    if trained_bias is None:
-        return Gradients(dq, dk, dv, None, delta)
 
-    if dbias is None:  # The bias is per pair.
-        tiles = bias_gradient_tiles(*case)
-        dbias, programs = empty_splits(trained_bias, sizes, tiles, params.deterministic)
-        v2_bias_gradient[(programs,)](
-            *inputs(*tiles[:2]), by_pair_tile(by_key_or_pair(dbias.flatten(0, 1))[1], tiles), by_pair_tile(bias, tiles),
-            key_lists, *trained_bias.shape[:2], len(dbias), *shared, block_q, *tiles[:2],
-            num_warps=tiles.warps, num_stages=tiles.stages,
-        )  # fmt: skip
-        dbias = dbias[0] if len(dbias) == 1 else dbias
-    return Gradients(dq, dk, dv, dbias.sum_to_size(trained_bias.shape).to(trained_bias.dtype), delta)
+    dbias = drow_bias if dkey_bias is None else dkey_bias
+    if trained_bias is not None and dbias is not None:
+        dbias = dbias.sum_to_size(trained_bias.shape).to(trained_bias.dtype)
+    elif trained_bias is not None:
+        dbias = per_pair_gradient(dout, q, k, v, lse_delta, params)
+    return Gradients(dq, dk, dv, dbias, delta, dtrained)
 
 
 def _by_halves(

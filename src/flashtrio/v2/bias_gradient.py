@@ -10,18 +10,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..triton_common.blocks import Lists, is_listed
-from ..triton_common.broadcast import Broadcast, store_pairs
-from ..triton_common.config import TileConfig
-from ..triton_common.dropout import Dropout, drop, with_seed_loaded
-from ..triton_common.grid import Sizes, first_block
-from ..triton_common.memory import Head, Strided, load_tile
-from ..triton_common.scores import ScoreMod, apply_score_mod, keys_at, seqlen_info
-from ..triton_common.target import interpreted
+from ..params import AttentionParams
+from ..triton_common.blocks import Lists, is_listed, lists_of
+from ..triton_common.broadcast import Broadcast, by_key_or_pair, by_pair_tile, store_pairs
+from ..triton_common.config import TileConfig, tile_width
+from ..triton_common.dropout import Dropout, drop, dropout_of, with_seed_loaded
+from ..triton_common.grid import Sizes, block_count, first_block, sizes_of
+from ..triton_common.memory import Head, Strided, by_tile, load_tile
+from ..triton_common.mods import back_through, mod_options
+from ..triton_common.scores import ScoreMod, apply_score_mod, keys_at, score_mod_of, seqlen_info
+from ..triton_common.target import interpreted, is_hopper
+from .config import bias_gradient_tiles, extra_bytes
 from .matmul import dp_of, matmul
-from .preprocess import load_lse_delta_rows, minus_delta, recompute_p
+from .preprocess import load_lse_delta_rows, minus_delta, recompute_p, v2_pack_lse_delta
 
 ENOUGH_PROGRAMS = 512  # The splits also never take more memory than this many tiles.
+PACKED_ROWS = 128  # the queries in a block of `LseDelta`, where `gradient_of_bias` builds it
 
 
 @triton.jit(do_not_specialize=["bias_batch", "bias_heads", "num_splits", *Sizes._fields])
@@ -55,6 +59,7 @@ def v2_bias_gradient(
     LSE_BLOCK: tl.constexpr,
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    mods: tl.tuple = None,
 ) -> None:
     sizes = Sizes(count, heads, group, seqlen_q, seqlen_k, left, right)
     num_m_blocks = tl.cdiv(seqlen_q, BLOCK_Q)
@@ -87,17 +92,59 @@ def v2_bias_gradient(
             k = load_tile(K, info.kv, col, BLOCK_K, WIDTH, HEAD_DIM)
             s = matmul(q, k.T)
             keys = keys_at(score_mod, info, col, BLOCK_K)
-            s, _ = apply_score_mod(s, score_mod, Bias, info, row, keys, True)
+            s, _, given = apply_score_mod(s, score_mod, Bias, mods, info, row, keys, True)
             do = load_tile(dOut, info.q, row, BLOCK_Q, V_WIDTH, V_DIM)
             v = load_tile(V, info.kv, col, BLOCK_K, V_WIDTH, V_DIM)
             p = recompute_p(s, lse_and_delta, score_mod, FIELDS)
             dp = dp_of(do, v)
             if dropout is not None:
                 dp = drop(dp, dropout, batch, head, row, col)
-            dbias += p * minus_delta(dp, lse_and_delta, FIELDS)
+            ds = p * minus_delta(dp, lse_and_delta, FIELDS)
+            if mods is not None:
+                ds = back_through(mods, given, s, ds)
+            dbias += ds
 
     store_pairs(dBias, own, row, col, seqlen_k, dbias)
     # [end: bias gradient]
+
+
+def gradient_of_bias(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, stats: Tensor, delta: Tensor, params: AttentionParams
+) -> Tensor:
+    """The gradient of a per-pair bias, in a call whose forward and other gradients come from another version.
+
+    `stats` is float32 (batch, heads, 2, seqlen_q). It holds each row's m in natural units, or -inf if the row saw no
+    key, and l = sum(exp(s - m)). m need not be the maximum. `delta` is float32 (batch, heads, seqlen_q), less dLSE.
+    """
+    if q.dtype == torch.bfloat16 and interpreted():  # The interpreter multiplies bfloat16 wrongly.
+        dout, q, k, v = (x.float() for x in (dout, q, k, v))
+    blocks = block_count(q, PACKED_ROWS, params)
+    lse_delta = delta.new_empty((blocks, 3, PACKED_ROWS))
+    v2_pack_lse_delta[(blocks,)](stats.contiguous(), delta.contiguous(), lse_delta, q.shape[1], PACKED_ROWS)
+    return per_pair_gradient(dout, q, k, v, lse_delta, params)
+
+
+def per_pair_gradient(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, lse_delta: Tensor, params: AttentionParams
+) -> Tensor:
+    """Launches the kernel, and returns the gradient in the bias's shape and dtype."""
+    assert params.bias is not None
+    head_dim, v_dim = q.shape[3], v.shape[3]
+    _, fields, lse_block = lse_delta.shape
+    tiles = bias_gradient_tiles(max(head_dim, v_dim), q.dtype, is_hopper(), extra_bytes(params), params.block_size)
+    block_q = tiles.block_q
+    block_k = tiles.block_k
+    score_mod, bias = score_mod_of(params, q.dtype)
+    bounds, sizes = sizes_of(q, k, params)
+    dbias, programs = empty_splits(params.bias, sizes, tiles, params.deterministic)
+    v2_bias_gradient[(programs,)](
+        by_tile(q, block_q), by_tile(k, block_k), by_tile(v, block_k), by_tile(dout, block_q),
+        by_pair_tile(by_key_or_pair(dbias.flatten(0, 1))[1], tiles), by_pair_tile(bias, tiles), lists_of(params)[0],
+        *params.bias.shape[:2], len(dbias), lse_delta, score_mod, dropout_of(params), bounds, *sizes,
+        head_dim, tile_width(head_dim), v_dim, tile_width(v_dim), fields, lse_block, block_q, block_k,
+        num_warps=tiles.warps, num_stages=tiles.stages, **mod_options(params, q.dtype),
+    )  # fmt: skip
+    return (dbias[0] if len(dbias) == 1 else dbias.sum(0)).to(params.bias.dtype)
 
 
 def empty_splits(bias: Tensor, sizes: Sizes, tiles: TileConfig, deterministic: bool) -> tuple[Tensor, int]:

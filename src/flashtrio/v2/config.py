@@ -105,7 +105,10 @@ def extra_bytes(params: AttentionParams) -> int:
     """The bytes of mask and bias that a kernel loads for each score. Per-key tensors count as 1 in all.
 
     Triton reads a bias with unaligned rows number by number, and wide tiles would spill. So that counts as float32.
+    The gradient of a score_mod's trained tensors would spill too, so it counts as the most that there can be.
     """
+    if params.trained is not None:
+        return 5
     mask = params.mask
     bias = params.bias
     if bias is None or bias.shape[2] == 1 or bias.stride(2) == 0:

@@ -48,6 +48,7 @@ def v2_delta_correction(
     FIELDS: tl.constexpr,
     BLOCK_Q: tl.constexpr,  # that of v2_preprocess
     BLOCK_K: tl.constexpr,
+    mods: tl.tuple = None,
 ) -> None:
     sizes = Sizes(count, heads, group, seqlen_q, seqlen_k, left, right)
     row, batch, head = own_block(Bounds, sizes, QUERIES, BLOCK_Q, score_mod.SHARED_BIAS)
@@ -74,12 +75,14 @@ def v2_delta_correction(
             k = load_tile(K, info.kv, col, BLOCK_K, WIDTH, HEAD_DIM)
             s = matmul(q, k.T)
             keys = keys_at(score_mod, info, col, BLOCK_K)
-            s, _ = apply_score_mod(s, score_mod, Bias, info, row, keys, EDGE)
+            s, _, _ = apply_score_mod(s, score_mod, Bias, mods, info, row, keys, EDGE)
             v = load_tile(V, info.kv, col, BLOCK_K, V_WIDTH, V_DIM)
             p = recompute_p(s, lse_and_delta, score_mod, FIELDS)
             dp = dp_of(do, v)
             if dropout is not None:
                 dp = drop(dp, dropout, info.batch, head, row, col)
+            if mods is not None:  # A hidden value may be NaN.
+                dp = tl.where(s == float("-inf"), 0.0, dp)
             ds += p * (dp - lse_and_delta.delta)
 
     correction = tl.sum(ds, 1)

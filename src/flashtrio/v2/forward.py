@@ -1,8 +1,8 @@
 """The forward pass of the second paper (Algorithm 1).
 
 One program owns one block of queries and loops over the keys. O, m and l stay on chip to the end, O is normalised once,
-and only the log-sum-exp (LSE) is saved. The LSE's rounding would show in float32 gradients, and under a large bias it
-can lose l altogether, so in those two cases m and l are saved too.
+and only the log-sum-exp (LSE) is saved. The LSE's rounding would show in float32 gradients, and under a large bias or
+a score_mod it can lose l altogether, so in those cases m and l are saved too.
 """
 
 import torch
@@ -19,6 +19,7 @@ from ..triton_common.dropout import Dropout, drop, dropout_of, with_seed_loaded
 from ..triton_common.grid import QUERIES, Sizes, block_count, first_row, own_block, sizes_of
 from ..triton_common.low_bits import low_bits_of
 from ..triton_common.memory import Strided, by_tile, load_tile, store_tile
+from ..triton_common.mods import mod_options, without_unseen
 from ..triton_common.scores import ScoreMod, apply_score_mod, keys_at, score_mod_of, seqlen_info
 from ..triton_common.softmax import nonzero, online_softmax
 from ..triton_common.target import is_hopper
@@ -54,6 +55,7 @@ def v2_forward(
     V_WIDTH: tl.constexpr,
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    mods: tl.tuple = None,
 ) -> None:
     # [excerpt: v2 grid]
     # The grid is the outer loop: one program for each block of queries, in each head of each sequence.
@@ -84,7 +86,9 @@ def v2_forward(
             v = load_tile(V, info.kv, col, BLOCK_K, V_WIDTH, V_DIM)
             s = matmul(q, k.T)
             keys = keys_at(score_mod, info, col, BLOCK_K)
-            s, _ = apply_score_mod(s, score_mod, Bias, info, row, keys, EDGE)
+            s, _, _ = apply_score_mod(s, score_mod, Bias, mods, info, row, keys, EDGE)
+            if mods is not None:
+                v = without_unseen(mods, v, s)
             p, m, rescale = online_softmax(s, m, score_mod.exp_scale)
             l = l * rescale + tl.sum(p, 1)
             if dropout is not None:
@@ -107,7 +111,7 @@ def v2_forward(
 
 def saves_stats(q: Tensor, params: AttentionParams) -> bool:
     """Whether the backward needs m and l, and not only the LSE."""
-    return q.dtype == torch.float32 or params.bias is not None
+    return q.dtype == torch.float32 or params.changes_scores_freely
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, tiles: TileConfig | None = None) -> Result:
@@ -129,7 +133,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, tiles: Til
         by_tile(out, block_q, varlen), None if low_bits is None else by_tile(low_bits, block_q, varlen),
         lse, stats, params.sinks, by_pair_tile(bias, tiles), score_mod, lists_of(params)[0], dropout_of(params),
         bounds, *sizes, head_dim, tile_width(head_dim), v_dim, tile_width(v_dim), block_q, block_k,
-        num_warps=tiles.warps, num_stages=tiles.stages,
+        num_warps=tiles.warps, num_stages=tiles.stages, **mod_options(params, q.dtype),
     )  # fmt: skip
     # [end: v2 launch]
     return Result(out, lse, lse.new_empty(0) if stats is None else stats, low_bits)

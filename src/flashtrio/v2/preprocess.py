@@ -76,6 +76,24 @@ def v2_preprocess(
         store_tile(SumdQ, q_head, row, tl.zeros((BLOCK_Q, WIDTH), tl.float32), HEAD_DIM)
 
 
+@triton.jit(do_not_specialize=["seqlen_q"])
+def v2_pack_lse_delta(
+    Stats: tl.tensor, Delta: tl.tensor, LseDelta: tl.tensor, seqlen_q: tl.tensor, BLOCK_Q: tl.constexpr
+) -> None:
+    """Writes one block of an `LseDelta` with three fields, for a batch whose delta is already known."""
+    block = tl.program_id(0).to(tl.int64)
+    blocks = tl.cdiv(seqlen_q, BLOCK_Q)
+    first = block // blocks * seqlen_q
+    rows = block % blocks * BLOCK_Q + tl.arange(0, BLOCK_Q)
+    inside = rows < seqlen_q
+    m = tl.load(Stats + 2 * first + rows, inside, other=float("-inf"))
+    l = tl.load(Stats + 2 * first + seqlen_q + rows, inside, other=0.0)
+    addresses = LseDelta + block * 3 * BLOCK_Q + tl.arange(0, BLOCK_Q)
+    tl.store(addresses, tl.where(m == float("-inf"), float("inf"), m))
+    tl.store(addresses + BLOCK_Q, tl.load(Delta + first + rows, inside, other=0.0))
+    tl.store(addresses + 2 * BLOCK_Q, 1 / nonzero(l))
+
+
 class LseAndDelta(NamedTuple):
     """The fields of `LseDelta` for a tile's queries. Each is 2-D, and broadcasts over the keys."""
 

@@ -18,6 +18,7 @@ from ..triton_common.dropout import Dropout, drop, dropout_of, with_seed_loaded
 from ..triton_common.grid import QUERIES, Sizes, block_count, first_row, own_block, sizes_of
 from ..triton_common.low_bits import with_low_bits
 from ..triton_common.memory import Strided, by_tile, load_tile, store_tile
+from ..triton_common.mods import mod_options, without_unseen
 from ..triton_common.scores import ScoreMod, apply_score_mod, keys_at, score_mod_of, seqlen_info
 from ..triton_common.softmax import matmul, nonzero, online_softmax
 from ..triton_common.target import is_hopper
@@ -56,6 +57,7 @@ def v2_tangent(
     V_WIDTH: tl.constexpr,
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    mods: tl.tuple = None,
 ) -> None:
     sizes = Sizes(count, heads, group, seqlen_q, seqlen_k, left, right)
     row, batch, head = own_block(Bounds, sizes, QUERIES, BLOCK_Q, False)
@@ -84,9 +86,9 @@ def v2_tangent(
             k = load_tile(K, info.kv, col, BLOCK_K, WIDTH, HEAD_DIM)
             tk = load_tile(TK, info.kv, col, BLOCK_K, WIDTH, HEAD_DIM)
             keys = keys_at(score_mod, info, col, BLOCK_K)
-            s, derivative = apply_score_mod(matmul(q, k.T), score_mod, None, info, row, keys, EDGE)
+            s, derivative, _ = apply_score_mod(matmul(q, k.T), score_mod, None, mods, info, row, keys, EDGE)
             ts = matmul(q, tk.T, matmul(tq, k.T)) * (derivative * score_mod.scale)
-            if EDGE or score_mod.key_mask is not None or score_mod.pair_mask is not None:
+            if EDGE or score_mod.key_mask is not None or score_mod.pair_mask is not None or mods is not None:
                 ts = tl.where(s == float("-inf"), 0.0, ts)  # A weight of zero would not keep out NaN in a hidden key.
             p, m, rescale = online_softmax(s, m, score_mod.exp_scale)
             h = p * ts
@@ -98,6 +100,9 @@ def v2_tangent(
             # V comes last, so that without pipelining it can take the shared memory of K.
             v = load_tile(V, info.kv, col, BLOCK_K, V_WIDTH, V_DIM)
             tv = load_tile(TV, info.kv, col, BLOCK_K, V_WIDTH, V_DIM)
+            if mods is not None:
+                v = without_unseen(mods, v, s)
+                tv = without_unseen(mods, tv, s)
             to = matmul(p, tv, matmul(h, v, to * rescale[:, None]))
 
     # Epilogue. H V and tLSE O nearly cancel if the keys or the values have a large mean, so O needs its low bits.
@@ -112,7 +117,7 @@ def v2_tangent(
 def tangent(
     q: Tensor, k: Tensor, v: Tensor, direction: Direction, params: AttentionParams, out: Tensor, low_bits: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """`low_bits` has the shape of `out`."""
+    """`low_bits` has the shape of `out`. The call may have a mask_mod, but no score_mod."""
     (batch, seqlen_q, heads, head_dim), v_dim = q.shape, v.shape[3]
     tiles = tangent_tiles(max(head_dim, v_dim), is_hopper(), params.block_size)
     score_mod, _ = score_mod_of(params, q.dtype)
@@ -125,6 +130,6 @@ def tangent(
         *[by_tile(x, block, bounds is not None) for x, block in zip(tensors, blocks, strict=True)],
         tlse, params.sinks, direction.sinks, params.gain, score_mod, lists_of(params)[0], dropout_of(params),
         bounds, *sizes, head_dim, tile_width(head_dim), v_dim, tile_width(v_dim), tiles.block_q, tiles.block_k,
-        num_warps=tiles.warps, num_stages=tiles.stages,
+        num_warps=tiles.warps, num_stages=tiles.stages, **mod_options(params, q.dtype),
     )  # fmt: skip
     return tout, tlse
