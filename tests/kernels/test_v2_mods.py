@@ -97,7 +97,7 @@ def test_new_numbers_lengths_and_addresses_compile_nothing():
         numbers = mods.captured, mods.integers, mods.reals
         return mods[:4], native_specialize_impl(BaseBackend, numbers, False, True, True)
 
-    cases = (random(1, 1), 1, 1.0), (random(16, 32).T, 16, 0.0), (random(3, 8)[1:, 1:], 1 - 2**31, 1e300)
+    cases = (random(1, 1), 1, 1.0), (random(16, 32).T, 16, 0.0), (random(3, 8)[1:, 1:], -(2**29), 1e300)
     first, *others = (variant(table.requires_grad_(), *numbers) for table, *numbers in cases)
     assert others == [first, first]
 

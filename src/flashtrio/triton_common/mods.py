@@ -44,7 +44,7 @@ class Mods(NamedTuple):
     ADD_GRADIENTS: Any  # It also takes dS and which pairs are hidden, and adds to `dTrained`.
     MASK: Any
     captured: Any  # a `primitives.Captured` for each slot
-    integers: Any  # a word for each, or two for one that needs 64 bits
+    integers: Any  # a word for each, or two for a long
     reals: Any
     dTrained: Any
     MASKED: Any  # whether there is a mask_mod
@@ -72,13 +72,14 @@ def mod_options(params: AttentionParams, dtype: torch.dtype, dtrained: Tensor | 
         score, slope, add_gradients = _score_functions(params.score_mod)
         if dtrained is not None:
             starts = gradient_starts(program_of(params.score_mod, "score_mod"), captured)
+    longs = _long_integers(params.score_mod, "score_mod") | _long_integers(params.mask_mod, "mask_mod")
     mods = Mods(
         SCORE=score,
         SLOPE=slope,
         ADD_GRADIENTS=_no_gradients if dtrained is None else add_gradients,
         MASK=_all_shown if params.mask_mod is None else _mask_function(params.mask_mod),
         captured=tuple(captured_of(x, starts.get(slot)) for slot, x in enumerate(captured)) or ABSENT,
-        integers=tuple(_words_of(number) for number in params.integers or ()) or ABSENT,
+        integers=tuple(_words_of(number, at in longs) for at, number in enumerate(params.integers or ())) or ABSENT,
         reals=tuple(_within_float32(number) for number in params.reals or ()) or ABSENT,
         dTrained=ABSENT if dtrained is None else dtrained,
         MASKED=tl.constexpr(params.mask_mod is not None),
@@ -88,8 +89,15 @@ def mod_options(params: AttentionParams, dtype: torch.dtype, dtrained: Tensor | 
     return {"mods": mods, "enable_fp_fusion": False}
 
 
-def _words_of(number: int) -> int | tuple[int, int]:
-    return word_of(number) if abs(number) < 2**31 else (word_of(number), word_of(number >> 32))
+@functools.lru_cache(maxsize=256)
+def _long_integers(tape: str | None, name: str) -> frozenset[int]:
+    """The entries of the call's `integers` that a mod reads as longs."""
+    nodes = () if tape is None else program_of(tape, name).nodes
+    return frozenset(node.detail for node in nodes if node.op == "integer" and node.kind == "long")
+
+
+def _words_of(number: int, is_long: bool) -> int | tuple[int, int]:
+    return (word_of(number), word_of(number >> 32)) if is_long else word_of(number)
 
 
 def _within_float32(number: float) -> float:
