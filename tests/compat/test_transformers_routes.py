@@ -294,7 +294,9 @@ def test_a_layout_that_a_layer_left_is_not_for_a_layer_that_cannot_reach_v3(kern
     from transformers import AttentionInterface, LlamaConfig, masking_utils
 
     register()
-    monkeypatch.setitem(dispatch.KERNELS, "v3", dispatch.KERNELS["v3"]._replace(head_dims=range(1, 5), widest={"mask": 0}))
+    monkeypatch.setitem(
+        dispatch.KERNELS, "v3", dispatch.KERNELS["v3"]._replace(head_dims=range(1, 5), widest={"mask": 0})
+    )
     real = torch.tensor([[True] * 4 + [False] * 2], device=DEVICE)
     mask = masking_utils.create_causal_mask(
         LlamaConfig(attn_implementation="trio"), real[..., None].float(), real, None

@@ -170,11 +170,7 @@ def test_the_sliced_backward_neither_spills_nor_serialises_its_matmuls(head_dim,
     ("head_dim", "value_dim", "names"),
     [
         *((128, None, [name]) for name in ("varlen", "window", "softcap", "alibi", "dropout", "row_max")),
-        *(
-            (*dims, names)
-            for dims in ((64, None), (192, 128), (256, None))
-            for names in (WITH_LAZY_MAX, SWITCHES)
-        ),
+        *((*dims, names) for dims in ((64, None), (192, 128), (256, None)) for names in (WITH_LAZY_MAX, SWITCHES)),
     ],
     ids=str,
 )
