@@ -95,8 +95,6 @@ class AttentionParams(NamedTuple):
     captured: tuple[Tensor, ...] | None = None
     integers: list[int] | None = None
     reals: list[float] | None = None
-    # Boolean, in the shape of the block mask's pattern: where mask_mod is known to hold. Kernels may ignore this.
-    full_blocks: Tensor | None = None
     seed: Tensor | None = None  # Dropout's seed, one int64 on the device.
     bias_gradient: bool = False  # The backward computes it. A bias by row needs no kernel, unless a score_mod follows.
     # dispatch.select sets these four, which must stay last.

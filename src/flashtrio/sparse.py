@@ -38,7 +38,6 @@ class BlockMask:
         self._blocks = blocks.clone()
         blocks = blocks[(None,) * (4 - blocks.ndim)]
         self._lists = BlockLists(_listed(blocks), _listed(blocks.mT), block_size)
-        self._full: Tensor | None = None
 
     # [excerpt: butterfly pattern]
     @classmethod
@@ -100,12 +99,6 @@ class BlockMask:
         if not alike or any(a != b and 1 not in (a, b) for a, b in leading):
             raise ValueError(f"masks combine only if their blocks and devices match, got {self} and {other}")
         return type(self)(combine(mine, theirs), self.block_size)
-
-
-def with_full_blocks(block_mask: BlockMask, full: Tensor) -> BlockMask:
-    """Tells a mask of the blocks in which the call's mask_mod is known to hold everywhere. They have its own shape."""
-    block_mask._full = full
-    return block_mask
 
 
 def takes_block_size(block_size: int) -> bool:

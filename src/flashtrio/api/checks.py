@@ -72,7 +72,6 @@ def checked_params(
         mask=None if mask is None else checked_mask("mask", mask, q, k),
         bias=None if bias is None else _checked_bias(bias, q, k),
         block_mask=None if block_mask is None else _checked_block_mask(block_mask, q, k),
-        full_blocks=None if block_mask is None else block_mask._full,
         dropout_p=float(dropout_p) if dropout_p else None,
         varlen=varlen,
         return_max=True if return_max else None,

@@ -12,6 +12,8 @@ from torch import Tensor
 from .._torch import in_forward_mode, on_device_of
 from ..decode.config import FEW_QUERIES
 from ..low_bits import with_low_bits
+from ..mods.band import window_of
+from ..mods.translate import program_of
 from ..params import AttentionParams, BlockLists, Cache, Forward, Gradients, Result, Varlen, Version
 from ..v3 import config as v3_config
 from . import platform, report, row_gradients
@@ -20,7 +22,7 @@ from .varlen_checks import check_values
 
 # Every other field of AttentionParams is a feature, so a new field is refused by each kernel until that lists it.
 SELECTED = ("kernel", "may_decode", "saves_low_bits", "applies_gain")
-OF_MODS = ("trained", "captured", "integers", "reals", "full_blocks")
+OF_MODS = ("trained", "captured", "integers", "reals")
 NOT_FEATURES = ("scale", "causal", "deterministic", "seed", "bias_gradient", *OF_MODS, *SELECTED)
 KV_CACHE = "KV cache"  # This feature has a record of its own, params.Cache.
 
@@ -240,6 +242,8 @@ def fitted(params: AttentionParams, seqlen_q: int, seqlen_k: int) -> AttentionPa
     This runs inside the ops, because a compiler may change strides, and must not specialise on the lengths.
     """
     changes: dict[str, Any] = {}
+    if params.mask_mod is not None and params.varlen is None and seqlen_q == seqlen_k:
+        params = _with_mod_as_window(params, params.mask_mod)
     if params.window is not None:
         left, right = params.window[0], 0 if params.causal else params.window[1]
         if params.varlen is None:  # With varlen, whether a side hides anything would depend on the other sequences.
@@ -261,6 +265,15 @@ def fitted(params: AttentionParams, seqlen_q: int, seqlen_k: int) -> AttentionPa
     if params.sinks is not None:
         changes["sinks"] = params.sinks.contiguous()
     return params._replace(**changes) if changes else params
+
+
+def _with_mod_as_window(params: AttentionParams, mask_mod: str) -> AttentionParams:
+    """With as many queries as keys, such a window means what the mod does, and leaves no key unseen."""
+    if (window := window_of(program_of(mask_mod, "mask_mod"), params.integers or ())) is None:
+        return params
+    pairs = zip(window, params.window or (None, None), strict=True)
+    left, right = (min((side for side in sides if side is not None), default=None) for sides in pairs)
+    return params._replace(mask_mod=None, window=(left, right))
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from .._torch import is_eager, version_of
 from ..api.attention import attention
 from ..api.checks import broadcasts, check_device, check_flag, check_tensor
 from ..params import MaskMod, ScoreMod
-from ..sparse import BlockMask, takes_block_size, with_full_blocks
+from ..sparse import BlockMask, takes_block_size
 
 if TYPE_CHECKING:  # Importing it takes seconds.
     from torch.nn.attention import flex_attention as flex
@@ -140,5 +140,5 @@ def _converted(block_mask: "flex.BlockMask") -> Blocks:
         full = spelled_out(block_mask.full_kv_num_blocks, block_mask.full_kv_indices)
     listed = partial | full
     full = full.expand_as(listed).contiguous()
-    own = with_full_blocks(BlockMask(listed, height), full) if height == width and takes_block_size(height) else None
+    own = BlockMask(listed, height) if height == width and takes_block_size(height) else None
     return Blocks(listed, full, own)

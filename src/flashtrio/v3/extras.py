@@ -41,7 +41,6 @@ def extras_arguments(extras: Extras, params: AttentionParams, block_q: int, grid
     argument = pack_extras(
         bias_tiles=bias_tiles, bias=captured_argument(bias, True), mask=captured_argument(params.mask, True),
         block_counts=b"" if lists is None else captured_argument(lists.keys[:, :, :, 0], True),
-        full_blocks=captured_argument(params.full_blocks, True),
         block_shift=0 if lists is None else lists.size.bit_length() - 1, gain=params.softcap or params.scale,
         captures=captures_argument(params), gradients=address(gradients),
         copies=1 if gradients is None else len(gradients), gradient_size=0 if gradients is None else gradients.shape[1],

@@ -40,15 +40,24 @@ OF_SCORES = {
     "exp2": "exp2_fast({0})", "log": "__fmul_rn(__log2f({0}), LN_2)", "log2": "__log2f({0})", "tanh": "tanh_fast({0})",
     "sigmoid": "1.f / (1.f + exp2_fast(-{0} * LOG2_E))",
 }  # fmt: skip
+OF_RANGES = {
+    **{name: f"range::{name}({{0}}, {{1}})" for name in ("add", "sub", "mul", "lt", "le", "eq")},
+    "abs": "range::abs({0})", "min": "range::least({0}, {1})", "max": "range::most({0}, {1})", "cast": "{0}",
+    "where": "range::where({0}, {1}, {2})",
+}  # fmt: skip
+OF_BOOL_RANGES = {"and": "range::least({0}, {1})", "or": "range::most({0}, {1})", "xor": "range::differ({0}, {1})"}
 INDICES = "int b, int h, int q_idx, int kv_idx"
+RANGES = "int b, int h, Range q_idx, Range kv_idx"
 
 
 def header(score_mod: str | None, mask_mod: str | None, bias: torch.dtype | None) -> str:
     """The text of mods.cuh. A mod that is not given changes nothing."""
     mask_lines, score_lines, loads = ["return true;"], ["return {score, 1.f};"], 0
+    range_lines = ["return {1, 1};"]
     if mask_mod is not None:
         program = program_of(mask_mod, "mask_mod")
         mask_lines = [*_statements(program, program.result), f"return x{program.result};"]
+        range_lines = [*_range_statements(program), f"return r{program.result};"]
     if score_mod is not None:
         program = program_of(score_mod, "score_mod")
         loads = len(program.gradients)
@@ -58,10 +67,11 @@ def header(score_mod: str | None, mask_mod: str | None, bias: torch.dtype | None
         returned = f"return {{x{program.result}, x{program.slope}, {{{factors}}}, {{{places}}}}};"
         score_lines = [*_statements(program, *wanted), returned]
     lines = [
-        '#include "captured.cuh"',
+        '#include "range.cuh"',
         f"using BiasElement = {ELEMENTS[str(bias or torch.float32).removeprefix('torch.')]};",
         f"constexpr int TRAINED_LOADS = {loads};",
         f"INLINE bool mask_mod(const Captures& c, {INDICES}) {{", *mask_lines, "}",
+        f"INLINE Range range_of_mask_mod(const Captures& c, {RANGES}) {{", *range_lines, "}",
         f"INLINE Modified<TRAINED_LOADS> score_mod(const Captures& c, float score, {INDICES}) {{", *score_lines, "}",
     ]  # fmt: skip
     return "\n".join(["#pragma once", *lines, ""])
@@ -93,6 +103,35 @@ def _expression(program: Program, at: int) -> str:
     if kind == "float":
         forms = forms | OF_FLOATS | (OF_SCORES if program.reads("score", at) else {})
     return forms[op].format(*given)
+
+
+def _range_statements(program: Program) -> list[str]:
+    """Node n has the range rn over a tile. One that is the same for all pairs is computed as it is, as xn."""
+    nodes = program.needed_for(program.result)
+    fixed = [at for at in nodes if not (program.reads("q_idx", at) or program.reads("kv_idx", at))]
+    lines = _statements(program, *fixed)
+    for at in nodes:
+        if (kind := program.nodes[at].kind) != "float":
+            expression = f"Range::of(x{at})" if at in fixed else _range_expression(program, at)
+            lines.append(f"[[maybe_unused]] const Range r{at} = {expression}.as_{kind}();")
+    return lines
+
+
+def _range_expression(program: Program, at: int) -> str:
+    op, kind, operands, detail = program.nodes[at]
+    given = [f"r{each}" for each in operands]
+    forms = OF_RANGES | (OF_BOOL_RANGES if kind == "bool" else {})
+    if op in ARGUMENTS:
+        return op
+    if any(program.nodes[each].kind == "float" for each in operands):
+        return "Range{}"
+    if op == "index":
+        return f"range::index(c.tensors[{detail[0]}], {detail[1]}, {given[0]})"
+    if op == "load":
+        return f"range::load<{ELEMENTS[detail.dtype]}>(c.tensors[{detail.slot}], {', '.join(given)})"
+    if op == "floordiv" and kind == "int" and (divisor := program.nodes[operands[1]]).op == "integer":
+        return f"range::divide({given[0]}, c.integers[{divisor.detail}])"
+    return forms.get(op, "Range{{}}").format(*given)
 
 
 def _place(program: Program, load: int) -> str:

@@ -22,14 +22,17 @@ struct PairMask {
   static constexpr int bit_of(int column) { return column % 32 + column / 32 * 2; }
 
   INLINE PairMask() : is_partial(false) {}
-  INLINE PairMask(const Extras& extras, const TileLists& lists, TilePlace tile, int batch, int head, int query, int key)
-      : is_partial(SPARSE ? tile.is_partial : HAS_MASKS) {
-    if (!is_partial) {
+
+  // With SPARSE, `entry` is the tile's, on the list that starts at `list`.
+  INLINE PairMask(const Extras& extras, const TileLists& lists, u32 list, ListEntry entry, int batch, int head,
+                  int query, int key)
+      : is_partial(SPARSE ? entry.is(ListEntry::PARTIAL | ListEntry::HIDDEN) : HAS_MASKS) {
+    if (SPARSE ? !entry.is(ListEntry::PARTIAL) : !HAS_MASKS) {
       return;
     }
     if constexpr (STORED_BITS) {
       const u32 row = u32(TRANSPOSED ? key : query) % ROWS;
-      const uint2 stored = __ldg(lists.bits + (u64(tile.index) * (2 * ROWS) + (2 * row + lane())));
+      const uint2 stored = __ldg(lists.bits + (u64(list + entry.block()) * (2 * ROWS) + (2 * row + lane())));
       bits[0] = stored.x;
       bits[1] = stored.y;
     } else {
@@ -56,6 +59,21 @@ struct PairMask {
         }
       }
     }
+  }
+};
+
+// A consumer's way through a list. It reads an entry only if that may be marked, or if a feature needs its position.
+struct ListReader {
+  static constexpr bool READS_ALL = ALIBI || DROPOUT || FREE_SCORES;
+  bool more_marked;
+
+  INLINE ListEntry read(const TileLists& lists, u32 index, bool is_first) {
+    ListEntry entry;
+    if (SPARSE && (READS_ALL || is_first || more_marked)) {
+      entry = lists.entry(index);
+    }
+    more_marked = entry.is(ListEntry::MORE_MARKED);
+    return entry;
   }
 };
 

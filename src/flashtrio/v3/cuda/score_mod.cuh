@@ -106,15 +106,14 @@ struct ScoreMod {
 
   // The backward: recomputes the scores, with the mask. The derivative of the cap needs the scores without ALiBi, so
   // with SEPARATE_WEIGHTS that is left to separate_weights(). With FREE_SCORES this only masks the products.
-  INLINE void apply_with_mask(Tile& s, const Mask& mask, const PairMask<COLS, TRANSPOSED>& pair_mask = {}) const {
+  INLINE void apply_with_mask(Tile& s, const Mask& mask, bool is_edge = true,
+                              const PairMask<COLS, TRANSPOSED>& pair_mask = {}) const {
     if constexpr (!FREE_SCORES) {
       apply_softcap(s);
     }
     pair_mask.apply(s);
-    if constexpr (TRANSPOSED) {
-      mask.apply_transposed(s);
-    } else {
-      mask.apply(s);
+    if (is_edge) {
+      TRANSPOSED ? mask.apply_transposed(s) : mask.apply(s);
     }
     if constexpr (!SEPARATE_WEIGHTS && !FREE_SCORES) {
       apply_alibi(s);

@@ -2,25 +2,25 @@
 //
 // A plane is the scores of one head of one sequence, and heads or sequences that have the same mask share one. It is
 // cut into the kernel's own tiles of BLOCK_Q x BLOCK_K. A line is the tiles that one work tile could visit. A tile is
-// empty if it has no visible score, full if only the positions of mask.cuh hide any, and partial otherwise.
+// empty if it has no visible score, and full if it has no hidden one. Any other is marked: as an edge if the positions
+// of mask.cuh hide some scores, and as partial if the masks of pair_mask.cuh do.
+//
+// A list has its marked tiles at its end, where a work tile starts. Past those, consumers need not even read it.
 #pragma once
 #include "base.cuh"
 
-// A tile's index among those of a TileLists, and whether it is partial.
-struct TilePlace {
-  u32 index;
-  bool is_partial;
-};
-
-// One block on a list.
+// One tile on a list.
 struct ListEntry {
   static constexpr u32 PARTIAL = 1;
-  static constexpr u32 HAS_UNSEEN = 2;  // Some keys of the tile are seen by no query at all. They may hold NaN.
-  u32 bits;
+  static constexpr u32 EDGE = 2;
+  static constexpr u32 HIDDEN = 4;        // It is empty, and listed only because its line has no other.
+  static constexpr u32 HAS_UNSEEN = 8;    // Some keys of the tile are seen by no query at all. They may hold NaN.
+  static constexpr u32 MORE_MARKED = 16;  // The entry before it is marked too.
+  static constexpr u32 BLOCK = 32;        // The bits from this one on count its block.
+  u32 bits = 0;
 
-  INLINE int block() const { return bits / 4; }
-  INLINE TilePlace place_in(u32 list) const { return {list + block(), bool(bits & PARTIAL)}; }
-  INLINE bool has_unseen() const { return bits & HAS_UNSEEN; }
+  INLINE int block() const { return bits / BLOCK; }
+  INLINE bool is(u32 flags) const { return bits & flags; }
 };
 
 // What a producer needs to start on a line.
@@ -31,7 +31,7 @@ struct alignas(8) LineHead {
 
 // v3/sparse/lists.py packs this.
 struct TileLists {
-  u32* entries;     // (planes, lines, blocks). A list is in rising order.
+  u32* entries;     // (planes, lines, blocks)
   LineHead* heads;  // (planes, lines), with the longest list first, unless the kernel is deterministic
   u32* seen;        // (planes, seen_words), with a bit for each key that some query sees
   uint2* bits;      // (planes, lines, blocks, warps, 32): with STORED_BITS, pair_mask.cuh's bits of each partial tile

@@ -91,20 +91,10 @@ struct ForwardTileScheduler {
             list_of(batch, head, row)};
   }
 
-  // With SPARSE, an n_block counts the entries of the work tile's list. A dense call has no list, and every block is
-  // full.
-  INLINE ListEntry entry(const ForwardWorkTile& work, int n_block) const {
-    return SPARSE ? lists.entry(work.list + n_block) : ListEntry{4u * n_block};
-  }
-
-  // The key at which an n_block starts.
-  INLINE int key_of(const ForwardWorkTile& work, int n_block) const {
-    return work.key_blocks.start(SPARSE ? entry(work, n_block).block() : n_block);
-  }
-
-  // Where a block of K or V lies.
+  // Where a block of K or V lies. With SPARSE, an n_block counts the entries of the work tile's list.
   INLINE Corner keys(const ForwardWorkTile& work, int n_block) const {
-    return work.seqlen_info.keys.corner(u32(work.head) / gqa_group, key_of(work, n_block));
+    const int block = SPARSE ? lists.entry(work.list + n_block).block() : n_block;
+    return work.seqlen_info.keys.corner(u32(work.head) / gqa_group, work.key_blocks.start(block));
   }
 
  private:

@@ -21,7 +21,10 @@ from ..extras import extras_arguments
 from ..geometry import Geometry
 
 FOLDER = "v3/sparse/cuda"
-THREADS = {"classify": 128, "list": 1024}
+THREADS = {"classify": 512, "list": 1024}
+SHARED_BYTES = 3072
+# A thread block of classify.cu takes as many tiles as leave it this many thread blocks, and at most one for each warp.
+CLASSIFY_BLOCKS, MOST_TILES = 512, 16
 
 pack_lists = packer("TileLists", *SHARED)
 pack_plan = packer("Arguments", FOLDER, *SHARED)
@@ -45,12 +48,13 @@ class TileLists:
         lines, blocks = (n_blocks, m_blocks) if tiling.by_keys else (m_blocks, n_blocks)
         self._planes = planes = batch * heads
         self._tiles = tiles = planes * lines * blocks
+        self._grid = -(-tiles // min(-(-tiles // CLASSIFY_BLOCKS), MOST_TILES))
         seen_words = n_blocks * tiling.block_k // 32 + 1
         rows = tiling.block_k if tiling.transposed else tiling.block_q
         # The arrays lie one after another in a single tensor of words, those with the widest elements first.
         sizes = {
             "heads": 2 * planes * lines, "bits": 4 * rows * tiles * extras.stored_bits, "entries": tiles,
-            "turns": tiles * tiling.deterministic, "counts": planes * lines,
+            "turns": tiles * tiling.deterministic, "states": tiles, "counts": planes * lines,
         }  # fmt: skip
         self._starts = dict(zip(sizes, itertools.accumulate(sizes.values(), initial=0), strict=False))
         self._new_words = allocator(geometry.device, (sum(sizes.values()),), torch.int32)
@@ -70,10 +74,12 @@ class TileLists:
         """The main kernel's argument, and the tensors that it reads."""
         words, seen = self._new_words(), self._new_seen().zero_()
         at = {name: words.data_ptr() + 4 * start for name, start in self._starts.items()}
-        counts = at.pop("counts")
+        states, counts = at.pop("states"), at.pop("counts")
         lists = self._pack(seen=seen.data_ptr(), **at)
-        plan = pack_plan(lists=lists, seqlens=seqlens, counts=counts, heads=self._heads)
-        self._classify.launch(self._tiles, plan + extras_arguments(self._masks, params, 0, 0).argument, stream)
+        plan = pack_plan(
+            lists=lists, seqlens=seqlens, states=states, counts=counts, heads=self._heads, tiles=self._tiles
+        )
+        self._classify.launch(self._grid, plan + extras_arguments(self._masks, params, 0, 0).argument, stream)
         self._list.launch(self._planes, plan, stream)
         return lists, (words, seen)
 
@@ -86,4 +92,4 @@ def sparse_program(name: str, tiling: Tiling, causal: bool, features: Features) 
 
 @functools.cache
 def _kernel(name: str, tiling: Tiling, causal: bool, features: Features, device: int) -> driver.Kernel:
-    return driver.Kernel(sparse_program(name, tiling, causal, features), f"v3_{name}", THREADS[name], 2048)
+    return driver.Kernel(sparse_program(name, tiling, causal, features), f"v3_{name}", THREADS[name], SHARED_BYTES)

@@ -57,6 +57,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
   Scores s, dp;
   Packed<BLOCK_Q> p, ds;
   Piece dq;
+  ListReader list_reader;
   Selector select_lse(LSE);
   DeltaSelector select_delta(DELTA);
 
@@ -126,7 +127,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     // Start S - LSE and dP - delta.
     if (!accumulate) {
       shared.k_pipeline.wait({tiles_done});
-      if (SPARSE && in_any_lane(step.entry(args, work).has_unseen())) {
+      if (SPARSE && in_any_lane(step.entry(args, work).is(ListEntry::HAS_UNSEEN))) {
         shared.v_pipeline.wait({tiles_done});
         clear_unseen<CONSUMER_ROWS>(shared.k[tiles_done % K_STAGES], consumer * CONSUMER_ROWS, args, work);
         clear_unseen<CONSUMER_ROWS>(shared.v, consumer * CONSUMER_ROWS, args, work);
@@ -146,20 +147,20 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     start_product_minus(dp, Rows(shared.v, consumer * CONSUMER_ROWS), Rows(dout), lse_delta, select_delta);
 
     // Compute P while dP runs.
+    const StepMask masked(args, work, step, list_reader);
     const int head = step.head(args, work);
-    const int row = step.row(args, work);
+    const int row = masked.row;
     const int key = work.col + 16 * warp;
     const ScoreMod<BLOCK_Q, /*TRANSPOSED=*/true> score_mod(args.score_mod, work.seqlen_info, work.batch, head, row,
                                                            key);
-    const PairMask<BLOCK_Q, /*TRANSPOSED=*/true> pair_mask(extras_of(args), args.scheduler.lists,
-                                                           step.entry(args, work).place_in(work.list),
-                                                           score_mod.sequence, head, row, key);
+    const PairMask<BLOCK_Q, /*TRANSPOSED=*/true> pair_mask(extras_of(args), args.scheduler.lists, work.list,
+                                                           masked.entry, score_mod.sequence, head, row, key);
     wait_for_matmuls<1>();
     s.pin();
     if constexpr (FEW_REGISTERS) {
       select_lse.pin();
     }
-    score_mod.apply_with_mask(s, Mask{work.seqlen_info, row, key}, pair_mask);
+    score_mod.apply_with_mask(s, Mask{work.seqlen_info, row, key}, masked.is_edge(), pair_mask);
     const bool fallback = !THREADS_SUBTRACT && in_any_lane(fallback_flag);
     if constexpr (SEPARATE_WEIGHTS) {
       score_mod.separate_weights(

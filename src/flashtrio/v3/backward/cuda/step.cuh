@@ -56,9 +56,9 @@ struct Step {
     }
   }
 
-  // With SPARSE, `m_block` counts the entries of the work tile's list. A dense call has none, and every block is full.
+  // With SPARSE, `m_block` counts the entries of the work tile's list.
   INLINE ListEntry entry(const Arguments& args, const WorkTile& work) const {
-    return SPARSE ? args.scheduler.lists.entry(work.list + m_block) : ListEntry{4u * m_block};
+    return args.scheduler.lists.entry(work.list + m_block);
   }
   INLINE int block(const Arguments& args, const WorkTile& work) const {
     return SPARSE ? entry(args, work).block() : m_block;
@@ -89,6 +89,24 @@ struct Step {
   INLINE const LseDeltaFloat32& lse_delta_in_hbm(const Arguments& args, const WorkTile& work) const {
     return args.workspace.lse_delta_float32[index(args, work)];
   }
+};
+
+// What a consumer needs to mask a step.
+struct StepMask {
+  ListEntry entry;
+  int row;  // With SPARSE it is right only where it matters.
+
+  // The heads of a GQA group share each entry, so `reader` moves on only after the last of them.
+  INLINE StepMask(const Arguments& args, const WorkTile& work, const Step& step, ListReader& reader) {
+    const bool was_marked = reader.more_marked;
+    entry = reader.read(args.scheduler.lists, work.list + step.m_block, step.m_block == work.m_block_max);
+    if (!WINDOW && step.head_in_split < args.heads_per_split - 1) {
+      reader.more_marked = was_marked;
+    }
+    row = (SPARSE ? entry.block() : step.m_block) * BLOCK_Q;
+  }
+
+  INLINE bool is_edge() const { return !SPARSE || entry.is(ListEntry::EDGE); }
 };
 
 // With SPARSE, a consumer calls this before its first step, for the ROWS rows of K or V from `first` on that it

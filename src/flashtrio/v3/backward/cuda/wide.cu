@@ -101,6 +101,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
   Scores s;                              // S or dP
   Packed<BLOCK_K> rounded;               // P or dS
   Piece dq;
+  ListReader list_reader;
 
   // The tiles of P and dS are the two stages of the exchange pipeline.
   auto state_of = [&](int which) { return PipelineState<2>{2 * steps_done + which}; };
@@ -152,7 +153,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
         // Start S.
         if (!accumulate) {
           shared.k_pipeline.wait(k_state);
-          if (SPARSE && in_any_lane(step.entry(args, work).has_unseen())) {
+          if (SPARSE && in_any_lane(step.entry(args, work).is(ListEntry::HAS_UNSEEN))) {
             clear_unseen<BLOCK_K>(shared.k[k_state.stage()], 0, args, work);
           }
         }
@@ -161,15 +162,15 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
         start_product<HEAD_DIM>(s, Rows(q), Rows(shared.k[k_state.stage()]));
 
         // Compute P, and share it.
+        const StepMask masked(args, work, step, list_reader);
         const int head = step.head(args, work);
-        const int query = step.row(args, work) + 16 * warp;
+        const int query = masked.row + 16 * warp;
         const ScoreMod<BLOCK_K> score_mod(args.score_mod, work.seqlen_info, work.batch, head, query, work.col);
-        const PairMask<BLOCK_K> pair_mask(extras_of(args), args.scheduler.lists,
-                                          step.entry(args, work).place_in(work.list), score_mod.sequence, head, query,
-                                          work.col);
+        const PairMask<BLOCK_K> pair_mask(extras_of(args), args.scheduler.lists, work.list, masked.entry,
+                                          score_mod.sequence, head, query, work.col);
         wait_for_matmuls<0>();
         s.pin();
-        score_mod.apply_with_mask(s, Mask{work.seqlen_info, query, work.col}, pair_mask);
+        score_mod.apply_with_mask(s, Mask{work.seqlen_info, query, work.col}, masked.is_edge(), pair_mask);
         exp_scores(s, rounded, args, score_mod, lse, step.lse_delta_in_hbm(args, work), row);
         shared.q_pipeline.release_by_thread(q_state);
         score_mod.round_for_dv(s, rounded);
@@ -202,7 +203,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
         // dP = dO V^T.
         if (!accumulate) {
           shared.v_pipeline.wait(v_state);
-          if (SPARSE && in_any_lane(step.entry(args, work).has_unseen())) {
+          if (SPARSE && in_any_lane(step.entry(args, work).is(ListEntry::HAS_UNSEEN))) {
             clear_unseen<BLOCK_K>(shared.v, 0, args, work);
           }
         }

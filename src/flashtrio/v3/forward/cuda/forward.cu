@@ -15,7 +15,7 @@ using WorkTile = ForwardWorkTile;
 // An SM has 512 registers for each lane of a warpgroup. They are handed out in eights, first to the RESIDENTS thread
 // blocks that share the SM, and then within each.
 constexpr int REGISTERS = 512 / RESIDENTS / (1 + CONSUMERS) / 8 * 8 * (1 + CONSUMERS);
-constexpr int PRODUCER_REGISTERS = SPARSE ? 40 : CONSUMERS == 3 ? 32 : 24;
+constexpr int PRODUCER_REGISTERS = SPARSE && !FREE_SCORES ? 40 : CONSUMERS == 3 ? 32 : 24;
 constexpr int CONSUMER_REGISTERS = (REGISTERS - PRODUCER_REGISTERS) / CONSUMERS / 8 * 8;
 
 struct Shared {
@@ -46,7 +46,7 @@ struct Producer {
     loader.step([&](Corner at, bool) {
       Shared& shared = loader.shared;
       Barrier* full = &shared.v_pipeline.acquire(v_state);
-      if (SPARSE && loader.args.scheduler.lists.entry(loader.listed).has_unseen()) {
+      if (SPARSE && loader.args.scheduler.lists.entry(loader.listed).is(ListEntry::HAS_UNSEEN)) {
         full = &shared.unseen.detour(unseen_state, {int(v_state.stage()), at.row, u32(loader.listed)});
       }
       load_tile(shared.v[v_state.stage()], loader.args.v, at, *full);
@@ -64,6 +64,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp, Callback be
   Accumulator<VALUE_DIM> o{};
   Softmax softmax{args.unit_log2};
   DropoutBits<BLOCK_K> dropped;
+  ListReader list_reader;
   float normalise[2];
   bool starts_short = false;  // whether the work tile's first block is short
 
@@ -79,11 +80,11 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp, Callback be
 
   // The part of the softmax that overlaps P V. Only the prologue has no P V in flight.
   auto begin_softmax = [&](const WorkTile& work, int n_block, bool is_first, bool is_prologue = false) {
-    const int key = args.scheduler.key_of(work, n_block);
-    const ListEntry entry = args.scheduler.entry(work, n_block);
+    const ListEntry entry = list_reader.read(args.scheduler.lists, work.list + n_block, is_first);
+    const int key = work.key_blocks.start(SPARSE ? entry.block() : n_block);
     const ScoreMod<BLOCK_K> score_mod(args.score_mod, work.seqlen_info, work.batch, work.query_head, work.row, key);
-    const PairMask<BLOCK_K> pair_mask(extras_of(args), args.scheduler.lists, entry.place_in(work.list),
-                                      score_mod.sequence, work.query_head, work.row, key);
+    const PairMask<BLOCK_K> pair_mask(extras_of(args), args.scheduler.lists, work.list, entry, score_mod.sequence,
+                                      work.query_head, work.row, key);
     if (is_prologue) {
       consumer.wait_for_qk<0>(s, n_block == 0);
     } else {
@@ -97,8 +98,9 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp, Callback be
     } else {
       score_mod.apply(s);
     }
-    const Mask mask{work.seqlen_info, work.row, key};
-    mask.apply(s);
+    if (!SPARSE || entry.is(ListEntry::EDGE)) {
+      Mask{work.seqlen_info, work.row, key}.apply(s);
+    }
     pair_mask.apply(s);
     dropped = score_mod.dropped;
     if constexpr (!SPECULATIVE_MAX) {

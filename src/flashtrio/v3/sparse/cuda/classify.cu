@@ -1,15 +1,53 @@
-// Finds out whether each tile is empty, partial or full, and stores the bits of a partial one.
+// Finds out which tiles are empty, full, on an edge or partial, and stores the bits of the partial ones.
 //
-// A thread block takes a tile. Each thread has one key, and goes through the queries, so a warp reads adjacent bytes of
-// a mask tensor. Most tiles are settled by their position or by the block mask, without a look at any pair.
+// A thread block has a few tiles. Most are settled by their position, the block mask or the range of the mask_mod,
+// which one warp does for each. All warps then look at every pair of the others, each at a cell of 32 x 32. A lane has
+// one key and goes through the queries, so a warp reads adjacent bytes of a mask tensor.
 #include "plan.cuh"
+#include "range.cuh"
 
-constexpr int THREADS = 128;
+constexpr int WARPS = 16;
 constexpr int ROWS = TRANSPOSED ? BLOCK_K : BLOCK_Q;  // of the main kernel's accumulator
-static_assert(BLOCK_K <= THREADS && BLOCK_Q <= THREADS && BLOCK_Q % 32 == 0);
+static_assert(BLOCK_K <= 128 && BLOCK_Q <= 128 && BLOCK_Q % 32 == 0);
+
+struct Tile {
+  u32 index, plane;
+  int batch, head;
+  int first_query, last_query, first_key, last_key;
+  bool is_open = false;  // It is not settled.
+  bool is_edge;
+  bool all_listed = true;
+  bool mod_holds;
+
+  INLINE Tile(const Arguments& args, u32 index) : index(index), plane(index / args.lists.blocks / args.lists.lines) {
+    const u32 block = index % args.lists.blocks;
+    const u32 line = index / args.lists.blocks % args.lists.lines;
+    batch = plane / args.heads;
+    head = plane % args.heads;
+    first_query = (BY_KEYS ? block : line) * BLOCK_Q;
+    first_key = (BY_KEYS ? line : block) * BLOCK_K;
+    last_query = min(first_query + BLOCK_Q, args.seqlens.seqlen_q) - 1;
+    last_key = min(first_key + BLOCK_K, args.seqlens.seqlen_k) - 1;
+  }
+
+  // The queries of this tile that see a key by its position. The range may be empty.
+  INLINE Range queries_of(const SeqlenInfo& info, int key) const {
+    const int last = WINDOW ? min(info.last_query(key), last_query) : last_query;
+    return {CAUSAL ? max(info.first_query(key), first_query) : first_query, key > last_key ? -1 : last};
+  }
+
+  // Notes that some query sees the lanes' keys, which begin at a multiple of 16. The whole warp must call this.
+  INLINE void mark_seen(const TileLists& lists, int key, bool is_seen) const {
+    const u32 bits = __ballot_sync(~0u, is_seen) >> lane() / 16 * 16 & 0xffff;
+    if (lane() % 16 == 0 && bits) {
+      atomicOr(lists.seen + (plane * lists.seen_words + key / 32), bits << key % 32);
+    }
+  }
+};
 
 struct Shared {
-  u32 words[THREADS][4];  // a bit for each column of each row
+  u32 words[128][4];  // a bit for each column of each row
+  Tile tiles[WARPS];
 };
 
 // Each lane has a row of a 32 x 32 matrix of bits, and gets a column. Each round swaps the off-diagonal parts of
@@ -23,103 +61,100 @@ INLINE u32 transposed_bits(u32 row) {
   return row;
 }
 
-// What the block mask says of the blocks that a tile touches.
-struct Coverage {
-  bool any_listed = !HAS_BLOCK_MASK;
-  bool all_listed = true;
-  bool mod_holds = !HAS_MASK_MOD;
-
-  INLINE Coverage(const Extras& extras, int batch, int head, int query, int last_query, int key, int last_key) {
-    if constexpr (HAS_BLOCK_MASK) {
-      const int first = key >> extras.block_shift;
-      const int last = last_key >> extras.block_shift;
-      bool all_full = extras.full_blocks.data;
-      for (int line = query >> extras.block_shift; line <= last_query >> extras.block_shift; ++line) {
-        const int listed = extras.listed(batch, head, line, first, last);
-        any_listed |= listed > 0;
-        all_listed &= listed > last - first;
-        for (int block = first; all_full && block <= last; ++block) {
-          all_full = extras.full_blocks.load_pair<u8>(batch, head, line, block);
-        }
-      }
-      mod_holds |= all_full;
+// One warp's work. It either writes the tile's state, or leaves the tile open.
+INLINE void try_to_settle(Tile& tile, const Arguments& args, const Extras& extras) {
+  const SeqlenInfo info = args.seqlens.info(tile.batch);
+  tile.is_edge = tile.first_key + BLOCK_K > info.keys_end(tile.first_query) ||
+                 (WINDOW && info.first_key(tile.last_query) > tile.first_key);
+  bool may_show =
+      tile.first_key < info.keys_end(tile.last_query) && (!WINDOW || info.first_key(tile.first_query) <= tile.last_key);
+  if constexpr (HAS_BLOCK_MASK) {
+    const int shift = extras.block_shift;
+    bool any_listed = false;
+    for (int line = tile.first_query >> shift; line <= tile.last_query >> shift; ++line) {
+      const int listed = extras.listed(tile.batch, tile.head, line, tile.first_key >> shift, tile.last_key >> shift);
+      any_listed |= listed > 0;
+      tile.all_listed &= listed > (tile.last_key >> shift) - (tile.first_key >> shift);
     }
+    may_show &= any_listed;
   }
-};
+  const Range by_mod = range_of_mask_mod(extras.captures, tile.batch, tile.head, {tile.first_query, tile.last_query},
+                                         {tile.first_key, tile.last_key});
+  tile.mod_holds = by_mod.low;
+  may_show &= by_mod.high;
 
-extern "C" __global__ __launch_bounds__(THREADS) void v3_classify(const __grid_constant__ WithExtras<Arguments> args) {
-  extern __shared__ Shared memory[];
-  const TileLists& lists = args.lists;
-  const Extras& extras = args.extras;
-  const u32 tile = blockIdx.x;
-  const u32 block = tile % lists.blocks;
-  const u32 line = tile / lists.blocks % lists.lines;
-  const u32 plane = tile / lists.blocks / lists.lines;
-  const int batch = plane / args.heads;
-  const int head = plane % args.heads;
-  const SeqlenInfo info = args.seqlens.info(batch);
-  const int first_query = (BY_KEYS ? block : line) * BLOCK_Q;
-  const int first_key = (BY_KEYS ? line : block) * BLOCK_K;
-  const int last_query = min(first_query + BLOCK_Q, info.queries.length) - 1;
-  const int last_key = min(first_key + BLOCK_K, info.keys.length) - 1;
-
-  // By position, this thread's key is seen by the queries from `begin` to `end`.
-  const int key = first_key + threadIdx.x;
-  const int begin = CAUSAL ? max(info.first_query(key), first_query) : first_query;
-  const int end = key > last_key ? -1 : WINDOW ? min(info.last_query(key), last_query) : last_query;
-  const bool in_range = first_key < info.keys_end(last_query) && (!WINDOW || info.first_key(first_query) <= last_key);
-  const Coverage coverage(extras, batch, head, first_query, last_query, first_key, last_key);
-
-  // A line of keys that has no tile visits its first one, which therefore always needs its bits.
-  const bool needs_bits = BY_KEYS && block == 0;
-  if (!needs_bits && !(in_range && coverage.any_listed)) {
-    lists.entries[tile] = EMPTY;
+  tile.is_open = may_show && (HAS_MASK || !tile.all_listed || !tile.mod_holds);
+  if (tile.is_open) {
     return;
   }
-  bool is_seen = begin <= end;
-  bool is_partial = false;
-  if (needs_bits || HAS_MASK || !coverage.all_listed || !coverage.mod_holds) {
-    is_seen = false;
-    ROLLED
-    for (int word = 0; word < BLOCK_Q / 32; ++word) {
-      const int query = first_query + 32 * word;
-      u32 shown = 0;
-      UNROLL
-      for (int i = 0; i < 32; ++i) {
-        shown |= u32(extras.shows(batch, head, query + i, key, coverage.all_listed, coverage.mod_holds)) << i;
-      }
-      const int low = max(begin - query, 0);
-      const int high = min(end - query, 31);
-      const u32 by_position = low <= high ? ~0u << low & ~0u >> 31 - high : 0;
-      is_seen |= (shown & by_position) != 0;
-      is_partial |= (~shown & by_position) != 0;
-      if constexpr (TRANSPOSED) {
-        memory->words[threadIdx.x][word] = shown;
-      } else {
-        memory->words[32 * word + lane()][threadIdx.x / 32] = transposed_bits(shown);
-      }
+  args.states[tile.index] = may_show ? VISIBLE | tile.is_edge * ListEntry::EDGE : EMPTY;
+  for (int ahead = 0; may_show && ahead < BLOCK_K; ahead += 32) {
+    const int key = tile.first_key + ahead + lane();
+    const Range queries = tile.queries_of(info, key);
+    tile.mark_seen(args.lists, key, queries.low <= queries.high);
+  }
+}
+
+// The whole thread block's work.
+INLINE void look_at_pairs(const Tile& tile, const Arguments& args, const Extras& extras, Shared& shared) {
+  const int key_cell = threadIdx.x / 32 % 4;
+  const int query_cell = threadIdx.x / 128;
+  const int key = tile.first_key + 32 * key_cell + lane();
+  const int query = tile.first_query + 32 * query_cell;
+  u32 shown = 0;
+  u32 by_position = 0;
+  if (32 * query_cell < BLOCK_Q && 32 * key_cell < BLOCK_K) {
+    UNROLL
+    for (int i = 0; i < 32; ++i) {
+      shown |= u32(extras.shows(tile.batch, tile.head, query + i, key, tile.all_listed, tile.mod_holds)) << i;
+    }
+    const Range queries = tile.queries_of(args.seqlens.info(tile.batch), key);
+    const int low = max(int(queries.low) - query, 0);
+    const int high = min(int(queries.high) - query, 31);
+    by_position = low <= high ? ~0u << low & ~0u >> 31 - high : 0;
+    tile.mark_seen(args.lists, key, shown & by_position);
+    if constexpr (TRANSPOSED) {
+      shared.words[32 * key_cell + lane()][query_cell] = shown;
+    } else {
+      shared.words[32 * query_cell + lane()][key_cell] = transposed_bits(shown);
     }
   }
+  const bool any_shown = __syncthreads_or((shown & by_position) != 0);
+  const bool any_hidden = __syncthreads_or((~shown & by_position) != 0);
+  const u32 flags = tile.is_edge * ListEntry::EDGE | any_hidden * ListEntry::PARTIAL;
+  args.states[tile.index] = any_shown ? VISIBLE | flags : EMPTY;
 
-  const u32 seen = __ballot_sync(~0u, is_seen);
-  if (lane() < 2 && u32(seen >> 16 * lane() & 0xffff)) {  // A tile may start in the middle of a word.
-    const u32 half = (key - lane()) / 16 + lane();
-    atomicOr(lists.seen + (plane * lists.seen_words + half / 2), (seen >> 16 * lane() & 0xffff) << half % 2 * 16);
-  }
-  const bool any_seen = __syncthreads_or(is_seen);
-  const bool any_hidden = __syncthreads_or(is_partial);
-  lists.entries[tile] = !any_seen ? EMPTY : any_hidden ? PARTIAL : FULL;
-
-  if (STORED_BITS && (needs_bits || (any_seen && any_hidden))) {
+  // Each thread puts together what one thread of the main kernel will load.
+  if (STORED_BITS && any_shown && any_hidden && threadIdx.x < 2 * ROWS) {
     constexpr int WORDS = ((TRANSPOSED ? BLOCK_Q : BLOCK_K) + 31) / 32;
-    for (int at = threadIdx.x; at < 2 * ROWS; at += THREADS) {
-      u32 bits[2] = {};
-      UNROLL
-      for (int i = 0; i < 2 * WORDS; ++i) {
-        const u32 word = memory->words[at / 32 * 16 + lane() / 4 + i % 2 * 8][i / 2];
-        bits[i % 2] |= (word >> lane() % 4 * 2 & 0x03030303) << i / 2 * 2;
-      }
-      lists.bits[u64(tile) * (2 * ROWS) + at] = {bits[0], bits[1]};
+    u32 bits[2] = {};
+    UNROLL
+    for (int i = 0; i < 2 * WORDS; ++i) {
+      const u32 word = shared.words[threadIdx.x / 32 * 16 + lane() / 4 + i % 2 * 8][i / 2];
+      bits[i % 2] |= (word >> lane() % 4 * 2 & 0x03030303) << i / 2 * 2;
+    }
+    args.lists.bits[u64(tile.index) * (2 * ROWS) + threadIdx.x] = {bits[0], bits[1]};
+  }
+  __syncthreads();
+}
+
+extern "C" __global__ __launch_bounds__(32 *
+                                        WARPS) void v3_classify(const __grid_constant__ WithExtras<Arguments> args) {
+  extern __shared__ Shared memory[];
+  // Open tiles come in runs, so a thread block's tiles lie far apart.
+  const u32 count = (args.tiles - blockIdx.x + gridDim.x - 1) / gridDim.x;
+  if (const u32 warp = threadIdx.x / 32; warp < count) {
+    Tile tile(args, warp * gridDim.x + blockIdx.x);
+    try_to_settle(tile, args, args.extras);
+    if (lane() == 0) {
+      memory->tiles[warp] = tile;
+    }
+  }
+  __syncthreads();
+  ROLLED
+  for (u32 i = 0; i < count; ++i) {
+    if (memory->tiles[i].is_open) {
+      look_at_pairs(Tile(memory->tiles[i]), args, args.extras, *memory);
     }
   }
 }
