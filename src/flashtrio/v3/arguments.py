@@ -103,7 +103,7 @@ def score_unit(params: AttentionParams) -> float:
 
 def score_mod_arguments(params: AttentionParams) -> bytes:
     slopes, varlen, unit = params.alibi_slopes, params.varlen, score_unit(params)
-    if slopes is None and params.sinks is None and params.seed is None and params.softcap is None:
+    if slopes is params.sinks is params.seed is params.softcap is params.score_mod is params.mask_mod is None:
         return b""  # The packer fills it up with zeros.
     return pack_score_mod(
         alibi_slopes=address(slopes),
