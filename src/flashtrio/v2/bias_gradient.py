@@ -24,7 +24,7 @@ from .config import bias_gradient_tiles, extra_bytes
 from .matmul import dp_of, matmul
 from .preprocess import load_lse_delta_rows, minus_delta, recompute_p, v2_pack_lse_delta
 
-ENOUGH_PROGRAMS = 512  # The splits also never take more memory than this many tiles.
+ENOUGH_PROGRAMS = 512  # The splits also never take more memory than twice this many tiles.
 PACKED_ROWS = 128  # the queries in a block of `LseDelta`, where `gradient_of_bias` builds it
 
 
@@ -136,7 +136,7 @@ def per_pair_gradient(
     block_k = tiles.block_k
     score_mod, bias = score_mod_of(params, q.dtype)
     bounds, sizes = sizes_of(q, k, params)
-    dbias, programs = empty_splits(params.bias, sizes, tiles, params.deterministic)
+    dbias, programs = empty_splits(params.bias, sizes, tiles, head_dim, params.deterministic)
     v2_bias_gradient[(programs,)](
         by_tile(q, block_q), by_tile(k, block_k), by_tile(v, block_k), by_tile(dout, block_q),
         by_pair_tile(by_key_or_pair(dbias.flatten(0, 1))[1], tiles), by_pair_tile(bias, tiles), lists_of(params)[0],
@@ -147,11 +147,14 @@ def per_pair_gradient(
     return (dbias[0] if len(dbias) == 1 else dbias.sum(0)).to(params.bias.dtype)
 
 
-def empty_splits(bias: Tensor, sizes: Sizes, tiles: TileConfig, deterministic: bool) -> tuple[Tensor, int]:
+def empty_splits(
+    bias: Tensor, sizes: Sizes, tiles: TileConfig, head_dim: int, deterministic: bool
+) -> tuple[Tensor, int]:
     """Allocates the kernel's output, which is (num_splits, *bias.shape), and returns it with the size of the grid."""
     batch, heads, seqlen_q, seqlen_k = bias.shape
     programs = batch * heads * triton.cdiv(seqlen_q, tiles.block_q) * triton.cdiv(seqlen_k, tiles.block_k)
-    num_splits = max(1, min(sizes.count // batch * (sizes.heads // heads), ENOUGH_PROGRAMS // programs))
+    enough = ENOUGH_PROGRAMS * (2 if head_dim <= 32 else 1)  # An SM holds twice as many of the narrowest.
+    num_splits = max(1, min(sizes.count // batch * (sizes.heads // heads), enough // programs))
     if deterministic and batch == sizes.count:  # A sequence's own gradient must not depend on the batch size.
         num_splits = 1
     # The interpreter rounds to bfloat16 wrongly.

@@ -156,7 +156,9 @@ def bias_gradient_tiles(
         configs = _with_room(HOPPER_BIAS_GRADIENT, HOPPER_BIAS_GRADIENT_WITH_BIAS, extra)
     else:
         configs = GENERAL_BIAS_GRADIENT
-    return _look_up(configs, head_dim, dtype, block_size)
+    tiles = _look_up(configs, head_dim, dtype, block_size)
+    # Steps on such narrow heads are too short to hide a load behind one of them.
+    return tiles._replace(stages=3) if hopper and head_dim <= 32 and tiles.stages == 2 else tiles
 
 
 def tangent_tiles(head_dim: int, hopper: bool, block_size: int | None) -> TileConfig:

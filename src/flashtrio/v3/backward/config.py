@@ -62,7 +62,9 @@ def backward_tiles(
         if head_dim > 64 or crowded:
             plain = features == NO_FEATURES and not (one_tile or deterministic)
             return LONG_128 if plain and (seqlen_q or 0) >= LONG_ROWS * (1 + causal) else NARROW_128
-        if seqlen_q is None or features.extras.has_masks:
+        if features.extras.has_masks:  # They mostly come in blocks of 128.
+            return NARROW_64._replace(dv_first=True)
+        if seqlen_q is None:
             return NARROW_64
         block_q = min((128, 96), key=lambda rows: -(-seqlen_q // rows) * (rows + STEP_ROWS))
         if one_tile:  # Head dim 32 mostly serves windows of at most 64 tokens.

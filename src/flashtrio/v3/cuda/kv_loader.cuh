@@ -86,7 +86,7 @@ struct KVLoader {
 
  private:
   INLINE Corner last_keys(const ForwardWorkTile& work) const {
-    return args.scheduler.keys(work, work.num_n_blocks - 1);
+    return args.scheduler.keys(work, SPARSE ? work.last_block : work.num_n_blocks - 1);
   }
 
   INLINE Corner first_value(const ForwardWorkTile& work) const {

@@ -5,75 +5,103 @@
 // itself. Without SPARSE every tile counts as partial.
 #pragma once
 #include "extras.cuh"
+#include "mask.cuh"
 #include "tile_lists.cuh"
 #include "wgmma.cuh"
 
-// A warp's part of a tile, which starts at `query` and `key`. Its rows are keys if TRANSPOSED. The constructor gets the
-// bits, so call it while the tensor cores are computing S.
+// The bits of one thread's scores in a warp's part of a tile. Its rows are keys if TRANSPOSED.
 template <int COLS, bool TRANSPOSED = false>
-struct PairMask {
+struct PairBits {
   using Tile = Accumulator<COLS>;
   static constexpr int ROWS = TRANSPOSED ? BLOCK_K : BLOCK_Q;
-  bool is_partial;
-  u32 bits[2] = {};  // for each of the thread's rows
+  u32 of_row[2];
 
-  // The bit of a thread's column. This order lets classify.cu take a thread's bits from a row's with a shift and a
-  // mask.
+  // The bit of a thread's column. In this order, classify.cu takes a thread's bits from a row's by a shift and a mask.
   static constexpr int bit_of(int column) { return column % 32 + column / 32 * 2; }
 
-  INLINE PairMask() : is_partial(false) {}
+  // `tile` counts among all the tiles of the lists. The warp's part starts at `query` and `key`.
+  INLINE void load(const TileLists& lists, u32 tile, int query, int key) {
+    const u32 row = u32(TRANSPOSED ? key : query) % ROWS;
+    const uint2 stored = __ldg(lists.bits + (u64(tile) * (2 * ROWS) + (2 * row + lane())));
+    of_row[0] = stored.x;
+    of_row[1] = stored.y;
+  }
 
-  // With SPARSE, `entry` is the tile's, on the list that starts at `list`.
-  INLINE PairMask(const Extras& extras, const TileLists& lists, u32 list, ListEntry entry, int batch, int head,
-                  int query, int key)
-      : is_partial(SPARSE ? entry.is(ListEntry::PARTIAL | ListEntry::HIDDEN) : HAS_MASKS) {
-    if (SPARSE ? !entry.is(ListEntry::PARTIAL) : !HAS_MASKS) {
-      return;
-    }
-    if constexpr (STORED_BITS) {
-      const u32 row = u32(TRANSPOSED ? key : query) % ROWS;
-      const uint2 stored = __ldg(lists.bits + (u64(list + entry.block()) * (2 * ROWS) + (2 * row + lane())));
-      bits[0] = stored.x;
-      bits[1] = stored.y;
-    } else {
-      const int row = (TRANSPOSED ? key : query) + lane() / 4;
-      const int first_column = (TRANSPOSED ? query : key) + Tile::first_column();
-      _Pragma("unroll 2") for (int column = 0; column < COLS; column += 8) {
-        UNROLL
-        for (int i = 0; i < 4; ++i) {
-          const int across = first_column + column + i % 2;
-          const int down = row + i / 2 * 8;
-          const bool is_shown = extras.shows(batch, head, TRANSPOSED ? across : down, TRANSPOSED ? down : across);
-          bits[i / 2] |= u32(is_shown) << bit_of(column) + i % 2;
-        }
+  INLINE void evaluate(const Extras& extras, int batch, int head, int query, int key) {
+    const int row = (TRANSPOSED ? key : query) + lane() / 4;
+    const int first_column = (TRANSPOSED ? query : key) + Tile::first_column();
+    of_row[0] = of_row[1] = 0;
+    _Pragma("unroll 2") for (int column = 0; column < COLS; column += 8) {
+      UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const int across = first_column + column + i % 2;
+        const int down = row + i / 2 * 8;
+        const bool is_shown = extras.shows(batch, head, TRANSPOSED ? across : down, TRANSPOSED ? down : across);
+        of_row[i / 2] |= u32(is_shown) << bit_of(column) + i % 2;
       }
     }
   }
 
   INLINE void apply(Tile& s) const {
-    if (is_partial) {
-      UNROLL
-      for (int i = 0; i < Tile::SIZE; ++i) {
-        if (!(bits[Tile::half(i)] >> bit_of(Tile::column(i)) & 1)) {
-          s.at[i] = minus_infinity();
-        }
+    UNROLL
+    for (int i = 0; i < Tile::SIZE; ++i) {
+      if (!(of_row[Tile::half(i)] >> bit_of(Tile::column(i)) & 1)) {
+        s.at[i] = minus_infinity();
       }
     }
   }
 };
 
-// A consumer's way through a list. It reads an entry only if that may be marked, or if a feature needs its position.
-struct ListReader {
-  static constexpr bool READS_ALL = ALIBI || DROPOUT || FREE_SCORES;
-  bool more_marked;
+// Where a consumer warp is. The blocks that pass it are of keys in the forward, and of queries in the backward.
+struct WarpPlace {
+  int batch;  // as the caller counts
+  int head;
+  int query, key;  // the first of the warp's scores. The passing side is that of block 0.
+};
 
-  INLINE ListEntry read(const TileLists& lists, u32 index, bool is_first) {
-    ListEntry entry;
-    if (SPARSE && (READS_ALL || is_first || more_marked)) {
-      entry = lists.entry(index);
+// All the masks of one step of a warp. The constructor gets the bits, so call it while the tensor cores compute S.
+template <int COLS, bool BY_KEYS, bool TRANSPOSED = false>
+struct StepMasks {
+  // A full tile needs no entry, unless a feature needs its position.
+  static constexpr bool READS_ALL = ALIBI || DROPOUT || FREE_SCORES || (BY_KEYS && WINDOW);
+  ListEntry entry;
+  int query, key;  // With SPARSE they are right only where the entry has been read.
+  PairBits<COLS, TRANSPOSED> bits;
+
+  // Without SPARSE the step is at block `at`. With it, the step is at entry `at` of the list that starts at `list`.
+  INLINE StepMasks(const Extras& extras, const TileLists& lists, u32 list, int at, bool may_be_marked,
+                   WarpPlace place) {
+    auto move_to = [&](int block) {
+      query = place.query + BY_KEYS * block * BLOCK_Q;
+      key = place.key + !BY_KEYS * block * BLOCK_K;
+    };
+    if constexpr (!SPARSE) {
+      move_to(at);
+      if constexpr (HAS_MASKS) {
+        bits.evaluate(extras, place.batch, place.head, query, key);
+      }
+    } else if (READS_ALL || may_be_marked) {
+      entry = lists.entry_behind_a_branch(list + at);
+      move_to(entry.block());
+      if (!entry.is(ListEntry::PARTIAL)) {
+        bits = {};
+      } else if constexpr (STORED_BITS) {
+        bits.load(lists, list + entry.block(), query, key);
+      } else {
+        bits.evaluate(extras, place.batch, place.head, query, key);
+      }
     }
-    more_marked = entry.is(ListEntry::MORE_MARKED);
-    return entry;
+  }
+
+  INLINE void apply(Accumulator<COLS>& s, const SeqlenInfo& seqlen_info) const {
+    if (SPARSE && !entry.is(ListEntry::PARTIAL | ListEntry::HIDDEN | ListEntry::EDGE)) {
+      return;
+    }
+    if (SPARSE ? entry.is(ListEntry::PARTIAL | ListEntry::HIDDEN) : HAS_MASKS) {
+      bits.apply(s);
+    }
+    const Mask by_position{seqlen_info, query, key};
+    TRANSPOSED ? by_position.apply_transposed(s) : by_position.apply(s);
   }
 };
 

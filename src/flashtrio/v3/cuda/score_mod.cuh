@@ -6,7 +6,6 @@
 #pragma once
 #include "free_scores.cuh"
 #include "mask.cuh"
-#include "pair_mask.cuh"
 #include "philox.cuh"
 
 // v3/arguments.py packs this.
@@ -19,6 +18,9 @@ struct ScoreModParams {
   float scale_over_cap;
   float inverse_unit;
   u32 drop_below;
+
+  // A work tile's sequence, as the caller counts.
+  INLINE int sequence(int batch) const { return VARLEN ? min(u32(batch - LEADING), last_batch) : batch; }
 };
 
 // Usually the backward uses the weights P for both dV and dS. With softcap or dropout the two differ. dV takes P with
@@ -34,14 +36,10 @@ struct ScoreMod {
   float slope;
   float distance;  // between the positions of this thread's first row and first column
   DropoutBits<COLS> dropped;
-  int sequence;  // as the caller counts
 
   INLINE ScoreMod(const ScoreModParams& params, const SeqlenInfo& seqlen_info, int batch, int head, int query, int key)
       : scale_over_cap(params.scale_over_cap) {
-    if constexpr (VARLEN) {
-      batch = min(u32(batch - LEADING), params.last_batch);
-    }
-    sequence = batch;
+    batch = params.sequence(batch);
     if constexpr (ALIBI) {
       const int ahead = query + seqlen_info.offset() - key;
       slope = __ldg(params.alibi_slopes + (batch * params.slope_stride + head)) * params.inverse_unit;
@@ -106,15 +104,12 @@ struct ScoreMod {
 
   // The backward: recomputes the scores, with the mask. The derivative of the cap needs the scores without ALiBi, so
   // with SEPARATE_WEIGHTS that is left to separate_weights(). With FREE_SCORES this only masks the products.
-  INLINE void apply_with_mask(Tile& s, const Mask& mask, bool is_edge = true,
-                              const PairMask<COLS, TRANSPOSED>& pair_mask = {}) const {
+  template <class ApplyMasks>
+  INLINE void apply_with_masks(Tile& s, ApplyMasks apply_masks) const {
     if constexpr (!FREE_SCORES) {
       apply_softcap(s);
     }
-    pair_mask.apply(s);
-    if (is_edge) {
-      TRANSPOSED ? mask.apply_transposed(s) : mask.apply(s);
-    }
+    apply_masks();
     if constexpr (!SEPARATE_WEIGHTS && !FREE_SCORES) {
       apply_alibi(s);
     }

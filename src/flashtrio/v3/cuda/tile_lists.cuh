@@ -24,9 +24,10 @@ struct ListEntry {
 };
 
 // What a producer needs to start on a line.
-struct alignas(8) LineHead {
+struct alignas(16) LineHead {
   int line;
   int count;  // at least 1
+  int last_block;
 };
 
 // v3/sparse/lists.py packs this.
@@ -45,6 +46,17 @@ struct TileLists {
   INLINE u32 start(int batch, int head, u32 line) const { return (plane(batch, head) * lines + line) * blocks; }
 
   INLINE ListEntry entry(u32 index) const { return {__ldg(entries + index)}; }
+
+  // The same, in a loop that runs once. ptxas would otherwise turn the branch around it into predicates, and put all
+  // that follows from the entry between the matmuls of every step.
+  INLINE ListEntry entry_behind_a_branch(u32 index) const {
+    u32 bits;
+    ROLLED
+    do {
+      bits = __ldg(entries + index++);
+    } while (bits == ~0u);
+    return {bits};
+  }
 
   INLINE LineHead head_of(int batch, int head, u32 rank) const { return heads[plane(batch, head) * lines + rank]; }
 

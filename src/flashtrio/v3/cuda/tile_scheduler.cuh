@@ -47,7 +47,8 @@ struct ForwardWorkTile : ForwardTileCoord {
   SeqlenInfo seqlen_info;
   block_info::KeyBlocks key_blocks;
   int query_head;
-  u32 list;  // with SPARSE, where its list starts
+  u32 list;        // with SPARSE, where its list starts
+  int last_block;  // on that list. Only the producer knows it.
 
   INLINE bool is_valid() const { return num_n_blocks; }
   INLINE Corner queries(int rows_ahead = 0) const { return seqlen_info.queries.corner(query_head, row + rows_ahead); }
@@ -91,10 +92,9 @@ struct ForwardTileScheduler {
             list_of(batch, head, row)};
   }
 
-  // Where a block of K or V lies. With SPARSE, an n_block counts the entries of the work tile's list.
+  // Where a block of K or V lies.
   INLINE Corner keys(const ForwardWorkTile& work, int n_block) const {
-    const int block = SPARSE ? lists.entry(work.list + n_block).block() : n_block;
-    return work.seqlen_info.keys.corner(u32(work.head) / gqa_group, work.key_blocks.start(block));
+    return work.seqlen_info.keys.corner(u32(work.head) / gqa_group, work.key_blocks.start(n_block));
   }
 
  private:
@@ -117,7 +117,7 @@ struct ForwardTileScheduler {
         const LineHead line = lists.head_of(coord.batch, coord.head, tiles.num_blocks - 1 - coord.block);
         const int row = line.line * BLOCK_Q;
         const u32 list = list_of(coord.batch, coord.head, row);
-        return {{coord.batch, coord.head, row, line.count}, seqlen_info, {0}, coord.head, list};
+        return {{coord.batch, coord.head, row, line.count}, seqlen_info, {0}, coord.head, list, line.last_block};
       }
       const int row = coord.block * BLOCK_Q + (CAUSAL && !VARLEN ? first_row : 0);
       const int first_key = first_key_of(seqlen_info, coord.head, row);

@@ -49,11 +49,12 @@ class TileLists:
         self._planes = planes = batch * heads
         self._tiles = tiles = planes * lines * blocks
         self._grid = -(-tiles // min(-(-tiles // CLASSIFY_BLOCKS), MOST_TILES))
+        self._grid = min(self._grid | 1, tiles)  # An even stride would give a thread block one column of tiles.
         seen_words = n_blocks * tiling.block_k // 32 + 1
         rows = tiling.block_k if tiling.transposed else tiling.block_q
         # The arrays lie one after another in a single tensor of words, those with the widest elements first.
         sizes = {
-            "heads": 2 * planes * lines, "bits": 4 * rows * tiles * extras.stored_bits, "entries": tiles,
+            "heads": 4 * planes * lines, "bits": 4 * rows * tiles * extras.stored_bits, "entries": tiles,
             "turns": tiles * tiling.deterministic, "states": tiles, "counts": planes * lines,
         }  # fmt: skip
         self._starts = dict(zip(sizes, itertools.accumulate(sizes.values(), initial=0), strict=False))

@@ -57,7 +57,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
   Scores s, dp;
   Packed<BLOCK_Q> p, ds;
   Piece dq;
-  ListReader list_reader;
+  bool more_marked = true;
   Selector select_lse(LSE);
   DeltaSelector select_delta(DELTA);
 
@@ -147,20 +147,15 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     start_product_minus(dp, Rows(shared.v, consumer * CONSUMER_ROWS), Rows(dout), lse_delta, select_delta);
 
     // Compute P while dP runs.
-    const StepMask masked(args, work, step, list_reader);
-    const int head = step.head(args, work);
-    const int row = masked.row;
-    const int key = work.col + 16 * warp;
-    const ScoreMod<BLOCK_Q, /*TRANSPOSED=*/true> score_mod(args.score_mod, work.seqlen_info, work.batch, head, row,
-                                                           key);
-    const PairMask<BLOCK_Q, /*TRANSPOSED=*/true> pair_mask(extras_of(args), args.scheduler.lists, work.list,
-                                                           masked.entry, score_mod.sequence, head, row, key);
+    const auto masks = masks_of<BLOCK_Q, /*TRANSPOSED=*/true>(args, work, step, more_marked, 0, work.col + 16 * warp);
+    const ScoreMod<BLOCK_Q, /*TRANSPOSED=*/true> score_mod(args.score_mod, work.seqlen_info, work.batch,
+                                                           step.head(args, work), masks.query, masks.key);
     wait_for_matmuls<1>();
     s.pin();
     if constexpr (FEW_REGISTERS) {
       select_lse.pin();
     }
-    score_mod.apply_with_mask(s, Mask{work.seqlen_info, row, key}, masked.is_edge(), pair_mask);
+    score_mod.apply_with_masks(s, [&] { masks.apply(s, work.seqlen_info); });
     const bool fallback = !THREADS_SUBTRACT && in_any_lane(fallback_flag);
     if constexpr (SEPARATE_WEIGHTS) {
       score_mod.separate_weights(
@@ -189,7 +184,8 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
       }
     }
     if constexpr (FREE_SCORES) {  // Their P comes only now, because the derivative of a score_mod may need S.
-      score_mod.differentiate(s, dp, p, ds, {extras_of(args), score_mod.sequence, head, row, key},
+      const int batch = args.score_mod.sequence(work.batch);
+      score_mod.differentiate(s, dp, p, ds, {extras_of(args), batch, step.head(args, work), masks.query, masks.key},
                               shared.exchange.bias(q_state.stage()),
                               [&](int i) { return OfQuery{load(LSE, i), load(DELTA, i), load(LOG2_L, i)}; });
     } else {
@@ -274,6 +270,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
       ++tiles_done;
       work = shared.wait_for_work(args, tiles_done);
       step = Step(work);
+      more_marked = true;
     }
   } while (work.col >= 0);
 

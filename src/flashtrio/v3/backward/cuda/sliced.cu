@@ -106,7 +106,7 @@ INLINE void score(const Arguments& args, const Scheduler& scheduler, Shared& sha
       }
 
       // Compute P or dS, and pass it on.
-      score_mod.apply_with_mask(s, Mask{info, walk.row(), walk.col()});
+      score_mod.apply_with_masks(s, [&] { Mask{info, walk.row(), walk.col()}.apply(s); });
       auto weight = [&](float score, int i) {
         return exp2_fast(exponent_of_huge(score, args.unit, lse[Scores::half(i)]));
       };

@@ -91,23 +91,19 @@ struct Step {
   }
 };
 
-// What a consumer needs to mask a step.
-struct StepMask {
-  ListEntry entry;
-  int row;  // With SPARSE it is right only where it matters.
-
-  // The heads of a GQA group share each entry, so `reader` moves on only after the last of them.
-  INLINE StepMask(const Arguments& args, const WorkTile& work, const Step& step, ListReader& reader) {
-    const bool was_marked = reader.more_marked;
-    entry = reader.read(args.scheduler.lists, work.list + step.m_block, step.m_block == work.m_block_max);
-    if (!WINDOW && step.head_in_split < args.heads_per_split - 1) {
-      reader.more_marked = was_marked;
-    }
-    row = (SPARSE ? entry.block() : step.m_block) * BLOCK_Q;
+// The masks of a step, for a warp whose scores start at the key `key`, and `rows_ahead` queries into the step's.
+// `more_marked` says whether the step's tile may be marked, and is updated for the next. A GQA group shares each tile.
+template <int COLS, bool TRANSPOSED>
+INLINE auto masks_of(const Arguments& args, const WorkTile& work, const Step& step, bool& more_marked, int rows_ahead,
+                     int key) {
+  const WarpPlace place{args.score_mod.sequence(work.batch), step.head(args, work), rows_ahead, key};
+  const StepMasks<COLS, /*BY_KEYS=*/true, TRANSPOSED> masks(extras_of(args), args.scheduler.lists, work.list,
+                                                            step.m_block, more_marked, place);
+  if (SPARSE && more_marked) {
+    more_marked = masks.entry.is(ListEntry::MORE_MARKED) || step.head_in_split < args.heads_per_split - 1;
   }
-
-  INLINE bool is_edge() const { return !SPARSE || entry.is(ListEntry::EDGE); }
-};
+  return masks;
+}
 
 // With SPARSE, a consumer calls this before its first step, for the ROWS rows of K or V from `first` on that it
 // multiplies.

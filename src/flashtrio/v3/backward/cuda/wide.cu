@@ -101,7 +101,6 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
   Scores s;                              // S or dP
   Packed<BLOCK_K> rounded;               // P or dS
   Piece dq;
-  ListReader list_reader;
 
   // The tiles of P and dS are the two stages of the exchange pipeline.
   auto state_of = [&](int which) { return PipelineState<2>{2 * steps_done + which}; };
@@ -134,6 +133,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
   for (WorkTile work; (work = shared.wait_for_work(args, tiles_done)).col >= 0; ++tiles_done) {
     const u32 wrapped = RECYCLES ? uniform(wrapped_blocks(args.ring, group_of(args, work))) : 0;
     bool accumulate = false;  // It is false in a work tile's first step.
+    bool more_marked = true;
     ROLLED
     for (Step step(work);; step.advance(args, work)) {
       const bool is_last = step.is_last(args, work);
@@ -162,15 +162,12 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
         start_product<HEAD_DIM>(s, Rows(q), Rows(shared.k[k_state.stage()]));
 
         // Compute P, and share it.
-        const StepMask masked(args, work, step, list_reader);
-        const int head = step.head(args, work);
-        const int query = masked.row + 16 * warp;
-        const ScoreMod<BLOCK_K> score_mod(args.score_mod, work.seqlen_info, work.batch, head, query, work.col);
-        const PairMask<BLOCK_K> pair_mask(extras_of(args), args.scheduler.lists, work.list, masked.entry,
-                                          score_mod.sequence, head, query, work.col);
+        const auto masks = masks_of<BLOCK_K, /*TRANSPOSED=*/false>(args, work, step, more_marked, 16 * warp, work.col);
+        const ScoreMod<BLOCK_K> score_mod(args.score_mod, work.seqlen_info, work.batch, step.head(args, work),
+                                          masks.query, work.col);
         wait_for_matmuls<0>();
         s.pin();
-        score_mod.apply_with_mask(s, Mask{work.seqlen_info, query, work.col}, masked.is_edge(), pair_mask);
+        score_mod.apply_with_masks(s, [&] { masks.apply(s, work.seqlen_info); });
         exp_scores(s, rounded, args, score_mod, lse, step.lse_delta_in_hbm(args, work), row);
         shared.q_pipeline.release_by_thread(q_state);
         score_mod.round_for_dv(s, rounded);

@@ -64,7 +64,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp, Callback be
   Accumulator<VALUE_DIM> o{};
   Softmax softmax{args.unit_log2};
   DropoutBits<BLOCK_K> dropped;
-  ListReader list_reader;
+  bool more_marked;  // with SPARSE, whether the next tile on the list is marked
   float normalise[2];
   bool starts_short = false;  // whether the work tile's first block is short
 
@@ -80,11 +80,12 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp, Callback be
 
   // The part of the softmax that overlaps P V. Only the prologue has no P V in flight.
   auto begin_softmax = [&](const WorkTile& work, int n_block, bool is_first, bool is_prologue = false) {
-    const ListEntry entry = list_reader.read(args.scheduler.lists, work.list + n_block, is_first);
-    const int key = work.key_blocks.start(SPARSE ? entry.block() : n_block);
-    const ScoreMod<BLOCK_K> score_mod(args.score_mod, work.seqlen_info, work.batch, work.query_head, work.row, key);
-    const PairMask<BLOCK_K> pair_mask(extras_of(args), args.scheduler.lists, work.list, entry, score_mod.sequence,
-                                      work.query_head, work.row, key);
+    const WarpPlace place{args.score_mod.sequence(work.batch), work.query_head, work.row, work.key_blocks.first_key};
+    const StepMasks<BLOCK_K, /*BY_KEYS=*/false> masks(extras_of(args), args.scheduler.lists, work.list, n_block,
+                                                      is_first || more_marked, place);
+    more_marked = masks.entry.is(ListEntry::MORE_MARKED);
+    const ScoreMod<BLOCK_K> score_mod(args.score_mod, work.seqlen_info, work.batch, work.query_head, work.row,
+                                      masks.key);
     if (is_prologue) {
       consumer.wait_for_qk<0>(s, n_block == 0);
     } else {
@@ -92,16 +93,13 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp, Callback be
     }
     if constexpr (FREE_SCORES) {
       const BiasTile& bias = shared.bias(consumer.k_state.stage());
-      score_mod.apply(s, {extras_of(args), score_mod.sequence, work.query_head, work.row, key}, bias);
+      score_mod.apply(s, {extras_of(args), place.batch, place.head, work.row, masks.key}, bias);
       s.pin();
       consumer.release_bias();
     } else {
       score_mod.apply(s);
     }
-    if (!SPARSE || entry.is(ListEntry::EDGE)) {
-      Mask{work.seqlen_info, work.row, key}.apply(s);
-    }
-    pair_mask.apply(s);
+    masks.apply(s, work.seqlen_info);
     dropped = score_mod.dropped;
     if constexpr (!SPECULATIVE_MAX) {
       softmax.update_max(s, is_first);

@@ -94,6 +94,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void v3_list(const __grid_const
     for (u32 other = 0; !DETERMINISTIC && other < lists.lines; ++other) {
       rank += counts[other] + (other < line) > count;
     }
-    lists.heads[plane * lists.lines + rank] = {int(line), int(count)};
+    const ListEntry last{lists.entries[first_tile + line * lists.blocks + count - 1]};
+    lists.heads[plane * lists.lines + rank] = {int(line), int(count), last.block()};
   }
 }
