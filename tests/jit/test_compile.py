@@ -113,6 +113,20 @@ def test_a_short_s_that_is_serialised_gives_way_to_the_whole_one(saves_low_bits)
 
 
 @needs_nvrtc
+@pytest.mark.parametrize("saves_low_bits", [False, True])
+def test_the_compiler_of_the_stored_results_keeps_the_short_s(saves_low_bits):
+    """Otherwise an edit could cost causal calls some speed, and no test would notice."""
+    from flashtrio.jit.compiler import compiler_version
+    from flashtrio.v3.forward.launch import Variant, forward_program
+
+    if GPU or compiler_version() != "13.0":
+        pytest.skip("ptxas may serialise it in another version, and now and then beside a driver")
+    (tiles,) = forward_choices(128, causal=True)
+    program = forward_program(Variant(torch.bfloat16, 128, True, tiles, saves_low_bits=saves_low_bits))
+    assert_compiles_cleanly(program._replace(if_serialised=None))
+
+
+@needs_nvrtc
 @pytest.mark.parametrize(("off", "lazy_max"), [*((off, True) for off in ablations()), ("pingpong", False)])
 def test_an_ablation_neither_spills_nor_serialises_its_matmuls(off, lazy_max):
     from flashtrio.v3.forward.launch import Variant, forward_program

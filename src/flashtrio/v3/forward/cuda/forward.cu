@@ -131,6 +131,10 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp, Callback be
   };
 
   // The prologue: the first S and its softmax.
+  if constexpr (SHORT_QK) {  // If ptxas may zero these later, it often serialises the matmuls.
+    s.pin();
+    o.pin();
+  }
   consumer.pingpong.open();
   WorkTile work = consumer.wait_for_work();
   if (VARLEN && !work.is_valid()) {  // All the slots that this thread block got were empty.
