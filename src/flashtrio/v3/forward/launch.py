@@ -136,7 +136,7 @@ def forward_program(variant: Variant) -> Program:
     constants = constants_of(tiles, causal=causal, saves_low_bits=saves_low_bits, split_kv=split_kv, **sizes)
     main = "forward.cu" if isinstance(tiles, TileConfig) else "sliced.cu"
     plain = program(main, FOLDER, dtype, dtype, constants, features)
-    if constants.get("short_keys") != 64 or dtype != torch.bfloat16 or split_kv:
+    if constants.get("short_keys") != 64 or split_kv:
         return plain
     # A choice between two matmuls for S often makes ptxas serialise them all, which costs a third of the speed. In this
     # variant it usually does not, but that cannot be told from the compiler's version.
