@@ -44,7 +44,9 @@ struct Epilogue {
     };
     if constexpr (BUFFERS > 0) {
       rounded.round(o);
-      store_staged<BUFFERS>(rounded, map, work.output(), staging, first_slab);
+      // Causal tiles run out of step, and at this width L2 barely keeps their K and V.
+      constexpr L2 HINT = CAUSAL && HEAD_DIM == 256 && !SPLIT_KV ? L2::EVICT_FIRST : L2::NORMAL;
+      store_staged<BUFFERS, HINT>(rounded, map, work.output(), staging, first_slab);
       store_low_bits();  // They come last, because the fence before a staged store waits for all earlier stores.
     } else {
       store_low_bits();
