@@ -15,6 +15,7 @@ from . import decoding
 from .harness import baselines, store
 from .harness.baselines import UnavailableError
 from .harness.warm_up import in_processes
+from .masks import speed as masks
 from .models import attentions, bert, eager, gpt2, gpt3, perplexity, pretrained
 from .models.long_range import steps, training
 from .v1 import memory, speedup, standard_steps, traffic
@@ -39,7 +40,7 @@ OF_16_BITS = (traffic, speedup, memory, standard_steps, grid, peak, ablation, fp
 OF_FP8 = (fp8_emulation, fp8_error, fp8_drift, fp8_speed)
 OF_IDEAS = (density, lengths, fixed_keys, late_normalisation, parallelism, warp_split)
 OF_TRANSFORMERS = (gpt2, bert, gpt3, perplexity, pretrained, eager, scores)
-MODULES = (*OF_16_BITS, *OF_FP8, *OF_IDEAS, speed, decoding, steps, training, *OF_TRANSFORMERS)
+MODULES = (*OF_16_BITS, *OF_FP8, *OF_IDEAS, speed, masks, decoding, steps, training, *OF_TRANSFORMERS)
 EXPERIMENTS = {module.EXPERIMENT.name: module.EXPERIMENT for module in MODULES}
 KERNELS = [name for name, experiment in EXPERIMENTS.items() if not experiment.on_request]
 

@@ -21,7 +21,7 @@ from .syntax import syntax_hash
 
 # The parts that are made of Python, as patterns under src/flashtrio.
 PYTHON_PARTS = {
-    "host": ("api/*.py", "jit/*.py", "v3/**/*.py"),
+    "host": ("api/*.py", "jit/*.py", "mods/*.py", "v3/**/*.py"),
     "portable": ("portable/*.py",),
     "reference": ("reference.py",),
     "transformers": ("compat/transformers/*.py",),

@@ -9,11 +9,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
 
 import flashtrio
+import flashtrio.compat
 
+from ..masks import gallery
+from ..masks import speed as masks
 from ..v2 import parallelism
 from ..v3 import ablation, model_shapes, off_grid
+from .baselines import listed
 
 HEADS = 4
 GRID_LENGTHS = (512, 1024, 2048, 4096, 16384)
@@ -127,6 +132,29 @@ def v3_variants() -> None:
         _varlen(head_dim, causal=True, dropout_p=0.1, version=3, **every_variant)
 
 
+def v3_extras() -> None:
+    """Masks, block masks, biases and mods."""
+    _train(_inputs(64), mask=_padding(), version=3)
+    for head_dim, seqlen, size in ((64, 4096, 128), (64, 16384, 128), (64, 16384, 256), (128, 16384, 128)):
+        blocks = flashtrio.BlockMask.local(seqlen, block_size=size)
+        _train(_inputs(head_dim, seqlen, torch.float16), block_mask=blocks, version=3)
+    for causal, trained in itertools.product((False, True), repeat=2):
+        bias = torch.empty(1, HEADS, 8192, 8192, dtype=torch.bfloat16, requires_grad=trained)
+        _train(_inputs(128, 8192), bias=bias, causal=causal, version=3)
+
+    for case in masks.CASES:
+        seqlen = case["seqlen"]
+        table = torch.empty(masks.HEADS, gallery.DISTANCES, requires_grad=True)
+        score_mod = gallery.relative_positions(table) if case["pattern"] == gallery.TABLE else None
+        mask_mod = gallery.MASKS[case["pattern"]](seqlen, "cpu")
+        inputs = [torch.empty(masks.BATCH, seqlen, masks.HEADS, masks.HEAD_DIM, dtype=torch.bfloat16) for _ in "qkv"]
+        _train(inputs, score_mod=score_mod, mask_mod=mask_mod, version=3)
+        lists = listed(torch.eye(seqlen // 128))  # No launch depends on which blocks are listed.
+        theirs = BlockMask.from_kv_blocks(*lists, *lists, 128, mask_mod)
+        heads_first = [x.detach().transpose(1, 2) for x in inputs]
+        _train(heads_first, flashtrio.compat.flex_attention, score_mod=score_mod, block_mask=theirs)
+
+
 def fp8() -> None:
     for head_dim, causal, seqlen in itertools.product((64, 128, 256), (False, True), GRID_LENGTHS):
         flashtrio.attention(*_inputs(head_dim, seqlen), causal=causal, fp8=True)
@@ -155,5 +183,5 @@ def decode() -> None:
 
 SAMPLES = {
     sample.__name__: sample
-    for sample in (v3, v2, v3_variants, v3_float16, v3_deterministic, v1, fp8, v2_ablation, decode)
+    for sample in (v3, v2, v3_variants, v3_extras, v3_float16, v3_deterministic, v1, fp8, v2_ablation, decode)
 }

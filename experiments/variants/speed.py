@@ -122,4 +122,5 @@ WARM_UPS = [
     ),
     *(partial(_run_once, DENSE, baseline, **case) for case in CASES if case["feature"] in ("packed", "window")),
 ]
-EXPERIMENT = Experiment("variants", CASES, measure, ("v2", "v3", "v3_variants"), "hopper", WARM_UPS, FLEX_IMPORTS)
+PARTS = ("v2", "v3", "v3_variants", "v3_extras")  # v2 computes the gradient of a bias.
+EXPERIMENT = Experiment("variants", CASES, measure, PARTS, "hopper", WARM_UPS, FLEX_IMPORTS)

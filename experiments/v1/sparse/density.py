@@ -19,7 +19,7 @@ from ...harness.warm_up import Variant
 DENSITIES = (1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 1.0)
 DENSE = ("v1", "v2", "v3")
 SPARSE: dict[str, Attend] = {name: IMPLEMENTATIONS[name] for name in ("v1", "v2", "flex")}
-SPARSE["default"] = partial(ours, None)
+SPARSE["default"] = partial(ours, None)  # This is v3 on Hopper, and v2 on any other GPU.
 # PAPERS is the shape of the paper's Figure 2, at the 4k tokens of its right panel. HBM bytes are read only there.
 # LONG has the shape of the paper's appendix.
 PAPERS = {"batch": 64, "heads": 16, "seqlen": 4096, "head_dim": 64, "block_size": 128}
@@ -98,13 +98,13 @@ def _compile_flex(case: Row) -> None:
 CASES = [PAPERS, *LONG]
 WARM_UPS: list[WarmUp] = [partial(_compile_flex, case) for case in CASES]
 WARM_UPS += [
-    Variant(impl, case["head_dim"], 2048, torch.float16, block_size=size)
+    Variant(impl, case["head_dim"], case["seqlen"] if impl == "v3" else 2048, torch.float16, block_size=size)
     for case in LONG
     for impl in DENSE
     for size in (None, case["block_size"])
-    if impl in SPARSE or not size
 ]
-EXPERIMENT = Experiment("sparse_density", CASES, measure, ("v1", "v2", "v3"), warm_ups=WARM_UPS, imports=FLEX_IMPORTS)
+PARTS = ("v1", "v2", "v3", "v3_extras")
+EXPERIMENT = Experiment("sparse_density", CASES, measure, PARTS, warm_ups=WARM_UPS, imports=FLEX_IMPORTS)
 
 if __name__ == "__main__":
     counters.profile(_profiled_calls())

@@ -1,0 +1,1 @@
+"""This experiment times attention under masks and score functions that are written as Python functions."""
