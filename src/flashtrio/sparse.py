@@ -15,9 +15,10 @@ MOST_BLOCKS = 2**15 - 1  # along one axis: the lists have 16 bits
 
 
 class BlockMask:
-    """Which blocks of queries attend to which blocks of keys. The kernels visit no others.
+    """Which blocks of queries attend to which blocks of keys. The kernels skip the tiles that hold none.
 
-    Build it once and reuse it: it holds the lists that their loops walk. `a | b` and `a & b` combine two.
+    Build it once and reuse it: it holds the lists that v1 and v2 walk, and from which v3 makes its own in each call.
+    `a | b` and `a & b` combine two. It is not FlexAttention's BlockMask, which `compat.flex_attention` takes.
 
     Args:
         blocks: boolean, True where a block attends. Its last two axes are ceil(seqlen_q / block_size) and

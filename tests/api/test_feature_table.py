@@ -27,6 +27,7 @@ def features():
     options = {
         "window": (1, 1), "softcap": 1.0, "alibi_slopes": heads, "sinks": heads, "dropout_p": 0.5, "bias": heads,
         "mask": heads > 0, "block_mask": flashtrio.BlockMask.local(16, radius=0, block_size=16), "return_max": True,
+        "score_mod": lambda score, b, h, q_idx, kv_idx: score, "mask_mod": lambda b, h, q_idx, kv_idx: q_idx > kv_idx,
     }  # fmt: skip
     assert set(dispatch.FEATURES) == {"varlen", *options}
     calls = {name: partial(flashtrio.attention, x, x, x, **{name: value}) for name, value in options.items()}
@@ -70,5 +71,12 @@ def test_each_cell(kernel, monkeypatch):
     assert [size for size in tried if runs(head_dim=size, value_dim=size)] == sizes
     value_dims = {"K's": [64], "its own, in that range": sizes, "any": list(tried)}[says.pop("V's head dim")]
     assert [size for size in tried if runs(value_dim=size)] == value_dims
-    assert {row: "yes" if runs(features=names) else "no" for row, names in features().items()} == says
-    assert set(Problem._fields) == {"device", "dtype", "head_dim", "value_dim", "features"}
+
+    def cell(names):
+        taken = [size for size in sizes if runs(features=names, head_dim=size, value_dim=size)]
+        assert taken == sizes[: len(taken)]
+        return "yes" if taken == sizes else f"to head dim {taken[-1]}" if taken else "no"
+
+    assert {row: cell(names) for row, names in features().items()} == says
+    # `slows_v3` rules out no kernel. It only makes `version=None` prefer v2.
+    assert set(Problem._fields) == {"device", "dtype", "head_dim", "value_dim", "features", "slows_v3"}

@@ -1,13 +1,16 @@
 """The experiment on masks that are written as functions, on the CPU at a toy size."""
 
+import shutil
+
 import pytest
 import torch
+from support import made_up_results
 from support.backends import GPU, needs_model
 from torch.nn.attention.flex_attention import create_mask
 
 import flashtrio
-from experiments.harness import baselines, benchmark
-from experiments.masks import gallery, speed
+from experiments.harness import baselines, benchmark, store
+from experiments.masks import findings, gallery, speed
 
 SEQLEN = 256
 
@@ -65,6 +68,15 @@ def test_a_kernel_of_ours_that_is_only_causal_stops_the_run(monkeypatch, pattern
     monkeypatch.setattr(torch.autograd, "grad", lambda *x, grad=torch.autograd.grad: grad(*x, allow_unused=True))
     with pytest.raises(ArithmeticError, match=r"ours \(dq\) is wrong"):
         outcomes(pattern)
+
+
+def test_the_table_holds_us_against_the_faster_rival_that_ran(tmp_path):
+    shutil.copytree(store.RESULTS / store.DEFAULT_GPU, tmp_path / store.DEFAULT_GPU)
+    made_up_results.add_masks(tmp_path)
+    table = findings.standings(store.load(speed.EXPERIMENT, store.DEFAULT_GPU, tmp_path).table)
+    assert table.pattern.tolist() == list(gallery.MASKS)
+    assert table.iloc[0].tolist() == ["causal", "50.0%", "500", "450", "250", "400", "600", "1.25x"]
+    assert table.iloc[-1].tolist()[-3:] == ["-", "-", "2.00x"]
 
 
 def test_a_rival_that_is_wrong_fails_or_is_missing_is_recorded(monkeypatch):

@@ -7,6 +7,8 @@ import pandas as pd
 
 from experiments.__main__ import EXPERIMENTS
 from experiments.harness import store
+from experiments.masks import gallery
+from experiments.masks import speed as masks
 from experiments.v1 import standard_steps
 from experiments.v1.sparse import fixed_keys
 from experiments.v3 import ablation, fp16_error
@@ -72,6 +74,20 @@ def add_later_experiments(results: Path) -> None:
         for step in ("scores", "softmax", "values")
     ]
     _store(results, "standard_steps", pd.DataFrame(rows))
+
+
+def add_masks(results: Path) -> None:
+    """Store the same rates for every pattern, except that FA4's back end trains no table."""
+    tflops = {masks.OURS: 500, masks.DROP_IN: 450, masks.FLEX: 250, masks.FLEX_FA4: 400, masks.DENSE: 600}
+    refused = {"outcome": "skipped: this back end cannot train a captured tensor", "tflops": None}
+    rows = [
+        case
+        | {"visible": 0.5, "impl": impl, "outcome": "ok", "tflops": tflops[impl]}
+        | (refused if (case["pattern"], impl) == (gallery.TABLE, masks.FLEX_FA4) else {})
+        for case in masks.CASES
+        for impl in masks.contenders(case["pattern"])
+    ]
+    _store(results, "masks", pd.DataFrame(rows))
 
 
 def mark_fresh(results: Path) -> None:

@@ -83,10 +83,12 @@ class Recorder(TorchFunctionMode):
         self._origins, self._doubtful = [], set()
         self._name = name
         self._trains = name == "score_mod" and torch.is_grad_enabled()
+        # [excerpt: recording a mod]
         names = ARGUMENTS if name == "score_mod" else ARGUMENTS[1:]
         arguments = [self._call(each) for each in names]
         with self:
             result = function(*arguments)
+        # [end: recording a mod]
         returned = self._written(result)
         return _or_raise(*_tried_tape((*self._calls, returned), name))
 

@@ -50,6 +50,7 @@ struct PairMask {
     }
   }
 
+  // [excerpt: masking a partial tile]
   INLINE void apply(Tile& s) const {
     if (is_partial) {
       UNROLL
@@ -60,6 +61,7 @@ struct PairMask {
       }
     }
   }
+  // [end: masking a partial tile]
 };
 
 // A consumer's way through a list. It reads an entry only if that may be marked, or if a feature needs its position.

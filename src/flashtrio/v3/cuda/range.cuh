@@ -47,8 +47,10 @@ INLINE Range divide(Range a, const Integer& divisor) {
   return a.is_within(1ll << 31) ? spanning(divisor.divide(a.low), divisor.divide(a.high)) : Range{};
 }
 
+// [excerpt: comparing ranges]
 INLINE Range lt(Range a, Range b) { return if_bounded(a, b, Range::truth(a.high < b.low, a.low < b.high)); }
 INLINE Range le(Range a, Range b) { return if_bounded(a, b, Range::truth(a.high <= b.low, a.low <= b.high)); }
+// [end: comparing ranges]
 INLINE Range eq(Range a, Range b) {
   const bool overlap = a.low <= b.high && b.low <= a.high;
   return if_bounded(a, b, Range::truth(overlap && a.is_point() && b.is_point(), overlap));

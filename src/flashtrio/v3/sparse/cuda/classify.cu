@@ -78,12 +78,14 @@ INLINE void try_to_settle(Tile& tile, const Arguments& args, const Extras& extra
     }
     may_show &= any_listed;
   }
+  // [excerpt: settling a tile]
   const Range by_mod = range_of_mask_mod(extras.captures, tile.batch, tile.head, {tile.first_query, tile.last_query},
                                          {tile.first_key, tile.last_key});
   tile.mod_holds = by_mod.low;
   may_show &= by_mod.high;
 
   tile.is_open = may_show && (HAS_MASK || !tile.all_listed || !tile.mod_holds);
+  // [end: settling a tile]
   if (tile.is_open) {
     return;
   }
