@@ -42,6 +42,7 @@ struct PairBits {
     }
   }
 
+  // [excerpt: masking a partial tile]
   INLINE void apply(Tile& s) const {
     UNROLL
     for (int i = 0; i < Tile::SIZE; ++i) {
@@ -50,6 +51,7 @@ struct PairBits {
       }
     }
   }
+  // [end: masking a partial tile]
 };
 
 // Where a consumer warp is. The blocks that pass it are of keys in the forward, and of queries in the backward.
