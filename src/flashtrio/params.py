@@ -114,6 +114,11 @@ class AttentionParams(NamedTuple):
         return self.bias is not None or self.score_mod is not None
 
     @property
+    def score_factor(self) -> float:
+        """What takes q . k to natural units, or with a cap its tanh."""
+        return self.softcap or self.scale
+
+    @property
     def block_size(self) -> int | None:
         return None if self.block_mask is None else self.block_mask.size
 

@@ -46,7 +46,11 @@ BAD_ARGUMENTS = [
     (lambda: {"version": 4}, ValueError, "version must be None, 1, 2, 3 or 'portable', got 4"),
     (lambda: {"version": True}, ValueError, "version must be None"),
     (lambda: {"version": [2]}, ValueError, "version must be None"),
-    (lambda: {"version": 3, "bias": zeros(6)}, ValueError, "version=3 cannot .* no bias. Use .*version='portable'"),
+    (
+        lambda: {"version": 3, "bias": zeros(6), "v": zeros(2, 6, 2, 136)},
+        ValueError,
+        "version=3 cannot .* no bias above head dim 128. Use .*version='portable'",
+    ),
     (lambda: {"version": 1, "v": zeros(2, 6, 2, 32)}, ValueError, "version=1 .* head dim to be k's, 64, not 32"),
     (lambda: {"version": 2, "v": zeros(2, 6, 2, 513)}, ValueError, "version=2 .* head dims up to 512, not 513"),
     (lambda: {"version": 3, "v": zeros(2, 6, 2, 44)}, ValueError, "version=3 .* multiples of 8, not 44"),

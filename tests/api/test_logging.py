@@ -43,9 +43,10 @@ def test_explain_logs_nothing(caplog):
     assert said(caplog) == []
 
 
+# v3 takes no bias at the head dims of the test, so those calls need Triton.
 MISSING = {
-    "a C compiler": ({"triton_can_build": lambda: False}, ("mask",), "portable", "C compiler"),
-    "Triton": ({"installed": lambda module: False}, ("mask",), "portable", "triton package. Install"),
+    "a C compiler": ({"triton_can_build": lambda: False}, ("bias",), "portable", "C compiler"),
+    "Triton": ({"installed": lambda module: False}, ("bias",), "portable", "triton package. Install"),
     "NVRTC": ({"nvrtc_fault": lambda: "it needs cuda-bindings"}, (), "v2", "cuda-bindings. Install"),
 }
 
@@ -61,7 +62,7 @@ def pretend_to_be_an_h100(monkeypatch, **changes):
 def test_a_gpu_that_lacks_software_takes_the_next_kernel_and_warns_once(name, monkeypatch):
     changes, features, kernel, words = MISSING[name]
     pretend_to_be_an_h100(monkeypatch, **changes)
-    problems = [dispatch.Problem(torch.device("cuda"), torch.float16, size, size, features) for size in (64, 128)]
+    problems = [dispatch.Problem(torch.device("cuda"), torch.float16, size, size, features) for size in (192, 256)]
     with pytest.warns(UserWarning, match=words) as caught:
         assert [dispatch.cached_choice(problem, None).kernel for problem in problems] == [kernel, kernel]
     assert len(caught) == 1

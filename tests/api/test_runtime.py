@@ -107,7 +107,7 @@ def test_torch_compile(version):
 
 @pytest.mark.parametrize("fp8", [False, pytest.param(True, marks=runs_v3)])
 def test_a_dynamic_graph_takes_every_option(fp8, request):
-    """Numbers become symbols there, and the head dim here is one that v3 refuses."""
+    """Numbers become symbols there, and the blocks here are too small for v3 to be chosen."""
     q, k, v = inputs(20, 24, 40)
     options = {"fp8": True, "version": 3} if fp8 else {"dropout_p": 0.25, "mask": torch.rand(24, device=DEVICE) > 0.2}
     if fp8:

@@ -105,7 +105,7 @@ def test_left_padding_gives_what_a_mask_of_keys_would_in_the_padding_too(kind):
 
 @pytest.mark.parametrize("version", [PORTABLE, V1, V2, pytest.param(3, id="v3", marks=needs_hopper)])
 def test_each_version_under_autocast_is_as_close_to_float32_as_eager(version):
-    """Llama's rotary embedding makes q and k float32 while v has 16 bits. v3 would refuse any mask."""
+    """Llama's rotary embedding makes q and k float32 while v has 16 bits."""
     ours, eager = pair("llama", version, num_hidden_layers=1)
     inputs = batch()
     exact = results(eager, inputs)
@@ -118,7 +118,6 @@ def test_each_version_under_autocast_is_as_close_to_float32_as_eager(version):
 @pytest.mark.parametrize(("kind", "padding"), [("gemma2", None), ("gpt_oss", "left")])
 @pytest.mark.parametrize("version", [PORTABLE, V2, V3])
 def test_each_version_takes_windows_caps_sinks_and_left_padding(version, kind, padding):
-    """v3 would refuse any mask."""
     kernels_need_gpu(version)
     ours, eager = pair(kind, version, num_hidden_layers=1)
     inputs = batch(padding)
@@ -162,7 +161,7 @@ def test_models_whose_layers_do_not_say_rightly_whether_they_are_causal(kind, ca
 
 def test_a_named_version_is_never_replaced():
     ours, _ = pair("llama", 3)
-    with pytest.raises(ValueError, match=r"version=3 cannot run this call.*takes no mask"):
+    with pytest.raises(ValueError, match=r"version=3 cannot run this call.*not torch\.float32"):
         ours(**batch("inner"))
 
 

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 import torch
-from support.backends import DEVICE, biased_versions, kernels_need_gpu, needs_gpu
+from support.backends import DEVICE, featured_versions, kernels_need_gpu, needs_gpu
 from support.checks import check, everything, filled, inputs, leaves, ramp
 from support.features import random
 
@@ -16,7 +16,7 @@ import flashtrio
 SHAPES = [*itertools.product((1, 2), (1, 2), (1, 48), (1, 80)), (), (80,), (48, 80), (2, 1, 80)]
 
 
-@biased_versions
+@featured_versions
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_every_broadcast_shape(version, shape):
     kernels_need_gpu(version, unless=shape in ((2, 2, 48, 80), (48, 80), (2, 1, 80)))
@@ -29,14 +29,14 @@ def test_portable_over_many_tiles(shape):
     check("portable", *inputs(530, 600, 8, heads=1), bias=random(*shape), causal=True, through_lse=True)
 
 
-@biased_versions
+@featured_versions
 def test_one_for_all_keys_moves_weight_from_a_sink(version):
     kernels_need_gpu(version)
     got, _ = check(version, *inputs(37, 70), bias=random(2, 37, 1), sinks=random(2) + 4, through_lse=True)
     assert got["dbias"].abs().max() > 1
 
 
-@biased_versions
+@featured_versions
 def test_any_strides(version):
     kernels_need_gpu(version)
     q, k, v = inputs(37, 70)
@@ -44,17 +44,19 @@ def test_any_strides(version):
     check(version, q, k, v, bias=random(70).expand(2, 2, 37, 70))
 
 
-@biased_versions
+@featured_versions
 @pytest.mark.parametrize(
     ("dtype", "bias_dtype"), [(torch.float16, torch.bfloat16), (torch.float32, torch.float16)], ids=["fp16", "fp32"]
 )
 def test_a_dtype_of_its_own(version, dtype, bias_dtype):
+    if version == 3 and dtype == torch.float32:
+        pytest.skip("v3 takes no float32")
     kernels_need_gpu(version)
     got, _ = check(version, *inputs(37, 70, dtype=dtype), bias=random(2, 37, 70, dtype=bias_dtype))
     assert got["dbias"].dtype == bias_dtype
 
 
-@biased_versions
+@featured_versions
 @pytest.mark.parametrize(
     ("dtype", "bias_dtype"), [(torch.float16, torch.float32), (torch.bfloat16, torch.bfloat16)], ids=["fp32", "bf16"]
 )
@@ -69,7 +71,7 @@ def test_a_row_masked_with_the_most_negative_number(version, dtype, bias_dtype):
     assert got["lse"].item() == pytest.approx(bias[0].item())
 
 
-@biased_versions
+@featured_versions
 def test_minus_infinity_hides_a_key(version):
     """Some rows lose every key, and all lose their first block."""
     bias = random(37, 200)
@@ -81,7 +83,7 @@ def test_minus_infinity_hides_a_key(version):
     check(version, *inputs(37, 200), bias=bias[:, -1:], through_lse=True)
 
 
-@biased_versions
+@featured_versions
 @pytest.mark.parametrize("seqlen", [129, 1025])
 def test_a_ragged_last_tile_under_a_steep_bias(version, seqlen):
     kernels_need_gpu(version, unless=seqlen == 129)
@@ -91,7 +93,7 @@ def test_a_ragged_last_tile_under_a_steep_bias(version, seqlen):
     assert not got["dbias"].triu(1).any()
 
 
-@biased_versions
+@featured_versions
 def test_with_masks_and_dropout(version):
     kernels_need_gpu(version)
     blocks = flashtrio.BlockMask(torch.rand(2, 1, 3, 5, device=DEVICE) > 0.3, 32)
@@ -100,7 +102,7 @@ def test_with_masks_and_dropout(version):
 
 
 @needs_gpu
-@biased_versions
+@featured_versions
 def test_neither_it_nor_its_gradient_is_expanded(version):
     q, k, v, bias = leaves(*inputs(8192, 8192), random(1, 2, 1, 8192))
     before = torch.cuda.memory_allocated()

@@ -4,7 +4,17 @@ from functools import partial
 
 import pytest
 import torch
-from support.backends import DEVICE, GPU, V1, V2, causal_or_not, general_versions, needs_gpu
+from support.backends import (
+    DEVICE,
+    GPU,
+    V1,
+    V2,
+    V3,
+    causal_or_not,
+    every_version,
+    needs_gpu,
+    v3_needs_gpu,
+)
 from support.checks import check, everything, inputs, leaves, ramp
 
 import flashtrio
@@ -12,6 +22,7 @@ from flashtrio import BlockMask
 from flashtrio.api import ops
 from flashtrio.api.ops import flattened
 from flashtrio.params import AttentionParams, BlockLists
+from flashtrio.v3.config import MASK_BLOCK
 
 
 def random_blocks(seqlen_q, seqlen_k, size, leading=(), density=0.5):
@@ -23,7 +34,7 @@ def drawn(*lines, size):
     return BlockMask(torch.tensor([[mark == "x" for mark in line] for line in lines], device=DEVICE), size)
 
 
-@general_versions
+@every_version
 def test_each_query_averages_the_blocks_that_it_lists(version):
     q, block_mask = torch.zeros_like(ramp(40)), drawn("x.x", "...", ".x.", size=16)
     out, lse = flashtrio.attention(q, q, ramp(40), block_mask=block_mask, return_lse=True, version=version)
@@ -32,7 +43,7 @@ def test_each_query_averages_the_blocks_that_it_lists(version):
     assert lse[0, 0, [15, 31, 32]].exp().tolist() == pytest.approx([24, 0, 16])
 
 
-@general_versions
+@every_version
 @causal_or_not
 @pytest.mark.parametrize(
     ("seqlen_q", "seqlen_k", "size", "leading"),
@@ -40,21 +51,24 @@ def test_each_query_averages_the_blocks_that_it_lists(version):
     ids=["by sequence", "by head", "blocks of 128", "several tiles in a block"],
 )
 def test_accuracy(version, causal, seqlen_q, seqlen_k, size, leading):
+    v3_needs_gpu(version, unless=not causal)
     batch, heads = (2, 2) if GPU or size < 128 else (1, 1)
     q, k, v = inputs(seqlen_q, seqlen_k, batch=batch, heads=heads, kv_heads=1)
     check(version, q, k, v, block_mask=random_blocks(seqlen_q, seqlen_k, size, leading), causal=causal)
 
 
-@general_versions
+@every_version
 @pytest.mark.parametrize("mask_shape", [(2, 1, 1, 100), (90, 100)], ids=["keys", "pairs"])
 def test_with_every_other_option(version, mask_shape):
+    v3_needs_gpu(version)
     q, k, v = inputs(90, 100, head_dim=40, heads=1)
     options = {"mask": torch.rand(mask_shape, device=DEVICE) > 0.2, "causal": True, "dropout_p": 0.2}
     check(version, q, k, v, block_mask=random_blocks(90, 100, 32, (2, 1), 0.7), through_lse=True, **options)
 
 
-@general_versions
+@every_version
 def test_deterministic_gives_a_sequence_the_bits_that_it_gets_alone(version):
+    v3_needs_gpu(version)
     q, k, v = inputs(100, 130, heads=1)
     block_mask, dout = random_blocks(100, 130, 64, (2, 1)), torch.randn_like(q)
     check(version, q, k, v, block_mask=block_mask, deterministic=True)
@@ -64,43 +78,48 @@ def test_deterministic_gives_a_sequence_the_bits_that_it_gets_alone(version):
     assert all(torch.equal(both[name][1:], alone[name]) for name in both)
 
 
-@general_versions
+@every_version
 @pytest.mark.parametrize("lines", [("..", ".."), (".x", "..")], ids=["none", "only in the future"])
 def test_with_no_visible_block_all_is_zero(version, lines):
+    v3_needs_gpu(version)
     got, _ = check(version, *inputs(64, 64, batch=1, heads=1), block_mask=drawn(*lines, size=32), causal=True)
     assert not any(got[name].any() for name in ("out", "dq", "dk", "dv"))
 
 
-@general_versions
+@every_version
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_blocks_that_are_not_listed_are_never_read(version, deterministic):
     """NaN would spread through any tile that was computed and then masked."""
-    q, k, v = inputs(192, 192, batch=1, heads=1)
+    v3_needs_gpu(version, unless=not deterministic)
+    size = MASK_BLOCK if version == 3 else 64  # v3's tiles do not shrink with the blocks
+    q, k, v = inputs(3 * size, 3 * size, batch=1, heads=1)
     dout = torch.randn_like(q)
-    q[:, 64:128] = dout[:, 64:128] = k[:, :64] = v[:, :64] = torch.nan
-    block_mask = drawn(".xx", "...", "..x", size=64)
+    q[:, size : 2 * size] = dout[:, size : 2 * size] = k[:, :size] = v[:, :size] = torch.nan
+    block_mask = drawn(".xx", "...", "..x", size=size)
     attend = partial(flashtrio.attention, block_mask=block_mask, deterministic=deterministic, version=version)
     got = everything(attend, q, k, v, dout)
     assert all(got[name].isfinite().all() for name in ("out", "dq", "dk", "dv"))
 
 
-@general_versions
+@every_version
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_nan_reaches_only_the_queries_and_heads_that_list_its_block(version, poison):
-    q, k, v = inputs(64, 64, batch=1, kv_heads=1)
+    size = MASK_BLOCK if version == 3 else 32
+    q, k, v = inputs(2 * size, 2 * size, batch=1, kv_heads=1)
     blocks = torch.tensor([[[1, 0], [1, 1]], [[1, 0], [1, 0]]], dtype=torch.bool, device=DEVICE)
-    attend = partial(flashtrio.attention, block_mask=BlockMask(blocks, 32), version=version)
+    attend = partial(flashtrio.attention, block_mask=BlockMask(blocks, size), version=version)
     clean = everything(attend, q, k, v, q)
-    v[:, 40] = poison
+    v[:, size + 8] = poison
     got = everything(attend, q, k, v, q)
-    assert not got["out"][:, 32:, 0].isfinite().any()
+    assert not got["out"][:, size:, 0].isfinite().any()
     for name in ("out", "dq"):
-        torch.testing.assert_close(got[name][:, :32], clean[name][:, :32])
+        torch.testing.assert_close(got[name][:, :size], clean[name][:, :size])
         torch.testing.assert_close(got[name][:, :, 1], clean[name][:, :, 1])
 
 
-@pytest.mark.parametrize("version", [V2])
+@pytest.mark.parametrize("version", [V2, V3])
 def test_the_last_block_that_a_list_can_name(version):
+    v3_needs_gpu(version)
     k = torch.zeros(1, 16 * 32767, 1, 16, dtype=torch.float16, device=DEVICE)
     k[:, -16:] = 3
     block_mask = BlockMask((torch.arange(32767, device=DEVICE) == 32766)[None], 16)
@@ -115,7 +134,7 @@ def test_empty_sequences(seqlen_q, seqlen_k):
 
 
 @needs_gpu
-@pytest.mark.parametrize("version", [V1, V2])
+@pytest.mark.parametrize("version", [V1, V2, V3])
 @pytest.mark.parametrize(("head_dim", "size"), [(32, 64), (64, 128), (64, 256), (128, 128), (256, 64)])
 def test_long_sequences(version, head_dim, size):
     block_mask = BlockMask.butterfly(3000, block_size=size) | BlockMask.global_blocks(3000, block_size=size)
@@ -149,7 +168,6 @@ def test_torch_compile_and_opcheck():
         ({"block_mask": (40, 40, 16, (3, 1))}, ValueError, r"got \(3, 1, 3, 3\)"),
         ({"block_mask": (40, 40, 16, (3,))}, ValueError, r"got \(1, 3, 3, 3\)"),
         ({"block_mask": BlockMask.local(40, device="meta")}, ValueError, "block_mask must be on q's device"),
-        ({"block_mask": (40, 40, 16), "version": 3}, ValueError, "it takes no block_mask"),
         ({"block_mask": (40, 40, 16), "fp8": True}, ValueError, "fp8=True takes no block_mask"),
     ],
 )
@@ -159,3 +177,9 @@ def test_bad_calls(function, options, error, message):
         options = options | {"block_mask": random_blocks(*options["block_mask"])}
     with pytest.raises(error, match=message):
         function(*inputs(40, 40), **options)
+
+
+@pytest.mark.parametrize("function", [flashtrio.attention, flashtrio.explain])
+def test_v3_refuses_one_at_its_widest_head_dims(function):
+    with pytest.raises(ValueError, match="it takes no block_mask above head dim 256"):
+        function(*inputs(40, 40, 264), block_mask=random_blocks(40, 40, 16), version=3)

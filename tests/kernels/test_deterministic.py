@@ -13,15 +13,13 @@ from support.backends import (
     CAPABILITY,
     DEVICE,
     GPU,
-    PORTABLE,
     V2,
     V3,
-    biased_versions,
     every_version,
     featured_versions,
-    general_versions,
     kernels_need_gpu,
     needs_gpu,
+    v3_needs_gpu,
 )
 from support.checks import check, everything, inputs, leaves
 from support.features import batch_or_packed, random, score_changes, with_everything
@@ -117,7 +115,7 @@ def test_accuracy(version, head_dim, seqlen_q, seqlen_k, causal):
     check(version, *tensors, causal=causal, deterministic=True, through_lse=True)
 
 
-@pytest.mark.parametrize("version", [PORTABLE, V2])
+@featured_versions
 @pytest.mark.parametrize(
     ("head_dim", "dtype", "mask_shape", "dropout_p"),
     [
@@ -127,6 +125,10 @@ def test_accuracy(version, head_dim, seqlen_q, seqlen_k, causal):
     ],
 )
 def test_accuracy_with_masks_and_dropout(version, head_dim, dtype, mask_shape, dropout_p):
+    if version == 3 and dtype == torch.float32:
+        pytest.skip("v3 takes no float32")
+    v3_needs_gpu(version)
+    head_dim += -head_dim % 8 if version == 3 else 0
     mask = torch.rand(mask_shape, device=DEVICE) < 0.7
     check(version, *inputs(20, 70, head_dim, dtype), causal=True, mask=mask, dropout_p=dropout_p, deterministic=True)
 
@@ -142,7 +144,7 @@ def test_a_sequence_gets_the_bits_that_it_would_get_alone(version):
     assert [name for name, x in alone.items() if not torch.equal(bits(x), bits(together[name][-1:]))] == []
 
 
-@biased_versions
+@featured_versions
 @pytest.mark.parametrize("bias_batch", [1, 2])
 def test_accuracy_with_a_bias_and_slopes_for_each_sequence(version, bias_batch):
     kernels_need_gpu(version)
@@ -230,10 +232,11 @@ def test_repeats_give_equal_bits_with_every_option(version, packed):
     assert unequal_repeats(attend, *tensors, repeats=5 if version == "portable" else 200, **trained) == set()
 
 
-@general_versions
+@every_version
 def test_equal_bits_with_a_mask_and_dropout(version):
+    v3_needs_gpu(version)
     seqlen_k, repeats = (1100, 20) if GPU else (70, 1)
-    q, k, v = inputs(20, seqlen_k, 20)
+    q, k, v = inputs(20, seqlen_k, 24 if version == 3 else 20)
     mask, dout = torch.rand(2, 1, 1, seqlen_k, device=DEVICE) < 0.7, torch.randn_like(q)
 
     def run():

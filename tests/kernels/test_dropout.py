@@ -12,9 +12,9 @@ from support.backends import (
     V2,
     causal_or_not,
     every_version,
-    general_versions,
     needs_gpu,
     take_turns,
+    v3_needs_gpu,
 )
 from support.checks import check, everything, filled, inputs, leaves, next_dropout_choice
 from support.features import captured
@@ -70,10 +70,11 @@ def test_the_weights_of_a_square_are_independent(dropout_p):
     assert gap < 2.2 / len(squares) ** 0.5  # Kolmogorov's bound, which chance exceeds once in 10,000 times
 
 
-@general_versions
+@every_version
 @causal_or_not
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
 def test_accuracy_with_a_padding_mask(version, causal, head_dim):
+    v3_needs_gpu(version)
     take_turns(version, causal, head_dim // 128)
     mask = torch.arange(290, device=DEVICE) < torch.tensor([290, 261], device=DEVICE)[:, None, None, None]
     check(version, *inputs(130, 290, head_dim, kv_heads=1), causal=causal, mask=mask, dropout_p=0.2)
@@ -86,7 +87,7 @@ def test_a_single_key_gives_q_and_k_no_gradient(version):
     assert got["dk"].abs().max() < 1e-4
 
 
-@general_versions
+@every_version
 @pytest.mark.parametrize("dropout_p", [0.004, 0.5, 0.9])
 def test_the_gain_reaches_every_gradient_but_that_through_the_lse(version, dropout_p):
     check(version, *inputs(40, 70, batch=1, heads=1), dropout_p=dropout_p, through_lse=True)

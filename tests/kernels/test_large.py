@@ -10,7 +10,6 @@ from support.backends import (
     V1,
     V2,
     V3,
-    biased_versions,
     every_version,
     featured_versions,
     needs_gpu,
@@ -72,7 +71,7 @@ def test_packed_offsets_beyond_32_bits(version):
 
 
 @needs_memory(40)
-@biased_versions
+@featured_versions
 @pytest.mark.parametrize("axis", range(3), ids=["batch", "head", "row"])
 def test_a_bias_with_strides_beyond_32_bits(version, axis):
     buffer = torch.empty(4 * 2**30 + 25 * 16, dtype=torch.float16, device=DEVICE)
@@ -132,7 +131,7 @@ def test_a_million_tokens(version):
 
 
 @needs_memory(40)
-@pytest.mark.parametrize("version", [V1, V2])
+@pytest.mark.parametrize("version", [V1, V2, V3])
 def test_mask_offsets_beyond_32_bits(version):
     q, k, v = inputs(73728, 73728, batch=1, heads=1)
     mask = torch.zeros(73728, 73728, dtype=torch.bool, device="cuda")
@@ -141,7 +140,7 @@ def test_mask_offsets_beyond_32_bits(version):
 
 
 @needs_memory(70)
-@pytest.mark.parametrize("version", [V2])
+@pytest.mark.parametrize("version", [V2, V3])
 def test_a_bias_and_its_gradient_beyond_32_bits(version):
     """The gradient of the LSE with respect to the bias is the weights."""
     q, k, v = inputs(73728, 73728, batch=1, heads=1)

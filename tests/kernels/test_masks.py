@@ -4,7 +4,14 @@ import math
 
 import pytest
 import torch
-from support.backends import DEVICE, both_halves, causal_or_not, every_version, general_versions, take_turns
+from support.backends import (
+    DEVICE,
+    both_halves,
+    causal_or_not,
+    every_version,
+    take_turns,
+    v3_needs_gpu,
+)
 from support.checks import check, filled, inputs, leaves, ramp
 
 import flashtrio
@@ -12,25 +19,27 @@ import flashtrio
 MASK_SHAPES = [(), (270,), (70, 1), (70, 270), (2, 1, 1, 270), (4, 1, 270), (2, 4, 70, 270)]
 
 
-@general_versions
+@every_version
 @causal_or_not
 @pytest.mark.parametrize("shape", MASK_SHAPES, ids=str)
 def test_masks_broadcast(version, causal, shape):
+    v3_needs_gpu(version, unless=not causal)
     take_turns(version, causal, MASK_SHAPES.index(shape))
     mask = torch.rand(shape, device=DEVICE) > 0.3
     check(version, *inputs(70, 270, heads=4, kv_heads=2), mask=mask, causal=causal)
 
 
-@general_versions
+@every_version
 def test_masks_with_any_strides(version):
     q, k, v = inputs(70, 90)
     check(version, q, k, v, mask=(torch.rand(90, 140, device=DEVICE) > 0.5).T[::2])
     check(version, q, k, v, mask=(torch.rand(2, 1, 1, 90, device=DEVICE) > 0.5).expand(2, 2, 70, 90))
 
 
-@general_versions
+@every_version
 @both_halves
 def test_rows_that_see_no_key_give_zeros(version, dtype):
+    v3_needs_gpu(version, unless=dtype == torch.float16)
     mask = torch.ones(8, 8, dtype=torch.bool, device=DEVICE)
     mask[4:] = False
     got, _ = check(version, *inputs(8, 8, dtype=dtype), mask=mask, through_lse=True)
@@ -39,7 +48,7 @@ def test_rows_that_see_no_key_give_zeros(version, dtype):
     assert got["lse"][..., 4:].isneginf().all()
 
 
-@general_versions
+@every_version
 @pytest.mark.parametrize("visible", [slice(384, 512), slice(0, 128)], ids=["last", "first"])
 def test_whole_blocks_masked(version, visible):
     mask = torch.zeros(512, dtype=torch.bool, device=DEVICE)

@@ -36,7 +36,7 @@ def test_scale_of_zero_or_below(version, scale):
 @pytest.mark.parametrize("scale", [0.0, -0.125])
 def test_scale_of_zero_or_below_turns_nothing_else_round(version, scale):
     kernels_need_gpu(version)
-    trained = {"sinks": random(2)} | ({} if version == 3 else {"bias": random(40, 70)})
+    trained = {"sinks": random(2), "bias": random(40, 70)}
     check(version, *inputs(40, 70), scale=scale, **score_changes(2), **trained)
 
 

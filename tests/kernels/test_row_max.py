@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from support.backends import DEVICE, causal_or_not, featured_versions, take_turns
+from support.backends import DEVICE, causal_or_not, featured_versions, take_turns, v3_needs_gpu
 from support.checks import compare, filled, incoming, inputs, leaves, ramp
 from support.features import random, score_changes
 from support.varlen import bounds
@@ -82,8 +82,9 @@ def test_varlen_with_every_change_to_the_scores(version):
     torch.testing.assert_close(got, expected, rtol=0.02, atol=0.02)
 
 
-@pytest.mark.parametrize("version", [2, "portable"])
+@featured_versions
 def test_a_mask_and_a_bias(version):
+    v3_needs_gpu(version)
     q, k, v = inputs(20, 40)
     bias, mask = random(2, 20, 40), random(20, 40) > 0
     scores = torch.einsum("bihd,bjhd->bhij", q.double(), k.double()) / 8 + bias

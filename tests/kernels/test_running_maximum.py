@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from support.backends import DEVICE, both_halves, causal_or_not, general_versions, runs_v3
+from support.backends import DEVICE, both_halves, causal_or_not, every_version, general_versions, runs_v3
 from support.fp8 import E4M3, assert_as_rounding_explains, both_kinds, prepared
 from support.v3_tiles import forward_choices, forward_with
 
@@ -67,7 +67,7 @@ def test_profiles(version, causal):
     assert_only_rounding_is_lost(version, *profiled(64, torch.float16), causal=causal)
 
 
-@general_versions
+@every_version
 @pytest.mark.parametrize("visible", [KEYS < 130, KEYS >= 390], ids=["first", "last"])
 def test_profiles_with_whole_blocks_masked(version, visible):
     assert_only_rounding_is_lost(version, *profiled(64, torch.float16), mask=visible.to(DEVICE))

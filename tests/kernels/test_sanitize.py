@@ -7,10 +7,11 @@ import torch
 from support.backends import DEVICE, V1, V2, V3, causal_or_not, needs_gpu, needs_hopper
 from support.checks import everything
 from support.fp8 import E4M3, both_kinds, normal, relative_error
-from support.v3_tiles import forward_choices, forward_with, late_but_for_one_group, rings
+from support.v3_tiles import backward_with, forward_choices, forward_with, late_but_for_one_group, rings
 from support.varlen import varlen
 
 import flashtrio
+from flashtrio.v3.backward.config import LONG_128
 from flashtrio.v3.config import HEAD_DIMS
 
 pytestmark = needs_gpu
@@ -20,17 +21,31 @@ def on_device(options):
     return {name: value.to(DEVICE) if hasattr(value, "to") else value for name, value in options.items()}
 
 
-def run(version, head_dim, lengths=(200, 300), heads=(2, 1), dtype=torch.bfloat16, **options):
+def with_mods(q, k, v, table, codes, **options):
+    """Both mods index their tensors far beyond either end."""
+
+    def score_mod(score, b, h, q_idx, kv_idx):
+        return score + table[h, q_idx - kv_idx] * torch.cos(score / 4)
+
+    def mask_mod(b, h, q_idx, kv_idx):
+        return codes[3 * q_idx - 200] + codes[kv_idx - 150] != 2
+
+    return flashtrio.attention(q, k, v, score_mod=score_mod, mask_mod=mask_mod, **options)
+
+
+def run(
+    version, head_dim, lengths=(200, 300), heads=(2, 1), dtype=torch.bfloat16, function=flashtrio.attention, **options
+):
     """Tensors end where their allocations do, so that a stray access shows. The CPU gives the expected values."""
     (q, dout), (k, v) = (torch.randn(2, 1, *sizes, head_dim).to(dtype) for sizes in zip(lengths, heads, strict=True))
     tensors = q, k, v, dout, torch.randn(1, heads[0], lengths[0])
-    trained = {name: options.pop(name) for name in ("bias", "sinks") if name in options}
-    attend = partial(flashtrio.attention, version=version, **on_device(options))
+    trained = {name: options.pop(name) for name in ("bias", "sinks", "table") if name in options}
+    attend = partial(function, version=version, **on_device(options))
     got = everything(attend, *(x.to(DEVICE) for x in tensors), **on_device(trained))
     del got["lse"]
     assert all(x.cpu().isfinite().all() for x in got.values())
     if "dropout_p" not in options:
-        expected = everything(partial(flashtrio.attention, version="portable", **options), *tensors, **trained)
+        expected = everything(partial(function, version="portable", **options), *tensors, **trained)
         for name, x in got.items():
             assert (x.cpu() - expected[name]).float().norm() < 0.01 * expected[name].float().norm(), name
 
@@ -65,6 +80,11 @@ def test_float32(version):
 @pytest.mark.parametrize(("head_dim", "shape"), [(128, (2, 200, 304)), (59, (200, 304)), (512, (304,))])
 def test_bias(version, head_dim, shape):
     run(version, head_dim, (200, 304), window=(90, 9), bias=torch.randn(shape).bfloat16(), deterministic=head_dim == 59)
+
+
+@pytest.mark.parametrize("version", [V2, V3])
+def test_mods_with_a_trained_table_and_wrong_indices(two_sms, version):
+    run(version, 64, (140, 150), function=with_mods, table=torch.randn(2, 41), codes=torch.randint(3, (100,)))
 
 
 @pytest.mark.parametrize("version", [V2, V3])
@@ -160,6 +180,32 @@ def test_v3_with_a_ring_of_sums_and_a_late_preprocess(two_sms, head_dim, causal)
 @pytest.mark.parametrize(("head_dim", "lengths"), [(24, (17, 2050)), (72, (1100, 30))], ids=["few queries", "few keys"])
 def test_v3_on_lopsided_calls(head_dim, lengths):
     run(3, head_dim, lengths, (1, 1))
+
+
+@needs_hopper
+@pytest.mark.parametrize(("head_dim", "deterministic"), [(128, True), (256, False)])
+def test_v3_with_a_mask_and_keys_that_no_query_sees(two_sms, head_dim, deterministic):
+    mask = torch.rand(140, 150) > 0.2
+    mask[:, 5:9] = mask[:, -3:] = False
+    run(3, head_dim, (140, 150), mask=mask, deterministic=deterministic)
+
+
+@needs_hopper
+def test_v3_with_empty_lines_in_a_block_mask(two_sms):
+    """One block of queries and one of keys have nothing on their lists."""
+    blocks = torch.tensor([[1, 0, 1], [0, 0, 0], [0, 0, 1]]).bool()
+    run(3, 64, (270, 300), block_mask=flashtrio.BlockMask(blocks))
+
+
+@needs_hopper
+def test_v3_with_a_tiled_bias(two_sms):
+    run(3, 128, (140, 152), bias=torch.randn(2, 140, 152).bfloat16())
+
+
+@needs_hopper
+def test_v3_with_the_backwards_tile_for_long_sequences(two_sms):
+    with backward_with(LONG_128):
+        run(3, 128, (175, 150), (3, 3), causal=True)
 
 
 @needs_hopper

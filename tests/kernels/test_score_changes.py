@@ -60,7 +60,7 @@ def test_alibi(version, seqlen_q, seqlen_k, shape, size, dtype):
 def test_everything_at_once(version, seqlen_q, seqlen_k, dropout_p):
     kernels_need_gpu(version, unless=seqlen_q == 140)
     options = score_changes(2, 2) | {"sinks": random(2), "dropout_p": dropout_p}
-    if version != 3:
+    if version != 3:  # A bias would take v3 to other code, which test_v3_sparse.py runs with these features.
         options["bias"] = random(seqlen_q, seqlen_k)
     check(version, *inputs(seqlen_q, seqlen_k, kv_heads=1), through_lse=True, **options)
 

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from support.backends import DEVICE, GPU, biased_versions, featured_versions, kernels_need_gpu, needs_gpu
+from support.backends import DEVICE, GPU, featured_versions, kernels_need_gpu, needs_gpu
 from support.checks import check, everything, filled, inputs, ramp
 
 import flashtrio
@@ -56,7 +56,7 @@ def test_portable_over_many_tiles(window):
     check("portable", *inputs(1030, 1100, 8, batch=1, heads=1), window=window)
 
 
-@biased_versions
+@featured_versions
 def test_within_a_mask_and_a_block_mask(version):
     kernels_need_gpu(version)
     blocks = flashtrio.BlockMask(torch.rand(2, 1, 5, 7, device=DEVICE) > 0.3, 32)

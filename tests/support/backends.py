@@ -42,9 +42,8 @@ V2 = pytest.param(2, id="v2", marks=runs_triton)
 V3 = pytest.param(3, id="v3", marks=runs_v3)  # conftest.py brings the model
 
 every_version = pytest.mark.parametrize("version", [PORTABLE, V1, V2, V3])
-general_versions = pytest.mark.parametrize("version", [PORTABLE, V1, V2])  # any head dim, mask and dropout
+general_versions = pytest.mark.parametrize("version", [PORTABLE, V1, V2])  # any head dim
 featured_versions = pytest.mark.parametrize("version", [PORTABLE, V2, V3])  # windows, packed sequences and the rest
-biased_versions = featured_versions
 DECODERS = PORTABLE, pytest.param("v2-triton", marks=runs_triton), pytest.param("v2-cuda", marks=[runs_triton, runs_v3])
 every_decoder = pytest.mark.parametrize("version", DECODERS, indirect=True)  # see conftest.py
 both_halves = pytest.mark.parametrize("dtype", HALVES, ids=["fp16", "bf16"])
@@ -60,6 +59,11 @@ def kernels_need_gpu(version, unless=False):
     """For a case that the interpreter and the model can run, but that CI has no time for."""
     if version != "portable" and not (EVERY_CASE or unless):
         pytest.skip("slow without a GPU: set FLASHTRIO_SLOW_TESTS=1")
+
+
+def v3_needs_gpu(version, unless=False):
+    """The same for v3 alone, since the model takes seconds to build each kernel."""
+    kernels_need_gpu(version, unless or version != 3)
 
 
 def hurried(version):

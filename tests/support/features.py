@@ -31,8 +31,7 @@ def with_everything(version, packed, batch=2, seqlen_q=12, seqlen_k=24, **option
         {"sinks": random(2)},
     )
     if not packed:
-        bias = {} if version == 3 else {"bias": random(seqlen_q, seqlen_k)}
-        return partial(flashtrio.attention, **options), tensors, trained | bias
+        return partial(flashtrio.attention, **options), tensors, trained | {"bias": random(seqlen_q, seqlen_k)}
     cu_q, cu_k = (bounds([size + size // 4 * (-1) ** b for b in range(1, batch + 1)]) for size in (seqlen_q, seqlen_k))
     return varlen(cu_q, cu_k, **options), [x.flatten(0, 1).clone() for x in tensors], trained
 

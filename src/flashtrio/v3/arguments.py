@@ -89,16 +89,21 @@ class Remembered(dict[Hashable, Value]):
         return value
 
 
+def _has_free_scores(params: AttentionParams) -> bool:
+    """AttentionParams.changes_scores_freely, within the few files that a repeated call passes through."""
+    return params.bias is not None or params.score_mod is not None
+
+
 def is_repeatable(params: AttentionParams) -> bool:
     """Whether a launch's arguments hold no address but those of its inputs, results and workspace."""
     plain = params.varlen is None and params.seed is None and params.sinks is None and params.alibi_slopes is None
     plain = plain and params.mask is None and params.block_mask is None and params.mask_mod is None
-    return plain and not params.changes_scores_freely and not torch.cuda.is_current_stream_capturing()
+    return plain and not _has_free_scores(params) and not torch.cuda.is_current_stream_capturing()
 
 
 def score_unit(params: AttentionParams) -> float:
     """The factor that takes a kernel's scores to natural units."""
-    return 1.0 if params.changes_scores_freely else params.softcap or params.scale
+    return 1.0 if _has_free_scores(params) else params.softcap or params.scale
 
 
 def score_mod_arguments(params: AttentionParams) -> bytes:
@@ -275,7 +280,7 @@ class ForwardLaunch:
         If `inputs` holds the addresses that `pack` adds, the arguments are remembered.
         """
         out, lse = self.new_out(), self.new_lse()
-        stats = self.new_stats() if params.return_max or params.changes_scores_freely else self.no_stats()
+        stats = self.new_stats() if params.return_max or _has_free_scores(params) else self.no_stats()
         low_bits = self.new_low_bits() if params.saves_low_bits else None
         stream, key = current_stream(self.device), None
         if inputs is not None and is_repeatable(params):

@@ -23,10 +23,13 @@ class Packed(NamedTuple):
     bias: Tensor | None = None  # It may be a copy, which has to outlive the launch.
 
 
+NOTHING_PACKED = Packed()
+
+
 def extras_arguments(extras: Extras, params: AttentionParams, block_q: int, grid: int) -> Packed:
     """For a kernel that has these extras. The argument follows the kernel's others."""
     if not (extras.evaluates_masks or extras.free_scores):
-        return Packed()
+        return NOTHING_PACKED
     bias, bias_tiles, gradients, lists = params.bias, b"", None, params.block_mask
     if bias is not None and extras.tiled_bias:
         bias = _for_tma(bias)
@@ -41,7 +44,7 @@ def extras_arguments(extras: Extras, params: AttentionParams, block_q: int, grid
     argument = pack_extras(
         bias_tiles=bias_tiles, bias=captured_argument(bias, True), mask=captured_argument(params.mask, True),
         block_counts=b"" if lists is None else captured_argument(lists.keys[:, :, :, 0], True),
-        block_shift=0 if lists is None else lists.size.bit_length() - 1, gain=params.softcap or params.scale,
+        block_shift=0 if lists is None else lists.size.bit_length() - 1, gain=params.score_factor,
         captures=captures_argument(params), gradients=address(gradients),
         copies=1 if gradients is None else len(gradients), gradient_size=0 if gradients is None else gradients.shape[1],
     )  # fmt: skip

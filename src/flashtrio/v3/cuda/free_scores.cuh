@@ -11,7 +11,7 @@ using BiasTile = SharedTile<BLOCK_Q, (2 * BLOCK_K + SLAB_ROW_BYTES - 1) / SLAB_R
 
 // A score, and how it came about.
 struct FreeScore : Modified<TRAINED_LOADS> {
-  float tanh;  // with SOFTCAP
+  float tanh;  // with a cap
 };
 
 // What the backward reads of each query.
@@ -38,9 +38,9 @@ struct FreeScores {
     }
   }
 
-  // Element i, from its product q . k. add_alibi(x) adds its penalty to x.
+  // Element i, from its product q . k, or with a cap from its tanh. add_alibi(x) adds its penalty to x.
   template <class AddAlibi>
-  INLINE FreeScore score(float product, int i, float scale_over_cap, AddAlibi add_alibi) const {
+  INLINE FreeScore score(float tanh, int i, AddAlibi add_alibi) const {
     const int down = lane() / 4 + 8 * Tile::half(i);
     const int across = Tile::first_column() + Tile::column(i);
     const int q_idx = query + (TRANSPOSED ? across : down);
@@ -51,7 +51,6 @@ struct FreeScores {
     } else if constexpr (LOADED_BIAS) {
       bias[i % 2] = extras.bias.load_pair<BiasElement>(batch, head, q_idx, kv_idx);
     }
-    const float tanh = SOFTCAP ? tanh_fast(product * scale_over_cap) : product;
     const float given = __fmaf_rn(tanh, extras.gain, add_alibi(bias[i % 2]));
     FreeScore result{score_mod(extras.captures, given, batch, head, q_idx, kv_idx), tanh};
     if (HAS_SCORE_MOD && (TILED_BIAS || LOADED_BIAS) && given == minus_infinity()) {  // Such a bias is a mask.

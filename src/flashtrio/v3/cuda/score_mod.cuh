@@ -163,7 +163,8 @@ struct ScoreMod {
     if (i % 8 == 0) {
       free.load_bias(bias, i);
     }
-    return free.score(product, i, scale_over_cap, [&](float x) { return with_alibi(x, i); });
+    const float tanh = SOFTCAP ? tanh_fast(product * scale_over_cap) : product;
+    return free.score(tanh, i, [&](float x) { return with_alibi(x, i); });
   }
 
   // [excerpt: v3 score mod]

@@ -15,7 +15,7 @@ from .. import arguments
 from ..arguments import LOG2_E, ForwardLaunch, QueryTiling, TensorMaps, score_mod_arguments, score_unit
 from ..codegen import SHARED, constants_of, program
 from ..config import NO_EXTRAS, NO_FEATURES, Features, widths
-from ..extras import extras_arguments
+from ..extras import NOTHING_PACKED, extras_arguments
 from ..geometry import Geometry, addressable_inputs, features_of
 from ..sliced import SlicedConfig
 from ..sparse.lists import TileLists, Tiling
@@ -70,9 +70,10 @@ def prepare(
     k_maps = TensorMaps(geometry.k, tiles.block_k, features.varlen)
     v_maps = TensorMaps(geometry.v, tiles.block_k, features.varlen)
     v_row_maps = TensorMaps(geometry.v, 1, features.varlen)
+    has_extras = features.extras != NO_EXTRAS
 
     def run(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> Result:
-        extras = extras_arguments(variant.features.extras, params, tiles.block_q, 0)
+        extras = extras_arguments(variant.features.extras, params, tiles.block_q, 0) if has_extras else NOTHING_PACKED
 
         def pack(epilogue: bytes, scheduler: bytes) -> bytes:
             unit = score_unit(params)
