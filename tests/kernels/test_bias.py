@@ -3,14 +3,16 @@
 import itertools
 import math
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
-from support.backends import DEVICE, featured_versions, kernels_need_gpu, needs_gpu
+from support.backends import DEVICE, V3, featured_versions, kernels_need_gpu, needs_gpu, runs_triton
 from support.checks import check, everything, filled, inputs, leaves, ramp
 from support.features import random
 
 import flashtrio
+from flashtrio.api import dispatch
 
 # Triton compiles one kernel for strides of 0 and for multiples of 16. The other tests have unaligned rows.
 SHAPES = [*itertools.product((1, 2), (1, 2), (1, 48), (1, 80)), (), (80,), (48, 80), (2, 1, 80)]
@@ -99,6 +101,18 @@ def test_with_masks_and_dropout(version):
     blocks = flashtrio.BlockMask(torch.rand(2, 1, 3, 5, device=DEVICE) > 0.3, 32)
     mask, bias = torch.rand(2, 1, 1, 140, device=DEVICE) > 0.2, random(2, 70, 140)
     check(version, *inputs(70, 140), causal=True, mask=mask, block_mask=blocks, bias=bias, dropout_p=0.25)
+
+
+@runs_triton
+@pytest.mark.parametrize("version", [V3])
+def test_v2_computes_the_gradient_from_v3s_rows(version, monkeypatch):
+    """Where Triton only interprets, `portable` would."""
+    monkeypatch.setattr(dispatch.platform, "triton_can_build", lambda: True)
+    bias = random(37, 70)
+    bias[30:] = -math.inf
+    with mock.patch.object(dispatch, "launcher", wraps=dispatch.launcher) as launcher:
+        check(version, *inputs(37, 70), bias=bias, through_lse=True)
+    launcher.assert_any_call("v2.bias_gradient", "gradient_of_bias")
 
 
 @needs_gpu

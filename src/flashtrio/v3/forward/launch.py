@@ -123,8 +123,9 @@ class Variant(NamedTuple):
     @property
     def _bias_bytes(self) -> int:
         tiles = self.tiles
-        has_tiles = self.features.extras.tiled_bias and isinstance(tiles, TileConfig)
-        return 2 * tiles.block_q * tiles.block_k * tiles.kv_stages if has_tiles else 0
+        if not (self.features.extras.tiled_bias and isinstance(tiles, TileConfig)):
+            return 0
+        return 2 * tiles.block_q * tiles.block_k * tiles.kv_stages
 
     @property
     def shared_bytes(self) -> int:
