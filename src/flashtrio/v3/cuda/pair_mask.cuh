@@ -31,14 +31,16 @@ struct PairBits {
     const int row = (TRANSPOSED ? key : query) + lane() / 4;
     const int first_column = (TRANSPOSED ? query : key) + Tile::first_column();
     of_row[0] = of_row[1] = 0;
-    _Pragma("unroll 2") for (int column = 0; column < COLS; column += 8) {
-      UNROLL
-      for (int i = 0; i < 4; ++i) {
-        const int across = first_column + column + i % 2;
-        const int down = row + i / 2 * 8;
-        const bool is_shown = extras.shows(batch, head, TRANSPOSED ? across : down, TRANSPOSED ? down : across);
-        of_row[i / 2] |= u32(is_shown) << bit_of(column) + i % 2;
-      }
+    // A block mask takes two loads for each pair, and the backward has registers for few of them at once.
+    constexpr int AT_ONCE = !TRANSPOSED || !HAS_BLOCK_MASK ? 8 : HAS_MASK || HAS_MASK_MOD ? 1 : 4;
+#pragma unroll AT_ONCE
+    for (int i = 0; i < Tile::SIZE; ++i) {
+      const int across = first_column + Tile::column(i);
+      const int down = row + Tile::half(i) * 8;
+      const bool is_shown = extras.shows(batch, head, TRANSPOSED ? across : down, TRANSPOSED ? down : across);
+      const u32 bit = u32(is_shown) << bit_of(Tile::column(i));
+      of_row[0] |= Tile::half(i) ? 0 : bit;
+      of_row[1] |= Tile::half(i) ? bit : 0;
     }
   }
 
