@@ -185,6 +185,15 @@ EXPRESSIONS = {
         "(i * 100_000 * j * 100_000 + 1) % 7", "(i + 2**40) % 1000", "i + (2**31 - 1) > 0", "i.int() < 2**31 - 1",
         "(1 << (i + 40)) % 1000", "m >> 31", "(i << 62) > 0",
     ],
+    "narrow integers": [
+        f"a = (i * 20).to(torch.{first}); b = (j * 3000).to(torch.{second}); ({source}).long()"
+        for first, second in (("uint8", "uint8"), ("int8", "uint8"), ("int16", "int8"), ("int16", "int16"))
+        for source in (
+            "a - b", "a * b", "-a", "~b", "a + 100", "a << 3", "a + j", "a.int() * b", "a + q", "(j * 99).to(a.dtype)",
+            "(j * 99).to(b)", "torch.where(p, a, b) * 7", "torch.zeros_like(a) - 1", "a.clone().add_(j)",
+            "(a < b) * 300",
+        )
+    ],
     "in place": [
         "z = x; z += y; x", "z = x.clone(); z += y; x * z", "z = x + 1; x *= 2; x + z", "x = x.double(); x += y; x",
         "z = i.double(); z += 1; i + z", "x.add_(1).mul_(y); x", "x.masked_fill_(q, 0); x", "p |= q; p &= i < j; p",
@@ -283,7 +292,7 @@ TABLE = torch.zeros(4, 5, device=DEVICE)
         ("s.new_tensor([1, 2])", "`new_tensor`"),
         ("s + table", "2 axes must first be indexed"),
         ("s + table[h]", "2 axes must first be indexed"),
-        ("s + table[h].shape[0]", "`shape`.*must first be indexed"),
+        ("s + table[h].sum()", "`sum`.*no kernel"),
         ("s + table[h, :]", "no slices"),
         ("s + table[h, i, j]", "one integer for each"),
         ("s + table[h, s]", "one integer for each"),
@@ -402,6 +411,28 @@ def test_captured_tensors_of_any_dtype_and_strides(dtype):
     torch.testing.assert_close(ours(q, k, v, table), standard(q, k, v, table))
     if dtype.is_floating_point:
         assert_same_gradients(ours, lambda q, k, v, table: standard(q, k, v, table.double()), q, k, v, table)
+
+
+def test_captured_bytes_wrap_around_as_in_torch():
+    (q, k, v), table = small(), torch.arange(0, 256, 16, device=DEVICE).to(torch.uint8)
+
+    def score_mod(score, b, h, i, j):
+        return score + (table[i] - table[j]) / 64
+
+    torch.testing.assert_close(attend(q, k, v, score_mod=score_mod), standard_attention(q, k, v, score_mod=score_mod))
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize("length", [lambda x: x.shape[0], lambda x: x.shape[-1], lambda x: x.size(0), len])
+def test_a_row_of_a_captured_tensor_has_its_true_length(length, compiles):
+    (q, k, v), table = small(), new_table().detach()
+
+    def call(attention, length):
+        return attention(q, k, v, score_mod=lambda s, b, h, i, j: s + table[h][(i - j).clamp(0, length(table[h]) - 1)])
+
+    torch.compiler.reset()
+    run = torch.compile(call, backend="aot_eager", fullgraph=True) if compiles else call
+    torch.testing.assert_close(run(attend, length), call(attend, lambda _: table.shape[1]))
 
 
 def test_an_index_outside_a_tensor_reads_its_last_element():

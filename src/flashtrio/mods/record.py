@@ -36,6 +36,7 @@ SHAPES = {"shape": torch.Size(), "size": torch.Size(), "ndim": 0, "dim": 0}  # T
 CONVERSIONS = ("to", "type", "type_as", "float", "double", "half", "bfloat16", "int", "long", "bool")
 MAY_SHARE = (*CONVERSIONS, "contiguous", "positive", "__pos__")
 PYTHON_TYPES = ((bool, torch.bool), (int, torch.int64), (float, torch.float64))  # torch takes these as dtypes.
+DTYPES = INTEGER_KINDS | {str(dtype): dtype for dtype in (torch.uint8, torch.int8, torch.int16)}
 LONG_FROM = 2**30  # The sum of a smaller integer and a position has 32 bits.
 
 
@@ -56,6 +57,7 @@ class Recorder(TorchFunctionMode):
         self._latest: dict[int, int] = {}  # For a value that was changed in place, the call that changed it last.
         self._origins: list[int] = []  # In torch, values with the same origin may be one tensor.
         self._doubtful: set[int] = set()  # Another value of their origin has been changed in place.
+        self._slices: list[tuple[Tensor, Tensor]] = []  # What the mod got for each `x[h]`, and its stand-in.
         self._name = ""
         self._trains = False
 
@@ -80,7 +82,7 @@ class Recorder(TorchFunctionMode):
 
     def _tape_of(self, function: Callable[..., Any], name: str) -> str:
         self._calls, self._stand_ins, self._latest = [], [], {}
-        self._origins, self._doubtful = [], set()
+        self._origins, self._doubtful, self._slices = [], set(), []
         self._name = name
         self._trains = name == "score_mod" and torch.is_grad_enabled()
         # [excerpt: recording a mod]
@@ -96,10 +98,12 @@ class Recorder(TorchFunctionMode):
         name, kwargs = function.__name__, kwargs or {}
         if name == "__get__" and function in (Tensor.shape.__get__, Tensor.ndim.__get__):  # type: ignore[attr-defined]
             name = "shape" if function == Tensor.shape.__get__ else "ndim"  # type: ignore[attr-defined]
+        source = args[0] if args else None
+        if name not in SHAPES and name not in METADATA and name != "__len__":
+            args = tuple([self._behind(x) for x in args])
         if name in METADATA or not (_has_stand_in(args) or _has_stand_in(tuple(kwargs.values()))):
             return function(*args, **kwargs)
         if name in SHAPES and len(args) + len(kwargs) == 1:
-            self._call("shape", (self._written(args[0]),))  # It raises for a captured tensor with axes left to index.
             return SHAPES[name]
         if name == "where" and function is not torch.where:
             name = "Tensor.where"
@@ -113,9 +117,24 @@ class Recorder(TorchFunctionMode):
         result = self._call(name, arguments, keywords)
         if self._trains and not torch.is_grad_enabled() and result.is_floating_point():
             raise ValueError(f"score_mod calls `{name}` with gradients turned off, but no kernel can stop a gradient")
+        if name == "__getitem__":
+            return self._sliced(source, len(args[1]) if isinstance(args[1], (tuple, list)) else 1, result)
         if name in MAY_SHARE and _is_stand_in(args[0]) and result.dtype == args[0].dtype:
             self._origins[-1] = self._origins[args[0].shape[-1]]
         return self._overwritten(name, args[0], result) if is_in_place(name) or kwargs.get("inplace") else result
+
+    def _sliced(self, source: Any, count: int, stand_in: Tensor) -> Tensor:
+        """A tensor with axes left to index must have its true shape, which Dynamo reads without asking the mode."""
+        if count == source.ndim:
+            return stand_in
+        self._slices.append((torch.empty(source.shape[count:], dtype=source.dtype, device="meta"), stand_in))
+        return self._slices[-1][0]
+
+    def _behind(self, x: Any) -> Any:
+        for seen, stand_in in self._slices:
+            if isinstance(x, Tensor) and x is seen:
+                return stand_in
+        return x
 
     def _overwritten(self, name: str, target: Tensor, result: Tensor) -> Tensor:
         if not _is_stand_in(target):
@@ -130,12 +149,13 @@ class Recorder(TorchFunctionMode):
     def _call(self, name: str, arguments: Any = (), keywords: Any = ()) -> Tensor:
         self._calls.append((name, arguments, keywords))
         kind = _or_raise(*_tried_kind(tuple(self._calls), self._name))
-        dtype = INTEGER_KINDS.get(kind, self.dtype)
+        dtype = DTYPES.get(kind, self.dtype)
         self._origins.append(len(self._origins))
         self._stand_ins.append(torch.empty((*MARK, len(self._stand_ins)), dtype=dtype, device=self.device))
         return self._stand_ins[-1]
 
     def _written(self, x: Any, is_exponent: bool = False) -> tuple[Any, ...]:
+        x = self._behind(x)
         if isinstance(x, Tensor):
             return self._value(x) if _is_stand_in(x) else self._operand(x)
         if isinstance(x, torch.Size) and x[:-1] == MARK:  # Dynamo reads a stand-in's shape without asking the mode.

@@ -3,8 +3,8 @@
 A tape is the text of a tuple of calls, followed by the mod's result. A call is (name, arguments, keywords), and the
 first calls are the mod's own arguments. record.py says how an argument is written.
 
-Each rule gives what torch gives, with two exceptions. All floats have the precision of the scores. Integers are added
-in at least 32 bits, and multiplied and shifted left in 64, so a narrower one wraps around only where it is converted.
+Each rule gives what torch gives, with two exceptions. All floats have the precision of the scores. Integers of 32
+bits are multiplied and shifted left in 64, since positions have 32 bits here and may have 64 in torch.
 """
 
 import ast
@@ -17,6 +17,9 @@ from .program import ARGUMENTS, FLOAT_FUNCTIONS, Builder, Capture, Gradient, Kin
 
 MOST_FACTORS = 16  # A power up to this one is a product.
 NARROW = {"torch.uint8": (0, 2**8), "torch.int8": (-(2**7), 2**8), "torch.int16": (-(2**15), 2**16)}  # least, count
+WIDE = "any other dtype"
+TENSORS = ("value", "tensor")
+KEEP_DTYPE = ("__getitem__", "new_", "masked_fill")
 OPERANDS = ("condition", "input", "other", "exponent")  # Given by keyword, these follow the others in this order.
 
 
@@ -238,7 +241,7 @@ RULES_BY_NAMES: dict[str, Callable[..., Any]] = {
     "fmod": lambda a, b: _divmod_towards_zero(a, b)[1],
     "pow": _power,
     "neg negative": lambda x: x * -1.0 if x.kind == "float" else -x,
-    "pos positive clone contiguous shape": lambda x, memory_format=None: x,
+    "pos positive clone contiguous": lambda x, memory_format=None: x,
     "abs absolute": abs,
     "sign sgn": lambda x: ((x > 0).to("int") - (x < 0)).to(x.kind),
     "square": lambda x: _power(x, x.builder.value(2)),
@@ -337,16 +340,38 @@ class Translation:
     def __init__(self, calls: Sequence[Any], name: str) -> None:
         self.builder = Builder()
         self.values: list[Value | Slice] = []
+        self.dtypes: list[str] = []  # For a value of under 32 bits, its dtype in torch.
         self.trained: set[int] = set()
         for function, arguments, keywords in calls:
             if function in ARGUMENTS:
                 self.values.append(self.builder.add(function, "float" if function == "score" else "int"))
+                self.dtypes.append(WIDE)
                 continue
             try:
-                self.values.append(self._called(function, arguments, dict(keywords)))
+                value = self._called(function, arguments, dict(keywords))
             except (ValueError, TypeError, AttributeError) as error:
                 reason = error if isinstance(error, ValueError) else "no kernel has that operation with such arguments"
                 raise ValueError(f"{name} calls `{function}` on its arguments, but {reason}") from None
+            dtype = self._dtype_after(function, [*arguments, *[x for _, x in keywords]])
+            if isinstance(value, Value) and value.kind in ("bool", "float"):
+                dtype = "torch.bool" if value.kind == "bool" else WIDE
+            elif isinstance(value, Value) and dtype in NARROW and function != "__getitem__":
+                value = _converted(value, dtype)
+            self.values.append(value)
+            self.dtypes.append(dtype)
+
+    def _dtype_after(self, function: str, arguments: Sequence[Any]) -> str:
+        """Follow torch's promotion far enough to tell whether an integer result wraps around in under 32 bits."""
+        named = [x[1] for x in arguments if x[0] == "other" and str(x[1]).startswith("torch.")]
+        given = [self.dtypes[x[1]] if x[0] == "value" else f"torch.{x[2]}" for x in arguments if x[0] in TENSORS]
+        if named or function in ("to", "type_as"):
+            return (named or given)[-1]
+        if is_in_place(function) or function.endswith("_like") or function.startswith(KEEP_DTYPE):
+            return given[0]
+        dtypes = set(given) - {"torch.bool"}
+        if function in ("int", "long") or not dtypes or not dtypes <= NARROW.keys():
+            return WIDE
+        return dtypes.pop() if len(dtypes) == 1 else "torch.int16"
 
     def _called(self, function: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> Value | Slice:
         rule = _rule_for(function)
@@ -380,8 +405,12 @@ class Translation:
 
 
 @functools.lru_cache(maxsize=4096)
-def kind_of_last(calls: tuple[Any, ...], name: str) -> Kind:
-    last = Translation(calls, name).values[-1]
+def kind_of_last(calls: tuple[Any, ...], name: str) -> str:
+    """For an integer of under 32 bits, this is its dtype."""
+    translation = Translation(calls, name)
+    if translation.dtypes[-1] in NARROW:
+        return translation.dtypes[-1]
+    last = translation.values[-1]
     return last.kind if isinstance(last, Value) else kind_of(last.capture.dtype)
 
 
