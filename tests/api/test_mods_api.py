@@ -319,6 +319,28 @@ def test_what_cannot_be_translated_is_named(source, message):
         attend(*small(), score_mod=eval(f"lambda s, b, h, i, j: {source}", {**NAMES, "table": TABLE}))
 
 
+@pytest.mark.parametrize("time", ["seconds[{}]", "whole[{}].double()", "whole[{}].to(torch.float64)", "{}.to(float)"])
+def test_float64_is_never_rounded_silently(time):
+    """In float32 these times are all the same, and the mask would show the future."""
+    whole = torch.arange(9, device=DEVICE) + 1_700_000_000
+    names = {"torch": torch, "whole": whole, "seconds": whole.double()}
+    mask_mod = eval(f"lambda b, h, i, j: {time.format('i')} >= {time.format('j')}", names)
+    q, k, v = small(9, 9)
+    torch.testing.assert_close(attend(q, k, v, mask_mod=mask_mod), standard_attention(q, k, v, causal=True))
+    with pytest.raises(ValueError, match="but a mod computes in float32"):
+        attend(q.float(), k.float(), v.float(), mask_mod=mask_mod)
+
+
+def test_a_tensor_with_too_few_sequences_or_heads_is_refused():
+    q, table = torch.randn(3, 5, 4, 8, device=DEVICE), torch.randn(2, 2, device=DEVICE)
+    with pytest.raises(ValueError, match="size 2 by `h`, but there are 4 query heads"):
+        attend(q, q, q, score_mod=lambda s, b, h, i, j: s * table[0, h])
+    with pytest.raises(ValueError, match="size 2 by `b`, but there are 3 sequences"):
+        attend(q, q, q, score_mod=lambda s, b, h, i, j: s * table[h // 2][b])
+    shared = attend(q, q, q, score_mod=lambda s, b, h, i, j: s * table[:1][b, h // 2])
+    torch.testing.assert_close(shared, attend(q, q, q, score_mod=lambda s, b, h, i, j: s * table[0, h // 2]))
+
+
 def test_the_mods_must_be_functions_of_their_kind():
     with pytest.raises(TypeError, match="mask_mod must be a function, got Tensor"):
         attend(*small(), mask_mod=TABLE)

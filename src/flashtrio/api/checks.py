@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._torch import has_tangent, in_forward_mode
-from ..mods.record import Recorder
+from ..mods.record import ONLY_FLOAT32, Recorder
 from ..params import (
     MOST_AXES,
     MOST_CAPTURED,
@@ -90,6 +90,13 @@ def _with_mods(
         raise ValueError(f"the mods may capture {MOST_CAPTURED} tensors, got {len(recorder.tensors)}. Stack some")
     if len(recorder.integers) > MOST_NUMBERS or len(recorder.reals) > MOST_NUMBERS:
         raise ValueError(f"the mods may use {MOST_NUMBERS} Python ints, and as many floats. Index a tensor of them")
+    if wide != torch.float64 and any(x.dtype == torch.float64 for x in recorder.tensors):
+        raise ValueError(f"a mod captures a float64 tensor, but {ONLY_FLOAT32}")
+    batch = q.shape[0] if params.varlen is None else params.varlen.cu_seqlens_q.shape[0] - 1
+    for name, size in recorder.spans:
+        count, things = (batch, "sequences") if name == "b" else (q.shape[2], "query heads")
+        if 1 < size < count:
+            raise ValueError(f"a mod indexes an axis of size {size} by `{name}`, but there are {count} {things}")
     captured = [_checked_capture(x, q, k) for x in recorder.tensors]
     trained = [x.flatten().to(wide) for x, trains in zip(captured, recorder.trained, strict=True) if trains]
     if sum(x.numel() for x in trained) > MAX_SEQLEN:
@@ -219,7 +226,10 @@ def _with_four_axes(name: str, x: Tensor, q: Tensor, k: Tensor) -> Tensor:
 def _checked_block_mask(block_mask: BlockMask, q: Tensor, k: Tensor) -> BlockLists:
     if not isinstance(block_mask, BlockMask):
         got = f"{type(block_mask).__module__}.{type(block_mask).__name__}"
-        raise TypeError(f"block_mask must be a flashtrio.BlockMask, which a boolean tensor can build, got {got}")
+        raise TypeError(
+            f"block_mask must be a flashtrio.BlockMask, which a boolean tensor can build, got {got}. "
+            "flashtrio.compat.flex_attention takes torch's BlockMask"
+        )
     keys, queries, size = block_mask._lists
     if keys.device != q.device:
         raise ValueError(f"block_mask must be on q's device, {q.device}, got {keys.device}. Move it once, with .to()")

@@ -37,6 +37,7 @@ CONVERSIONS = ("to", "type", "type_as", "float", "double", "half", "bfloat16", "
 MAY_SHARE = (*CONVERSIONS, "contiguous", "positive", "__pos__")
 PYTHON_TYPES = ((bool, torch.bool), (int, torch.int64), (float, torch.float64))  # torch takes these as dtypes.
 DTYPES = INTEGER_KINDS | {str(dtype): dtype for dtype in (torch.uint8, torch.int8, torch.int16)}
+ONLY_FLOAT32 = "a mod computes in float32 unless q is float64. Use float32, or int64 where that is too coarse"
 LONG_FROM = 2**30  # The sum of a smaller integer and a position has 32 bits.
 
 
@@ -52,6 +53,7 @@ class Recorder(TorchFunctionMode):
         self.trained: list[bool] = []
         self.integers: list[int] = []
         self.reals: list[float] = []
+        self.spans: list[tuple[str, int]] = []  # Each axis that `b` or `h` itself indexes, as that name and its size.
         self._calls: list[Any] = []
         self._stand_ins: list[Tensor] = []
         self._latest: dict[int, int] = {}  # For a value that was changed in place, the call that changed it last.
@@ -118,16 +120,22 @@ class Recorder(TorchFunctionMode):
         if self._trains and not torch.is_grad_enabled() and result.is_floating_point():
             raise ValueError(f"score_mod calls `{name}` with gradients turned off, but no kernel can stop a gradient")
         if name == "__getitem__":
-            return self._sliced(source, len(args[1]) if isinstance(args[1], (tuple, list)) else 1, result)
+            return self._indexed(source, args[1] if isinstance(args[1], (tuple, list)) else [args[1]], result)
+        if self.dtype != torch.float64 and _asks_for_float64(name, (*args[1:], *kwargs.values())):
+            raise ValueError(f"{self._name} calls `{name}` for float64, but {ONLY_FLOAT32}")
         if name in MAY_SHARE and _is_stand_in(args[0]) and result.dtype == args[0].dtype:
             self._origins[-1] = self._origins[args[0].shape[-1]]
         return self._overwritten(name, args[0], result) if is_in_place(name) or kwargs.get("inplace") else result
 
-    def _sliced(self, source: Any, count: int, stand_in: Tensor) -> Tensor:
-        """A tensor with axes left to index must have its true shape, which Dynamo reads without asking the mode."""
-        if count == source.ndim:
+    def _indexed(self, source: Any, indices: Sequence[Any], stand_in: Tensor) -> Tensor:
+        for axis, index in enumerate(indices):
+            name = self._calls[self._value(index)[1]][0] if _is_stand_in(index) else None
+            if name in ("b", "h"):
+                self.spans.append((name, source.shape[axis]))
+        if len(indices) == source.ndim:
             return stand_in
-        self._slices.append((torch.empty(source.shape[count:], dtype=source.dtype, device="meta"), stand_in))
+        # A tensor with axes left to index must have its true shape, which Dynamo reads without asking the mode.
+        self._slices.append((torch.empty(source.shape[len(indices) :], dtype=source.dtype, device="meta"), stand_in))
         return self._slices[-1][0]
 
     def _behind(self, x: Any) -> Any:
@@ -247,6 +255,10 @@ def _break_for_hidden_gradient(context: Any) -> None:
     """Dynamo cannot unwrap a tensor, so it must leave such a call to run eagerly."""
     if _requires_grad(context.get_local("x").as_proxy().node.meta["example_value"]):
         context.graph_break("score_mod captures a tensor that is trained from outside a torch.func transform")
+
+
+def _asks_for_float64(name: str, others: Sequence[Any]) -> bool:
+    return name == "double" or any([x is float or x is torch.float64 for x in others])
 
 
 def _is_stand_in(x: Any) -> bool:

@@ -221,7 +221,9 @@ def _indexed(x: Slice, given: Any) -> Slice | Value:
         raise ValueError("only a captured tensor can be indexed, and only by as many numbers as it has axes")
     capture, indices = x.capture, list(x.indices)
     for index in given if isinstance(given, list) else [given]:
-        if not isinstance(index, Value) or index.kind not in ("int", "long") or len(indices) == capture.ndim:
+        if isinstance(index, Value) and index.kind in ("float", "bool"):
+            raise ValueError(f"an index is a {index.kind}, and a captured tensor takes one integer for each axis")
+        if not isinstance(index, Value) or len(indices) == capture.ndim:
             raise ValueError(f"a captured tensor of {capture.ndim} axes takes one integer for each, and no slices")
         indices.append(index.builder.add("index", "int", [index.at], (capture.slot, len(indices))))
     if len(indices) < capture.ndim:
@@ -308,7 +310,11 @@ RULES_BY_NAMES: dict[str, Callable[..., Any]] = {
 RULES = {name: rule for names, rule in RULES_BY_NAMES.items() for name in names.split()}
 BRANCHES = "a Python `if`, `and`, `or`, `min` or `max` cannot depend on them. Use torch.where, & and |"
 NUMBERS = "they have no single value as a Python number. Use torch's functions in place of math's"
-ADVICE = {"__bool__": BRANCHES, **dict.fromkeys(("__float__", "__int__", "__index__", "item", "tolist"), NUMBERS)}
+ADVICE = dict.fromkeys(("__float__", "__int__", "item", "tolist"), NUMBERS) | {
+    "__bool__": BRANCHES,
+    "__index__": "they cannot index a list or an array. Make that a tensor",
+    "embedding": "no kernel has that operation. Index the module's weight, as in `embedding.weight[i, h]`",
+}
 OPERATORS = "add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"
 IN_PLACE = tuple(f"__i{name}__" for name in OPERATORS)
 
@@ -430,7 +436,7 @@ def _finished(result: Any, name: str) -> Program:
     builder = result.builder
     if name == "mask_mod":
         if result.kind != "bool":
-            raise ValueError(f"mask_mod must return a boolean, True where a query attends, got a {result.kind}")
+            raise ValueError("mask_mod must return a boolean, True where a query attends, got a number")
         return Program(tuple(builder.nodes), result.at)
     if result.kind == "bool":
         raise ValueError("score_mod must return a score, got a boolean. A function that hides keys is a mask_mod")
