@@ -121,7 +121,9 @@ def exhibit(measured: Measured, pattern: str) -> None:
     bars.set(xlabel="useful TFLOP/s, forward + backward", xlim=(0, 1.15 * measured.table.tflops.max()))
     bars.invert_yaxis()
     bars.grid(axis="y", visible=False)
-    title = f"{pattern[0].upper()}{pattern[1:]}: {tiles}. We run at {extent(leads(rows), 2)} the faster rival's speed"
+    title = f"{pattern[0].upper()}{pattern[1:]}: {tiles}"
+    if leads(rows).notna().any():
+        title += f". We run at {extent(leads(rows), 2)} the faster rival's speed"
     save(figure, f"masks-{pattern.lower().replace(' ', '-')}", title, f"{seqlen:,} tokens. {measured.caption}")
 
 
