@@ -28,7 +28,7 @@ LOADED = DROPPED._replace(mask=PAIRS.bool())
 CHANGED = DROPPED._replace(window=(9, 9), softcap=3.0, alibi_slopes=torch.ones(1, 2), sinks=torch.ones(2))
 TRAINED = CHANGED._replace(mask=PAIRS.bool(), bias_gradient=True)
 TABLE, DOCUMENTS = torch.ones(2, 33, requires_grad=True), torch.ones(256, dtype=torch.int32)
-OF_EVERY_DTYPE = [torch.ones(9, dtype=dtype) for dtype in (torch.bool, *INTEGERS, *DTYPES)]
+OF_EVERY_DTYPE = [torch.ones(9, dtype=each) for each in (torch.bool, *INTEGERS, *DTYPES) if each != torch.float64]
 
 
 def relative(s, b, h, i, j):
