@@ -341,6 +341,18 @@ def test_a_tensor_with_too_few_sequences_or_heads_is_refused():
     torch.testing.assert_close(shared, attend(q, q, q, score_mod=lambda s, b, h, i, j: s * table[0, h // 2]))
 
 
+@pytest.mark.parametrize("name", ["alibi_slopes", "captures"])
+def test_a_tangent_from_beyond_a_gradient_is_refused(name):
+    (q, k, v), slopes = small(), torch.rand(2, device=DEVICE)
+
+    def gradient(slopes):
+        options = {name: slopes} if name == "alibi_slopes" else {"score_mod": lambda s, b, h, i, j: s * slopes[h]}
+        return torch.func.grad(lambda q: attend(q, k, v, **options).square().sum())(q)
+
+    with pytest.raises(ValueError, match=f"{name} carries a forward-mode tangent"):
+        torch.func.jvp(gradient, (slopes,), (torch.ones_like(slopes),))
+
+
 def test_the_mods_must_be_functions_of_their_kind():
     with pytest.raises(TypeError, match="mask_mod must be a function, got Tensor"):
         attend(*small(), mask_mod=TABLE)

@@ -110,7 +110,7 @@ def _with_mods(
 
 
 class _RefuseTangent(torch.autograd.Function):
-    """The identity. Unlike `refuse_tangent`, it also finds a tangent from beyond the innermost torch.func transform."""
+    """The identity. Unlike `has_tangent`, it also finds a tangent from beyond the innermost torch.func transform."""
 
     generate_vmap_rule = True
 
@@ -135,10 +135,7 @@ def _checked_capture(x: Tensor, q: Tensor, k: Tensor) -> Tensor:
     name = "a tensor that score_mod or mask_mod captures"
     check_tensor(name, x)
     check_dtype(name, x.dtype, (torch.bool, *INTEGERS, *DTYPES))
-    if torch.compiler.is_compiling():
-        refuse_tangent(name, x)
-    elif in_forward_mode():
-        x = _RefuseTangent.apply(x, name)
+    refuse_tangent(name, x)
     if x.ndim > MOST_AXES or (x.numel() == 0 and q.numel() > 0 and k.numel() > 0):
         raise ValueError(f"{name} must have some elements and at most {MOST_AXES} axes, got shape {tuple(x.shape)}")
     if x.ndim == 0 and x.is_cpu:  # torch takes this as a number on any device.
@@ -297,7 +294,11 @@ def check_device(name: str, x: Tensor, q: Tensor) -> None:
 
 
 def refuse_tangent(name: str, x: Tensor | None) -> None:
-    if has_tangent(x):
+    if x is None or not in_forward_mode():
+        return
+    if not torch.compiler.is_compiling():
+        _RefuseTangent.apply(x, name)
+    elif has_tangent(x):
         raise ValueError(f"{name} carries a forward-mode tangent, which this call cannot propagate")
 
 
