@@ -236,8 +236,10 @@ def autocast_inputs(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Te
 
 
 def autocast_like(cache: Tensor, x: Given) -> Given:
-    """A cache is not cast, so under autocast what meets it takes its dtype."""
+    """A cache is not cast, so under autocast what meets it takes its dtype. Beside e4m3 it takes autocast's."""
     if isinstance(x, Tensor) and isinstance(cache, Tensor) and x.dtype != cache.dtype:
+        if cache.dtype == torch.float8_e4m3fn:
+            return autocast(x)
         kind = x.device.type
         if (
             x.dtype in AUTOCAST_DTYPES

@@ -15,6 +15,7 @@ MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # of b, h, q_idx a
 LEADING = 2  # A table of bounds has this many sequences before the caller's first, and as many after the last.
 # What a call's mods may capture: tensors, the axes of one, and Python numbers of each type.
 MOST_CAPTURED, MOST_AXES, MOST_NUMBERS = 12, 6, 48
+E4M3, E4M3_MAX = torch.float8_e4m3fn, 448.0
 DROPOUT_MULTIPLIER = 0x93D765DD  # from Steele and Vigna (2022). portable/dropout.py says how it is used
 
 
@@ -135,16 +136,38 @@ class Cache(NamedTuple):
     page_table[b, t // page_size]. Values on the device cannot be checked, so kernels make wrong ones harmless. A
     sequence gives NaN if it does not fit, starts outside its tokens, or reads a page outside the tensors, and nothing
     outside is touched. Tokens behind the window of every query are not read, so their pages may be anything.
+
+    A sequence's queries are its last tokens. Packed queries, and packed new tokens, come with a batch of 1.
     """
 
     seqlens: Tensor | None = None  # contiguous int32 (batch,): the tokens held before this call
     starts: Tensor | None = None  # contiguous int32 (batch,): the tokens before these are padding, which seqlens counts
     page_table: Tensor | None = None  # contiguous int32 (batch, pages)
+    cu_seqlens_q: Tensor | None = None  # contiguous int32 (batch + 1,), if the queries are packed
+    cu_seqlens_new: Tensor | None = None  # the same for the new keys and values
+    qv: Tensor | None = None  # in the output's shape: a second query, whose products with V join the scores
+    q_descale: Tensor | None = None  # float32 (batch, kv_heads), with any strides: what an e4m3 number stands for
+    k_descale: Tensor | None = None
+    v_descale: Tensor | None = None
+    # Boolean, with q's first two axes and then contiguous columns: which of its sequence's queries a query sees. It
+    # replaces the causal rule, except in a sequence that has more queries than there are columns.
+    tree_mask: Tensor | None = None
+    depths: Tensor | None = None  # contiguous int32, with q's first two axes: each query's position among the queries
     seqlen: int = 0  # of every sequence, if there is no `seqlens`
-    added: int = 0  # by this call, to each
+    added: int = 0  # by this call: to each sequence, or to all of them together if they are packed
+    chunk: int = 0  # If above 0, a sequence's tokens form chunks of this many, and a query sees only its own.
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether all sequences have as many queries and new tokens, and `attention` has all the call's options."""
+        extras = self.cu_seqlens_q, self.cu_seqlens_new, self.qv, self.tree_mask
+        return all(x is None for x in extras) and not self.chunk
 
     def capacity(self, k_cache: Tensor) -> int:
         return k_cache.shape[1] * (1 if self.page_table is None else self.page_table.shape[1])
+
+    def batch(self, q: Tensor) -> int:
+        return q.shape[0] if self.cu_seqlens_q is None else self.cu_seqlens_q.shape[0] - 1
 
 
 class Spans(NamedTuple):
@@ -165,15 +188,33 @@ class Spans(NamedTuple):
 
 
 class Rotary(NamedTuple):
-    """RoPE. New key t is rotated by the angles of position seqlens + t.
+    """RoPE. New key t is rotated by the angles of position seqlens + t, or in a tree by those of its depth.
 
-    So is query t, unless `same_place` is set. Then every query is rotated as the first is.
+    So is query t, unless `same_place` is set. Then every query is rotated as the first is. A token whose position is
+    not in the tables becomes NaN.
     """
 
-    cos: Tensor  # contiguous (at least the capacity, pairs), of any float dtype. Later channels stay as they are
+    cos: Tensor  # contiguous (positions, pairs), of any float dtype. Later channels stay as they are
     sin: Tensor
+    seqlens: Tensor | None  # contiguous int32 (batch,), in the place of the cache's
     interleaved: bool  # a pair is the channels 2c and 2c + 1, and else c and c + pairs
     same_place: bool
+
+
+# A prepared launch that reads a KV cache. It takes q, the two caches and the records, and returns the output and LSE.
+Reader = Callable[[Tensor, Tensor, Tensor, AttentionParams, Cache], tuple[Tensor, Tensor]]
+# One that writes it. It takes q, k, v, the two caches and the records, and returns q with RoPE applied.
+Writer = Callable[[Tensor, Tensor, Tensor | None, Tensor, Tensor, Cache, Rotary | None], Tensor]
+
+
+def as_bytes(x: Tensor) -> Tensor:
+    """e4m3 as uint8, which every torch op and every card's Triton can handle."""
+    return x.view(torch.uint8) if x.dtype == E4M3 else x
+
+
+def output_dtype(dtype: torch.dtype) -> torch.dtype:
+    """For queries of this dtype."""
+    return torch.bfloat16 if dtype == E4M3 else dtype
 
 
 class Result(NamedTuple):

@@ -11,7 +11,7 @@ from support.checks import check_forward, inputs
 
 import flashtrio
 from flashtrio import attention_with_kvcache
-from flashtrio.api import kvcache
+from flashtrio.api import cache_plan, kvcache
 from flashtrio.api.ops import flattened
 from flashtrio.params import AttentionParams
 
@@ -76,7 +76,7 @@ def test_wrong_values_raise_on_the_cpu_and_elsewhere_spoil_only_their_sequence(v
     if not GPU:
         with pytest.raises(ValueError, match=message):
             call(q, *memory[:, 1:5], ints(lengths), page_table=table)
-    with mock.patch.object(kvcache, "check_values"):
+    with mock.patch.object(cache_plan, "check_values"):
         out, lse = call(q, *memory[:, 1:5], ints(lengths), page_table=table)
     alone, _ = call(q[:1], *want[:, 1:5], ints([5]), page_table=table[:1], k=new[:1], v=new[:1])
     torch.testing.assert_close(out[:1], alone)

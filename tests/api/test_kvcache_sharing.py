@@ -12,7 +12,7 @@ from support.caches import assert_attends, held, ints, normal, paged
 from support.drop_in import compiled, running_on
 
 from flashtrio import attention_with_kvcache
-from flashtrio.api import kvcache
+from flashtrio.api import cache_plan
 from flashtrio.api.overlap import overlap, overlaps_itself
 
 
@@ -65,7 +65,7 @@ def test_a_start_outside_the_sequence_raises_on_the_cpu_and_elsewhere_spoils_it(
         with pytest.raises(ValueError, match=f"cache_starts must be at .*, got {start}"):
             call()
         assert torch.equal(memory, before)
-    with mock.patch.object(kvcache, "check_values"):
+    with mock.patch.object(cache_plan, "check_values"):
         out, lse = call(return_lse=True)
     assert out[2].isnan().all() and lse[2].isnan().all()
     assert torch.equal(memory[:, 2], before[:, 2])
@@ -147,5 +147,5 @@ def test_on_the_cpu_appends_that_collide_raise(table, lengths, options, collide)
 @every_decoder
 def test_an_expanded_table_shows_a_collision_on_any_device(version):
     q, caches, table = normal(2, 1, 2, 64), normal(2, 2, 16, 2, 64), ints([[0, 1]]).expand(2, 2)
-    with mock.patch.object(kvcache, "check_values"), pytest.raises(ValueError, match="the appends collide"):
+    with mock.patch.object(cache_plan, "check_values"), pytest.raises(ValueError, match="the appends collide"):
         attention_with_kvcache(q, *caches, ints([3, 20]), k=q, v=-q, page_table=table, version=version)

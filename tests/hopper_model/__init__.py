@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 
 from flashtrio.api.dispatch import cached_choice
-from flashtrio.api.plans import PLANS
+from flashtrio.api.plans import CACHE_PLANS, PLANS
 
 from .build import library_of
 
@@ -65,7 +65,7 @@ def as_hopper():
     }
     _counter().zero_()
     with contextlib.ExitStack() as stack:
-        for forget in (cached_choice.cache_clear, PLANS.clear):
+        for forget in (cached_choice.cache_clear, PLANS.clear, CACHE_PLANS.clear):
             forget()
             stack.callback(forget)
         for target, replacement in replacements.items():

@@ -9,7 +9,7 @@ from support.backends import GPU, HALVES, runs_triton, runs_v3
 from support.caches import check_cache, held, ints, normal, paged
 
 from flashtrio import attention_with_kvcache
-from flashtrio.api import kvcache
+from flashtrio.api import cache_plan
 
 pytestmark = [runs_triton, runs_v3, pytest.mark.usefixtures("hopper")]
 
@@ -64,7 +64,7 @@ def test_any_number_of_splits_is_combined(streamed, num_splits, head_dim):
 def test_only_a_wrong_page_that_holds_a_token_spoils_the_sequence(streamed, entry, spoils):
     *caches, table = paged(*held([1190], 1280, 1), 16)
     table[0, entry] = -7
-    with mock.patch.object(kvcache, "check_values"):
+    with mock.patch.object(cache_plan, "check_values"):
         out = attention_with_kvcache(
             normal(1, 1, 2, 64), *caches, 1190, page_table=table, cache_starts=ints([47]), version=2
         )

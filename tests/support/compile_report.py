@@ -119,7 +119,8 @@ def decoding_needs(arch, head_dim, dtype, queries, page_size=16, paged=True):
     params = CHANGED._replace(alibi_slopes=None, sinks=None, window=None)
     cache = Cache(table[:, 0], None, table if paged else None)
     with compiling_for(arch, ["decode_split_kv", "decode_combine"]) as found:
-        decoding.forward(x.new_zeros(1, queries, 1, head_dim), x, x, params, cache)
+        given = x.new_zeros(1, queries, 1, head_dim), x, x, params, cache
+        decoding.reader_for(*given, False)(*given)
     assert len(found) == 2
     return [kernel | {"head_dim": head_dim, "dtype": str(dtype), "options": "cache"} for kernel in found]
 

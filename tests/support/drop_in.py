@@ -102,7 +102,7 @@ def unchecked():
     with contextlib.ExitStack() as stack:
         if not GPU:
             stack.enter_context(mock.patch("torch.compiler.is_compiling", return_value=True))
-            stack.enter_context(mock.patch("flashtrio.api.kvcache.check_values"))
+            stack.enter_context(mock.patch("flashtrio.api.cache_plan.check_values"))
         yield
 
 
@@ -113,8 +113,8 @@ def running_on(version):
     choose = dispatch.choose
 
     def chosen(problem, _):
-        """Only some versions read a KV cache. For the others, `portable` appends to it."""
-        appends_only = dispatch.KV_CACHE in problem.features and version in (1, 3)
+        """v1 reads no KV cache, so there `portable` appends to it."""
+        appends_only = dispatch.KV_CACHE in problem.features and version == 1
         return choose(problem, "portable" if appends_only else version)
 
     with without_plans(), mock.patch.multiple(dispatch, choose=chosen, cached_choice=chosen):

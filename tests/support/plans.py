@@ -3,11 +3,12 @@
 import contextlib
 import sys
 
-from flashtrio.api.plans import PLANS
+from flashtrio.api.plans import CACHE_PLANS, PLANS
 
 
 def forget_plans():
     PLANS.clear()
+    CACHE_PLANS.clear()
     for name in ("forward", "backward", "fp8"):
         if launch := sys.modules.get(f"flashtrio.v3.{name}.launch"):
             launch.prepare.cache_clear()

@@ -4,11 +4,10 @@ from typing import Any, Literal, overload
 
 from torch import Tensor
 
-from .._torch import autocast, autocast_inputs, autocast_like, on_device_of
+from .._torch import autocast, autocast_inputs, on_device_of
 from ..params import MaskMod, ScoreMod, Varlen, Version, Window
 from ..sparse import BlockMask
-from . import dispatch, fp8_checks, kvcache, plans, report, vmap  # noqa: F401  # Importing vmap registers its rule.
-from .cache_checks import check_rotary, checked_cache
+from . import dispatch, fp8_checks, plans, report, vmap  # noqa: F401  # Importing vmap registers its rule.
 from .checks import as_length, check_flag, check_limits, check_shapes, checked_params
 from .fp8 import quantize_and_attend
 from .ops import apply_eagerly, attend, run
@@ -239,83 +238,6 @@ def attend_sequences(
         plan = plans.remember(key, q, k, v, params, version)
     varlen = Varlen(cu_seqlens_q, cu_seqlens_k, as_length(longest_q), as_length(longest_k))
     return _asked_for(*run(q, k, v, plan.params._replace(varlen=varlen), True, plan.launch), return_lse)
-
-
-@overload
-def attention_with_kvcache(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, cache_seqlens: Tensor | int, *, k: Tensor | None = ...,
-    v: Tensor | None = ..., page_table: Tensor | None = ..., cache_starts: Tensor | None = ...,
-    rotary_cos: Tensor | None = ..., rotary_sin: Tensor | None = ..., rotary_interleaved: bool = ...,
-    causal: bool = ..., scale: float | None = ..., window: Window | None = ..., softcap: float | None = ...,
-    alibi_slopes: Tensor | None = ..., sinks: Tensor | None = ..., deterministic: bool = ...,
-    return_lse: Literal[False] = ..., version: Version | None = ...,
-) -> Tensor: ...  # fmt: skip
-@overload
-def attention_with_kvcache(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, cache_seqlens: Tensor | int, *, k: Tensor | None = ...,
-    v: Tensor | None = ..., page_table: Tensor | None = ..., cache_starts: Tensor | None = ...,
-    rotary_cos: Tensor | None = ..., rotary_sin: Tensor | None = ..., rotary_interleaved: bool = ...,
-    causal: bool = ..., scale: float | None = ..., window: Window | None = ..., softcap: float | None = ...,
-    alibi_slopes: Tensor | None = ..., sinks: Tensor | None = ..., deterministic: bool = ...,
-    return_lse: Literal[True], version: Version | None = ...,
-) -> tuple[Tensor, Tensor]: ...  # fmt: skip
-def attention_with_kvcache(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    cache_seqlens: Tensor | int,
-    *,
-    k: Tensor | None = None,
-    v: Tensor | None = None,
-    page_table: Tensor | None = None,
-    cache_starts: Tensor | None = None,
-    rotary_cos: Tensor | None = None,
-    rotary_sin: Tensor | None = None,
-    rotary_interleaved: bool = False,
-    causal: bool = False,
-    scale: float | None = None,
-    window: Window | None = None,
-    softcap: float | None = None,
-    alibi_slopes: Tensor | None = None,
-    sinks: Tensor | None = None,
-    deterministic: bool = False,
-    return_lse: bool = False,
-    version: Version | None = None,
-) -> Tensor | tuple[Tensor, Tensor]:
-    """`attention` over each sequence's cached tokens and any new ones, which it writes into the cache. No gradient.
-
-    The options apply by each sequence's own length. Slots outside a sequence or behind its window are never read.
-
-    Args:
-        q: (batch, seqlen_q, heads, head_dim). Under autocast q, k and v take the caches' dtype.
-        k_cache, v_cache: (batch, capacity, kv_heads, head_dim), or with a table (pages, page_size, kv_heads, head_dim).
-        cache_seqlens: the tokens held before this call: an int, or int32 (batch,). The call does not advance it.
-        k, v: (batch, new, kv_heads, head_dim), written from `cache_seqlens` on.
-        page_table: int32 (batch, pages). Token t of sequence b is in page page_table[b, t // page_size].
-        cache_starts: int32 (batch,). The tokens before it are padding, which `cache_seqlens` counts.
-        rotary_cos, rotary_sin: (at least the capacity, pairs). New key t is rotated by row cache_seqlens + t. So is
-            query t if `causal` or a window is given, and else every query by row cache_seqlens.
-        rotary_interleaved: whether a pair is the channels 2c and 2c + 1, rather than c and c + pairs.
-        deterministic: do not split the keys, so that a sequence gets the bits that it would get alone.
-        version: 2, "portable" or None.
-
-    Raises:
-        TypeError, ValueError: for bad arguments. Values in tensors are checked only on the CPU. Elsewhere a sequence
-            that does not fit, starts outside its tokens or uses a page outside the cache gets NaN, and nothing outside
-            is written. New tokens must not overwrite each other, or tokens that the call reads.
-    """
-    q, k, v = autocast_like(k_cache, q), autocast_like(k_cache, k), autocast_like(k_cache, v)
-    check_flag("return_lse", return_lse)
-    check_flag("rotary_interleaved", rotary_interleaved)
-    cache = checked_cache(q, k, v, k_cache, v_cache, cache_seqlens, cache_starts, page_table)
-    check_rotary(rotary_cos, rotary_sin, q, k, cache.capacity(k_cache))
-    params = checked_params(
-        q, k_cache, causal=causal, scale=scale, window=window, softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks,
-        deterministic=deterministic,
-    )  # fmt: skip
-    rotary = rotary_cos, rotary_sin, rotary_interleaved
-    out, lse = kvcache.append_and_attend(q, k, v, k_cache, v_cache, cache, rotary, params, version)
-    return (out, lse) if return_lse else out
 
 
 def explain(

@@ -1,96 +1,216 @@
-"""What `attention_with_kvcache` asks of its arguments, beyond what `attention` does."""
+"""What `attention_with_kvcache` asks of its arguments, as far as that shows without reading a tensor's values."""
 
+import operator
 from numbers import Integral
 
 import torch
 from torch import Tensor
 
-from ..params import Cache, Spans
-from .checks import MAX_SEQLEN, as_length, check_device, check_floats, check_inputs, check_tensor, refuse_tangent
+from .._torch import any_requires_grad
+from ..params import E4M3, AttentionParams, Varlen
+from .cache_call import Options, Tensors, with_a_batch
+from .checks import (
+    DTYPES,
+    HALVES,
+    MAX_SEQLEN,
+    broadcasts,
+    check_device,
+    check_dtype,
+    check_flag,
+    check_floats,
+    check_limits,
+    check_shapes,
+    check_tensor,
+    checked_params,
+    refuse_tangent,
+)
+from .dispatch import check_version
 from .overlap import overlap, overlaps_itself
 
-SHARED_MEMORY = "k_cache and v_cache share memory, so the new values would overwrite the new keys"
+SHARED_MEMORY = (
+    "k_cache and v_cache share memory, so the new values would overwrite the new keys. "
+    "If v_cache is k_cache's leading channels, as under MLA, give k without v"
+)
 
 
-def checked_cache(
-    q: Tensor, k: Tensor | None, v: Tensor | None, k_cache: Tensor, v_cache: Tensor, cache_seqlens: Tensor | int,
-    cache_starts: Tensor | None, page_table: Tensor | None,
-) -> Cache:  # fmt: skip
-    check_caches(q, k_cache, v_cache, page_table)
-    check_added(q, k, v, k_cache, v_cache)
-    seqlens, seqlen = (cache_seqlens, 0) if isinstance(cache_seqlens, Tensor) else (None, cache_seqlens)
-    cache = Cache(seqlens, cache_starts, page_table, seqlen, added=0 if k is None else k.shape[1])
-    check_places(cache, q, k_cache)
-    return cache._replace(seqlen=as_length(seqlen))
+def checked_call(tensors: Tensors, options: Options) -> AttentionParams:
+    for name, x in zip(Tensors._fields, tensors, strict=True):
+        if x is not None or name in ("q", "k_cache", "v_cache"):
+            check_tensor(name, x)
+            refuse_tangent(name, x)
+    check_flag("rotary_interleaved", options.rotary_interleaved)
+    check_version(options.version)
+    q = _checked_queries(tensors)
+    _check_places(tensors, options)
+    _check_added(tensors, options)
+    _check_descales(tensors)
+    _check_rotary(tensors, options)
+    _check_tree(tensors)
+    if options.chunk is not None:
+        _check_integer("chunk", options.chunk, "an int or None")
+        if options.chunk < 1:
+            raise ValueError(f"chunk must be at least 1, or None for no chunks, got {options.chunk}")
+
+    scale, bounds = options.scale, tensors.cu_seqlens_q
+    if scale is None and tensors.qv is not None:
+        scale = operator.index(q.shape[3] + tensors.qv.shape[-1]) ** -0.5
+    params = checked_params(
+        q, tensors.k_cache, causal=options.causal, scale=scale, window=options.window, softcap=options.softcap,
+        alibi_slopes=tensors.alibi_slopes, sinks=tensors.sinks, deterministic=options.deterministic,
+        varlen=None if bounds is None else Varlen(bounds, bounds, 0, 0),
+    )  # fmt: skip
+    refuse_gradients(tensors)
+    return params._replace(varlen=None)
 
 
-def check_caches(q: Tensor, k_cache: Tensor, v_cache: Tensor, page_table: Tensor | None) -> None:
-    check_inputs(q, k_cache, v_cache, names=("k_cache", "v_cache"), paged=page_table is not None)
-    if page_table is not None:
-        _check_integers("page_table", page_table, q, "(batch, pages)", 2)
-        if k_cache.shape[0] == 0 and page_table.numel() > 0:
-            raise ValueError("k_cache must have a page for page_table to name, got none")
-
-
-def check_added(q: Tensor, k: Tensor | None, v: Tensor | None, k_cache: Tensor, v_cache: Tensor) -> None:
-    if k is None and v is None:
+def refuse_gradients(tensors: Tensors) -> None:
+    if not torch.is_grad_enabled():
         return
-    if k is None or v is None:
-        raise ValueError(f"k and v must be given together, got only {'v' if k is None else 'k'}")
-    check_inputs(q, k, v)
+    compiling = torch.compiler.is_compiling()
+    if any(x is not None and x.requires_grad for x in tensors) if compiling else any_requires_grad(*tensors):
+        raise ValueError(
+            "attention_with_kvcache has no gradient, and an input requires one. Call it under torch.no_grad()"
+        )
+
+
+def _checked_queries(tensors: Tensors) -> Tensor:
+    """Checks q, qv and the caches against each other. Returns q with a batch."""
+    k_cache, v_cache, q, bounds = *tensors[:3], tensors.cu_seqlens_q
+    if bounds is not None:
+        _check_indices("cu_seqlens_q", bounds, q)
+        if bounds.ndim != 1 or bounds.shape[0] == 0:
+            raise ValueError(f"cu_seqlens_q must have shape (batch + 1,), got {tuple(bounds.shape)}")
+    if q.ndim != (4 if bounds is None else 3):
+        raise ValueError(
+            "q must have shape (batch, seqlen, heads, head_dim), or with cu_seqlens_q (tokens, heads, head_dim), got "
+            f"{tuple(q.shape)} {'without' if bounds is None else 'with'} cu_seqlens_q"
+        )
+    is_fp8 = k_cache.dtype == E4M3
+    if is_fp8 != (v_cache.dtype == E4M3):
+        raise TypeError(f"v_cache must have k_cache's dtype, {k_cache.dtype}, got {v_cache.dtype}")
+    if q.dtype == E4M3 and not is_fp8:
+        raise TypeError(f"k_cache must have q's dtype, {q.dtype}, got {k_cache.dtype}")
+    if is_fp8 and q.dtype not in (*HALVES, E4M3):
+        raise TypeError(f"beside an e4m3 cache, q must be float16, bfloat16 or float8_e4m3fn, got {q.dtype}")
+    batched = with_a_batch(q)
+    names = "k_cache", "v_cache"
+    check_shapes(batched, k_cache, v_cache, (q.dtype,) if is_fp8 else DTYPES, paged=True, names=names, kv_dtype=E4M3)
+    check_limits(batched, k_cache, None, "k_cache")
+    if tensors.page_table is None and k_cache.shape[0] != tensors.batch:
+        raise ValueError(f"k_cache must have q's batch size, {tensors.batch}, got {k_cache.shape[0]}")
+    if (qv := tensors.qv) is not None:
+        check_floats("qv", qv, q, HALVES if q.dtype == E4M3 else (q.dtype,))
+        if q.dtype == E4M3:
+            raise TypeError("qv needs a q of 16 bits or more, got an e4m3 one")
+        if qv.shape != (want := (*q.shape[:-1], v_cache.shape[3])):
+            raise ValueError(f"qv must have the output's shape, {want}, got {tuple(qv.shape)}")
+    return batched
+
+
+def _check_places(tensors: Tensors, options: Options) -> None:
+    for name in ("cache_seqlens", "cache_starts", "rotary_seqlens", "page_table"):
+        if (x := getattr(tensors, name)) is not None:
+            _check_indices(name, x, tensors.q)
+            axes, shape = (2, "(batch, pages)") if name == "page_table" else (1, "(batch,)")
+            if x.ndim != axes or x.shape[0] != tensors.batch:
+                raise ValueError(
+                    f"{name} must have shape {shape} with q's batch of {tensors.batch}, got {tuple(x.shape)}"
+                )
+    if tensors.page_table is not None and tensors.k_cache.shape[0] == 0 and tensors.page_table.numel() > 0:
+        raise ValueError("k_cache must have a page for page_table to name, got none")
+    _check_integer("cache_seqlens", options.seqlen, "an int or an int32 tensor")
+    if tensors.capacity > MAX_SEQLEN:
+        raise ValueError(f"page_table may give a sequence at most {MAX_SEQLEN} tokens, got {tensors.capacity}")
+    k = tensors.k
+    check_fit(options.seqlen, k.shape[1] if k is not None and k.ndim == 4 else 0, tensors.capacity)
+
+
+def _check_added(tensors: Tensors, options: Options) -> None:
+    k_cache, v_cache, q, k, v = tensors[:5]
+    bounds = tensors.cu_seqlens_new
+    if k is None:
+        if v is not None or bounds is not None:
+            raise ValueError(f"k and v must be given together, got only {'cu_seqlens_new' if v is None else 'v'}")
+        return
+    if bounds is not None:
+        _check_indices("cu_seqlens_new", bounds, q)
+        if bounds.shape != (tensors.batch + 1,):
+            raise ValueError(f"cu_seqlens_new must have shape ({tensors.batch + 1},), got {tuple(bounds.shape)}")
+        fits, shape = k.ndim == 3, "(tokens, kv_heads, head_dim), with cu_seqlens_new"
+    elif k.ndim == 3 and q.ndim == 3:
+        fits, shape = k.shape[0] == q.shape[0], f"(q's {q.shape[0]} tokens, kv_heads, head_dim), or cu_seqlens_new"
+    else:
+        fits, shape = k.ndim == 4 and k.shape[0] == tensors.batch, f"({tensors.batch}, new, kv_heads, head_dim)"
+    if not fits:
+        raise ValueError(f"k must have shape {shape}, got {tuple(k.shape)}")
+    check_limits(with_a_batch(k), k_cache, None, "k_cache")
+    if v is not None and v.shape[:-2] != k.shape[:-2]:
+        raise ValueError(f"v must have k's tokens, {tuple(k.shape[:-2])}, got {tuple(v.shape[:-2])}")
+
     for name, new, cache in (("k", k, k_cache), ("v", v, v_cache)):
-        if new.shape[2:] != cache.shape[2:]:
-            want, got = tuple(cache.shape[2:]), tuple(new.shape[2:])
+        if new is None:
+            continue
+        if cache.dtype == E4M3:
+            check_dtype(name, new.dtype, (*HALVES, E4M3))
+        if new.dtype != (want_dtype := k.dtype if cache.dtype == E4M3 else q.dtype):
+            raise TypeError(
+                f"{name} must have {'k' if cache.dtype == E4M3 else 'q'}'s dtype, {want_dtype}, got {new.dtype}"
+            )
+        check_device(name, new, q)
+        if new.shape[-2:] != cache.shape[2:]:
+            want, got = tuple(cache.shape[2:]), tuple(new.shape[-2:])
             raise ValueError(f"{name} must have {name}_cache's (kv_heads, head_dim), {want}, got {got}")
         if cache.stride(3) != 1 and cache.shape[3] > 1:
             raise ValueError(f"{name}_cache must have a last stride of 1 to be written, got strides {cache.stride()}")
     if k.numel() > 0:
-        check_writable(k_cache, v_cache)
+        _check_writable(tensors, options, k.ndim == 4)
 
 
-def check_writable(k_cache: Tensor, v_cache: Tensor) -> None:
+def _check_writable(tensors: Tensors, options: Options, adds_to_all: bool) -> None:
     """What shows even while a call is traced. `check_memory` finds the rest."""
-    for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
+    for name, cache in (("k_cache", tensors.k_cache), ("v_cache", tensors.v_cache)):
         if any(stride == 0 and size > 1 for size, stride in zip(cache.shape, cache.stride(), strict=True)):
             raise ValueError(f"{name} is expanded, with strides {cache.stride()}, and so cannot be written")
-    if k_cache is v_cache:
+    if tensors.k_cache is tensors.v_cache and tensors.v is not None:
         raise ValueError(SHARED_MEMORY)
-
-
-def check_memory(k_cache: Tensor, v_cache: Tensor) -> None:
-    """For caches that are about to be written, and that have addresses."""
-    for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
-        if overlaps_itself(cache.shape, cache.stride()):
-            raise ValueError(f"{name}'s elements share memory, with strides {cache.stride()}, so it cannot be written")
-    if overlap(k_cache, v_cache):
-        raise ValueError(SHARED_MEMORY)
-
-
-def check_rows_differ(table: Tensor | None, ragged: bool, starts: Tensor | None, left: int | None) -> None:
-    """For a call that appends to every sequence. An expanded table shows on any device that they share their pages.
-
-    Only sequences of `ragged` lengths that skip their first tokens could then keep out of each other's way.
-    """
-    may_keep_apart = ragged and (starts is not None or left is not None)
+    # An expanded table shows on any device that all sequences share their pages. Only those of different lengths that
+    # skip their first tokens could then keep out of each other's way.
+    has_window = isinstance(options.window, (tuple, list)) and len(options.window) > 0 and options.window[0] is not None
+    skips = tensors.cache_starts is not None or has_window or options.chunk is not None
+    table, may_keep_apart = tensors.page_table, not adds_to_all or (tensors.cache_seqlens is not None and skips)
     if table is not None and table.shape[0] > 1 and table.stride(0) == 0 and not may_keep_apart:
         raise ValueError("the appends collide: one row of the page table, or one cache_batch_idx, is expanded to all")
 
 
-def check_places(cache: Cache, q: Tensor, k_cache: Tensor) -> None:
-    """All that can be seen without waiting for the device."""
-    for name, x in (("cache_seqlens", cache.seqlens), ("cache_starts", cache.starts)):
-        if x is not None:
-            _check_integers(name, x, q, "(batch,)", 1)
-    if isinstance(cache.seqlen, bool) or not isinstance(cache.seqlen, (int, Integral, torch.SymInt)):
-        raise TypeError(f"cache_seqlens must be an int or an int32 tensor, got {type(cache.seqlen).__name__}")
-    capacity = cache.capacity(k_cache)
-    if capacity > MAX_SEQLEN:
-        raise ValueError(f"page_table may give a sequence at most {MAX_SEQLEN} tokens, got {capacity}")
-    _check_fit(cache.seqlen, cache.added, capacity)
+def check_memory(tensors: Tensors) -> None:
+    """For caches that are about to be written, and that have addresses."""
+    k_cache, v_cache = tensors[:2]
+    for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
+        if overlaps_itself(cache.shape, cache.stride()):
+            raise ValueError(f"{name}'s elements share memory, with strides {cache.stride()}, so it cannot be written")
+    if tensors.v is not None and overlap(k_cache, v_cache):
+        raise ValueError(SHARED_MEMORY)
+    if tensors.v is None and not tensors.shares_values:
+        raise ValueError("k and v must be given together unless v_cache is k_cache's leading channels, got only k")
 
 
-def check_rotary(cos: Tensor | None, sin: Tensor | None, q: Tensor, k: Tensor | None, capacity: int) -> None:
+def _check_descales(tensors: Tensors) -> None:
+    full = tensors.batch, tensors.k_cache.shape[2]
+    for name, owner in (("q_descale", "q"), ("k_descale", "k_cache"), ("v_descale", "v_cache")):
+        if (x := getattr(tensors, name)) is None:
+            continue
+        if (dtype := getattr(tensors, owner).dtype) != E4M3:
+            raise ValueError(f"{name} is for an e4m3 {owner}, got {dtype}")
+        check_floats(name, x, tensors.q, (torch.float32,))
+        if x.ndim > 2 or any(not broadcasts(size, want) for size, want in zip(x.shape[::-1], full[::-1], strict=False)):
+            raise ValueError(f"{name} must broadcast to (batch, kv_heads) = {full}, got {tuple(x.shape)}")
+
+
+def _check_rotary(tensors: Tensors, options: Options) -> None:
+    cos, sin, q, k = tensors.rotary_cos, tensors.rotary_sin, tensors.q, tensors.k
     if cos is None and sin is None:
+        if tensors.rotary_seqlens is not None:
+            raise ValueError("rotary_seqlens needs rotary_cos and rotary_sin")
         return
     if cos is None or sin is None:
         raise ValueError("rotary_cos and rotary_sin must be given together")
@@ -98,77 +218,55 @@ def check_rotary(cos: Tensor | None, sin: Tensor | None, q: Tensor, k: Tensor | 
         raise ValueError("rotary_cos and rotary_sin need new k and v, whose places the queries share")
     check_floats("rotary_cos", cos, q)
     check_floats("rotary_sin", sin, q)
-    refuse_tangent("rotary_cos", cos)
-    refuse_tangent("rotary_sin", sin)
-    if cos.ndim != 2 or cos.shape[0] < capacity or not 1 <= cos.shape[1] <= q.shape[3] // 2:
+    if cos.ndim != 2 or cos.shape[0] == 0 or not 1 <= cos.shape[1] <= q.shape[-1] // 2:
         raise ValueError(
-            f"rotary_cos must have shape (places, pairs), with at least the cache's {capacity} places and "
-            f"1 to {q.shape[3] // 2} pairs, got {tuple(cos.shape)}"
+            f"rotary_cos must have shape (positions, pairs), with a position and 1 to {q.shape[-1] // 2} pairs, got "
+            f"{tuple(cos.shape)}"
         )
     if sin.shape != cos.shape:
         raise ValueError(f"rotary_sin must have rotary_cos's shape, {tuple(cos.shape)}, got {tuple(sin.shape)}")
+    if k.ndim == 4 and k.shape[1] > 0 and tensors.rotary_seqlens is None and tensors.tree_mask is None:
+        check_positions(cos.shape[0], options.seqlen + k.shape[1] - 1)
 
 
-def refuse_gradients(*tensors: Tensor | None) -> None:
-    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
-        raise ValueError(
-            "attention_with_kvcache has no gradient, and an input requires one. Call it under torch.no_grad()"
-        )
-
-
-def check_values(cache: Cache, q: Tensor, k_cache: Tensor, left: int | None, appending: bool) -> None:
-    """For the CPU, where reading them costs no wait. `left` is the window's left side."""
-    held = torch.full((len(q),), cache.seqlen) if cache.seqlens is None else cache.seqlens.long()
-    for length in held.tolist():
-        _check_fit(length, cache.added, cache.capacity(k_cache))
-    ends = held + cache.added
-    starts = torch.zeros_like(ends) if cache.starts is None else cache.starts
-    if (starts < 0).any():
-        raise ValueError(f"cache_starts must be at least 0, got {starts.min()}")
-    if (late := starts > ends).any():
-        raise ValueError(f"cache_starts must be at most its sequence's length, {ends[late][0]}, got {starts[late][0]}")
-    if (table := cache.page_table) is None:
+def _check_tree(tensors: Tensors) -> None:
+    if (tree := tensors.tree_mask) is None:
         return
-
-    first_seen = starts if left is None else torch.maximum(starts, ends - q.shape[1] - left)
-    used, (pages, page_size) = Spans(first_seen, ends), k_cache.shape[:2]
-    if (wrong := used.uses(table, page_size) & ((table < 0) | (table >= pages))).any():
-        raise ValueError(f"page_table must name pages from 0 to {pages - 1}, got {table[wrong][0]}")
-    if appending:
-        check_collisions(table, page_size, Spans(held, ends), Spans(torch.minimum(first_seen, held), ends))
-
-
-def check_collisions(table: Tensor, page_size: int, written: Spans, used: Spans) -> None:
-    """A slot that is written must serve no other token. `used` covers what is read and what is written."""
-
-    def runs(spans: Spans) -> tuple[Tensor, Tensor]:
-        """As slots of the whole cache, one run for each entry of the table that is in use."""
-        begins, ends = spans.slots(table, page_size)
-        first, kept = table.long() * page_size, (begins < ends) & (table >= 0)
-        return (first + begins)[kept], (first + ends)[kept]
-
-    (begins, ends), (all_begins, all_ends) = runs(written), (x.sort().values for x in runs(used))
-    met = torch.searchsorted(all_begins, ends) - torch.searchsorted(all_ends, begins, right=True)
-    if (met > 1).any():  # each run meets itself
-        page = int(begins[met > 1][0]) // page_size
-        sequences = (used.uses(table, page_size) & (table == page)).nonzero()[:, 0].tolist()
-        raise ValueError(
-            f"the appends collide: new tokens would overwrite others in page or row {page} of the cache, which the "
-            f"sequences {sequences} use. Give each sequence its own pages, or its own cache_batch_idx, to write to"
-        )
+    q, k = tensors.q, tensors.k
+    check_dtype("tree_mask", tree.dtype, (torch.bool,))
+    check_device("tree_mask", tree, q)
+    if q.ndim == 3:
+        fits, shape = tree.ndim == 2 and tree.shape[0] == q.shape[0] and tree.shape[1] > 0, f"({q.shape[0]}, nodes)"
+    else:
+        fits = tree.ndim in (2, 3) and tree.shape[-2:] == (q.shape[1], q.shape[1])
+        fits = fits and (tree.ndim == 2 or broadcasts(tree.shape[0], q.shape[0]))
+        shape = f"(seqlen_q, seqlen_q) or (batch, seqlen_q, seqlen_q) = {q.shape[0], q.shape[1], q.shape[1]}"
+    if not fits:
+        raise ValueError(f"tree_mask must have shape {shape}, got {tuple(tree.shape)}")
+    if k is not None and (k.shape[:-2] != q.shape[:-2] or tensors.cu_seqlens_new is not None):
+        raise ValueError("with a tree_mask, k and v must be the queries' own tokens, with no cu_seqlens_new")
+    if tensors.alibi_slopes is not None:
+        raise ValueError("tree_mask and alibi_slopes cannot be combined")
 
 
-def _check_fit(length: int, added: int, capacity: int) -> None:
+def check_fit(length: int, added: int, capacity: int) -> None:
     if length < 0:
         raise ValueError(f"cache_seqlens must be at least 0, got {length}")
     if length + added > capacity:
         raise ValueError(f"the cache holds {capacity} tokens, too few for cache_seqlens {length} and {added} new ones")
 
 
-def _check_integers(name: str, x: Tensor, q: Tensor, shape: str, axes: int) -> None:
-    check_tensor(name, x)
+def check_positions(positions: int, last: int) -> None:
+    if last >= positions:
+        raise ValueError(f"rotary_cos and rotary_sin have {positions} positions, too few for a token at {last}")
+
+
+def _check_integer(name: str, value: int, accepted: str) -> None:
+    if isinstance(value, bool) or not isinstance(value, (int, Integral, torch.SymInt)):
+        raise TypeError(f"{name} must be {accepted}, got {type(value).__name__}")
+
+
+def _check_indices(name: str, x: Tensor, q: Tensor) -> None:
     if x.dtype != torch.int32:
         raise TypeError(f"{name} must be torch.int32, got {x.dtype}")
     check_device(name, x, q)
-    if x.ndim != axes or x.shape[0] != q.shape[0]:
-        raise ValueError(f"{name} must have shape {shape} with q's batch of {q.shape[0]}, got {tuple(x.shape)}")

@@ -248,7 +248,7 @@ def as_length(tokens: int) -> int:
 
 
 def lse_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
+    return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 def broadcasts(size: int, full: int) -> bool:
@@ -302,26 +302,26 @@ def refuse_tangent(name: str, x: Tensor | None) -> None:
         raise ValueError(f"{name} carries a forward-mode tangent, which this call cannot propagate")
 
 
-def check_inputs(
-    q: Tensor, k: Tensor, v: Tensor, dtypes: tuple[torch.dtype, ...] = DTYPES, paged: bool = False,
-    names: tuple[str, str] = ("k", "v"),
-) -> None:  # fmt: skip
+def check_inputs(q: Tensor, k: Tensor, v: Tensor, dtypes: tuple[torch.dtype, ...] = DTYPES) -> None:
     """For a call that does not go through `ops.attend`, which has forward mode and checks the limits itself."""
-    check_shapes(q, k, v, dtypes, paged=paged, names=names)
-    check_limits(q, k, None, names[0])
-    for name, x in zip(("q", *names), (q, k, v), strict=True):
+    check_shapes(q, k, v, dtypes)
+    check_limits(q, k, None)
+    for name, x in zip("qkv", (q, k, v), strict=True):
         refuse_tangent(name, x)
 
 
 def check_shapes(
     q: Tensor, k: Tensor, v: Tensor, dtypes: tuple[torch.dtype, ...] = DTYPES, varlen: bool = False,
-    paged: bool = False, names: tuple[str, str] = ("k", "v"),
+    paged: bool = False, names: tuple[str, str] = ("k", "v"), kv_dtype: torch.dtype | None = None,
 ) -> None:  # fmt: skip
-    """`varlen` tensors have been given a batch of 1, which errors leave out. A `paged` k's first axis is no batch."""
+    """`varlen` tensors have been given a batch of 1, which errors leave out. A `paged` k's first axis is no batch.
+
+    k and v may have `kv_dtype` in the place of q's.
+    """
     k_name, v_name = names
     batch, _, heads, head_dim = _checked_shape("q", q, q, dtypes)
-    k_batch, seqlen_k, kv_heads, k_dim = _checked_shape(k_name, k, q, dtypes)
-    v_batch, seqlen_v, v_heads, _ = _checked_shape(v_name, v, q, dtypes)
+    k_batch, seqlen_k, kv_heads, k_dim = _checked_shape(k_name, k, q, dtypes, kv_dtype)
+    v_batch, seqlen_v, v_heads, _ = _checked_shape(v_name, v, q, dtypes, kv_dtype)
     if k_batch != batch and not paged:
         raise ValueError(f"{k_name} must have q's batch size, {batch}, got {k_batch}")
     if k_dim != head_dim:
@@ -356,14 +356,16 @@ def _check_size(formula: str, blocks: int) -> None:
         raise ValueError(f"q and k are too large for one call: {formula} may be at most {MAX_BLOCKS}, got {blocks}")
 
 
-def _checked_shape(name: str, x: Tensor, q: Tensor, dtypes: tuple[torch.dtype, ...]) -> torch.Size:
+def _checked_shape(
+    name: str, x: Tensor, q: Tensor, dtypes: tuple[torch.dtype, ...], also: torch.dtype | None = None
+) -> torch.Size:
     check_tensor(name, x)
     shape, dtype = x.shape, x.dtype
     if len(shape) != 4:
         raise ValueError(f"{name} must have shape (batch, seqlen, heads, head_dim), got {tuple(shape)}")
     if x is q:  # These checks run on every call, so k and v are only compared with q.
         check_dtype(name, dtype, dtypes)
-    elif dtype != q.dtype:
+    elif dtype != q.dtype and dtype != also:
         check_dtype(name, dtype, dtypes)
         raise TypeError(f"{name} must have q's dtype, {q.dtype}, got {dtype}")
     else:

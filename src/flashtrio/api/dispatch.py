@@ -14,7 +14,7 @@ from ..decode.config import FEW_QUERIES
 from ..low_bits import with_low_bits
 from ..mods.band import window_of
 from ..mods.translate import program_of
-from ..params import AttentionParams, BlockLists, Cache, Forward, Gradients, Result, Varlen, Version
+from ..params import AttentionParams, BlockLists, Forward, Gradients, Result, Varlen, Version
 from ..v3 import config as v3_config
 from . import platform, report, row_gradients
 from .checks import DTYPES, HALVES, MAX_SEQLEN, lse_dtype
@@ -24,7 +24,11 @@ from .varlen_checks import check_values
 SELECTED = ("kernel", "may_decode", "saves_low_bits", "applies_gain")
 OF_MODS = ("trained", "captured", "integers", "reals")
 NOT_FEATURES = ("scale", "causal", "deterministic", "seed", "bias_gradient", *OF_MODS, *SELECTED)
-KV_CACHE = "KV cache"  # This feature has a record of its own, params.Cache.
+# A call over a KV cache has one of these features. Its record is params.Cache, all of which each kernel takes.
+KV_CACHE = "KV cache"
+LATENT_CACHE = "latent cache"  # MLA's, in 16 bits: a qv of 512 channels beside a q of 64.
+ODD_CACHE = "KV cache with an unusual qv, or whose rows are not aligned runs of 16 bytes"
+CACHES = {KV_CACHE, LATENT_CACHE, ODD_CACHE}
 
 
 def features_in(record: Any) -> tuple[str, ...]:
@@ -54,7 +58,8 @@ KERNELS = {
         3, "v3.forward.launch", "v3.backward.launch",
         supports={"window", "softcap", "alibi_slopes", "sinks", "dropout_p", "varlen", "mask", "bias", "block_mask",
                   "score_mod", "mask_mod", "return_max"},
-        dtypes=HALVES, head_dims=v3_config.ACCEPTED, prepares=True, widest=v3_config.WIDEST,
+        dtypes=HALVES, head_dims=v3_config.ACCEPTED, prepares=True,
+        widest=v3_config.WIDEST | {KV_CACHE: v3_config.WIDE_LIMIT},
     ),
     "v2": Kernel(
         2, "v2.forward", "v2.backward",
@@ -70,7 +75,7 @@ KERNELS = {
     "portable": Kernel(
         "portable", "portable.attention", "portable.attention",
         supports={"window", "softcap", "alibi_slopes", "sinks", "dropout_p", "varlen", "mask", "bias", "block_mask",
-                  "score_mod", "mask_mod", "return_max", KV_CACHE},
+                  "score_mod", "mask_mod", "return_max"},
         dtypes=DTYPES, head_dims=range(1, MAX_SEQLEN), saves_stats=True,
     ),
 }  # fmt: skip
@@ -78,6 +83,12 @@ IN_TRITON = ("v1", "v2")
 SLOW_INTERPRETER = "Triton's interpreter is on, and is slower than eager PyTorch"
 TANGENT_SUPPORTS = KERNELS["v2"].supports - {"bias", "score_mod"}
 DECODE_SUPPORTS = {"window", "softcap", "alibi_slopes", "sinks", "mask"}
+# What each version takes over a KV cache, where it has kernels of their own.
+CACHE_SUPPORTS = {
+    "v3": DECODE_SUPPORTS - {"mask"} | CACHES - {ODD_CACHE},
+    "v2": DECODE_SUPPORTS | CACHES,
+    "portable": DECODE_SUPPORTS - {"mask"} | CACHES,
+}
 
 
 class Problem(NamedTuple):
@@ -131,8 +142,8 @@ def unsupported_reasons(name: str, problem: Problem) -> list[str]:
             reasons.append(f"it takes head dims {taken}, not {size}")
     if problem.value_dim != problem.head_dim and not kernel.any_value_dim:
         reasons.append(f"it needs v's head dim to be k's, {problem.head_dim}, not {problem.value_dim}")
-    # Over a KV cache, v2 stands for the decoding kernels.
-    supports = DECODE_SUPPORTS | {KV_CACHE} if name == "v2" and KV_CACHE in problem.features else kernel.supports
+    over_a_cache = any(feature in CACHES for feature in problem.features)
+    supports = CACHE_SUPPORTS.get(name, kernel.supports) if over_a_cache else kernel.supports
     reasons += [f"it takes no {feature}" for feature in problem.features if feature not in supports]
     width = max(problem.head_dim, problem.value_dim)
     too_wide = [feature for feature in problem.features if width > kernel.widest.get(feature, width)]
@@ -288,7 +299,7 @@ def launch_for(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> Forw
         return None
     kernel, params = KERNELS[params.kernel], fitted(params, q.shape[1], k.shape[1])
     if decodes(q, params):
-        return on_device_of(q, launcher("decode.forward", "forward_for"), q, k, v, params, _decodes_in_cuda(q))
+        return on_device_of(q, launcher("decode.forward", "forward_for"), q, k, v, params, decodes_in_cuda(q))
     return on_device_of(q, launcher(kernel.forward, "forward_for"), q, k, v, params) if kernel.prepares else None
 
 
@@ -296,7 +307,7 @@ def decodes(q: Tensor, params: AttentionParams) -> bool:
     return params.may_decode and q.shape[1] <= FEW_QUERIES
 
 
-def _decodes_in_cuda(q: Tensor) -> bool:
+def decodes_in_cuda(q: Tensor) -> bool:
     return platform.is_hopper(q.device) and platform.nvrtc_fault() is None
 
 
@@ -313,19 +324,13 @@ def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, launch: Fo
         stats = torch.stack([lse, torch.ones_like(lse)], 2) if stats.ndim > 1 else stats
         return Result(out.zero_(), lse, stats, None if low_bits is None else low_bits.zero_())
     if decodes(q, params):
-        out, lse = decode(q, k, v, params)
+        out, lse = on_device_of(q, launcher("decode.forward", "forward"), q, k, v, params, decodes_in_cuda(q))
         return Result(out, lse, lse.new_empty(0))
     run = launcher(KERNELS[params.kernel].forward, "forward")
     if needs_float32(params.kernel, q):
         result = on_device_of(q, run, q.float(), k.float(), v.float(), params._replace(saves_low_bits=False))
         return result.rounded_to(q.dtype, params.saves_low_bits)
     return on_device_of(q, run, q, k, v, params)
-
-
-def decode(
-    q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cache: Cache | None = None
-) -> tuple[Tensor, Tensor]:
-    return on_device_of(q, launcher("decode.forward", "forward"), q, k, v, params, cache, _decodes_in_cuda(q))
 
 
 def backward(

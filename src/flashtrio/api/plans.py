@@ -4,9 +4,9 @@ The checks and the choice of kernel read only the options and the tensors' layou
 layer and step. A plan keeps their outcome. It holds no tensor, so a call with a bias, sinks or the like has none.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from operator import itemgetter
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -30,6 +30,15 @@ class Plan(NamedTuple):
 
 
 PLANS: dict[Hashable, Plan] = {}
+CACHE_PLANS: dict[Hashable, Callable[..., tuple[Tensor, Tensor]]] = {}  # cache_plan.py makes them.
+Kept = TypeVar("Kept")
+
+
+def keep(plans: dict[Hashable, Kept], key: Hashable, plan: Kept) -> Kept:
+    if len(plans) >= PLANS_KEPT:  # Generation has a new length at each step, and never returns to the old ones.
+        plans.clear()
+    plans[key] = plan
+    return plan
 
 
 def key_of(
@@ -67,15 +76,12 @@ def remember(key: Hashable, q: Tensor, k: Tensor, v: Tensor, params: AttentionPa
     """Makes and keeps the plan of a call whose arguments have been checked."""
     check_limits(q, k, params.varlen)
     params = dispatch.select(q, k, v, params, dispatch.problem_of(q, v, params), version, eager=True)
-    if len(PLANS) >= PLANS_KEPT:  # Generation has a new length at each step, and never returns to the old ones.
-        PLANS.clear()
     launch = dispatch.launch_for(q, k, v, params)
     trains = dispatch.needs_gradient(q, k, v, params)
     has_more = params.varlen or params.dropout_p or params.return_max or (trains and params.mask is not None)
     kept = params._replace(mask=None, varlen=None)
     bare = None if launch is None or has_more else dispatch.fitted(kept, q.shape[1], k.shape[1])
-    PLANS[key] = plan = Plan(kept, launch, bare, trains, dispatch.decodes(q, params))
-    return plan
+    return keep(PLANS, key, Plan(kept, launch, bare, trains, dispatch.decodes(q, params)))
 
 
 def with_mask(params: AttentionParams, mask: Tensor | None) -> AttentionParams:

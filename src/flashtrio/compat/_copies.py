@@ -1,13 +1,13 @@
-"""Varlen copies of the keys and values that lie in pages, or that have padding between them."""
+"""Varlen copies of the keys and values that lie in pages, or that have padding between them, for training."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..params import Spans
+from ..params import Spans, as_bytes
 from ._arguments import check_between, readable
-from ._tokens import as_bytes, bounds_of, pages_of, picked, places_of
+from ._tokens import bounds_of, pages_of, picked, places_of
 
 
 class Copy(NamedTuple):
@@ -17,11 +17,9 @@ class Copy(NamedTuple):
     wrong: Tensor  # (batch,): the sequences that could not be copied, and must get NaN
 
 
-def first_seen(keys: Tensor, queries: Tensor, left: int | None, chunk: int = 0) -> Tensor:
-    """From each sequence's numbers of keys and queries: how many keys lie behind every query's window or chunk."""
-    place = (keys.long() - queries).clamp(min=0)  # of the first query
-    first = place - place % chunk if chunk else torch.zeros_like(place)
-    first = first if left is None else torch.maximum(first, place - left)
+def first_seen(keys: Tensor, queries: Tensor, left: int | None) -> Tensor:
+    """From each sequence's numbers of keys and queries: how many keys lie behind every query's window."""
+    first = torch.zeros_like(keys) if left is None else (keys.long() - queries - left).clamp(min=0)
     return torch.where(queries > 0, first, keys).to(keys.dtype)
 
 

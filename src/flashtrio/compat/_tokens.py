@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..params import as_bytes
 from ._arguments import check_indices
 
 
@@ -60,11 +61,6 @@ def pages_of(cache: Tensor, table: Tensor, places: Places) -> tuple[Tensor, Tens
 
 def picked(x: Tensor, *indices: Tensor) -> Tensor:
     return as_bytes(x)[indices].view(x.dtype) if x.dtype == torch.float8_e4m3fn else x[indices]
-
-
-def as_bytes(x: Tensor) -> Tensor:
-    """e4m3 as uint8, which every torch op can handle."""
-    return x.view(torch.uint8) if x.dtype == torch.float8_e4m3fn else x
 
 
 def _with_spare_row(x: Tensor) -> Tensor:

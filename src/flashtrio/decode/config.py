@@ -6,12 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..params import AttentionParams, Cache
+from ..layout import has_aligned_rows
+from ..params import AttentionParams, Cache, output_dtype
 from ..triton_common.config import TileConfig, tile_width
 
 FEW_QUERIES = 16  # With up to this many queries, `attention` also runs the decoding kernel.
 MAX_SPLITS = 128
 MIN_KEYS_PER_SPLIT = 256
+SHORT_CACHE = 512  # With no more keys than this, sequences of different lengths need no balancing.
 FEW_SPLITS = 16  # A single warp combines up to this many.
 
 # The Triton kernel's configs on Hopper, for up to 16 rows and 256 bytes of a key. About 64 KB in flight on each SM
@@ -50,6 +52,37 @@ class CudaConfig(NamedTuple):
 # several splits, the last two are each split's O in float32, not normalised, and each split's m and l.
 Launch = Callable[[Tensor, Tensor, Tensor, AttentionParams, Cache, Tensor, Tensor], None]
 Combine = Callable[[Tensor, Tensor, Tensor, Tensor], None]  # It takes the splits' O and stats, the output and the LSE.
+
+
+def page_size(cache: Cache, k_cache: Tensor) -> int | None:
+    return k_cache.shape[1] if cache.page_table is not None and cache.page_table.shape[1] > 1 else None
+
+
+def problem_of(q: Tensor, k: Tensor, v: Tensor, cache: Cache, left: int, deterministic: bool = False) -> Problem:
+    """`left` is the window's left side. For packed queries the rows are a mean."""
+    batch, kv_heads, capacity = cache.batch(q), k.shape[2], cache.capacity(k)
+    queries = -(-q.shape[0] * q.shape[1] // batch)
+    keys = min(capacity if cache.seqlens is not None else cache.seqlen + cache.added, left + queries)
+    # The config changes the bits, so a deterministic call has the same one for any number of queries.
+    rows = 64 if deterministic else queries * q.shape[2] // kv_heads
+    return Problem(
+        max(k.shape[3], v.shape[3]), output_dtype(q.dtype), batch * kv_heads, rows, keys, page_size(cache, k)
+    )
+
+
+def suits_cuda(q: Tensor, k: Tensor, v: Tensor, cache: Cache) -> bool:
+    """What the CUDA kernel asks of a call, beside what `cuda_config` does."""
+    is_alike = k.shape[3] == v.shape[3] and k.dtype == q.dtype and k.element_size() == 2
+    return is_alike and cache.is_plain and all(map(has_aligned_rows, (q, k, v)))
+
+
+def needs_no_balancing(q: Tensor, k: Tensor, v: Tensor, cache: Cache) -> bool:
+    """Whether the CUDA kernel takes the call, and can divide its keys evenly without knowing the lengths."""
+    if q.numel() == 0 or not suits_cuda(q, k, v, cache):
+        return False
+    problem = problem_of(q, k, v, cache, cache.capacity(k))
+    is_even = (cache.seqlens is None and cache.starts is None) or len(q) == 1 or problem.keys <= SHORT_CACHE
+    return is_even and cuda_config(problem, 1) is not None
 
 
 def triton_config(problem: Problem, hopper: bool, sms: int) -> tuple[TileConfig, int]:

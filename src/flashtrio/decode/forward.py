@@ -13,26 +13,35 @@ import torch
 from torch import Tensor
 
 from .._torch import allocator
-from ..params import AttentionParams, Cache, Forward, Result
+from ..params import AttentionParams, Cache, Forward, Reader, Result, output_dtype
 from ..triton_common.scores import factors_of
 from ..triton_common.target import is_hopper, processors
 from . import combine, split_kv
-from .config import Problem, cuda_config, triton_config
-from .pages import page_size
+from .config import cuda_config, problem_of, suits_cuda, triton_config
+from .pages import with_whole_rows
 
 
-def forward(
-    q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cache: Cache | None = None, cuda: bool = False
-) -> tuple[Tensor, Tensor]:
+def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cuda: bool) -> tuple[Tensor, Tensor]:
     """Returns the output and the LSE. It takes no bias or dropout, and only a mask that all queries and heads share.
 
     `cuda` says that this is a Hopper card with NVRTC, so that the CUDA kernel can run.
     """
-    cache = Cache(seqlen=k.shape[1]) if cache is None else cache
-    if not _has_whole_rows(q, k, v):
-        q, k, v = (x if _has_whole_rows(x) else x.contiguous() for x in (q, k, v))
-        cuda = False
-    return _prepare(q, k, v, params, cache, cuda)(cache, q, k, v, params)[:2]
+    given = q, k, v, params, Cache(seqlen=k.shape[1])
+    return reader_for(*given, cuda)(*given)
+
+
+def reader_for(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cache: Cache, cuda: bool) -> Reader:
+    """`forward` over a KV cache, for calls that differ from this one only in values and addresses."""
+    if _has_whole_rows(q, k, v, cache.qv):
+        run = _prepare(q, k, v, params, cache, cuda)
+        return lambda q, k, v, params, cache: run(cache, q, k, v, params)[:2]
+
+    def read_copies(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cache: Cache) -> tuple[Tensor, Tensor]:
+        q, k, v = map(with_whole_rows, (q, k, v))
+        cache = cache if cache.qv is None else cache._replace(qv=with_whole_rows(cache.qv))
+        return _prepare(q, k, v, params, cache, False)(cache, q, k, v, params)[:2]
+
+    return read_copies
 
 
 def forward_for(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cuda: bool) -> Forward | None:
@@ -49,18 +58,15 @@ def _prepare(
     q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cache: Cache, cuda: bool
 ) -> Callable[[Cache, Tensor, Tensor, Tensor, AttentionParams], Result]:
     """Works out all that follows from the layouts and the options, and returns the function that launches the rest."""
-    batch, seqlen_q, heads, head_dim = q.shape
-    _, _, kv_heads, v_dim = v.shape
-    capacity = cache.capacity(k)
-    window = params.window or (capacity, 0 if params.causal else seqlen_q)
-    rows = seqlen_q * heads // kv_heads
-    keys = min(capacity if cache.seqlens is not None else cache.seqlen + cache.added, window[0] + seqlen_q)
-    problem = Problem(max(head_dim, v_dim), q.dtype, batch * kv_heads, rows, keys, page_size(cache, k))
+    batch, seqlen_q, heads, _ = q.shape
+    v_dim, dtype = v.shape[3], output_dtype(q.dtype)
+    window = params.window or (cache.capacity(k), 0 if params.causal else seqlen_q)
+    problem = problem_of(q, k, v, cache, window[0], params.deterministic)
 
     # num_splits depends on the batch size and changes the bits, so a deterministic call is never split.
     sms = 0 if params.deterministic else processors(q)
     exp_scale = factors_of(params).exp_scale
-    may_use_cuda = cuda and sms and head_dim == v_dim and params.mask is None and all(map(_is_aligned, (q, k, v)))
+    may_use_cuda = cuda and sms and params.mask is None and suits_cuda(q, k, v, cache)
     if may_use_cuda and (choice := cuda_config(problem, sms)):
         from . import split_kv_cuda  # It needs cuda-bindings.
 
@@ -74,7 +80,7 @@ def _prepare(
         join = None if num_splits == 1 else combine.prepare(q, v_dim, num_splits, exp_scale, hopper)
 
     device, all_rows = q.get_device(), batch * heads * seqlen_q
-    new_out = allocator(device, (batch, seqlen_q, heads, v_dim), q.dtype)
+    new_out = allocator(device, (batch, seqlen_q, heads, v_dim), dtype)
     new_lse = allocator(device, (batch, heads, seqlen_q), torch.float32)
     new_partial_o = allocator(device, (all_rows, num_splits, v_dim), torch.float32)
     new_stats = allocator(device, (all_rows, num_splits, 2), torch.float32)
@@ -82,23 +88,19 @@ def _prepare(
 
     def run(cache: Cache, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> Result:
         out, lse = new_out(), new_lse()
-        if join is None:
-            launch(q, k, v, params, cache, out, lse)
-        else:
-            partial_o, stats = new_partial_o(), new_stats()
-            launch(q, k, v, params, cache, partial_o, stats)
-            join(partial_o, stats, out, lse)
+        written = (out, lse) if join is None else (new_partial_o(), new_stats())
+        if cache.cu_seqlens_q is not None:  # No program writes the tokens that belong to no sequence.
+            written[0].zero_(), written[1].fill_(-torch.inf)
+            if join is not None:
+                written[1][..., 1] = 0
+        launch(q, k, v, params, cache, *written)
+        if join is not None:
+            join(*written, out, lse)
         return Result(out, lse, nothing())
 
     return run
 
 
-def _has_whole_rows(*tensors: Tensor) -> bool:
+def _has_whole_rows(*tensors: Tensor | None) -> bool:
     """Whether the channels of each row adjoin, as both kernels need."""
-    return all(x.stride(3) == 1 for x in tensors)
-
-
-def _is_aligned(x: Tensor) -> bool:
-    """Whether each row of a 16-bit tensor is made of aligned runs of 16 bytes."""
-    batch, row, head, _ = x.stride()
-    return x.data_ptr() % 16 == 0 and (batch | row | head) % 8 == 0
+    return all(x is None or x.stride(3) == 1 or x.shape[3] == 1 for x in tensors)

@@ -26,6 +26,10 @@ pack_arguments = packer("Arguments", "decode/cuda", main="split_kv.cu")
 with_addresses = pointer_setter(
     "Arguments", "decode/cuda", main="split_kv.cu", q="q.base", k="cache.k.base", v="cache.v.base", out="out", lse="lse"
 )
+with_tables = pointer_setter(
+    "Arguments", "decode/cuda", main="split_kv.cu", seqlens="cache.seqlens", starts="cache.starts",
+    page_table="cache.page_table", sinks="sinks", slopes="slopes",
+)  # fmt: skip
 pack_combine = packer("Arguments", "decode/cuda", main="combine.cu")
 COMBINE_THREADS, LANE_SPLITS = 128, 4  # As in cuda/combine.cu.
 
@@ -56,10 +60,7 @@ def prepare(
     config: CudaConfig, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cache: Cache, num_splits: int,
     window: tuple[int, int],
 ) -> Launch:  # fmt: skip
-    """Returns the function that launches the kernel on a q, k and v with these layouts. It keeps no tensor.
-
-    The tensors in the params and the cache must stay the ones given here.
-    """
+    """Returns the function that launches the kernel on tensors with these layouts. It keeps none of them."""
     batch, seqlen_q, heads, head_dim = q.shape
     num_pages, page_size, kv_heads, _ = k.shape
     capacity = cache.capacity(k)
@@ -79,9 +80,9 @@ def prepare(
     cache_arguments = pack_cache(
         k=_strided(k),
         v=_strided(v),
-        seqlens=address(cache.seqlens),
-        starts=address(cache.starts),
-        page_table=address(cache.page_table),
+        seqlens=0,
+        starts=0,
+        page_table=0,
         page_size=_divisor(page_size),
         seqlen=cache.seqlen,
         added=cache.added,
@@ -95,8 +96,8 @@ def prepare(
         q=_strided(q),
         out=0,
         lse=0,
-        sinks=address(params.sinks),
-        slopes=address(slopes),
+        sinks=0,
+        slopes=0,
         kv_heads=_divisor(kv_heads),
         group=_divisor(heads // kv_heads),
         num_splits=_divisor(num_splits),
@@ -108,11 +109,19 @@ def prepare(
         cap=factors.cap,
         exp_scale=factors.exp_scale,
     )
-    pack = with_addresses(layouts_and_options)
+    without_tables, add_tables = with_addresses(layouts_and_options), with_tables(layouts_and_options)
+    has_tables = any(x is not None for x in (*cache[:3], params.sinks, slopes))
 
     def launch(
         q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cache: Cache, out: Tensor, lse: Tensor
     ) -> None:
+        pack = without_tables
+        if has_tables:
+            tables = add_tables(
+                seqlens=address(cache.seqlens), starts=address(cache.starts), page_table=address(cache.page_table),
+                sinks=address(params.sinks), slopes=address(params.alibi_slopes),
+            )  # fmt: skip
+            pack = with_addresses(tables)
         arguments = pack(q=q.data_ptr(), k=k.data_ptr(), v=v.data_ptr(), out=out.data_ptr(), lse=lse.data_ptr())
         kernel.launch(blocks, arguments, current_stream(device))
 

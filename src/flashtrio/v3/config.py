@@ -13,6 +13,7 @@ WIDE_LIMIT = 256  # Above this head dim both passes run the sliced kernels.
 WIDEST = {"mask": WIDE_LIMIT, "block_mask": WIDE_LIMIT, "mask_mod": WIDE_LIMIT, "bias": 128, "score_mod": 128}
 MASK_BLOCK = 128  # A block mask with smaller blocks leaves most tiles partial.
 ACCEPTED = range(16, 513, 8)  # Each runs on the next head dim above, and TMA pads it with zeros.
+LATENT_DIMS = 64, 512  # MLA's: the channels that only K has, and those that it shares with V.
 LOW_BITS_GROUP = 16  # channels
 
 

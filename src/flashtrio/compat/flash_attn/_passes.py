@@ -10,7 +10,7 @@ from ...params import Varlen
 from .. import _passes
 from .._arguments import check_axes, integer
 from .._gradients import refusing_backward
-from ._keys import keys_of
+from ._keys import attend_in_place, keys_of, reads_in_place
 from ._options import FIXED_SLOPES, options_of
 
 
@@ -64,9 +64,13 @@ def _flash_attn_varlen_forward(
             "with a block_table and a window or several queries, num_splits > 1 is not supported, here or in flash-attn"
         )
     sequences = Varlen(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    keys = keys_of(q, k, v, sequences, options["window"], block_table, leftpad_k, seqused_k)
-    out, lse, seed = _passes.forward(q, keys.k, keys.v, options, keys.sequences)
-    out, lse = refusing_backward(*keys.marked(out, lse), alibi_slopes, why=FIXED_SLOPES)
+    if block_table is not None and reads_in_place(q, k, v, options):
+        (out, lse), seed = attend_in_place(q, k, v, sequences, options, block_table, leftpad_k, seqused_k), None
+    else:
+        keys = keys_of(q, k, v, sequences, options["window"], block_table, leftpad_k, seqused_k)
+        out, lse, seed = _passes.forward(q, keys.k, keys.v, options, keys.sequences)
+        out, lse = keys.marked(out, lse)
+    out, lse = refusing_backward(out, lse, alibi_slopes, why=FIXED_SLOPES)
     return out, lse, out.new_empty(0), _state_of(seed, out)
 
 

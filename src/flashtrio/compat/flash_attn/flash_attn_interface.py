@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...api.attention import attention, attention_varlen, attention_with_kvcache
+from ...api.attention import attention, attention_varlen
+from ...api.kvcache import attention_with_kvcache
 from ...params import Varlen
 from .._arguments import cap, check_axes, flag, integer, number, own_dtype, window
 from .._cache import located
 from .._gradients import refusing_backward
-from ._keys import keys_of
+from ._keys import attend_in_place, keys_of, reads_in_place
 from ._options import FIXED_SLOPES, options_of
 from ._passes import _flash_attn_backward, _flash_attn_forward, _flash_attn_varlen_backward, _flash_attn_varlen_forward
 
@@ -107,11 +108,13 @@ def flash_attn_varlen_func(
     """`flash_attn_func` within varlen sequences, (tokens, heads, head_dim). The LSE is (heads, tokens_q).
 
     With `block_table`, int32 (batch, pages), k and v are (pages, page_size, kv_heads, head_dim), and cu_seqlens_k gives
-    only their lengths. They are copied out of their pages on every call.
+    only their lengths. They are read in place, unless the call has dropout or needs a gradient.
     """
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     options, with_lse = options_of(*tail)
     sequences = Varlen(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    if block_table is not None and reads_in_place(q, k, v, options):
+        return _returned(*attend_in_place(q, k, v, sequences, options, block_table), alibi_slopes, with_lse)
     keys = keys_of(q, k, v, sequences, options["window"], block_table)
     with own_dtype(q, k, v):
         out, lse = attention_varlen(q, keys.k, keys.v, *keys.sequences, return_lse=True, **options)

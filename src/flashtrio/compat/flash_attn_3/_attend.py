@@ -32,10 +32,6 @@ class Settings(NamedTuple):
             "deterministic": self.deterministic,
         }  # fmt: skip
 
-    @property
-    def left(self) -> int | None:
-        return None if self.window is None else self.window[0]
-
 
 def settings_of(
     scale: float | None, causal: bool, qv: Tensor | None, descales: _fp8.Descales, window_size: tuple[int, int],
@@ -59,9 +55,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, queries: Side, keys: Side, settings:
     check_axes("v", v, *k.shape[:-1], "head_dim")
     if keys.batch != queries.batch:
         raise ValueError(f"k must have q's {queries.batch} sequences, got {keys.batch}")
-    check_extras(q, k, v, queries.batch, settings)
+    _check_extras(q, k, v, queries.batch, settings)
     if q.dtype != _fp8.E4M3:
-        return attend_widened(q, k, v, queries, keys, settings)
+        return _attend_widened(q, k, v, queries, keys, settings)
 
     unmodified = (
         queries.dense and keys.dense and not settings.chunk and settings.window is None and settings.softcap is None
@@ -74,14 +70,14 @@ def attend(q: Tensor, k: Tensor, v: Tensor, queries: Side, keys: Side, settings:
                 v_descale=v_descale, return_lse=True,
             )  # fmt: skip
         else:
-            out, lse = attend_widened(q, k, v, queries, keys, settings)
+            out, lse = _attend_widened(q, k, v, queries, keys, settings)
     return refusing_backward(out, lse, q, k, v, *settings.descales, why=_fp8.NO_GRADIENT)
 
 
-def attend_widened(
+def _attend_widened(
     q: Tensor, k: Tensor, v: Tensor, queries: Side, keys: Side, settings: Settings
 ) -> tuple[Tensor, Tensor]:
-    """For checked inputs. e4m3 keys and values run in bfloat16, and beside them q may have any dtype."""
+    """For checked inputs. e4m3 ones run in bfloat16."""
     gain = None
     if k.dtype == _fp8.E4M3:
         q, k, v, gain = _fp8.widened(q, k, v, queries, settings.descales)
@@ -100,8 +96,8 @@ def attend_widened(
     return out if gain is None else (out * gain).to(out.dtype), lse
 
 
-def check_extras(q: Tensor, k: Tensor, v: Tensor, batch: int, settings: Settings) -> None:
-    """qv and the descales. k and v may be caches."""
+def _check_extras(q: Tensor, k: Tensor, v: Tensor, batch: int, settings: Settings) -> None:
+    """qv and the descales."""
     _fp8.check(q, k, v, batch, settings.descales)
     if settings.qv is not None:
         if q.dtype == _fp8.E4M3:

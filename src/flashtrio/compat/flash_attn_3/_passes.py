@@ -9,9 +9,8 @@ from .. import _passes
 from .._arguments import check_axes, check_indices, flag, own_dtype
 from .._cache import located
 from .._copies import without_padding
-from ._append import Additions
 from ._attend import Settings, attend, check_tuning, settings_of
-from ._decode import decode
+from ._decode import Additions, decode
 from ._fp8 import E4M3
 from ._sequences import Side, pieces, side_of
 

@@ -12,9 +12,8 @@ from ...api.checks import DTYPES, check_device, check_dtype
 from ...api.merge import merge_attention
 from .._arguments import check_axes, check_indices, flag, integer, own_dtype, split_heads, window
 from .._cache import located
-from ._append import Additions
 from ._attend import attend, check_tuning, settings_of
-from ._decode import decode
+from ._decode import Additions, decode
 from ._passes import _flash_attn_backward as _flash_attn_backward
 from ._passes import _flash_attn_forward as _flash_attn_forward
 from ._sequences import side_of
@@ -236,7 +235,7 @@ def get_scheduler_metadata(
     pack_gqa: bool | None = None,
     sm_margin: int = 0,
 ) -> Tensor:
-    """A tensor to pass as `scheduler_metadata`. Our kernels plan from the shapes in each call, so it holds one zero."""
+    """A tensor to pass as `scheduler_metadata`. Our kernel plans its own work as it starts, so this holds one zero."""
     check_indices("cache_seqlens", cache_seqlens, cache_seqlens, integer("batch_size", batch_size))
     flag("causal", causal)
     window(window_size)
