@@ -76,7 +76,7 @@ def version(request, monkeypatch):
         monkeypatch.setattr("flashtrio.decode.forward.cuda_config", lambda problem, sms: None)
     elif request.param == "v2-cuda":
         request.getfixturevalue("hopper")
-    return "portable" if request.param == "portable" else 2
+    return request.param if request.param in ("portable", 3) else 2
 
 
 @pytest.fixture

@@ -40,6 +40,8 @@ inline float __fsqrt_rn(float a) { return std::sqrt(a); }
 LIBDEVICE(exp) LIBDEVICE(exp2) LIBDEVICE(log) LIBDEVICE(log2) LIBDEVICE(tanh) LIBDEVICE(sin) LIBDEVICE(cos) LIBDEVICE(erf)
 inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t(a) * b >> 32; }
 inline int __popc(unsigned x) { return std::popcount(x); }
+inline int __clz(unsigned x) { return std::countl_zero(x); }
+inline unsigned atomicAdd(unsigned* sum, unsigned more) { return std::exchange(*sum, *sum + more); }
 inline void atomicOr(unsigned* word, unsigned bits) { *word |= bits; }
 inline float __fmaf_rn(float a, float b, float c) { return std::fma(a, b, c); }
 inline float __fmaf_ru(float a, float b, float c) {

@@ -31,6 +31,7 @@ inline void cvt_rn_bf16x2_f32(u32& d, float high, float low) { d = bf16.encode(h
 inline void cvt_rn_relu_f16x2_f32(u32& d, float high, float low) { cvt_rn_f16x2_f32(d, std::max(high, 0.f), std::max(low, 0.f)); }
 inline void cvt_rn_relu_bf16x2_f32(u32& d, float high, float low) { cvt_rn_bf16x2_f32(d, std::max(high, 0.f), std::max(low, 0.f)); }
 inline void cvt_rn_satfinite_e4m3x2_f32(u32& d, float high, float low) { d = e4m3.encode(high) << 8 | e4m3.encode(low); }
+inline void cvt_rn_f16x2_e4m3x2(u32& d, u32 a) { cvt_rn_f16x2_f32(d, e4m3.decode(a >> 8), e4m3.decode(a & 0xff)); }
 inline void cvt_f32_f16(float& d, u32 a) { d = f16.decode(a); }
 inline void mov_b32(u32& d, Words halves) { d = nth<u32>(halves, 0) | nth<u32>(halves, 1) << 16; }
 inline void mov_b64(unsigned long long& d, Words halves) { d = nth<u32>(halves, 0) | uint64_t(nth<u32>(halves, 1)) << 32; }
@@ -38,14 +39,17 @@ inline void mov_b32(Words halves, u32 a) { nth<u32>(halves, 0) = a & 0xffff, nth
 
 // Warps and named barriers
 inline void elect_sync(u32&, u32& chosen, u32) { across_warp(chosen, [](auto&) {}), chosen = lane() == 0; }
-inline void redux_sync_add_u32(u32& d, u32 a, u32) {
-  across_warp(a, [](auto& lanes) {
-    u32 sum = 0;
-    for (u32* lane : lanes) sum += *lane;
-    for (u32* lane : lanes) *lane = sum;
+template <class T, class Join> T over_warp(T a, Join join) {
+  across_warp(a, [&](auto& lanes) {
+    T all = *lanes[0];
+    for (int lane = 1; lane < 32; ++lane) all = join(all, *lanes[lane]);
+    for (T* lane : lanes) *lane = all;
   });
-  d = a;
+  return a;
 }
+inline void redux_sync_add_u32(u32& d, u32 a, u32) { d = over_warp(a, std::plus()); }
+inline void redux_sync_or_b32(u32& d, u32 a, u32) { d = over_warp(a, std::bit_or()); }
+inline void redux_sync_max_s32(int& d, int a, u32) { d = over_warp(a, [](int x, int y) { return std::max(x, y); }); }
 inline void bar_sync(int name, int count) { meet("a named barrier", named_barriers[name], count, true, [] {}); }
 inline void barrier_sync(int name, int count) { bar_sync(name, count); }
 inline void bar_arrive(int name, int count) { meet("", named_barriers[name], count, false, [] {}); }
@@ -108,10 +112,20 @@ inline void cp_async_cg_shared_global_L2_cache_hint(u32 to, const void* from, in
 inline void cp_async_cg_shared_global(u32 to, const void* from, int bytes) {
   cp_async_cg_shared_global_L2_cache_hint(to, from, bytes, bytes, 0);
 }
+inline void cp_async_cg_shared_global(u32 to, const void* from, int bytes, int read) {
+  cp_async_cg_shared_global_L2_cache_hint(to, from, bytes, read, 0);
+}
+inline void cp_async_mbarrier_arrive_noinc_shared_cta_b64(u32 barrier) {
+  deliveries.push_back([due = std::exchange(copies[threadIdx.x].open, {}), &full = mbarrier(barrier)] {
+    for (auto& copy : due) copy();
+    full.change(1, 0);
+  });
+}
 inline void cp_async_commit_group() { copies[threadIdx.x].commit(); }
 inline void cp_async_wait_group(int pending) { for (auto& copy : copies[threadIdx.x].all_but(pending)) copy(); }
 inline void cp_async_wait_all() { cp_async_commit_group(), cp_async_wait_group(0); }
 inline void prefetch_global_L2(const void*) {}
+inline void prefetch_tensormap(const void*) {}
 inline void createpolicy_fractional_L2_evict_first_b64(unsigned long long& d, double) { d = 1; }
 inline void createpolicy_fractional_L2_evict_normal_b64(unsigned long long& d, double) { d = 0; }
 

@@ -44,7 +44,8 @@ V3 = pytest.param(3, id="v3", marks=runs_v3)  # conftest.py brings the model
 every_version = pytest.mark.parametrize("version", [PORTABLE, V1, V2, V3])
 general_versions = pytest.mark.parametrize("version", [PORTABLE, V1, V2])  # any head dim
 featured_versions = pytest.mark.parametrize("version", [PORTABLE, V2, V3])  # windows, packed sequences and the rest
-DECODERS = PORTABLE, pytest.param("v2-triton", marks=runs_triton), pytest.param("v2-cuda", marks=[runs_triton, runs_v3])
+V2_TRITON, V2_CUDA = pytest.param("v2-triton", marks=runs_triton), pytest.param("v2-cuda", marks=[runs_triton, runs_v3])
+DECODERS = PORTABLE, V2_TRITON, V2_CUDA, V3
 every_decoder = pytest.mark.parametrize("version", DECODERS, indirect=True)  # see conftest.py
 both_halves = pytest.mark.parametrize("dtype", HALVES, ids=["fp16", "bf16"])
 causal_or_not = pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])

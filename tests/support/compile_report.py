@@ -9,9 +9,10 @@ import triton
 from flashtrio import BlockMask
 from flashtrio.api.checks import DTYPES, INTEGERS, checked_params
 from flashtrio.api.dispatch import OF_MODS
+from flashtrio.decode import append as appending
 from flashtrio.decode import forward as decoding
 from flashtrio.mods.program import FLOAT_FUNCTIONS
-from flashtrio.params import AttentionParams, Cache, Direction, Varlen
+from flashtrio.params import AttentionParams, Cache, Direction, Rotary, Varlen
 from flashtrio.v1 import backward as v1_backward
 from flashtrio.v1 import forward as v1_forward
 from flashtrio.v2 import backward as v2_backward
@@ -125,6 +126,23 @@ def decoding_needs(arch, head_dim, dtype, queries, page_size=16, paged=True):
     return [kernel | {"head_dim": head_dim, "dtype": str(dtype), "options": "cache"} for kernel in found]
 
 
+def serving_needs(arch, head_dim, value_dim, dtype, has_qv):
+    """A packed call with every feature, and its append."""
+    q, k, v = (torch.zeros(1, 32, 2, size, dtype=torch.bfloat16) for size in (head_dim, head_dim, value_dim))
+    caches, numbers = (k.to(dtype), v.to(dtype)), torch.zeros(1, 32, dtype=torch.int32)
+    descale, bounds = torch.ones(1, 2) if dtype.itemsize == 1 else None, numbers[0, :2]
+    tree = torch.zeros(1, 32, 8, dtype=torch.bool)
+    cache = Cache(bounds[:1], bounds[:1], numbers, bounds, bounds, v if has_qv else None, None, descale, descale, tree)
+    cache, angles = cache._replace(depths=numbers, added=32, chunk=7), torch.zeros(9, 16)
+    params = CHANGED._replace(alibi_slopes=None, sinks=None, window=None, deterministic=not has_qv)
+    written = q, k, v, *caches, cache, Rotary(angles, angles, bounds[:1], False, False)
+    with compiling_for(arch, ["decode_split_kv", "decode_append"]) as found:
+        appending.writer_for(*written)(*written)
+        decoding.reader_for(q, *caches, params, cache, False)(q, *caches, params, cache)
+    assert len(found) == 2
+    return [kernel | {"head_dim": value_dim, "dtype": str(q.dtype), "options": "serving"} for kernel in found]
+
+
 triton.knobs.compilation.disable_line_info = True
 report = []
 for kernels, options, head_dims, dtype in CASES:
@@ -136,4 +154,6 @@ for case in ((128, torch.bfloat16, 1), (256, torch.bfloat16, 64), (512, torch.bf
     report += decoding_needs(ARCH, *case)
 for lookup in ((256, True), (1024, True), (1024, False)):  # a page for each block, for each sequence, and no table
     report += decoding_needs(ARCH, 128, torch.bfloat16, 1, *lookup)
+for case in ((128, 128, torch.float8_e4m3fn, False), (64, 512, torch.bfloat16, True)):
+    report += serving_needs(ARCH, *case)
 print(json.dumps(report))

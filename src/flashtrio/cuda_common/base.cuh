@@ -21,6 +21,12 @@ struct Choice<false, A, B> {
 template <bool FIRST, class A, class B>
 using Either = typename Choice<FIRST, A, B>::Type;
 
+// This is std::bool_constant, with which a lambda takes a flag at compile time.
+template <bool VALUE>
+struct Flag {
+  static constexpr bool HOLDS = VALUE;
+};
+
 // A warpgroup is four warps. A consumer is a warpgroup that computes, and each of its matmuls covers this many rows.
 constexpr int CONSUMER_ROWS = 64;
 
@@ -40,6 +46,16 @@ INLINE bool in_any_lane(bool holds) { return __any_sync(~0u, holds); }
 
 INLINE u32 warp_sum(u32 x) {
   asm volatile("redux.sync.add.u32 %0, %0, 0xffffffff;" : "+r"(x));
+  return x;
+}
+
+INLINE int warp_max(int x) {
+  asm volatile("redux.sync.max.s32 %0, %0, 0xffffffff;" : "+r"(x));
+  return x;
+}
+
+INLINE u32 warp_or(u32 x) {
+  asm volatile("redux.sync.or.b32 %0, %0, 0xffffffff;" : "+r"(x));
   return x;
 }
 

@@ -1,4 +1,4 @@
-// Conversion to e4m3, the 8-bit float with four bits of exponent and three of mantissa.
+// Conversion to and from e4m3, the 8-bit float with four bits of exponent and three of mantissa.
 #pragma once
 #include "base.cuh"
 
@@ -10,4 +10,17 @@ INLINE u32 pack_e4m3(float a, float b, float c, float d) {
       : "=r"(bytes)
       : "f"(a), "f"(b), "f"(c), "f"(d));
   return bytes;
+}
+
+// Widens eight e4m3 numbers to float16, which holds each of them exactly.
+INLINE uint4 widen_e4m3(u32 first, u32 second) {
+  auto widen = [](u32 bytes, u32& low, u32& high) {
+    asm("{.reg .b16 a, b; mov.b32 {a, b}, %2; cvt.rn.f16x2.e4m3x2 %0, a; cvt.rn.f16x2.e4m3x2 %1, b;}"
+        : "=r"(low), "=r"(high)
+        : "r"(bytes));
+  };
+  uint4 run;
+  widen(first, run.x, run.y);
+  widen(second, run.z, run.w);
+  return run;
 }

@@ -134,10 +134,10 @@ def decode_append(
     head = (program % blocks * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
     if is_query:
         if rope is not None:
-            batch, index, _ = place_of(pages.cu_seqlens_q, sequences, seqlen_q, token)
+            batch, index, exists = place_of(pages.cu_seqlens_q, sequences, seqlen_q, token)
             held = lengths_of(pages, batch, seqlen, added, capacity)[1]
             position = position_of(rope, batch, held, 0 if rope.SAME_POSITION else index, token)
-            inside = (head < heads) & real_channels(WIDTH, HEAD_DIM)
+            inside = exists & (head < heads) & real_channels(WIDTH, HEAD_DIM)
             q = rotated(channels_at(Q, token // seqlen_q, token % seqlen_q, head, WIDTH), inside, rope, position)
             target = channels_at(RotatedQ, token // seqlen_q, token % seqlen_q, head, WIDTH)
             tl.store(target, q.to(target.dtype.element_ty), inside)

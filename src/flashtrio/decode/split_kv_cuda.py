@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._torch import current_stream
+from ..cuda_common.addressing import divisor, strided
 from ..jit import driver
 from ..jit.compiler import Program
 from ..jit.sources import cuda_files, variant_header
@@ -19,18 +20,16 @@ from ..triton_common.scores import factors_of
 from .config import CUDA_BLOCK_K, EVICT_FIRST_BYTES, Combine, CudaConfig, Launch
 
 FOLDERS = "cuda_common", "decode/cuda"
-pack_divisor = packer("Divisor", "decode/cuda")
-pack_strided = packer("Strided", "decode/cuda")
-pack_cache = packer("Cache", "decode/cuda")
-pack_arguments = packer("Arguments", "decode/cuda", main="split_kv.cu")
+pack_cache = packer("Cache", *FOLDERS)
+pack_arguments = packer("Arguments", *FOLDERS, main="split_kv.cu")
 with_addresses = pointer_setter(
-    "Arguments", "decode/cuda", main="split_kv.cu", q="q.base", k="cache.k.base", v="cache.v.base", out="out", lse="lse"
+    "Arguments", *FOLDERS, main="split_kv.cu", q="q.base", k="cache.k.base", v="cache.v.base", out="out", lse="lse"
 )
 with_tables = pointer_setter(
-    "Arguments", "decode/cuda", main="split_kv.cu", seqlens="cache.seqlens", starts="cache.starts",
+    "Arguments", *FOLDERS, main="split_kv.cu", seqlens="cache.seqlens", starts="cache.starts",
     page_table="cache.page_table", sinks="sinks", slopes="slopes",
 )  # fmt: skip
-pack_combine = packer("Arguments", "decode/cuda", main="combine.cu")
+pack_combine = packer("Arguments", *FOLDERS, main="combine.cu")
 COMBINE_THREADS, LANE_SPLITS = 128, 4  # As in cuda/combine.cu.
 
 
@@ -78,12 +77,12 @@ def prepare(
     device, blocks = q.get_device(), batch * num_splits * kv_heads
     kernel = _kernel(variant, device)
     cache_arguments = pack_cache(
-        k=_strided(k),
-        v=_strided(v),
+        k=strided(k),
+        v=strided(v),
         seqlens=0,
         starts=0,
         page_table=0,
-        page_size=_divisor(page_size),
+        page_size=divisor(page_size),
         seqlen=cache.seqlen,
         added=cache.added,
         capacity=capacity,
@@ -93,14 +92,14 @@ def prepare(
     )
     layouts_and_options = pack_arguments(
         cache=cache_arguments,
-        q=_strided(q),
+        q=strided(q),
         out=0,
         lse=0,
         sinks=0,
         slopes=0,
-        kv_heads=_divisor(kv_heads),
-        group=_divisor(heads // kv_heads),
-        num_splits=_divisor(num_splits),
+        kv_heads=divisor(kv_heads),
+        group=divisor(heads // kv_heads),
+        num_splits=divisor(num_splits),
         seqlen_q=seqlen_q,
         left=window[0],
         right=window[1],
@@ -134,7 +133,7 @@ def prepare_combine(q: Tensor, num_splits: int, exp_scale: float) -> Combine:
     rows, kernel = batch * seqlen_q * heads, _combine_kernel(q.dtype, head_dim, device)
     warp_quads_log2 = min((32 * LANE_SPLITS // num_splits).bit_length() - 1, 3)
     blocks = -(-(rows * head_dim // 4 * 32 >> warp_quads_log2) // COMBINE_THREADS)
-    by_heads, by_queries = _divisor(heads), _divisor(seqlen_q)
+    by_heads, by_queries = divisor(heads), divisor(seqlen_q)
 
     def launch(partial_o: Tensor, stats: Tensor, out: Tensor, lse: Tensor) -> None:
         arguments = pack_combine(
@@ -150,23 +149,6 @@ def prepare_combine(q: Tensor, num_splits: int, exp_scale: float) -> Combine:
 def combine_program(dtype: torch.dtype, head_dim: int) -> Program:
     """The kernel reads nothing of the config, but its headers need one."""
     return program(Variant(dtype, head_dim, CudaConfig(rows=8, warps=4, stages=2)), "combine.cu")
-
-
-def divisor(value: int) -> tuple[int, int]:
-    """A multiplier and a shift that divide by `value`. The rounding adds too little to reach the next quotient."""
-    shift = 31 + (value - 1).bit_length()
-    return -(-(1 << shift) // value), shift
-
-
-@functools.lru_cache(maxsize=256)
-def _divisor(value: int) -> bytes:
-    multiplier, shift = divisor(value)
-    return pack_divisor(value=value, multiplier=multiplier, shift=shift)
-
-
-def _strided(x: Tensor) -> bytes:
-    batch, row, head, _ = x.stride()
-    return pack_strided(base=0, batch=2 * batch, row=2 * row, head=2 * head)
 
 
 @functools.cache

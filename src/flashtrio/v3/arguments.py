@@ -131,6 +131,14 @@ def processors(device: int) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
+def counter_of(x: Tensor, stream: int) -> tuple[int, Tensor | None]:
+    """A zeroed counter's address, on x's device. A captured graph may be replayed on any stream, so it has its own."""
+    if torch.cuda.is_current_stream_capturing():
+        counter = x.new_zeros(1, dtype=torch.int32)
+        return counter.data_ptr(), counter
+    return driver.stream_counter(x.get_device(), stream), None
+
+
 class TileScheduler:
     """Hands out the work tiles of a launch, which are `blocks` blocks of tokens in each head.
 
@@ -149,7 +157,6 @@ class TileScheduler:
         # A launch too short to even anything out is all tail.
         tail_heads = all_heads if work_tiles <= 2.5 * sms else min(sms // blocks + spare_heads, all_heads)
         self.tail_heads = tail_heads if geometry.causal or sparse else 1
-        self._by_stream: dict[int, bytes] = {}
         self._pack = functools.partial(
             pack_tile_scheduler,
             num_tiles=work_tiles,
@@ -161,13 +168,8 @@ class TileScheduler:
 
     def arguments(self, x: Tensor, stream: int) -> tuple[bytes, Tensor | None]:
         """`x` is any tensor on the device."""
-        if torch.cuda.is_current_stream_capturing():
-            # A captured graph may be replayed on any stream, so it gets a counter of its own.
-            counter = x.new_zeros(1, dtype=torch.int32)
-            return self._pack(counter=counter.data_ptr()), counter
-        if stream not in self._by_stream:
-            self._by_stream[stream] = self._pack(counter=driver.stream_counter(self.device, stream))
-        return self._by_stream[stream], None
+        address, counter = counter_of(x, stream)
+        return self._pack(counter=address), counter
 
 
 class Seqlens:

@@ -2,6 +2,8 @@
 #pragma once
 #include "variant.cuh"  // split_kv_cuda.py writes it: ELEMENT, HEAD_DIM, ROWS, WARPS, STAGES and the feature flags.
 #include "mma_sync.cuh"
+// It needs the types above.
+#include "addressing.cuh"
 
 constexpr int BLOCK_K = 16;  // The keys in a block.
 constexpr int ROW_BYTES = 2 * HEAD_DIM;
@@ -12,23 +14,6 @@ constexpr int STAGE_BYTES = 2 * TILE_BYTES;  // A pipeline stage holds a tile of
 // Tiles are swizzled so that ldmatrix meets no bank conflict: chunk c of row r lies at c ^ r % 8. A tile's address must
 // be a multiple of ROW_BYTES.
 INLINE u32 chunk_at(u32 tile, u32 row, u32 chunk) { return (tile + row * ROW_BYTES) ^ (chunk ^ row % 8) * 16; }
-
-// A true division takes 20 instructions, and a kernel this short pays for fetching each from HBM. So the host works out
-// a multiplier and a shift, which divide any number below 2^31.
-struct Divisor {
-  u32 value, multiplier, shift;
-
-  INLINE friend u32 operator/(u32 n, const Divisor& d) { return u64(n) * d.multiplier >> d.shift; }
-  INLINE friend u32 operator%(u32 n, const Divisor& d) { return n - n / d * d.value; }
-};
-
-// A (batch, seqlen, heads, HEAD_DIM) tensor and its strides in bytes.
-struct Strided {
-  const char* base;
-  u64 batch, row, head;
-
-  INLINE const char* at(u32 b, u32 r, u32 h) const { return base + b * batch + r * row + h * head; }
-};
 
 // The KV cache, as `Cache` in params.py describes it.
 struct Cache {

@@ -222,12 +222,16 @@ struct Softmax {
   static INLINE void add_sink(float sink, float (&factor)[2], float (&lse)[2]) {
     UNROLL
     for (int r = 0; r < 2; ++r) {
-      const bool is_empty = lse[r] == minus_infinity();
-      const bool sink_is_larger = !(sink <= lse[r]);
-      const float lesser = is_empty ? 0.f : exp2_fast(-fabsf(sink - lse[r]) * LOG2_E);
-      factor[r] *= (sink_is_larger ? lesser : 1.f) / (1.f + lesser);
-      lse[r] = fmaf(__log2f(1.f + lesser), LN_2, sink_is_larger ? sink : lse[r]);
+      add_sink(sink, factor[r], lse[r]);
     }
+  }
+
+  static INLINE void add_sink(float sink, float& factor, float& lse) {
+    const bool is_empty = lse == minus_infinity();
+    const bool sink_is_larger = !(sink <= lse);
+    const float lesser = is_empty ? 0.f : exp2_fast(-fabsf(sink - lse) * LOG2_E);
+    factor *= (sink_is_larger ? lesser : 1.f) / (1.f + lesser);
+    lse = fmaf(__log2f(1.f + lesser), LN_2, sink_is_larger ? sink : lse);
   }
 
  private:

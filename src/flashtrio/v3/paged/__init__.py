@@ -1,0 +1,1 @@
+"""v3 over a KV cache: prefill and decoding in one launch."""
