@@ -8,6 +8,7 @@ import torch
 from transformers import PreTrainedModel
 
 from ...params import Version
+from ._batching import join_continuous_batching
 from ._model_call import watch
 from ._models import NAMES, refuse_in_tables, uses_ours
 from ._towers import join_windows
@@ -19,6 +20,7 @@ def prepare_models(name: str, version: Version | None) -> None:
         PreTrainedModel.get_correct_attn_implementation = _preparing(PreTrainedModel.get_correct_attn_implementation)
         PreTrainedModel.set_attn_implementation = _then_preparing(PreTrainedModel.set_attn_implementation)
         PreTrainedModel.__setstate__ = _restore
+        join_continuous_batching()
     NAMES[name] = version
 
 

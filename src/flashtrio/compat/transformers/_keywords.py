@@ -35,9 +35,9 @@ HARMLESS = frozenset(
 FEATURES = {
     "indices": "keys chosen by an indexer",
     "block_indices": "keys chosen by an indexer",
-    "cache": "a paged cache",
-    "block_table": "a paged cache",
-    "read_index": "a paged cache",
+    "cache": "a paged cache outside continuous batching",
+    "block_table": "a paged cache outside continuous batching",
+    "read_index": "a paged cache outside continuous batching",
     "sinks": "a sink for each query",
 }
 

@@ -13,9 +13,11 @@ from ._decoding import decode, decode_again
 from ._keywords import check_keywords
 from ._layout import Layout
 from ._lazy import LazyMask
+from ._model_call import current_step
 from ._models import USE_EAGER, is_eager_only
 from ._packing import keep_apart, names_bounds
 from ._padding import without_padding
+from ._paged_layer import attend_in_step
 from ._pattern import HIDDEN, Pattern
 from ._sequences import same_document, same_sequence
 
@@ -42,6 +44,12 @@ def attend(
 ) -> tuple[Tensor, None]:
     """From (batch, heads, seqlen, head_dim) to (batch, seqlen, heads, head_dim)."""
     check_keywords(options)
+    if (step := current_step()) is not None:
+        out = attend_in_step(
+            step, module, query, key, value, attention_mask, position_bias, is_causal, sliding_window, scale=scaling,
+            softcap=softcap, sinks=s_aux, deterministic=bool(deterministic), version=version,
+        )  # fmt: skip
+        return out, None
     if is_causal is None:
         is_causal = bool(getattr(module, "is_causal", False))
         if is_causal and attention_mask is None and is_eager_only(type(module)):

@@ -2,12 +2,13 @@
 
 A wrapper around the model's forward notes it, and refuses documents that the model cannot keep apart. The mask function
 runs inside that forward, and leaves the note on the mask. A layer reads it there, so it is still at hand when gradient
-checkpointing runs the layer again.
+checkpointing runs the layer again. The wrapper also notes a step of continuous batching, for the same reason.
 """
 
 import functools
 import inspect
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ from ._models import (
     uses_ours,
 )
 from ._positions import may_restart, starts_of_documents
+from ._step import Step, is_a_step, take_step
 
 Packing = dict[str, Any]  # position_ids, cu_seq_lens_q and their companions, as far as they were given
 PAD_INSTEAD = "so it cannot keep packed documents apart: give each a row of its own, and mask the padding"
@@ -35,6 +37,7 @@ PAD_INSTEAD = "so it cannot keep packed documents apart: give each a row of its 
 class _Running(threading.local):
     def __init__(self) -> None:
         self.calls: tuple[tuple[Any, Packing], ...] = ()  # each model's config and packing, from the outermost in
+        self.step: Step | None = None
 
 
 _running = _Running()
@@ -52,6 +55,8 @@ def watch(model_class: type[PreTrainedModel]) -> None:
         config, outer = model.config, _running.calls
         if not uses_ours(config):
             return forward(model, *args, **kwargs)
+        if is_a_step(kwargs) and config.get_text_config()._attn_implementation in NAMES:
+            return _run_step(forward, model, args, kwargs)
         if outer and "input_ids" not in parameters and not current_packing(config):
             kwargs = _without_packing_of(outer[0][1], kwargs)
         _running.calls = (
@@ -65,6 +70,20 @@ def watch(model_class: type[PreTrainedModel]) -> None:
 
     wrapper.__dict__["watched_for"] = wrapper  # `wraps` copies attributes, so a mere flag would pass to other wrappers.
     model_class.forward = wrapper
+
+
+def _run_step(
+    forward: Callable[..., Any], model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    _running.step, kwargs = take_step(kwargs)
+    try:
+        return forward(model, *args, **kwargs)
+    finally:
+        _running.step = None
+
+
+def current_step() -> Step | None:
+    return _running.step
 
 
 def current_packing(config: Any) -> Packing:

@@ -15,6 +15,7 @@ from packaging.version import Version
 from transformers import PreTrainedModel
 
 USE_EAGER = "use attn_implementation='eager'"
+USE_GENERATE = "use `generate`"
 NAMES: dict[str, object] = {}  # those that `register` has given to our attention, each with its version
 
 # In these kinds of layer, only attention carries anything from one token to another.
@@ -71,6 +72,10 @@ def has_own_attention(config: type) -> bool:
 def has_own_mask(config: type[transformers.PreTrainedConfig]) -> bool:
     """Whether the model builds its mask without our mask function. Its layers cannot tell that from a user's mask."""
     return _shows_own_mask(_names_in_model(config)) and not config.sub_configs
+
+
+def has_sliding_masks(config: type) -> bool:
+    return any(name.startswith("create_sliding_window") for name in _names_in_model(config))
 
 
 @torch.compiler.assume_constant_result
