@@ -2,9 +2,8 @@
 
 from . import compat as compat
 from . import reference as reference
-from .api.attention import attention, attention_varlen, explain
+from .api.attention import attention, attention_varlen, attention_with_kvcache, explain
 from .api.fp8 import attention_fp8, quantize_fp8
-from .api.kvcache import attention_with_kvcache
 from .api.merge import merge_attention
 from .ring.attention import ring_attention
 from .ring.shards import ring_shard, ring_unshard

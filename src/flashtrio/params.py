@@ -170,6 +170,24 @@ class Cache(NamedTuple):
         return q.shape[0] if self.cu_seqlens_q is None else self.cu_seqlens_q.shape[0] - 1
 
 
+class CacheOptions(NamedTuple):
+    """The arguments of a call over a KV cache that are not tensors. The window must stay last."""
+
+    seqlen: int  # cache_seqlens, if that is no tensor
+    chunk: int | None
+    rotary_interleaved: bool
+    version: Version | None
+    # These are also fields of AttentionParams.
+    causal: bool
+    scale: float | None
+    softcap: float | None
+    deterministic: bool
+    window: Window | None
+
+
+SHARED_OPTIONS = tuple(name for name in CacheOptions._fields if name in AttentionParams._fields)
+
+
 class Spans(NamedTuple):
     """A run of tokens in each sequence. Both fields are (batch,)."""
 

@@ -6,20 +6,31 @@ from unittest import mock
 import pytest
 import torch
 from support.backends import DEVICE, GPU, every_decoder, needs_gpu, runs_triton
+from support.batches import Batch
 from support.caches import angles, check_cache, held, ints, normal, paged
 from support.checks import check_forward, inputs
+from support.drop_in import compiled
 
 import flashtrio
 from flashtrio import attention_with_kvcache
 from flashtrio.api import cache_plan, kvcache
-from flashtrio.api.ops import flattened
-from flashtrio.params import AttentionParams
+from flashtrio.api.cache_call import Tensors
+from flashtrio.api.dispatch import launcher
+from flashtrio.params import E4M3
 
 
 def arguments():
     new = normal(2, 4, 2, 64)
     k_cache, v_cache = normal(2, 2, 16, 2, 64)
     return {"q": normal(2, 4, 4, 64), "k_cache": k_cache, "v_cache": v_cache, "cache_seqlens": 3, "k": new, "v": new}
+
+
+def packed(tokens):
+    return {"q": normal(tokens, 4, 64), "cu_seqlens_q": ints([0, 3, tokens])}
+
+
+def e4m3_caches():
+    return {name: normal(2, 16, 2, 64, dtype=E4M3) for name in ("k_cache", "v_cache")}
 
 
 BAD = {
@@ -39,12 +50,26 @@ BAD = {
     "v_cache is expanded": lambda: {"v_cache": normal(1, 16, 2, 64).expand(2, -1, -1, -1)},
     "must be given together": lambda: {"rotary_cos": normal(16, 8)},
     "need new k and v": lambda: {"k": None, "v": None} | angles(16, 8),
-    "at least the cache's 16 places": lambda: angles(15, 8),
+    "have 6 positions, too few for a token at 6": lambda: angles(6, 8),
     "1 to 32 pairs": lambda: angles(16, 33),
     "rotary_sin must have rotary_cos's shape": lambda: angles(16, 8) | {"rotary_sin": normal(16, 4)},
     "has no gradient": lambda: {"q": normal(2, 4, 4, 64).requires_grad_()},
     "window's sides must be at least 0": lambda: {"window": (-1, -1)},
-    "it takes no KV cache": lambda: {"version": 3},
+    "it takes no KV cache": lambda: {"version": 1},
+    "with cu_seqlens_q": lambda: {"cu_seqlens_q": ints([0, 4, 8])},
+    "without cu_seqlens_q": lambda: {"q": normal(8, 4, 64)},
+    r"k must have shape \(q's 7 tokens": lambda: packed(7) | dict.fromkeys("kv", normal(8, 2, 64)),
+    r"cu_seqlens_new must have shape \(3,\)": lambda: {"cu_seqlens_new": ints([0, 8])},
+    "qv must have the output's shape": lambda: {"qv": normal(2, 4, 4, 32)},
+    "k_descale is for an e4m3 k_cache": lambda: {"k_descale": normal(2).float()},
+    "v_cache must have k_cache's dtype": lambda: {"v_cache": normal(2, 16, 2, 64, dtype=E4M3)},
+    r"v_descale must broadcast to \(batch, kv_heads\)": lambda: e4m3_caches() | {"v_descale": normal(4).float()},
+    "beside an e4m3 cache, q must be": lambda: e4m3_caches() | {"q": normal(2, 4, 4, 64).float()},
+    "chunk must be at least 1": lambda: {"chunk": 0},
+    "tree_mask must be bool": lambda: {"tree_mask": normal(4, 4)},
+    "tree_mask must have shape": lambda: {"tree_mask": normal(4, 5) > 0},
+    "cannot be combined": lambda: {"tree_mask": normal(4, 4) > 0, "alibi_slopes": normal(4)},
+    "rotary_seqlens needs": lambda: {"rotary_seqlens": ints([0, 0])},
 }
 
 
@@ -54,7 +79,7 @@ def test_bad_input_is_named_before_anything_is_written(message):
     before = given["k_cache"].clone()
     with pytest.raises((TypeError, ValueError), match=message):
         attention_with_kvcache(**given)
-    assert torch.equal(given["k_cache"], before)
+    assert torch.equal(given["k_cache"].float(), before.float())
 
 
 WRONG = {
@@ -97,11 +122,11 @@ def test_compiled_calls_write_the_cache_and_serve_every_length(version):
     def decode(both, lengths, new):
         return step(q, both[0], both[1], lengths, k=new, v=-new)
 
-    compiled, ours = torch.compile(decode, backend=counting, fullgraph=True), torch.stack(held([0, 9], 32))
+    graphed, ours = torch.compile(decode, backend=counting, fullgraph=True), torch.stack(held([0, 9], 32))
     eager = ours.clone()
     for length in range(3):
         new, lengths = normal(2, 1, 2, 64), ints([length, length + 9])
-        assert torch.equal(compiled(ours, lengths, new), decode(eager, lengths, new))
+        assert torch.equal(graphed(ours, lengths, new), decode(eager, lengths, new))
     torch.testing.assert_close(ours, eager, rtol=0, atol=0, equal_nan=True)
     assert len(graphs) == 1
 
@@ -109,17 +134,63 @@ def test_compiled_calls_write_the_cache_and_serve_every_length(version):
 def test_an_int_length_can_be_a_symbol():
     torch._dynamo.reset()
     q, caches = normal(2, 1, 2, 64), held([32, 32], 32)
-    compiled = torch.compile(attention_with_kvcache, backend="eager", fullgraph=True, dynamic=True)
-    compiled(q, *caches, 5)
+    graphed = torch.compile(attention_with_kvcache, backend="eager", fullgraph=True, dynamic=True)
+    graphed(q, *caches, 5)
     with torch.compiler.set_stance("fail_on_recompile"):
-        assert torch.equal(compiled(q, *caches, 21), attention_with_kvcache(q, *caches, 21))
+        assert torch.equal(graphed(q, *caches, 21), attention_with_kvcache(q, *caches, 21))
 
 
 def test_the_ops_keep_their_contracts():
-    q, new, caches, cache = normal(2, 1, 2, 64), normal(2, 1, 2, 64), held([8, 8], 8), (ints([3, 4]), None, None, 0, 1)
-    rotary = *angles(8, 4).values(), False, False, None
-    torch.library.opcheck(kvcache.append_op, (q, new, new, *caches, "portable", *cache, *rotary))
-    torch.library.opcheck(kvcache.read_op, (q, *caches, *cache, *flattened(AttentionParams(1.0))))
+    given = dict.fromkeys(Tensors._fields) | arguments() | packed(8) | {"cache_seqlens": ints([3, 4])}
+    options = 0, None, False, kvcache.VERSIONS.index("portable"), True, 0.1, None, False, None, None
+    torch.library.opcheck(kvcache.append_op, (*Tensors(**given | angles(16, 4)), *options))
+    torch.library.opcheck(kvcache.read_op, (*Tensors(**given | {"k": None, "v": None}), *options))
+
+
+@pytest.mark.parametrize("case", [{"e4m3": "kv", "nodes": 4}, {"latent": "shared", "head_dim": 80, "value_dim": 64}])
+def test_a_servers_batch_compiles(case):
+    def run(compile):
+        torch.manual_seed(0)
+        batch = Batch([40, 9], [1, 4], appends=True, options={"causal": True, "chunk": 16}, **case)
+        return compile(attention_with_kvcache)(**batch.arguments()), batch.caches[0].float()
+
+    torch.testing.assert_close(run(compiled), run(lambda function: function), rtol=0, atol=0, equal_nan=True)
+
+
+def test_one_plan_serves_all_layers_and_lengths():
+    layers = [Batch([40, 9], [1, 4], appends=True) for _ in range(2)]
+    with mock.patch.object(kvcache, "CachePlan", wraps=kvcache.CachePlan) as plan:
+        layers[0].check(None)
+        layers[1].lengths[0] = 39
+        layers[1].k[0], layers[1].v[0] = layers[1].k[0][:39], layers[1].v[0][:39]
+        layers[1].check(None)
+    plan.assert_called_once()
+
+
+def test_a_plan_still_refuses_caches_that_overlap():
+    memory, given = normal(3, 2, 16, 2, 64), arguments()
+    attention_with_kvcache(**given | {"k_cache": memory[0], "v_cache": memory[1]})
+    with pytest.raises(ValueError, match="share memory"):
+        attention_with_kvcache(**given | {"k_cache": memory[0], "v_cache": memory.flatten(0, 1)[1:3]})
+
+
+def test_portables_memory_follows_the_tokens_and_not_the_longest_sequence():
+    """Padded to the longest, the keys alone would have 160 times as many elements as the cache."""
+    batch, largest = Batch([40_960] + [16] * 159, [1] * 160, packed=False), []
+
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            largest.append(result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    def watched(*given, read=cache_plan.portable_cache.read):
+        with Watching():
+            return read(*given)
+
+    with mock.patch.object(cache_plan.portable_cache, "read", watched):
+        attention_with_kvcache(**batch.arguments(), version="portable")
+    assert 0 < max(largest) <= batch.caches[0].numel()
 
 
 @every_decoder
@@ -142,7 +213,9 @@ def test_under_autocast_the_inputs_take_the_caches_dtype():
 def test_a_prompt_with_one_length_runs_the_kernels_for_training():
     q, k, v = inputs(40, 40)
     caches = held([7, 7], 64)
-    with mock.patch.object(kvcache, "read", None):
+    with mock.patch.object(
+        cache_plan, "launcher", lambda module, name: None if name == "reader_for" else launcher(module, name)
+    ):
         out = attention_with_kvcache(q, *caches, 7, k=k, v=v, causal=True)
     assert torch.equal(caches[0][:, 7:47], k)
     assert torch.equal(out, check_forward(None, q, *(x[:, :47] for x in caches), causal=True)[0])
@@ -173,23 +246,22 @@ def test_a_growing_length_compiles_only_a_few_kernels():
     from flashtrio.decode.combine import decode_combine
     from flashtrio.decode.split_kv import decode_split_kv
 
-    def compiled():
+    def kernels():
         caches = (cache for kernel in (decode_split_kv, decode_combine) for cache in kernel.device_caches.values())
         in_cuda = split_kv_cuda._kernel, split_kv_cuda._combine_kernel
         return sum(len(cache[0]) for cache in caches) + sum(kernel.cache_info().currsize for kernel in in_cuda)
 
-    q, (k, v), before = normal(1, 1, 2, 64), held([5000], 5000), compiled()
+    q, (k, v), before = normal(1, 1, 2, 64), held([5000], 5000), kernels()
     for length in (*range(1, 301), *range(301, 5000, 97)):
         flashtrio.attention(q, k[:, :length], v[:, :length])
         attention_with_kvcache(q, k, v, length)
-    assert compiled() - before <= 4
+    assert kernels() - before <= 4
 
 
 @pytest.fixture
 def decoded(monkeypatch):
     """The calls that reach the decoding kernel. Without a GPU, v2 is made the fastest version."""
     from flashtrio.api import dispatch
-    from flashtrio.api.dispatch import launcher
     from flashtrio.decode import forward
 
     def choose_as_on_a_gpu(problem, version):

@@ -251,9 +251,9 @@ def test_what_cannot_be_honoured_or_is_wrong_raises():
         flash_attn_varlen_func(q[0], k, v, bounds, bounds, 4, 4, block_table=ints([[0], [1]]))
 
     q, k, v, bounds = (x.cpu() for x in (q, k, v, bounds))  # where values are checked
-    with pytest.raises(ValueError, match="pages in use must lie between 0 and the cache's last, 1, got 2"):
+    with pytest.raises(ValueError, match="must name pages from 0 to 1, got 2"):
         flash_attn_varlen_func(q[0], k, v, bounds, bounds, 4, 4, block_table=ints([[2]]).cpu())
-    with pytest.raises(ValueError, match="block_table's room, got 8"):
+    with pytest.raises(ValueError, match="holds 4 tokens, too few for cache_seqlens 8"):
         flash_attn_varlen_func(q[0], k, v, bounds, 2 * bounds, 4, 8, block_table=ints([[0]]).cpu())
 
 

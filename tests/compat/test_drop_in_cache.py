@@ -15,6 +15,7 @@ from support.fp8 import E4M3
 from flashtrio.compat.flash_attn import flash_attn_with_kvcache as fa2
 from flashtrio.compat.flash_attn_3 import flash_attn_with_kvcache as fa3
 from flashtrio.compat.flash_attn_3 import get_scheduler_metadata
+from flashtrio.compat.flash_attn_3.flash_attn_interface import _flash_attn_forward
 from flashtrio.reference import standard_attention
 
 HELD, CAPACITY = [13, 0, 30], 48
@@ -175,6 +176,28 @@ def test_rotary_seqlens_mean_nothing_without_tables(features):
     check(by_keyword, fa3, case(fa3, "lengths", "rotary places", *features))
 
 
+def test_16_bit_queries_read_an_e4m3_cache_as_if_it_were_dequantised():
+    named = case(fa3, "lengths", "paged", "fp8", "causal")
+    ones = {"q_descale": torch.ones_like(named["q_descale"])}
+    standard, exact = (by_definition(named | ones, dtype)[0] for dtype in (torch.bfloat16, torch.float64))
+    assert_within_rule("out", fa3(**named | {"q": named["q"].bfloat16()}), standard, exact)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_unused_queries_get_zeros(packed):
+    named = case(fa3, "lengths", "new", "paged", "causal")
+    q, used = named.pop("q"), ints([2, 0, 3])
+    kept = (torch.arange(3, device=q.device) < used[:, None]).flatten()
+    want = fa3(q.flatten(0, 1)[kept], **named, cu_seqlens_q=ints([0, 2, 2, 5]), max_seqlen_q=3)
+    out = _flash_attn_forward(
+        q.flatten(0, 1) if packed else q, *(named[name] for name in (*CACHES, "k", "v")), seqused_q=used,
+        cu_seqlens_q=ints([0, 3, 6, 9]) if packed else None, max_seqlen_q=3, seqused_k=named["cache_seqlens"],
+        page_table=named["page_table"], causal=True,
+    )[0].view(9, 4, 64)  # fmt: skip
+    torch.testing.assert_close(out[kept], want, rtol=0, atol=2e-3)
+    assert (out[~kept] == 0).all()
+
+
 def test_fa3_takes_tables_that_end_with_the_last_token():
     named = case(fa3, "lengths", "new", "rotary", "causal")
     check(by_keyword, fa3, named | {name: named[name][: max(HELD) + 3] for name in ("rotary_cos", "rotary_sin")})
@@ -298,7 +321,7 @@ def test_on_the_cpu_wrong_tables_raise_before_anything_is_written(function, feat
     torch.testing.assert_close(bits(named), before)
 
 
-@pytest.mark.parametrize(("function", "features"), [(fa2, []), (fa2, ["paged"]), (fa3, ["chunk"])])
+@pytest.mark.parametrize(("function", "features"), [(fa2, []), (fa2, ["paged"]), (fa3, ["qv"])])
 def test_one_cache_batch_idx_expanded_to_all_may_be_read_but_not_written(function, features):
     named = case(function, "lengths", *features) | {"cache_batch_idx": ints([2]).expand(3)}
     check(by_keyword, function, named)
@@ -326,10 +349,10 @@ def test_a_sequence_that_does_not_fit_gets_nan_and_spoils_nothing_else(held):
     buffers = half(2, 5, CAPACITY + 4, 2, 64)
     named["k_cache"], named["v_cache"], want = *buffers[:, 1:4, :CAPACITY], buffers.clone()
     for b, length in enumerate(held):
-        room = min(3, CAPACITY - length)
+        room = 3 * (length + 3 <= CAPACITY)
         want[:, b + 1, length : length + room] = torch.stack([named["k"][b, :room], named["v"][b, :room]])
     if not GPU:
-        with pytest.raises(ValueError, match="cache_seqlens must lie between 0 and the cache's capacity, less the new"):
+        with pytest.raises(ValueError, match=r"too few for cache_seqlens 4. and 3 new ones"):
             fa3(**named)
     with unchecked():
         out = fa3(**named)
@@ -362,12 +385,12 @@ def test_gradients_may_be_on_but_a_backward_raises(function, compile):
     [
         (fa2, ["new"], {}, "new k and v need cache_seqlens"),
         (fa2, ["new"], {"cache_seqlens": 46}, "too few for cache_seqlens 46"),
-        (fa3, ["new", "chunk"], {"cache_seqlens": 46}, "cache_seqlens must be at most 45"),
+        (fa3, ["new", "chunk"], {"cache_seqlens": 46}, "too few for cache_seqlens 46"),
         (fa2, [], {"cache_leftpad": torch.zeros(3)}, "cache_leftpad must be torch.int32"),
         (fa2, [], {"block_table": torch.zeros(3)}, r"block_table must have shape \(3, pages\)"),
         (fa3, ["packed q"], {"max_seqlen_q": None}, "max_seqlen_q must be an int"),
         (fa3, ["lengths", "rotary", "chunk"], {}, "need new k and v"),
-        (fa3, ["lengths", "packed new"], {"v": None}, "give both or neither"),
+        (fa3, ["lengths", "packed new"], {"v": None}, "must be given together"),
     ],
 )
 def test_bad_arguments(function, features, changes, message):

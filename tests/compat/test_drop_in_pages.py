@@ -31,12 +31,13 @@ def assert_right(out, q, k, v, **options):
 @pytest.mark.parametrize(
     ("page", "length"), [(-1, 32), (2, 32), (1, 40)], ids=["-1", "past the pool", "past the table"]
 )
-def test_a_missing_page_spoils_its_sequence_and_reads_no_other(version, page, length):
-    q, (k, v) = half(6, 2, 64), half(2, 2, 16, 2, 64)
+@pytest.mark.parametrize("trains", [False, True], ids=["in place", "copied"])
+def test_a_missing_page_spoils_its_sequence_and_reads_no_other(version, page, length, trains):
+    q, (k, v) = half(6, 2, 64).requires_grad_(trains), half(2, 2, 16, 2, 64)
     call = q, k, v, ints([0, 3, 6]), ints([0, 16, 16 + length]), 3, length
     attend = partial(flash_attn_varlen_func, *call, return_attn_probs=True, block_table=ints([[0, 0], [1, page]]))
     if not GPU:
-        with pytest.raises(ValueError, match=f"must lie between 0 and .*, got {page if length == 32 else length}"):
+        with pytest.raises(ValueError, match=f"(got|cache_seqlens) {page if length == 32 else length}"):
             attend()
     with running_on(version), unchecked():
         out, lse, _ = attend()
@@ -46,7 +47,8 @@ def test_a_missing_page_spoils_its_sequence_and_reads_no_other(version, page, le
 
 def test_a_missing_page_spoils_its_sequence_when_compiled():
     q, (k, v), table = half(6, 2, 64), half(2, 2, 16, 2, 64), ints([[0, 0], [1, -1]])
-    out = compiled(flash_attn_varlen_func)(q, k, v, ints([0, 3, 6]), ints([0, 16, 48]), 3, 32, block_table=table)
+    with mock.patch("flashtrio.api.cache_plan.check_values"):
+        out = compiled(flash_attn_varlen_func)(q, k, v, ints([0, 3, 6]), ints([0, 16, 48]), 3, 32, block_table=table)
     assert out[3:].isnan().all()
     assert_right(out[:3], q[:3], k[0], v[0], cu_q=[0, 3], cu_k=[0, 16])
 
@@ -84,10 +86,18 @@ def test_a_max_seqlen_that_is_too_small_drops_nothing(how, table):
     assert_right(out, q, *(unpaged(x, ints(table), [32, 30]) for x in (k, v)), cu_q=[0, 2, 9], cu_k=[0, 32, 62])
 
 
+def test_without_a_gradient_the_pages_are_read_in_place(monkeypatch):
+    monkeypatch.setattr(_keys, "out_of_pages", None)
+    q, (k, v), table = half(5, 2, 64), half(2, 3, 16, 2, 64), ints([[2, 0], [1, -1]])
+    out = flash_attn_varlen_func(q, k, v, ints([0, 4, 5]), ints([0, 20, 29]), 4, 20, block_table=table)
+    assert_right(out, q, *(unpaged(x, table, [20, 9]) for x in (k, v)), cu_q=[0, 4, 5], cu_k=[0, 20, 29])
+
+
 def test_a_wide_table_does_not_size_the_copy(monkeypatch):
     """The pool or max_seqlen_k does. Where neither holds the keys, the sequences that are left out get NaN."""
     monkeypatch.setattr(_keys, "SMALL_COPY", 0)
     q, (k, v), table = half(2, 2, 64), half(2, 2, 16, 2, 64), ints([[0, 1] + [-1] * 1000] * 2)
+    q.requires_grad_()  # Only a call with a gradient copies its keys.
     attend = partial(flash_attn_varlen_func, q, k, v, ints([0, 1, 2]), ints([0, 32, 64]), 1, block_table=table)
     with (
         unchecked(),

@@ -84,6 +84,8 @@ def test_options(version, names):
 )  # fmt: skip
 def test_head_dims_and_dtypes(version, head_dim, value_dim, dtype):
     kernels_need_gpu(version, unless=head_dim <= 128)
+    if version == 3 and (head_dim not in (128, 192)):
+        version = None  # v3 does not take these, and passes them on.
     lengths, new = [30, 520], [normal(2, 2, 1, size, dtype=dtype) for size in (head_dim, value_dim)]
     caches = held(lengths, 528, 1, head_dim, value_dim, dtype)
     check_cache(version, normal(2, 2, 12, head_dim, dtype=dtype), *caches, lengths, new=new, causal=True)

@@ -1,6 +1,7 @@
 """What is peculiar to the CUDA decoding kernel. test_kvcache.py holds it to all that Triton's must do."""
 
 import random
+import struct
 from unittest import mock
 
 import pytest
@@ -10,6 +11,7 @@ from support.caches import check_cache, held, ints, normal, paged
 
 from flashtrio import attention_with_kvcache
 from flashtrio.api import cache_plan
+from flashtrio.cuda_common.addressing import divisor
 
 pytestmark = [runs_triton, runs_v3, pytest.mark.usefixtures("hopper")]
 
@@ -97,9 +99,6 @@ def test_random_cases(streamed, sms, seed):
 
 @pytest.mark.parametrize("value", [1, 2, 3, 7, 48, 641, 2**16 + 1, 2**30 - 1, 2**30])
 def test_a_divisor_is_exact_up_to_31_bits(value):
-    from flashtrio.decode.split_kv_cuda import divisor
-
-    multiplier, shift = divisor(value)
+    _, multiplier, shift = struct.unpack("<3I", divisor(value))
     last = (2**31 - 1) // value * value
-    assert multiplier < 2**32
     assert all(n * multiplier >> shift == n // value for n in (0, value - 1, value, last - 1, last, 2**31 - 1))

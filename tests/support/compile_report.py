@@ -133,9 +133,9 @@ def serving_needs(arch, head_dim, value_dim, dtype, has_qv):
     descale, bounds = torch.ones(1, 2) if dtype.itemsize == 1 else None, numbers[0, :2]
     tree = torch.zeros(1, 32, 8, dtype=torch.bool)
     cache = Cache(bounds[:1], bounds[:1], numbers, bounds, bounds, v if has_qv else None, None, descale, descale, tree)
-    cache, angles = cache._replace(depths=numbers, added=32, chunk=7), torch.zeros(9, 16)
+    cache, angles = cache._replace(depths=None if has_qv else numbers, added=32, chunk=7), torch.zeros(9, 16)
     params = CHANGED._replace(alibi_slopes=None, sinks=None, window=None, deterministic=not has_qv)
-    written = q, k, v, *caches, cache, Rotary(angles, angles, bounds[:1], False, False)
+    written = q, k, v, *caches, cache, Rotary(angles, angles, None, False, False) if has_qv else None
     with compiling_for(arch, ["decode_split_kv", "decode_append"]) as found:
         appending.writer_for(*written)(*written)
         decoding.reader_for(q, *caches, params, cache, False)(q, *caches, params, cache)

@@ -2,12 +2,14 @@
 
 from typing import Any, Literal, overload
 
+import torch
 from torch import Tensor
 
-from .._torch import autocast, autocast_inputs, on_device_of
-from ..params import MaskMod, ScoreMod, Varlen, Version, Window
+from .._torch import any_autocast_enabled, autocast, autocast_inputs, autocast_like, on_device_of
+from ..params import CacheOptions, MaskMod, ScoreMod, Varlen, Version, Window
 from ..sparse import BlockMask
-from . import dispatch, fp8_checks, plans, report, vmap  # noqa: F401  # Importing vmap registers its rule.
+from . import dispatch, fp8_checks, kvcache, plans, report, vmap  # noqa: F401  # Importing vmap registers its rule.
+from .cache_call import Tensors
 from .checks import as_length, check_flag, check_limits, check_shapes, checked_params
 from .fp8 import quantize_and_attend
 from .ops import apply_eagerly, attend, run
@@ -238,6 +240,111 @@ def attend_sequences(
         plan = plans.remember(key, q, k, v, params, version)
     varlen = Varlen(cu_seqlens_q, cu_seqlens_k, as_length(longest_q), as_length(longest_k))
     return _asked_for(*run(q, k, v, plan.params._replace(varlen=varlen), True, plan.launch), return_lse)
+
+
+@overload
+def attention_with_kvcache(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, cache_seqlens: Tensor | int, *, k: Tensor | None = ...,
+    v: Tensor | None = ..., page_table: Tensor | None = ..., cache_starts: Tensor | None = ...,
+    cu_seqlens_q: Tensor | None = ..., cu_seqlens_new: Tensor | None = ..., qv: Tensor | None = ...,
+    q_descale: Tensor | None = ..., k_descale: Tensor | None = ..., v_descale: Tensor | None = ...,
+    rotary_cos: Tensor | None = ..., rotary_sin: Tensor | None = ..., rotary_interleaved: bool = ...,
+    rotary_seqlens: Tensor | None = ..., causal: bool = ..., scale: float | None = ..., window: Window | None = ...,
+    chunk: int | None = ..., tree_mask: Tensor | None = ..., softcap: float | None = ...,
+    alibi_slopes: Tensor | None = ..., sinks: Tensor | None = ..., deterministic: bool = ...,
+    return_lse: Literal[False] = ..., version: Version | None = ...,
+) -> Tensor: ...  # fmt: skip
+@overload
+def attention_with_kvcache(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, cache_seqlens: Tensor | int, *, k: Tensor | None = ...,
+    v: Tensor | None = ..., page_table: Tensor | None = ..., cache_starts: Tensor | None = ...,
+    cu_seqlens_q: Tensor | None = ..., cu_seqlens_new: Tensor | None = ..., qv: Tensor | None = ...,
+    q_descale: Tensor | None = ..., k_descale: Tensor | None = ..., v_descale: Tensor | None = ...,
+    rotary_cos: Tensor | None = ..., rotary_sin: Tensor | None = ..., rotary_interleaved: bool = ...,
+    rotary_seqlens: Tensor | None = ..., causal: bool = ..., scale: float | None = ..., window: Window | None = ...,
+    chunk: int | None = ..., tree_mask: Tensor | None = ..., softcap: float | None = ...,
+    alibi_slopes: Tensor | None = ..., sinks: Tensor | None = ..., deterministic: bool = ..., return_lse: Literal[True],
+    version: Version | None = ...,
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+def attention_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    cache_seqlens: Tensor | int,
+    *,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    page_table: Tensor | None = None,
+    cache_starts: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_new: Tensor | None = None,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    rotary_interleaved: bool = False,
+    rotary_seqlens: Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    window: Window | None = None,
+    chunk: int | None = None,
+    tree_mask: Tensor | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    version: Version | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`attention` over each sequence's cached tokens and any new ones, which it writes into the cache. No gradient.
+
+    A sequence's queries are its last tokens, and the options apply by its own length. Slots outside a sequence or
+    behind its window are never read.
+
+    Args:
+        q: (batch, seqlen_q, heads, head_dim), or packed as (tokens, heads, head_dim). Under autocast q, k and v take
+            the caches' dtype.
+        k_cache, v_cache: (batch, capacity, kv_heads, head_dim), or with a table (pages, page_size, kv_heads, head_dim).
+            They have q's dtype, or are torch.float8_e4m3fn. For MLA, v_cache is k_cache[..., :512].
+        cache_seqlens: the tokens held before this call: an int, or int32 (batch,). The call does not advance it.
+        k, v: (batch, new, kv_heads, head_dim) or packed, written from `cache_seqlens` on. For MLA there is only k.
+        page_table: int32 (batch, pages). Token t of sequence b is in page page_table[b, t // page_size].
+        cache_starts: int32 (batch,). The tokens before it are padding, which `cache_seqlens` counts.
+        cu_seqlens_q: int32 (batch + 1,), the bounds of packed queries. The LSE is then (heads, tokens).
+        cu_seqlens_new: the bounds of packed k and v, if they are not those of the queries.
+        qv: shaped as the output. Its products with the values join the scores, and its head dim the default scale.
+        q_descale, k_descale, v_descale: float32 that broadcasts to (batch, kv_heads): what to multiply an e4m3 tensor
+            by. New 16-bit tokens are divided by it and rounded to e4m3. An e4m3 q gives a bfloat16 output.
+        rotary_cos, rotary_sin: (positions, pairs). New key t is rotated by row cache_seqlens + t. So is query t with
+            `causal`, a window or chunks, and else every query by row cache_seqlens.
+        rotary_interleaved: whether a pair is the channels 2c and 2c + 1, rather than c and c + pairs.
+        rotary_seqlens: int32 (batch,), which takes the place of `cache_seqlens` in the rotation.
+        chunk: a sequence's tokens form chunks of this many, and a query sees only the keys of its own.
+        tree_mask: boolean (seqlen_q, seqlen_q) or (batch, seqlen_q, seqlen_q), or for packed queries (tokens, nodes).
+            It says which of its sequence's queries a query sees: itself and its ancestors. It replaces `causal`, except
+            in a sequence of more than `nodes` queries. A query's position, for RoPE too, is one after its parent's.
+        deterministic: a token gets the same bits whether it is prefilled, chunked or decoded, alone or in any batch.
+        version: 3, 2, "portable" or None.
+
+    Raises:
+        TypeError, ValueError: for bad arguments. Values in tensors are checked only on the CPU. Elsewhere a sequence
+            that does not fit, starts outside its tokens or uses a page outside the cache gets NaN, and nothing outside
+            is written. New tokens must not overwrite each other, or tokens that the call reads.
+    """
+    if any_autocast_enabled() or torch.is_autocast_enabled("mps"):
+        q, qv = autocast_like(k_cache, q), autocast_like(k_cache, qv)
+        k, v = autocast_like(k_cache, k), autocast_like(k_cache, v)
+    check_flag("return_lse", return_lse)
+    seqlens, seqlen = (cache_seqlens, 0) if isinstance(cache_seqlens, Tensor) else (None, cache_seqlens)
+    tensors = Tensors(
+        k_cache, v_cache, q, k, v, qv, seqlens, cache_starts, page_table, cu_seqlens_q, cu_seqlens_new, rotary_cos,
+        rotary_sin, rotary_seqlens, q_descale, k_descale, v_descale, tree_mask, alibi_slopes, sinks,
+    )  # fmt: skip
+    options = CacheOptions(seqlen, chunk, rotary_interleaved, version, causal, scale, softcap, deterministic, window)
+    out, lse = kvcache.attend(tensors, options)
+    return (out, lse) if return_lse else out
 
 
 def explain(

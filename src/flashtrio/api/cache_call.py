@@ -1,10 +1,8 @@
-"""The arguments of `attention_with_kvcache`, as the caller gave them."""
+"""The tensors of `attention_with_kvcache`, as the caller gave them."""
 
 from typing import NamedTuple
 
 from torch import Tensor
-
-from ..params import Version, Window
 
 
 class Tensors(NamedTuple):
@@ -42,18 +40,6 @@ class Tensors(NamedTuple):
         """Whether v_cache is the leading channels of k_cache, as under MLA. The tensors must have addresses."""
         k, v = self.k_cache, self.v_cache
         return k.data_ptr() == v.data_ptr() and k.stride() == v.stride() and v.shape[3] <= k.shape[3]
-
-
-class Options(NamedTuple):
-    seqlen: int  # cache_seqlens, if that is no tensor
-    causal: bool
-    scale: float | None
-    softcap: float | None
-    chunk: int | None
-    rotary_interleaved: bool
-    deterministic: bool
-    version: Version | None
-    window: Window | None
 
 
 def with_a_batch(x: Tensor) -> Tensor:

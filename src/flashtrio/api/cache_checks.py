@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from .._torch import any_requires_grad
-from ..params import E4M3, AttentionParams, Varlen
-from .cache_call import Options, Tensors, with_a_batch
+from ..params import E4M3, SHARED_OPTIONS, AttentionParams, CacheOptions, Varlen
+from .cache_call import Tensors, with_a_batch
 from .checks import (
     DTYPES,
     HALVES,
@@ -33,7 +33,7 @@ SHARED_MEMORY = (
 )
 
 
-def checked_call(tensors: Tensors, options: Options) -> AttentionParams:
+def checked_call(tensors: Tensors, options: CacheOptions) -> AttentionParams:
     for name, x in zip(Tensors._fields, tensors, strict=True):
         if x is not None or name in ("q", "k_cache", "v_cache"):
             check_tensor(name, x)
@@ -51,14 +51,13 @@ def checked_call(tensors: Tensors, options: Options) -> AttentionParams:
         if options.chunk < 1:
             raise ValueError(f"chunk must be at least 1, or None for no chunks, got {options.chunk}")
 
-    scale, bounds = options.scale, tensors.cu_seqlens_q
-    if scale is None and tensors.qv is not None:
-        scale = operator.index(q.shape[3] + tensors.qv.shape[-1]) ** -0.5
+    shared, bounds = {name: getattr(options, name) for name in SHARED_OPTIONS}, tensors.cu_seqlens_q
+    if options.scale is None and tensors.qv is not None:
+        shared["scale"] = operator.index(q.shape[3] + tensors.qv.shape[-1]) ** -0.5
+    varlen = None if bounds is None else Varlen(bounds, bounds, 0, 0)
     params = checked_params(
-        q, tensors.k_cache, causal=options.causal, scale=scale, window=options.window, softcap=options.softcap,
-        alibi_slopes=tensors.alibi_slopes, sinks=tensors.sinks, deterministic=options.deterministic,
-        varlen=None if bounds is None else Varlen(bounds, bounds, 0, 0),
-    )  # fmt: skip
+        q, tensors.k_cache, alibi_slopes=tensors.alibi_slopes, sinks=tensors.sinks, varlen=varlen, **shared
+    )
     refuse_gradients(tensors)
     return params._replace(varlen=None)
 
@@ -93,11 +92,11 @@ def _checked_queries(tensors: Tensors) -> Tensor:
     if is_fp8 and q.dtype not in (*HALVES, E4M3):
         raise TypeError(f"beside an e4m3 cache, q must be float16, bfloat16 or float8_e4m3fn, got {q.dtype}")
     batched = with_a_batch(q)
+    if tensors.page_table is None and k_cache.ndim == 4 and k_cache.shape[0] != tensors.batch:
+        raise ValueError(f"k_cache must have q's batch size, {tensors.batch}, got {k_cache.shape[0]}")
     names = "k_cache", "v_cache"
     check_shapes(batched, k_cache, v_cache, (q.dtype,) if is_fp8 else DTYPES, paged=True, names=names, kv_dtype=E4M3)
     check_limits(batched, k_cache, None, "k_cache")
-    if tensors.page_table is None and k_cache.shape[0] != tensors.batch:
-        raise ValueError(f"k_cache must have q's batch size, {tensors.batch}, got {k_cache.shape[0]}")
     if (qv := tensors.qv) is not None:
         check_floats("qv", qv, q, HALVES if q.dtype == E4M3 else (q.dtype,))
         if q.dtype == E4M3:
@@ -107,7 +106,7 @@ def _checked_queries(tensors: Tensors) -> Tensor:
     return batched
 
 
-def _check_places(tensors: Tensors, options: Options) -> None:
+def _check_places(tensors: Tensors, options: CacheOptions) -> None:
     for name in ("cache_seqlens", "cache_starts", "rotary_seqlens", "page_table"):
         if (x := getattr(tensors, name)) is not None:
             _check_indices(name, x, tensors.q)
@@ -125,7 +124,7 @@ def _check_places(tensors: Tensors, options: Options) -> None:
     check_fit(options.seqlen, k.shape[1] if k is not None and k.ndim == 4 else 0, tensors.capacity)
 
 
-def _check_added(tensors: Tensors, options: Options) -> None:
+def _check_added(tensors: Tensors, options: CacheOptions) -> None:
     k_cache, v_cache, q, k, v = tensors[:5]
     bounds = tensors.cu_seqlens_new
     if k is None:
@@ -166,7 +165,7 @@ def _check_added(tensors: Tensors, options: Options) -> None:
         _check_writable(tensors, options, k.ndim == 4)
 
 
-def _check_writable(tensors: Tensors, options: Options, adds_to_all: bool) -> None:
+def _check_writable(tensors: Tensors, options: CacheOptions, adds_to_all: bool) -> None:
     """What shows even while a call is traced. `check_memory` finds the rest."""
     for name, cache in (("k_cache", tensors.k_cache), ("v_cache", tensors.v_cache)):
         if any(stride == 0 and size > 1 for size, stride in zip(cache.shape, cache.stride(), strict=True)):
@@ -206,7 +205,7 @@ def _check_descales(tensors: Tensors) -> None:
             raise ValueError(f"{name} must broadcast to (batch, kv_heads) = {full}, got {tuple(x.shape)}")
 
 
-def _check_rotary(tensors: Tensors, options: Options) -> None:
+def _check_rotary(tensors: Tensors, options: CacheOptions) -> None:
     cos, sin, q, k = tensors.rotary_cos, tensors.rotary_sin, tensors.q, tensors.k
     if cos is None and sin is None:
         if tensors.rotary_seqlens is not None:

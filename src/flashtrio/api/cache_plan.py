@@ -4,18 +4,20 @@ It follows from the options and the tensors' layouts, so one plan serves all the
 no tensor and knows no length that lies on the device.
 """
 
+from collections.abc import Hashable
+
 import torch
 from torch import Tensor
 
 from ..decode.config import FEW_QUERIES, needs_no_balancing
 from ..layout import has_aligned_rows
-from ..params import E4M3, AttentionParams, Cache, Reader, Rotary, Writer, output_dtype
+from ..params import E4M3, AttentionParams, Cache, CacheOptions, Reader, Rotary, Writer, output_dtype
 from ..portable import append as portable_append
 from ..portable import cache as portable_cache
 from ..portable.sequences import depths_of
 from ..v3.config import LATENT_DIMS, WIDE_LIMIT
-from . import dispatch, platform
-from .cache_call import Options, Tensors, with_a_batch
+from . import dispatch, plans, platform
+from .cache_call import Tensors, with_a_batch
 from .cache_checks import check_memory, checked_call
 from .cache_values import check_values
 from .checks import as_length, lse_dtype
@@ -24,11 +26,11 @@ from .ops import attend
 
 
 class CachePlan:
-    def __init__(self, tensors: Tensors, options: Options) -> None:
+    def __init__(self, tensors: Tensors, options: CacheOptions) -> None:
         params = checked_call(tensors, options)
         q, k_cache, v_cache = with_a_batch(tensors.q), tensors.k_cache, tensors.v_cache
         self.seqlen, self.chunk = as_length(options.seqlen), as_length(options.chunk or 0)
-        self.interleaved = bool(options.rotary_interleaved)
+        self.interleaved, self.version = bool(options.rotary_interleaved), options.version
         self.same_place = not (params.causal or params.window or self.chunk or tensors.tree_mask is not None)
         self.needs_depths = bool(params.window or self.chunk or tensors.rotary_cos is not None)
         self.params = dispatch.fitted(params._replace(alibi_slopes=None, sinks=None), q.shape[1], tensors.capacity)
@@ -40,6 +42,7 @@ class CachePlan:
         cache = self._cache(tensors)
         q, k_cache, cache = self._parted(q, k_cache, cache)
         self.kernel = _chosen_kernel(q, k_cache, v_cache, params, cache, options)
+        self.apart: dict[Hashable, None] = {}  # The distances between the caches at which they were found writable.
         self.reader: Reader | None = None
         self.writer: Writer | None = None
 
@@ -51,8 +54,9 @@ class CachePlan:
             rotary = Rotary(*tables, _contiguous(tensors.rotary_seqlens), self.interleaved, self.same_place)
         if q.is_cpu:
             check_values(cache, q, k_cache, params, rotary, k is not None)
-        if k is not None and k.numel() > 0:
+        if k is not None and k.numel() > 0 and (distance := v_cache.data_ptr() - k_cache.data_ptr()) not in self.apart:
             check_memory(tensors)
+            plans.keep(self.apart, distance, None)
         if k is not None and tensors.capacity > 0 and tensors.batch > 0:
             given = q, with_a_batch(k), v if v is None else with_a_batch(v), k_cache, v_cache, cache, rotary
             self.writer = self.writer or self._writer(*given)
@@ -103,11 +107,15 @@ class CachePlan:
         self, q: Tensor, k: Tensor, v: Tensor | None, k_cache: Tensor, v_cache: Tensor, cache: Cache,
         rotary: Rotary | None,
     ) -> Writer:  # fmt: skip
-        has_triton = platform.triton_can_build() if self.kernel != "v2" else True
+        given = q, k, v, k_cache, v_cache, cache, rotary
+        has_cuda = self.kernel != "portable" and dispatch.decodes_in_cuda(q) and self.version != 2
+        if has_cuda and (writer := launcher("v3.paged.append", "writer_for")(*given)):
+            return writer
+        has_triton = self.kernel == "v2" or platform.triton_can_build()
         rounds_wrongly = platform.interpreting() and output_dtype(q.dtype) == torch.bfloat16
         if self.kernel == "portable" or not has_triton or rounds_wrongly:
             return portable_append.append
-        return launcher("decode.append", "writer_for")(q, k, v, k_cache, v_cache, cache, rotary)
+        return launcher("decode.append", "writer_for")(*given)
 
     def _reader(self, q: Tensor, k_cache: Tensor, v_cache: Tensor, params: AttentionParams, cache: Cache) -> Reader:
         if self.is_empty:
@@ -128,7 +136,7 @@ def _contiguous(x: Tensor | None) -> Tensor | None:
 
 
 def _chosen_kernel(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, params: AttentionParams, cache: Cache, options: Options
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, params: AttentionParams, cache: Cache, options: CacheOptions
 ) -> str:
     """A key of dispatch.KERNELS, or "attention" for the kernels that `attention` would choose."""
     kind = dispatch.KV_CACHE

@@ -16,7 +16,7 @@ def check_values(
     sequences = sequences_of(cache, q, k_cache)
     if not sequences.valid.all():
         b = int(sequences.valid.int().argmin())
-        held, added = cache.seqlen if cache.seqlens is None else int(cache.seqlens[b]), int(sequences.new.count[b])
+        held, added = cache.seqlen if cache.seqlens is None else int(cache.seqlens[b]), int(sequences.new.counts[b])
         check_fit(held, added, cache.capacity(k_cache))
         assert cache.starts is not None
         if cache.starts[b] < 0:
@@ -42,8 +42,8 @@ def _check_bounds(name: str, bounds: Tensor | None, owner: str, tokens: int) -> 
 
 def _check_rotated(cache: Cache, sequences: Sequences, rotary: Rotary, q: Tensor) -> None:
     first = sequences.held if rotary.seqlens is None else rotary.seqlens
-    queries = sequences.queries.count.clamp(max=1) if rotary.same_place else sequences.queries.count
-    count = torch.maximum(sequences.new.count, queries)
+    queries = sequences.queries.counts.clamp(max=1) if rotary.same_place else sequences.queries.counts
+    count = torch.maximum(sequences.new.counts, queries)
     last = (first + count - 1)[count > 0]
     if cache.depths is not None:
         sequence, _, exists = sequences.queries.owners(cache.depths.numel())

@@ -4,9 +4,9 @@ The checks and the choice of kernel read only the options and the tensors' layou
 layer and step. A plan keeps their outcome. It holds no tensor, so a call with a bias, sinks or the like has none.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from operator import itemgetter
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -30,7 +30,7 @@ class Plan(NamedTuple):
 
 
 PLANS: dict[Hashable, Plan] = {}
-CACHE_PLANS: dict[Hashable, Callable[..., tuple[Tensor, Tensor]]] = {}  # cache_plan.py makes them.
+CACHE_PLANS: dict[Hashable, Any] = {}  # cache_plan.py makes them.
 Kept = TypeVar("Kept")
 
 

@@ -11,6 +11,8 @@ from .._torch import any_autocast_enabled
 from ..api.checks import HALVES, MAX_SEQLEN, check_device, check_flag, check_tensor, refuse_tangent
 from ..params import Window
 
+AS_IT_IS = contextlib.nullcontext()
+
 
 def number(value: Any) -> Any:
     """flash-attn also takes a tensor or a NumPy array of one number, and waits for the tensor's device."""
@@ -24,6 +26,8 @@ def number(value: Any) -> Any:
 
 def flag(name: str, value: bool) -> bool:
     """flash-attn also takes 0 and 1."""
+    if type(value) is bool:
+        return value
     value = number(value)
     if type(value) is int and 0 <= value <= 1:
         return bool(value)
@@ -32,12 +36,15 @@ def flag(name: str, value: bool) -> bool:
 
 
 def integer(name: str, value: int | Tensor | None, least: int | None = 0) -> int:
-    value = number(value)
-    if isinstance(value, bool) or not isinstance(value, (int, Integral, torch.SymInt)):
-        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
-    if least is not None and value < least:
-        raise ValueError(f"{name} must be at least {least}, got {value}")
-    return value if isinstance(value, (int, torch.SymInt)) else int(value)  # int() would fix a symbolic size
+    whole: Any = value
+    if type(whole) is not int:
+        whole = number(value)
+        if isinstance(whole, bool) or not isinstance(whole, (int, Integral, torch.SymInt)):
+            raise TypeError(f"{name} must be an int, got {type(whole).__name__}")
+        whole = whole if isinstance(whole, (int, torch.SymInt)) else int(whole)  # int() would fix a symbolic size
+    if least is not None and whole < least:
+        raise ValueError(f"{name} must be at least {least}, got {whole}")
+    return whole
 
 
 def max_seqlen(name: str, value: int | Tensor | None) -> int:
@@ -50,8 +57,11 @@ def window(window_size: tuple[int, int]) -> Window | None:
     is_pair = len(window_size) == 2 if isinstance(window_size, (tuple, list)) else _shape_of(window_size) == (2,)
     if not is_pair:
         raise TypeError(f"window_size must be a pair (left, right), with -1 for no limit, got {window_size!r}")
-    left, right = (min(integer("a side of window_size", side, None), MAX_SEQLEN) for side in window_size)
-    return None if left < 0 and right < 0 else (None if left < 0 else left, None if right < 0 else right)
+    name = "a side of window_size"
+    left, right = integer(name, window_size[0], None), integer(name, window_size[1], None)
+    if left < 0 and right < 0:
+        return None
+    return None if left < 0 else min(left, MAX_SEQLEN), None if right < 0 else min(right, MAX_SEQLEN)
 
 
 def _shape_of(x: object) -> tuple[int, ...]:
@@ -65,17 +75,23 @@ def cap(softcap: float) -> float | None:
 
 def own_dtype(*tensors: Tensor) -> contextlib.AbstractContextManager[Any]:
     """Autocast leaves flash-attn's 16-bit inputs as they are."""
+    if not any_autocast_enabled():
+        return AS_IT_IS
     q = tensors[0]
-    alike = any_autocast_enabled() and all(isinstance(x, Tensor) and x.dtype == q.dtype for x in tensors)
+    alike = all(isinstance(x, Tensor) and x.dtype == q.dtype for x in tensors)
     if alike and q.dtype in (*HALVES, torch.float8_e4m3fn) and not q.is_meta:
         return torch.autocast(q.device.type, enabled=False)
-    return contextlib.nullcontext()
+    return AS_IT_IS
 
 
 def check_axes(name: str, x: Tensor, *axes: str | int) -> None:
     """An axis is given by its size, or by a name if any size will do."""
     check_tensor(name, x)
-    if x.ndim != len(axes) or any(not isinstance(a, str) and a != size for a, size in zip(axes, x.shape, strict=True)):
+    shape = x.shape
+    fits = len(shape) == len(axes)
+    for axis, size in zip(axes, shape, strict=False):
+        fits = fits and (type(axis) is str or axis == size)
+    if not fits:
         raise ValueError(f"{name} must have shape ({', '.join(str(axis) for axis in axes)}), got {tuple(x.shape)}")
 
 

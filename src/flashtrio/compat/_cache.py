@@ -21,11 +21,18 @@ class Cache(NamedTuple):
         return self.k.shape[1] * (1 if self.table is None else self.table.shape[1])
 
 
+def _has_axes(x: object, count: int) -> bool:
+    return isinstance(x, Tensor) and x.ndim == count
+
+
 def located(
     k: Tensor, v: Tensor, seqlens: Tensor | int | None, rows: Tensor | None, starts: Tensor | None,
     table: Tensor | None, table_name: str, q: Tensor, batch: int, appending: bool,
 ) -> Cache:  # fmt: skip
     """From the caller's two caches, cache_seqlens, cache_batch_idx, cache_leftpad and table of pages."""
+    # A server's usual call needs no translation, and the core's plan has its checks at no cost.
+    if rows is None and starts is None and _has_axes(k, 4) and _has_axes(seqlens, 1) and _has_axes(table, 2):
+        return Cache(k, v, seqlens, None, table)  # type: ignore[arg-type]
     check_axes("k_cache", k, "rows", "tokens", "kv_heads", "head_dim")
     check_axes("v_cache", v, *k.shape[:3], "head_dim")
     if table is not None:

@@ -1,11 +1,19 @@
 """Inputs that flash-attn takes with gradients on, though it has no gradient for them."""
 
+import contextlib
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ._arguments import AS_IT_IS
+
 OF_CACHE = "flash_attn_with_kvcache has no gradient. Train with flash_attn_func"
+
+
+def without_gradients() -> contextlib.AbstractContextManager[Any]:
+    """Entering torch.no_grad() costs a server's step several microseconds, and a server has mostly entered it."""
+    return torch.no_grad() if torch.is_grad_enabled() else AS_IT_IS
 
 
 def refusing_backward(out: Tensor, lse: Tensor, *inputs: Tensor | None, why: str = OF_CACHE) -> tuple[Tensor, Tensor]:

@@ -33,7 +33,7 @@ SIZES = ("sequences", "heads", "kv_heads", "seqlen_q", "seqlen", "added", "capac
 
 
 class Rope(NamedTuple):
-    """`params.Rotary` as a kernel argument."""
+    """`params.Rotary` as a kernel argument. Triton 3.6 cannot compare it with None, so `cos` is None instead."""
 
     cos: Any
     sin: Any
@@ -43,6 +43,9 @@ class Rope(NamedTuple):
     PAIRS: Any
     INTERLEAVED: Any
     SAME_POSITION: Any
+
+
+NO_ROPE = Rope(*[None] * len(Rope._fields))
 
 
 @triton.jit
@@ -89,11 +92,11 @@ def place_of(bounds: tl.tensor, sequences: tl.tensor, seqlen: tl.tensor, token: 
 def write(
     target: tl.tensor, source: tl.tensor, inside: tl.tensor, descale: tl.tensor, rope: Rope, position: tl.tensor
 ) -> None:
-    """Copies rows of channels. They are rotated if there is RoPE, and quantised if only the target is e4m3."""
-    if rope is None and source.dtype.element_ty == target.dtype.element_ty:
+    """Copies rows of channels. They are rotated if they have a position, and quantised if only the target is e4m3."""
+    if position is None and source.dtype.element_ty == target.dtype.element_ty:
         tl.store(target, tl.load(source, inside), inside)
     else:
-        x = tl.load(source, inside).to(tl.float32) if rope is None else rotated(source, inside, rope, position)
+        x = tl.load(source, inside).to(tl.float32) if position is None else rotated(source, inside, rope, position)
         if source.dtype.element_ty != target.dtype.element_ty:
             x = tl.div_rn(x, descale)
         tl.store(target, narrowed(x, target.dtype.element_ty), inside)
@@ -133,7 +136,7 @@ def decode_append(
     token = program // blocks
     head = (program % blocks * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
     if is_query:
-        if rope is not None:
+        if rope.cos is not None:
             batch, index, exists = place_of(pages.cu_seqlens_q, sequences, seqlen_q, token)
             held = lengths_of(pages, batch, seqlen, added, capacity)[1]
             position = position_of(rope, batch, held, 0 if rope.SAME_POSITION else index, token)
@@ -152,13 +155,13 @@ def decode_append(
                 channels_at(KCache, page, slot, head, WIDTH), channels_at(K, row, column, head, WIDTH),
                 written & real_channels(WIDTH, HEAD_DIM),
                 1.0 if k_descale is None else of_head(k_descale, batch, known_head), rope,
-                held if rope is None else position_of(rope, batch, held, index, token),
+                None if rope.cos is None else position_of(rope, batch, held, index, token),
             )  # fmt: skip
             if V is not None:
                 write(
                     channels_at(VCache, page, slot, head, V_WIDTH),
                     channels_at(V, row, column, head, V_WIDTH), written & real_channels(V_WIDTH, V_DIM),
-                    1.0 if v_descale is None else of_head(v_descale, batch, known_head), None, held,
+                    1.0 if v_descale is None else of_head(v_descale, batch, known_head), rope, None,
                 )  # fmt: skip
 
 
@@ -181,7 +184,7 @@ def writer_for(
         q: Tensor, k: Tensor, v: Tensor | None, k_cache: Tensor, v_cache: Tensor, cache: Cache, rotary: Rotary | None
     ) -> Tensor:
         queries: tuple[Strided | None, Strided | None] = None, None
-        rope = None
+        rope = NO_ROPE
         if rotary is not None:
             given, q = q, new_q()
             queries, rope = (strided(with_whole_rows(given)), strided(q)), Rope(*rotary[:3], cache.depths, *layout)

@@ -51,6 +51,9 @@ class Tree(NamedTuple):
     depths: Any
 
 
+NO_TREE = Tree(*[None] * len(Tree._fields))
+
+
 @triton.jit(do_not_specialize=(*SIZES, "num_splits", "num_m_blocks"))
 def decode_split_kv(
     Q: Strided,
@@ -130,7 +133,7 @@ def decode_split_kv(
     # Each row sees the keys from `firsts` to `ends`. The splits take the blocks that some row sees in turn.
     first_query = length - queries
     positions = first_query + query
-    if tree is not None:
+    if tree.mask is not None:
         is_tree = queries <= tree.nodes
         tree_rows = tree.mask + q_batch.to(tl.int64) * tree.batch + token.to(tl.int64) * tree.row
         if tree.depths is not None:
@@ -141,7 +144,7 @@ def decode_split_kv(
     if chunk is not None:
         own = positions - tl.maximum(positions - start, 0) % chunk
         firsts, ends = tl.maximum(firsts, own), tl.where(own < start, 0, tl.minimum(ends, own + chunk))
-    if tree is not None:
+    if tree.mask is not None:
         ends = tl.where(is_tree, length, ends)
     begin = tl.min(tl.where(exists, firsts, length))
     end = tl.max(tl.where(exists, ends, 0))
@@ -188,7 +191,7 @@ def decode_split_kv(
             cols[None, :] < ends[:, None]
         )
         places = cols
-        if tree is not None:
+        if tree.mask is not None:
             nodes = cols - first_query
             in_tree = is_tree & inside & (nodes >= 0)
             seen &= tl.load(tree_rows[:, None] + nodes[None, :], exists[:, None] & in_tree[None, :], other=1) != 0
@@ -243,9 +246,9 @@ def prepare(
         # The window is a run-time argument that also expresses a causal mask, so neither needs a kernel of its own.
         score_mod, _ = score_mod_of(params._replace(causal=False, window=None), dtype)
         at_q, at_k, at_v = (Strided(as_bytes(x), *strides) for x, strides in zip((q, k, v), layouts, strict=True))
-        mask, tree = cache.tree_mask, None
+        mask, tree = cache.tree_mask, NO_TREE
         if mask is not None:
-            tree = Tree(mask.view(torch.uint8), *mask.stride()[:2], mask.shape[2], cache.depths)
+            tree = Tree(mask.view(torch.uint8), mask.stride(0), mask.stride(1), mask.shape[2], cache.depths)
         kernel(
             at_q, None if cache.qv is None else strided(cache.qv), at_k, at_v, out, lse, params.sinks, score_mod,
             pages_of(cache), by_head(cache.q_descale), by_head(cache.k_descale), by_head(cache.v_descale), tree,

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..params import AttentionParams, Cache, Spans, as_bytes, output_dtype
 from .chunks import may_read
+from .scores import capped
 from .sequences import Sequences, located, sequences_of
 
 BLOCK_Q, BLOCK_K = 128, 256
@@ -40,12 +41,14 @@ def read(q: Tensor, k_cache: Tensor, v_cache: Tensor, params: AttentionParams, c
     out = q.new_zeros(tokens + 1, heads, v_cache.shape[3], dtype=dtype)  # A spare token takes the tiles' padding.
     lse = q.new_full((tokens + 1, heads), -torch.inf, dtype=torch.promote_types(dtype, torch.float32))
     queries = [x.flatten(0, 1).to(dtype) for x in (q, cache.qv) if x is not None]
+    # A CPU's BLAS adds up a tile's products less accurately than one query's, which float32 inputs would show.
+    wide = torch.float64 if q.is_cpu and dtype == torch.float32 else lse.dtype
 
     for tiles, keys in _groups(_tiles(sequences, tokens, params, cache), heads, k_cache, v_cache, params, cache):
         at = tiles.token.masked_fill(~tiles.exists, tokens)
-        rows = [x[tiles.token].to(lse.dtype) for x in queries]
-        tile_out, lse[at] = _attend(rows, k_cache, v_cache, tiles, keys, sequences, params, cache)
-        out[at] = tile_out.to(dtype)
+        rows = [x[tiles.token].to(wide) for x in queries]
+        tile_out, tile_lse = _attend(rows, k_cache, v_cache, tiles, keys, sequences, params, cache)
+        out[at], lse[at] = tile_out.to(dtype), tile_lse.to(lse.dtype)
     return out[:-1].unflatten(0, (batch, seqlen_q)), lse[:-1].unflatten(0, (batch, seqlen_q)).mT.contiguous()
 
 
@@ -138,7 +141,7 @@ def _scores(
     s: Tensor, key: Tensor, tiles: Tiles, sequences: Sequences, params: AttentionParams, cache: Cache
 ) -> Tensor:
     """From the products with the keys `key`, (tiles, 1, k)."""
-    s = s * params.scale if params.softcap is None else (s * (params.scale / params.softcap)).tanh_() * params.softcap
+    s, _ = capped(s * params.scale, params)
     seen = key < tiles.ends[..., None]
     if cache.tree_mask is not None:
         first_token, count, length = (x[tiles.sequence, None] for x in (*sequences.queries[:2], sequences.lengths))

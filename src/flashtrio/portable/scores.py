@@ -115,7 +115,7 @@ def score_tiles(q: Tensor, k: Tensor, params: AttentionParams, places: Places | 
             # Each score is rounded as in standard attention: q is scaled first, and K is repeated for GQA before it is
             # transposed. matmul would repeat it afterwards, and the BLAS would then sum less accurately.
             keys = k[j] if group == 1 else k[j].repeat(1, 1, group, 1, 1)
-            scores, tanh = _capped((q[i] * params.scale) @ keys.mT, params)
+            scores, tanh = capped((q[i] * params.scale) @ keys.mT, params)
             s = scores.view(batch, heads, len(rows), len(cols))
             diagonal = row + offset - col
             if params.alibi_slopes is not None:
@@ -148,7 +148,7 @@ def score_tiles(q: Tensor, k: Tensor, params: AttentionParams, places: Places | 
             yield Tile(i, j, scores, tanh, keep, unlisted, blocks.size if blocks else size, modified, unseen)
 
 
-def _capped(scores: Tensor, params: AttentionParams) -> tuple[Tensor, Tensor | None]:
+def capped(scores: Tensor, params: AttentionParams) -> tuple[Tensor, Tensor | None]:
     if params.softcap is None:
         return scores, None
     tanh = scores.div_(params.softcap).tanh_()

@@ -12,7 +12,7 @@ class Runs(NamedTuple):
     """Each sequence's tokens in a tensor whose first two axes have been joined. All fields are (batch,)."""
 
     first: Tensor
-    count: Tensor
+    counts: Tensor
     valid: Tensor
 
     def owners(self, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -20,7 +20,7 @@ class Runs(NamedTuple):
         token = torch.arange(tokens, device=self.first.device)
         sequence = (torch.searchsorted(self.first, token, right=True) - 1).clamp(min=0)
         index = token - self.first[sequence]
-        return sequence, index, (index >= 0) & (index < self.count[sequence])
+        return sequence, index, (index >= 0) & (index < self.counts[sequence])
 
 
 def runs_of(bounds: Tensor | None, batch: int, seqlen: int, device: torch.device) -> Runs:
@@ -44,7 +44,7 @@ class Sequences(NamedTuple):
     def keys_seen(self, which: Tensor | slice, offsets: Tensor, params: AttentionParams, chunk: int) -> Spans:
         """The keys that queries see. They belong to the sequences `which`, and stand `offsets` after the first."""
         starts, lengths = self.starts[which], self.lengths[which]
-        positions = lengths - self.queries.count[which] + offsets
+        positions = lengths - self.queries.counts[which] + offsets
         left, right = params.window or (None, 0 if params.causal else None)
         begins = starts.expand_as(positions) if left is None else torch.maximum(starts, positions - left)
         ends = lengths.expand_as(positions) if right is None else torch.minimum(lengths, positions + right + 1)
@@ -56,16 +56,16 @@ class Sequences(NamedTuple):
     def read(self, params: AttentionParams, chunk: int) -> Spans:
         """The keys that a call may read."""
         first = self.keys_seen(slice(None), torch.zeros_like(self.held), params, chunk).begins
-        return Spans(torch.where(self.queries.count > 0, first, self.lengths), self.lengths)
+        return Spans(torch.where(self.queries.counts > 0, first, self.lengths), self.lengths)
 
 
 def sequences_of(cache: Cache, q: Tensor, k_cache: Tensor) -> Sequences:
     batch = cache.batch(q)
     queries = runs_of(cache.cu_seqlens_q, batch, q.shape[1], q.device)
     new = runs_of(cache.cu_seqlens_new, batch, cache.added, q.device)
-    held = torch.full_like(new.count, cache.seqlen) if cache.seqlens is None else cache.seqlens.long()
+    held = torch.full_like(new.counts, cache.seqlen) if cache.seqlens is None else cache.seqlens.long()
     starts = torch.zeros_like(held) if cache.starts is None else cache.starts.long()
-    lengths = held + new.count
+    lengths = held + new.counts
     fits = (held >= 0) & (lengths <= cache.capacity(k_cache))
     valid = queries.valid & new.valid & fits & (starts >= 0) & (starts <= lengths)
     return Sequences(queries, new, starts * valid, held * valid, lengths * valid, valid)
@@ -78,7 +78,7 @@ def depths_of(tree_mask: Tensor, cu_seqlens_q: Tensor | None) -> Tensor:
     _, tokens, columns = tree_mask.shape
     queries = runs_of(cu_seqlens_q, len(cu_seqlens_q) - 1, tokens, tree_mask.device)
     sequence, index, _ = queries.owners(tokens)
-    count = queries.count[sequence]
+    count = queries.counts[sequence]
     seen = tree_mask & (torch.arange(columns, device=count.device) < count[:, None])
     return torch.where(count <= columns, (seen.sum(2) - 1).clamp_(min=0), index).int().contiguous()
 

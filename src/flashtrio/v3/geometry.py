@@ -64,12 +64,15 @@ def addressable_inputs(
     return q, k, v, Geometry(of_q, of_k, of_v, q.get_device(), params.causal, params.window, rows)
 
 
+def score_features(params: AttentionParams) -> Features:
+    """Those of cuda/score_mod.cuh that change a score."""
+    return Features(softcap=params.softcap is not None, alibi=params.alibi_slopes is not None)
+
+
 def features_of(params: AttentionParams, geometry: Geometry, dtype: torch.dtype, is_forward: bool) -> Features:
-    return Features(
+    return score_features(params)._replace(
         varlen=params.varlen is not None,
         window=params.window is not None,
-        softcap=params.softcap is not None,
-        alibi=params.alibi_slopes is not None,
         dropout=params.dropout_p is not None,
         sinks=params.sinks is not None and is_forward,
         row_max=params.return_max is not None and is_forward,

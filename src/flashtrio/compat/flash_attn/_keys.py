@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._torch import in_forward_mode
-from ...api.kvcache import attention_with_kvcache
+from ...api.attention import attention_with_kvcache
 from ...params import Spans, Varlen, Window
 from .._arguments import check_axes, check_between, check_indices, max_seqlen, own_dtype
 from .._copies import check_pages, first_seen, out_of_pages, spoiled, without_padding

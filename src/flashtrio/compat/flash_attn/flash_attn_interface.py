@@ -2,15 +2,13 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ...api.attention import attention, attention_varlen
-from ...api.kvcache import attention_with_kvcache
+from ...api.attention import attention, attention_varlen, attention_with_kvcache
 from ...params import Varlen
 from .._arguments import cap, check_axes, flag, integer, number, own_dtype, window
 from .._cache import located
-from .._gradients import refusing_backward
+from .._gradients import refusing_backward, without_gradients
 from ._keys import attend_in_place, keys_of, reads_in_place
 from ._options import FIXED_SLOPES, options_of
 from ._passes import _flash_attn_backward, _flash_attn_forward, _flash_attn_varlen_backward, _flash_attn_varlen_forward
@@ -195,7 +193,7 @@ def flash_attn_with_kvcache(
     """
     check_axes("q", q, "batch", "seqlen_q", "heads", "head_dim")
     with_lse = flag("return_softmax_lse", return_softmax_lse)
-    with torch.no_grad(), own_dtype(q, k_cache, v_cache):
+    with without_gradients(), own_dtype(q, k_cache, v_cache):
         cache = located(
             k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, block_table, "block_table", q, q.shape[0],
             k is not None,

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...api.kvcache import attention_with_kvcache
+from ...api.attention import attention_with_kvcache
 from ...params import E4M3
 from .._cache import Cache
-from .._gradients import refusing_backward
+from .._gradients import refusing_backward, without_gradients
 from .._tokens import check_bounds, even_bounds
 from ._attend import Settings
 from ._sequences import Side
@@ -40,7 +40,7 @@ def decode(q: Tensor, queries: Side, cache: Cache, additions: Additions, setting
         raise ValueError(
             f"k must have shape (batch, seqlen_new, kv_heads, head_dim) or cu_seqlens_k_new, got {k.shape}"
         )
-    with torch.no_grad():
+    with without_gradients():
         out, lse = attention_with_kvcache(
             k_cache=cache.k, v_cache=cache.v, rotary_cos=_widened(cos), rotary_sin=_widened(sin),
             rotary_interleaved=interleaved, chunk=settings.chunk or None, return_lse=True, **settings.options(),

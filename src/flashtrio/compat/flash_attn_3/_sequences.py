@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ...api.checks import MAX_SEQLEN
 from .._arguments import check_axes, check_between, check_indices, max_seqlen
+from .._copies import spoiled
 from .._tokens import bounds_of, check_bounds, even_bounds, longest_of, places_of
 
 
@@ -32,6 +33,11 @@ class Side(NamedTuple):
         """The tokens in use, (batch,)."""
         spans = self.cu_seqlens(x).diff()
         return spans if self.used is None else torch.minimum(self.used.clamp(min=0), spans)
+
+    def marked(self, out: Tensor, lse: Tensor, wrong: Tensor) -> tuple[Tensor, Tensor]:
+        """The results for these queries, with NaN for the sequences that are `wrong`."""
+        by_query = wrong[:, None] if self.bounds is None else places_of(self.bounds, out.shape[0]).spread(wrong)
+        return spoiled(out, lse, by_query)
 
 
 def side_of(

@@ -5,8 +5,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ...api.attention import attend_sequences
-from ...api.kvcache import attention_with_kvcache
+from ...api.attention import attend_sequences, attention_with_kvcache
 from ...params import Window
 from ._models import USE_GENERATE
 from ._paged_cache import LayerCache, cache_of_layer

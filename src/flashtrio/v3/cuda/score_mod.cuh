@@ -27,6 +27,18 @@ struct ScoreModParams {
 // zeros for the dropped weights. dS takes G, which is P times the derivative of the cap, and negated where dropped.
 constexpr bool SEPARATE_WEIGHTS = (SOFTCAP || DROPOUT) && !FREE_SCORES;
 
+// [excerpt: v3 softcap]
+template <int COLS>
+INLINE void apply_cap(Accumulator<COLS>& s, float scale_over_cap) {
+  if constexpr (SOFTCAP) {
+    UNROLL
+    for (int i = 0; i < s.SIZE; ++i) {
+      s.at[i] = tanh_fast(s.at[i] * scale_over_cap);
+    }
+  }
+}
+// [end: v3 softcap]
+
 // The score mod of one warp's tile of scores, which starts at `query` and `key`. Its rows are keys if TRANSPOSED.
 // The constructor loads the slope and draws the dropout bits, so call it while the tensor cores are computing S.
 template <int COLS, bool TRANSPOSED = false>
@@ -52,7 +64,7 @@ struct ScoreMod {
 
   // The forward: softcap, then ALiBi.
   INLINE void apply(Tile& s) const {
-    apply_softcap(s);
+    apply_cap(s, scale_over_cap);
     apply_alibi(s);
   }
 
@@ -107,7 +119,7 @@ struct ScoreMod {
   template <class ApplyMasks>
   INLINE void apply_with_masks(Tile& s, ApplyMasks apply_masks) const {
     if constexpr (!FREE_SCORES) {
-      apply_softcap(s);
+      apply_cap(s, scale_over_cap);
     }
     apply_masks();
     if constexpr (!SEPARATE_WEIGHTS && !FREE_SCORES) {
@@ -162,20 +174,11 @@ struct ScoreMod {
     return free.score(tanh, i, [&](float x) { return with_alibi(x, i); });
   }
 
-  // [excerpt: v3 score mod]
-  INLINE void apply_softcap(Tile& s) const {
-    if constexpr (SOFTCAP) {
-      UNROLL
-      for (int i = 0; i < Tile::SIZE; ++i) {
-        s.at[i] = tanh_fast(s.at[i] * scale_over_cap);
-      }
-    }
-  }
-
+  // [excerpt: v3 alibi]
   INLINE float with_alibi(float score, int i) const {
     return ALIBI ? fmaf(-slope, fabsf(distance + (8 * Tile::half(i) - Tile::column(i))), score) : score;
   }
-  // [end: v3 score mod]
+  // [end: v3 alibi]
 
   INLINE void apply_alibi(Tile& s) const {
     UNROLL

@@ -119,8 +119,20 @@ struct Softmax {
       largest[r] = !moves ? largest[r] : SPECULATIVE_MAX ? 0.f : top[r];
       set_max(r, moves ? fmaxf(best, m[r]) : m[r]);
     }
-    all_positive = !SPECULATIVE_MAX && !in_any_lane(fminf(m[0], m[1]) < 0.f);
-    any_unset = in_any_lane(fminf(m[0], m[1]) == minus_infinity());
+    review_maxima();
+  }
+
+  // Takes the maxima that another warpgroup has found for the same rows, in a block whose weights that one sums.
+  INLINE void follow(Pair other) {
+    needs_rescale = in_any_lane(other[0] != m[0] || other[1] != m[1]);
+    if (needs_rescale) {
+      UNROLL
+      for (int r = 0; r < 2; ++r) {
+        largest[r] = other[r] == m[r] ? largest[r] : minus_infinity();
+        set_max(r, other[r]);
+      }
+      review_maxima();
+    }
   }
 
   // Turns the thread's scores from BEGIN to END into weights, in place, and adds them to l.
@@ -197,7 +209,8 @@ struct Softmax {
     }
   }
 
-  INLINE void rescale(Accumulator<VALUE_DIM>& o) const {
+  template <int COLS>
+  INLINE void rescale(Accumulator<COLS>& o) const {
     if (needs_rescale) {
       o.scale_rows(correction);
     }
@@ -238,6 +251,11 @@ struct Softmax {
   INLINE float weight(const Scores& s, int i) const { return exp2_fast(exponent[Scores::half(i)](s.at[i])); }
 
   INLINE bool is_too_large(float score, int r) const { return exponent[r](score) > LIMIT_LOG2; }
+
+  INLINE void review_maxima() {
+    all_positive = !SPECULATIVE_MAX && !in_any_lane(fminf(m[0], m[1]) < 0.f);
+    any_unset = in_any_lane(fminf(m[0], m[1]) == minus_infinity());
+  }
 
   INLINE void set_max(int r, float m_new) {
     const float headroom = has_wide_headroom ? WIDE_HEADROOM_LOG2 : SAFE_HEADROOM_LOG2;

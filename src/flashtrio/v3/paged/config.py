@@ -7,10 +7,11 @@ from ..config import LATENT_DIMS, row_bytes
 
 BOX_KEYS = 16  # As in cuda/paged_call.cuh.
 MOST_SHORT_TILES = 4  # A sequence with more tiles for each KV head is a long one. cuda/planner.cuh defines both kinds.
-OVERHEAD_KEYS = 64  # A work tile's prologue and epilogue take about as long as reading this many keys.
+OVERHEAD_KEYS = 128  # A work tile's prologue and epilogue take about as long as reading this many keys.
 LEAST_RUN_KEYS = 256
 EVICT_FIRST_BYTES = 200 * 2**20  # As in decode/config.py, which gives the reason.
 GANG = 0
+COMBINE_THREADS = 256
 
 
 class Tiles(NamedTuple):
@@ -20,26 +21,28 @@ class Tiles(NamedTuple):
     raw_stages: int = 1  # tiles of an e4m3 cache that are on their way, or wait to be widened
     early: int = 12  # As in forward/config.py.
     producer_registers: int = 88
-    fences: int = 1
+    orders: bool = True
     prefetches: int = 1
-    short_bonus: int = 125
-
-    @property
-    def threads(self) -> int:
-        return 512 if self.block_q == 64 else 384
+    short_bonus: int = 100
+    guesses: int = 1
+    warms: bool = True
 
     def shared_bytes(self, head_dim: int, value_dim: int, is_e4m3: bool) -> int:
         if (head_dim, value_dim) == LATENT_DIMS:
-            return (self.block_q + self.stages * self.block_k) * row_bytes(head_dim + value_dim) + 2048
+            return (
+                (self.block_q + 2 * self.block_k) * row_bytes(head_dim + value_dim)
+                + 2 * self.block_q * self.block_k
+                + 2048
+            )
         tile = self.block_k * row_bytes(max(head_dim, value_dim))
         return self.block_q * row_bytes(head_dim) + self.stages * tile + is_e4m3 * self.raw_stages * tile // 2 + 1024
 
 
-LATENT = Tiles(block_q=64, block_k=64, stages=2, producer_registers=72)
+LATENT = Tiles(block_q=64, block_k=64, stages=4)  # Each stage is half a block.
 # By the slabs of 64 channels in a row: over a 16-bit cache, and over an e4m3 one.
 BY_SLABS = {
     1: (Tiles(128, 128, stages=8), Tiles(128, 128, stages=4, raw_stages=8)),
-    2: (Tiles(128, 128, stages=5), Tiles(128, 128, stages=4, raw_stages=4)),
+    2: (Tiles(128, 128, stages=4), Tiles(128, 128, stages=4, raw_stages=4)),
     3: (Tiles(128, 64, stages=6), Tiles(128, 64, stages=4, raw_stages=5)),
     4: (Tiles(128, 64, stages=5), Tiles(128, 64, stages=3, raw_stages=4)),
 }

@@ -17,22 +17,19 @@ from .. import arguments
 from ..arguments import TensorMaps
 from ..codegen import SHARED, program
 from ..config import LATENT_DIMS, NO_FEATURES, Features, widths
-from ..geometry import Layout
+from ..geometry import Layout, score_features
 from . import config
 from .config import BOX_KEYS, Tiles, tiles_for
+from .records import FOLDER, TABLES, by_head, pages_of, sequences_of
 
-FOLDER = "v3/paged/cuda"
+THREADS = 384  # The producer and two consumers.
 SPLIT_BYTES = 40  # `Split` in cuda/paged_call.cuh. There are evenly many, so what follows them is aligned.
 MAPS_BYTES = 256  # The two tensor maps lead the kernel's arguments.
-pack_sequences, pack_plan, pack_results, pack_by_head, pack_call = (
-    packer(name, *SHARED, FOLDER) for name in ("Sequences", "PlanParams", "Results", "ByHead", "PagedCall")
-)
+pack_plan, pack_results, pack_call = (packer(name, *SHARED, FOLDER) for name in ("PlanParams", "Results", "PagedCall"))
 pack_combine = packer("Arguments", *SHARED, FOLDER, main="combine_splits.cu")
 RESULTS = {name: f"results.{name}" for name in ("out", "lse", "sinks", "splits", "partial_o", "stats")}
 call_with_addresses = pointer_setter(
-    "PagedCall", *SHARED, FOLDER, **RESULTS, counter="plan.counter",
-    **{name: name for name in ("page_table", "depths", "slopes")},
-    **{name: f"sequences.{name}" for name in ("seqlens", "starts", "cu_seqlens_q", "cu_seqlens_new")},
+    "PagedCall", *SHARED, FOLDER, **RESULTS, **TABLES, counter="plan.counter", depths="depths", slopes="slopes",
     **{name: f"{name}.base" for name in ("q", "k", "v", "qv", "q_descale", "k_descale", "v_descale", "tree_mask")},
 )  # fmt: skip
 combine_with_addresses = pointer_setter(
@@ -58,6 +55,7 @@ def paged_program(variant: Variant, main: str | None = None) -> Program:
     q_dtype, head_dim, value_dim, cache_is_e4m3, tiles, features, tree = variant
     constants = tiles._asdict() | {
         "head_dim": head_dim, "value_dim": value_dim, "shared_bytes": variant.shared_bytes, "consumers": 2,
+        "half_dim": value_dim // 2 if (head_dim, value_dim) == LATENT_DIMS else 0,
         "lazy_max": True, "tree": tree, "cache_is_e4m3": cache_is_e4m3, "q_is_e4m3": q_dtype == E4M3,
         "out_is_bfloat16": output_dtype(q_dtype) == torch.bfloat16,
     }  # fmt: skip
@@ -66,14 +64,18 @@ def paged_program(variant: Variant, main: str | None = None) -> Program:
     return program(main, FOLDER, operands, operands, constants, features)
 
 
+def helper_program(main: str, dtype: torch.dtype) -> Program:
+    """For a kernel that reads nothing of a variant but the dtype. Its headers need the rest."""
+    return paged_program(Variant(dtype, 64, 64, False, tiles_for(64, 64, False)), main)
+
+
 def combine_program(dtype: torch.dtype) -> Program:
-    """The kernel reads nothing of a variant but the dtype. Its headers need the rest."""
-    return paged_program(Variant(dtype, 64, 64, False, tiles_for(64, 64, False)), "combine_splits.cu")
+    return helper_program("combine_splits.cu", dtype)
 
 
 @functools.cache
 def _kernel(variant: Variant, device: int) -> driver.Kernel:
-    return driver.Kernel(paged_program(variant), "v3_paged", variant.tiles.threads, variant.shared_bytes)
+    return driver.Kernel(paged_program(variant), "v3_paged", THREADS, variant.shared_bytes)
 
 
 @functools.cache
@@ -102,19 +104,16 @@ def _division(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cache: C
     has_long = is_packed or not has_short
     long_slots = 2 * sms * (has_long and not params.deterministic)
     gang = config.gang_size(kv_heads * short_tiles, sms)
+    units, guesses = kv_heads * short_tiles // gang, not has_long and cache.starts is None and params.window is None
     grain_bytes = gang * grain * (k.shape[3] + v.shape[3]) * k.element_size()
     reach = min(capacity if params.window is None else sum(params.window) + 1, cache.chunk or capacity)
     plan = pack_plan(
         counter=0, gang_size=divisor(gang), short_tiles=divisor(short_tiles), has_short=has_short, gangs=sms // gang,
-        units=kv_heads * short_tiles // gang, long_slots=long_slots, reach=min(reach, capacity), overhead=overhead,
+        units=units, long_slots=long_slots, reach=min(reach, capacity), overhead=overhead,
         least_run=config.LEAST_RUN_KEYS // grain + overhead, evict_first_line=config.EVICT_FIRST_BYTES // grain_bytes,
-        deterministic=params.deterministic,
+        guessed_run=-(-cache.batch(q) * units // (sms // gang)) * guesses, deterministic=params.deterministic,
     )  # fmt: skip
     return Division(sms, 2 * sms * has_short + long_slots, min(seqlen_q * group, tiles.block_q), has_long, plan)
-
-
-def _by_head(x: Tensor | None) -> bytes:
-    return b"" if x is None else pack_by_head(base=0, batch=x.stride(0), head=x.stride(1))
 
 
 def _tensor_maps(k: Tensor, v: Tensor, cache: Cache) -> tuple[TensorMaps, TensorMaps] | None:
@@ -149,40 +148,41 @@ def reader_for(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cache: 
 
 
 def _prepare(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cache: Cache) -> Reader:
-    (q_batch, seqlen_q, heads, head_dim), (num_pages, page_size, kv_heads, value_dim) = q.shape, v.shape
+    (q_batch, seqlen_q, heads, head_dim), (kv_heads, value_dim) = q.shape, v.shape[2:]
     device, dtype, is_e4m3, capacity = q.get_device(), output_dtype(q.dtype), k.dtype == E4M3, cache.capacity(k)
     width, value_width = LATENT_DIMS if cache.qv is not None else widths(head_dim, value_dim)
     dims = width, value_width or width
     tiles, slopes, tree = tiles_for(*dims, is_e4m3), params.alibi_slopes, cache.tree_mask
-    features = Features(softcap=params.softcap is not None, alibi=slopes is not None)
-    kernel = _kernel(Variant(q.dtype, *dims, is_e4m3, tiles, features, tree is not None), device)
+    kernel = _kernel(Variant(q.dtype, *dims, is_e4m3, tiles, score_features(params), tree is not None), device)
     division, maps = _division(q, k, v, params, cache, tiles), _tensor_maps(k, v, cache)
-    threads = 128 if division.slot_rows * value_dim <= 1024 else 512
+    threads = 128 if division.slot_rows * value_dim <= 2048 else config.COMBINE_THREADS
     combine = _combine_kernel(dtype, threads, device) if division.slots or cache.cu_seqlens_q is not None else None
 
-    left, right = params.window or (capacity, 0 if params.causal else seqlen_q)
-    sequences = pack_sequences(
-        seqlens=0, starts=0, cu_seqlens_q=0, cu_seqlens_new=0, batch=cache.batch(q), seqlen=cache.seqlen,
-        added=cache.added, seqlen_q=seqlen_q, capacity=capacity, left=left, right=right, chunk=cache.chunk,
-        tree_nodes=0 if tree is None else tree.shape[2],
-    )  # fmt: skip
+    window = params.window or (capacity, 0 if params.causal else seqlen_q)
     results = pack_results(
         **dict.fromkeys(RESULTS, 0), group=divisor(heads // kv_heads), kv_heads=kv_heads, seqlen_q=seqlen_q,
         channels=value_dim, slot_rows=division.slot_rows, unit=params.score_factor,
     )  # fmt: skip
     layouts_and_options = pack_call(
-        k_map=b"", v_map=b"", sequences=sequences, plan=division.plan, page_table=0, page_size=divisor(page_size),
-        num_pages=num_pages, pages_per_sequence=capacity // page_size, has_maps=maps is not None,
+        k_map=b"", v_map=b"", sequences=sequences_of(q, k, cache, window), plan=division.plan, pages=pages_of(k, cache),
+        has_maps=maps is not None,
         k_bytes=head_dim * k.element_size(), v_bytes=value_dim * v.element_size(), q_bytes=head_dim * q.element_size(),
         k=strided(k), v=strided(v), q=strided(q), qv=b"" if cache.qv is None else strided(cache.qv), results=results,
-        q_descale=_by_head(cache.q_descale), k_descale=_by_head(cache.k_descale), v_descale=_by_head(cache.v_descale),
+        q_descale=by_head(cache.q_descale), k_descale=by_head(cache.k_descale), v_descale=by_head(cache.v_descale),
         tree_mask=b"" if tree is None else strided(tree), depths=0, slopes=0,
         slope_stride=0 if slopes is None or len(slopes) == 1 else heads,
         scale_over_cap=params.scale / params.score_factor,
     )  # fmt: skip
     pack = call_with_addresses(layouts_and_options)
     pack_for_combine = combine_with_addresses(
-        pack_combine(results=results, cu_seqlens_q=0, batch=cache.batch(q), slots=division.slots, threads=threads)
+        pack_combine(
+            results=results,
+            cu_seqlens_q=0,
+            row_runs=divisor(value_dim // 8),
+            batch=cache.batch(q),
+            slots=division.slots,
+            threads=threads,
+        )
     )
 
     # The workspace holds the slots' descriptions, then their partial outputs, then their statistics.

@@ -9,57 +9,85 @@
 struct Arguments {
   Results results;
   const int* cu_seqlens_q;
+  Divisor row_runs;
   u32 batch, slots, threads;
 };
 
 constexpr int AT_ONCE = 4;  // How many splits a thread loads before it uses any.
 
-// Four channels of one row, over some splits. O is normalised.
+// A run of eight channels of one row, over some splits. O is normalised.
 struct Partial {
   float m, l;
-  float4 o;
+  alignas(16) float o[8];
 
   INLINE void join(const Partial& other, float unit_log2) {
     const float top = fmaxf(m, other.m);
     const float own = m == top ? l : l * exp2_fast((m - top) * unit_log2);
     const float theirs = other.m == top ? other.l : other.l * exp2_fast((other.m - top) * unit_log2);
-    const float inverse = own + theirs == 0.f ? 0.f : 1.f / (own + theirs);
-    auto mix = [&](float a, float b) { return fmaf(a, own * inverse, b * (theirs * inverse)); };
-    *this = {top, own + theirs, {mix(o.x, other.o.x), mix(o.y, other.o.y), mix(o.z, other.o.z), mix(o.w, other.o.w)}};
+    m = top;
+    l = own + theirs;
+    const float inverse = l == 0.f ? 0.f : 1.f / l;
+    UNROLL
+    for (int i = 0; i < 8; ++i) {
+      o[i] = fmaf(o[i], own * inverse, other.o[i] * (theirs * inverse));
+    }
   }
 
   INLINE Partial of_lane(int apart) const {
-    auto get = [&](float x) { return __shfl_xor_sync(~0u, x, apart); };
-    return {get(m), get(l), {get(o.x), get(o.y), get(o.z), get(o.w)}};
+    Partial other = {__shfl_xor_sync(~0u, m, apart), __shfl_xor_sync(~0u, l, apart)};
+    UNROLL
+    for (int i = 0; i < 8; ++i) {
+      other.o[i] = __shfl_xor_sync(~0u, o[i], apart);
+    }
+    return other;
   }
 };
 
-INLINE void combine(const Arguments& args, const Split& split) {
+INLINE Partial load_partial(const Results& results, u32 slot, u32 row, u32 run) {
+  const u32 at = slot * results.slot_rows + row;
+  const float4* o = reinterpret_cast<const float4*>(results.partial_o + at * results.channels + 8 * run);
+  const float4 a = o[0];
+  const float4 b = o[1];
+  return {results.stats[2 * at], results.stats[2 * at + 1], {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+}
+
+INLINE void store_run(const Results& results, const Split& split, u32 row, u32 run, const Partial& sum) {
+  const Results::Place place = results.place_of(split.q_batch, split.first_token, split.kv_head, split.first_row + row);
+  float factor = 1.f;
+  float lse = sum.l == 0.f ? minus_infinity() : fmaf(sum.m, results.unit, __log2f(sum.l) * LN_2);
+  if (results.sinks) {
+    Softmax::add_sink(__ldg(results.sinks + place.head), factor, lse);
+  }
+  auto pair = [&](int i) { return pack_output(sum.o[i] * factor, sum.o[i + 1] * factor); };
+  reinterpret_cast<uint4*>(results.out_at(place))[run] = {pair(0), pair(2), pair(4), pair(6)};
+  if (run == 0) {
+    results.lse_at(place) = lse;
+  }
+}
+
+INLINE void combine(const Arguments& args, const Split& split, bool is_real) {
   const Results& results = args.results;
-  const u32 quads = results.channels / 4;
-  const u32 share = (split.rows * quads + split.count - 1) / split.count;
-  const u32 end = min((split.index + 1) * share, split.rows * quads);
-  const u32 lanes_log2 = min(32 - __clz((split.count - 1) / AT_ONCE), 5);  // of the lanes that share four channels
+  const u32 runs = split.rows * args.row_runs.value;
+  const u32 share = (runs + split.count - 1) / split.count;
+  const u32 end = min((split.index + 1) * share, runs);
+  const u32 lanes_log2 = min(32 - __clz((split.count - 1) / AT_ONCE), 5);  // of the lanes that share a run
   const u32 lanes = 1 << lanes_log2;
+  const u32 begin = split.index * share + (threadIdx.x / 32 * 32 >> lanes_log2);
 
   ROLLED
-  for (u32 first = split.index * share + (threadIdx.x / 32 * 32 >> lanes_log2); first < end;
-       first += args.threads >> lanes_log2) {
+  for (u32 first = begin; first < end; first += args.threads >> lanes_log2) {
     const u32 own = first + (lane() >> lanes_log2);
-    const u32 row = min(own, end - 1) / quads;
-    const u32 quad = min(own, end - 1) - row * quads;
+    const u32 row = min(own, end - 1) / args.row_runs;
+    const u32 run = min(own, end - 1) % args.row_runs;
     Partial sum = {minus_infinity()};
     ROLLED
     for (u32 index = lane() & lanes - 1; index < split.count; index += AT_ONCE * lanes) {
       Partial loaded[AT_ONCE];
       UNROLL
       for (int i = 0; i < AT_ONCE; ++i) {
-        loaded[i] = {minus_infinity()};
-        if (index + i * lanes < split.count) {
-          const u32 at = split.slot_of(index + i * lanes) * results.slot_rows + row;
-          loaded[i] = {results.stats[2 * at], results.stats[2 * at + 1],
-                       reinterpret_cast<const float4*>(results.partial_o)[at * quads + quad]};
-        }
+        const bool loads = is_real && index + i * lanes < split.count;
+        loaded[i] =
+            loads ? load_partial(results, split.slot_of(index + i * lanes), row, run) : Partial{minus_infinity()};
       }
       UNROLL
       for (const Partial& each : loaded) {
@@ -70,20 +98,8 @@ INLINE void combine(const Arguments& args, const Split& split) {
     for (u32 apart = 1; apart < lanes; apart *= 2) {
       sum.join(sum.of_lane(apart), results.unit * LOG2_E);
     }
-
-    if (own < end && (lane() & lanes - 1) == 0) {
-      const Results::Place place =
-          results.place_of(split.q_batch, split.first_token, split.kv_head, split.first_row + row);
-      float factor = 1.f;
-      float lse = sum.l == 0.f ? minus_infinity() : fmaf(sum.m, results.unit, __log2f(sum.l) * LN_2);
-      if (results.sinks) {
-        Softmax::add_sink(__ldg(results.sinks + place.head), factor, lse);
-      }
-      reinterpret_cast<uint2*>(results.out_at(place))[quad] = {pack_output(sum.o.x * factor, sum.o.y * factor),
-                                                               pack_output(sum.o.z * factor, sum.o.w * factor)};
-      if (quad == 0) {
-        results.lse_at(place) = lse;
-      }
+    if (is_real && own < end && (lane() & lanes - 1) == 0) {
+      store_run(results, split, row, run, sum);
     }
   }
 }
@@ -110,11 +126,21 @@ extern "C" __global__ __launch_bounds__(512) void v3_combine_splits(const __grid
   if (args.cu_seqlens_q) {
     clear_outside_tokens(args);
   }
-  wait_for_previous_kernel();
-  if (blockIdx.x < args.slots) {
-    const Split split = args.results.splits[blockIdx.x];
+  if (blockIdx.x >= args.slots) {
+    return wait_for_previous_kernel();
+  }
+  // After the wait, fetching the instructions from HBM would take longer than running them. So a rehearsal comes first,
+  // which loads and stores nothing.
+  Split split = {2 * AT_ONCE};
+  split.rows = 1;
+  ROLLED
+  for (int is_real = !WARMS; is_real < 2; ++is_real) {
+    if (is_real) {
+      wait_for_previous_kernel();
+      split = args.results.splits[blockIdx.x];
+    }
     if (split.count) {
-      combine(args, split);
+      combine(args, split, is_real);
     }
   }
 }

@@ -1,185 +1,261 @@
 // Attention over MLA's latent cache: S = QV V^T + Q K^T with 512 and 64 channels, and O = P V.
 //
-// No warpgroup can hold 512 channels of O, so the roles are those of v3/cuda/sliced.cuh. The scorer computes S and the
-// softmax, and two adders each hold half of O. A block of V serves both matmuls, so it is loaded once. Q and two blocks
-// fill shared memory, and P takes the place of the block's K, which is no longer needed by then.
+// No warpgroup can hold 512 channels of O, so each of the two consumers holds half. They take turns to compute a
+// block's S and softmax, and pass its P to the other through shared memory. One's softmax then runs under the other's
+// matmuls. That schedule is FlashMLA's. A block of V serves both matmuls, and Q and two blocks fill shared memory. So
+// the ring counts half blocks, and each half is loaded again as soon as its consumer has finished with it.
 #include "page_loader.cuh"
 #include "row_results.cuh"
 
-constexpr int WARPS = 16;
-constexpr int HALF_DIM = VALUE_DIM / 2;
-constexpr int MATMUL_DIM = 128;                                        // for sliced.cuh's reason
+constexpr int HALF_SLABS = VALUE_SLABS / 2;
 using Wide = SharedTile<BLOCK_K, (VALUE_SLABS + 1) * SLAB_ROW_BYTES>;  // V's slabs, and then K's one
 using Weights = SharedTile<BLOCK_K, SLAB_ROW_BYTES>;                   // keys x rows
-static_assert(BLOCK_Q == CONSUMER_ROWS && BLOCK_K == CONSUMER_ROWS && HEAD_SLABS == 1);
+using State = PipelineState<STAGES>;
+static_assert(BLOCK_Q == CONSUMER_ROWS && BLOCK_K == CONSUMER_ROWS && HEAD_SLABS == 1 && STAGES == 4);
 
 struct Shared {
   Wide q;
-  Wide tiles[STAGES];
-  // What the adders multiply each row of O by: before they add a block, and after a work tile's last.
-  float correction[STAGES][BLOCK_Q];
-  float normalise[STAGES][BLOCK_Q];
-  Barrier has_weights[STAGES];
-  Channels<WARPS> channels;
+  Wide blocks[2];
+  Weights second_weights;    // The first consumer's P takes the place of its block's K, which is no longer needed.
+  float maxima[2][BLOCK_Q];  // after each consumer's latest block
+  Channels channels;
 
-  INLINE Weights& weights(int stage) { return *reinterpret_cast<Weights*>(tiles[stage].slab[VALUE_SLABS]); }
+  INLINE Wide& block(State state) { return blocks[state.stage() / 2]; }
+  INLINE Weights& weights(int scorer, State state) {
+    return scorer ? second_weights : *reinterpret_cast<Weights*>(block(state).slab[VALUE_SLABS]);
+  }
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "config.py counts shared memory differently");
 
-INLINE int own_row(int warp, int r) { return warp % 4 * 16 + 8 * r + lane() / 4; }
-
-// Both stages are in use for most of the time, so the block that will follow is fetched as far as L2.
+// Both blocks are in use for most of the time, so the one that will follow is fetched as far as L2.
 INLINE void load_blocks(const PagedCall& call, Shared& shared, int warp) {
-  PipelineState<STAGES> state;
-  produce(
-      call, shared.channels, warp, [&](const Grain&, const Grain& grain, const Grain& after, int n_block, int blocks) {
-        if (n_block == blocks) {
-          return;
-        }
-        const bool evicts_first = uniform(grain.work.evicts_first);
-        const bool is_in_boxes = grain.is_in_boxes();
-        Barrier& full = shared.channels.ring.acquire(state);
-        const Wide& tile = shared.tiles[state.stage()];
-        if (is_in_boxes) {
-          grain.for_each_box([&] { expect_for_warp(full, sizeof(Wide) / 4); },
-                             [&](Corner at, int row) {
-                               Grain::load_slabs<VALUE_SLABS>(&tile, call.v_map, at, row, full, evicts_first);
-                               Grain::load_slabs<1>(tile.slab[VALUE_SLABS], call.k_map, at, row, full, evicts_first);
-                             });
-        } else {
-          grain.gather_slabs<VALUE_SLABS>(&tile, call.v, 2 * VALUE_DIM);
-          grain.gather_slabs<1>(tile.slab[VALUE_SLABS], call.k, 2 * HEAD_DIM);
-          arrive_after_gathers(full);
-        }
-        state.advance();
-        if (PREFETCHES && (PREFETCHES == 2 || call.plan.short_tiles.value > 1) && after.is_in_boxes()) {
-          after.for_each_box([] {},
-                             [&](Corner at, int) {
-                               prefetch_to_l2<VALUE_SLABS>(call.v_map, at);
-                               prefetch_to_l2<1>(call.k_map, at);
-                             });
-        }
-      });
+  State state;
+  auto load_half = [&](auto half, const Grain& grain) {
+    constexpr int IS_SECOND = decltype(half)::HOLDS;
+    constexpr int FIRST = IS_SECOND * HALF_SLABS;
+    const bool evicts_first = uniform(grain.work.evicts_first);
+    const bool is_in_boxes = grain.is_in_boxes();
+    Barrier& full = shared.channels.ring.acquire(state);
+    const Wide& block = shared.block(state);
+    if (is_in_boxes) {
+      grain.for_each_box([&] { expect_for_warp(full, (HALF_SLABS + IS_SECOND) * GRAIN * SLAB_ROW_BYTES); },
+                         [&](Corner at, int row) {
+                           Grain::load_slabs<HALF_SLABS, FIRST>(&block, call.v_map, at, row, full, evicts_first);
+                           Grain::load_slabs<IS_SECOND>(block.slab[VALUE_SLABS], call.k_map, at, row, full,
+                                                        evicts_first);
+                         });
+    } else {
+      Strided v = call.v;
+      v.base += FIRST * SLAB_ROW_BYTES;
+      grain.gather_slabs<HALF_SLABS>(block.slab[FIRST], v, 2 * HALF_DIM);
+      if constexpr (IS_SECOND) {
+        grain.gather_slabs<1>(block.slab[VALUE_SLABS], call.k, 2 * HEAD_DIM);
+      }
+      arrive_after_gathers(full);
+    }
+    state.advance();
+  };
+  produce(call, shared.channels, warp,
+          [&](const Grain&, const Grain& grain, const Grain& after, int n_block, int blocks) {
+            if (n_block == blocks) {
+              return;
+            }
+            load_half(Flag<false>(), grain);
+            load_half(Flag<true>(), grain);
+            if (PREFETCHES && (PREFETCHES == 2 || call.plan.short_tiles.value > 1) && after.is_in_boxes()) {
+              after.for_each_box([] {},
+                                 [&](Corner at, int) {
+                                   prefetch_to_l2<VALUE_SLABS>(call.v_map, at);
+                                   prefetch_to_l2<1>(call.k_map, at);
+                                 });
+            }
+          });
 }
 
-INLINE void score(const PagedCall& call, Shared& shared, int warp) {
-  Channels<WARPS>& channels = shared.channels;
-  PipelineState<WORK_STAGES> work_state;
-  PipelineState<STAGES> state;
+// The consumer HALF. It scores the blocks of that parity. `warp` is counted within it.
+template <int HALF>
+struct LatentConsumer {
+  static constexpr int WEIGHTS_BARRIER = 4;  // Each consumer announces its P at the named barrier of this id + HALF.
+  static constexpr int TURN_BARRIER = 6;     // The second S waits here for the first, or both would end together.
+  const PagedCall& call;
+  Shared& shared;
+  int warp;
   Scores s{};
   Packed<BLOCK_K> p;
+  Accumulator<HALF_DIM> o{};
   Softmax softmax{call.results.unit * LOG2_E};
-  auto share = [&](float* by_row, float first, float second) {
-    if (lane() % 4 < 2) {
-      by_row[own_row(warp, lane() % 2)] = lane() % 2 ? second : first;
-    }
-  };
 
-  for (;; channels.work_pipeline.release_by_thread(work_state)) {
-    const Work& work = channels.wait_for_work(work_state);
-    const int blocks = uniform(work.blocks);
-    if (!blocks) {
-      return;
+  INLINE void start_loading_q(const Work& work) {
+    Strided half = call.qv;
+    half.base += HALF * 2 * HALF_DIM;
+    QueryRuns<HALF_SLABS>{shared.q.slab[HALF * HALF_SLABS], warp}.start_loading(call, work, half, 2 * HALF_DIM);
+    if constexpr (HALF) {
+      QueryRuns<1>{shared.q.slab[VALUE_SLABS], warp}.start_loading(call, work, call.q, 2 * HEAD_DIM);
     }
-    QueryRuns<VALUE_SLABS>{shared.q.slab[0], warp}.start_loading(call, work, call.qv, 2 * VALUE_DIM);
-    QueryRuns<1>{shared.q.slab[VALUE_SLABS], warp}.start_loading(call, work, call.q, 2 * HEAD_DIM);
-    const QueryRows rows(call, work, warp);
-    const int first_key = uniform(work.first_key);
-    softmax.reset();
-    wait_for_gathers<0>();
-    fence_async_shared();
-    sync_warpgroup(0);
+  }
 
-    ROLLED
-    for (int n_block = 0; n_block < blocks; ++n_block, state.advance()) {
-      channels.ring.wait(state);
-      if (n_block == 0 || n_block == blocks - 1 || !is_aligned_with_boxes(call, first_key)) {
+  // S for the block whose first half is at `state`.
+  INLINE void multiply_scores(State state, bool may_be_gathered, bool has_second) {
+    const Rows q(shared.q), block(shared.block(state));
+    auto wait = [&](State half) {
+      shared.channels.ring.wait(half);
+      if (may_be_gathered) {
         fence_async_shared();
       }
-      start_product<VALUE_DIM + HEAD_DIM, true>(s, Rows(shared.q), Rows(shared.tiles[state.stage()]));
-      wait_for_matmuls<0>();
-      s.pin();
-      rows.change_and_mask(call, work, warp, s, first_key + n_block * BLOCK_K);
-      softmax.update_max(s, n_block == 0);
-      softmax.exp<0, Scores::SIZE>(s);
-      p.round(s);
+    };
+    s.pin();
+    if (HALF && ORDERS) {
+      named_barrier_sync<256>(TURN_BARRIER);
+    }
+    wait(state);
+    start_partial_product<HALF_DIM>(s, q, 0, block, 0, false);
+    wait({state.count + 1});
+    start_partial_product<HALF_DIM + HEAD_DIM>(s, q, HALF_DIM / 16, block, HALF_DIM / 16, true);
+    if (!HALF && ORDERS && has_second) {
+      named_barrier_arrive<256>(TURN_BARRIER);
+    }
+    wait_for_matmuls<0>();
+    s.pin();
+  }
 
+  // The softmax of this consumer's own block, whose P and maxima then go to the other.
+  INLINE void weigh_and_pass(State state) {
+    softmax.update_max(s, /*is_first=*/false);
+    softmax.exp<0, Scores::SIZE>(s);
+    p.round(s);
+    if constexpr (!HALF) {
       sync_warpgroup(0);  // Every warp has read K.
-      store_transposed(&shared.weights(state.stage()), p, warp);
-      const bool rescales = softmax.needs_rescale && n_block > 0;
-      share(shared.correction[state.stage()], rescales ? softmax.correction[0] : 1.f,
-            rescales ? softmax.correction[1] : 1.f);
-      if (n_block == blocks - 1) {
-        float factor[2];
-        finish_rows(call, work, warp, softmax, factor);
-        share(shared.normalise[state.stage()], factor[0], factor[1]);
-      }
-      fence_async_shared();
-      shared.has_weights[state.stage()].arrive();
     }
+    store_transposed(&shared.weights(HALF, state), p, warp);
+    if (lane() % 4 < 2) {
+      shared.maxima[HALF][own_row(lane() % 2)] = lane() % 2 ? softmax.m[1] : softmax.m[0];
+    }
+    fence_async_shared();
+    named_barrier_arrive<256>(WEIGHTS_BARRIER + HALF);
   }
-}
 
-// `warp` is counted over both adders.
-INLINE void add(const PagedCall& call, Shared& shared, int warp) {
-  Channels<WARPS>& channels = shared.channels;
-  PipelineState<WORK_STAGES> work_state;
-  PipelineState<STAGES> state;
-  Accumulator<HALF_DIM> o{};
-  for (;; channels.work_pipeline.release_by_thread(work_state)) {
-    const Work& work = channels.wait_for_work(work_state);
-    const int blocks = uniform(work.blocks);
-    if (!blocks) {
-      return;
-    }
-    float factor[2];
-    ROLLED
-    for (int n_block = 0; n_block < blocks; ++n_block) {
-      const int stage = state.stage();
-      shared.has_weights[stage].wait(state.parity());
-      const float correction[2] = {shared.correction[stage][own_row(warp, 0)],
-                                   shared.correction[stage][own_row(warp, 1)]};
-      if (in_any_lane(correction[0] != 1.f || correction[1] != 1.f)) {
-        o.scale_rows(correction);
-      }
-      o.pin();
-      UNROLL
-      for (int first = 0; first < HALF_DIM; first += MATMUL_DIM) {
-        auto& part = reinterpret_cast<Accumulator<MATMUL_DIM>&>(o.at[first / 2]);
-        const Columns values(shared.tiles[stage], (warp / 4 * HALF_DIM + first) / SLAB_WORDS);
-        start_partial_product<BLOCK_K>(part, Columns(shared.weights(stage)), 0, values, 0, n_block > 0);
-      }
-      if (n_block == blocks - 1) {
-        factor[0] = shared.normalise[stage][own_row(warp, 0)];
-        factor[1] = shared.normalise[stage][own_row(warp, 1)];
-      }
-      wait_for_matmuls<0>();
-      o.pin();
-      channels.ring.release_by_thread(state);
-    }
-    store_rows(call, work, warp % 4, o, factor, warp / 4 * HALF_DIM);
+  INLINE void start_own_pv(State state, bool accumulate) {
+    softmax.rescale(o);
+    start_sum<BLOCK_K>(o, p, Columns(shared.block(state), HALF * HALF_SLABS), accumulate);
   }
-}
+
+  INLINE void start_others_pv(State state, bool accumulate) {
+    named_barrier_sync<256>(WEIGHTS_BARRIER + 1 - HALF);
+    softmax.follow({shared.maxima[1 - HALF][own_row(0)], shared.maxima[1 - HALF][own_row(1)]});
+    softmax.rescale(o);
+    o.pin();
+    const Columns weights(shared.weights(1 - HALF, state));
+    start_partial_product<BLOCK_K>(o, weights, 0, Columns(shared.block(state), HALF * HALF_SLABS), 0, accumulate);
+  }
+
+  INLINE void finish_pv(State state) {
+    wait_for_matmuls<0>();
+    o.pin();
+    p.pin();
+    state.count += HALF;
+    shared.channels.ring.release_by_warp(state);
+  }
+
+  // Each has summed the weights of its own blocks. They trade those sums in the place of Q.
+  INLINE void join_sums() {
+    float4* sums = reinterpret_cast<float4*>(&shared.q) + 32 * warp + lane();
+    sync_both_consumers();
+    sums[128 * HALF] = {softmax.l[0], softmax.l[1], softmax.largest[0], softmax.largest[1]};
+    sync_both_consumers();
+    const float4 other = sums[128 * (1 - HALF)];
+    softmax.l[0] += other.x;
+    softmax.l[1] += other.y;
+    softmax.largest[0] = fmaxf(softmax.largest[0], other.z);
+    softmax.largest[1] = fmaxf(softmax.largest[1], other.w);
+    sync_both_consumers();
+  }
+
+  INLINE void run() {
+    PipelineState<WORK_STAGES> work_state;
+    State first;  // of the pair of blocks that is next
+    auto begin_work = [&](PipelineState<WORK_STAGES> state) {
+      if (const Work& work = shared.channels.wait_for_work(state); uniform(work.blocks)) {
+        start_loading_q(work);
+      }
+    };
+    begin_work(work_state);
+    for (;; shared.channels.work_pipeline.release_by_thread(work_state)) {
+      const Work& work = shared.channels.work[work_state.stage()];
+      const int blocks = uniform(work.blocks);
+      if (!blocks) {
+        return;
+      }
+      const QueryRows rows(call, work, warp);
+      const int first_key = uniform(work.first_key);
+      softmax.reset();
+      wait_for_gathers<0>();
+      fence_async_shared();
+      sync_both_consumers();
+
+      auto score = [&](State state, int n_block) {
+        multiply_scores(state, n_block == 0 || n_block == blocks - 1 || !is_aligned_with_boxes(call, first_key),
+                        n_block + 1 < blocks);
+        rows.change_and_mask(call, work, warp, s, first_key + n_block * BLOCK_K);
+      };
+      // [excerpt: latent main loop]
+      ROLLED
+      for (int n_block = 0; n_block < blocks; n_block += 2) {
+        const State second = {first.count + 2};
+        const bool has_second = n_block + 1 < blocks;
+        if constexpr (HALF == 0) {
+          score(first, n_block);
+          weigh_and_pass(first);
+          start_own_pv(first, /*accumulate=*/n_block > 0);
+          finish_pv(first);
+          if (has_second) {
+            start_others_pv(second, /*accumulate=*/true);
+            finish_pv(second);
+          }
+        } else {
+          if (has_second) {
+            score(second, n_block + 1);
+          }
+          start_others_pv(first, /*accumulate=*/n_block > 0);
+          if (EARLY == 12) {
+            finish_pv(first);
+          }
+          if (has_second) {
+            weigh_and_pass(second);
+          }
+          if (EARLY != 12) {
+            finish_pv(first);
+          }
+          if (has_second) {
+            start_own_pv(second, /*accumulate=*/true);
+            finish_pv(second);
+          }
+        }
+        first.count += has_second ? 4 : 2;
+      }
+      // [end: latent main loop]
+
+      join_sums();
+      begin_work({work_state.count + 1});
+      float factor[2];
+      finish_rows(call, work, warp, softmax, factor, /*stores_lse=*/HALF == 0);
+      store_rows(call, work, warp, o, factor, HALF * HALF_DIM);
+    }
+  }
+
+ private:
+  INLINE int own_row(int r) const { return 16 * warp + 8 * r + lane() / 4; }
+};
 
 extern "C" __global__ __launch_bounds__(32 * WARPS, 1) void v3_paged(const __grid_constant__ PagedCall call) {
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
-  prefetch_tables(call);
-  if (threadIdx.x == 128) {
-    for (Barrier& barrier : shared.has_weights) {
-      barrier.init(128);
-    }
-  }
-  shared.channels.open(call, 2 * 128);
+  shared.channels.open(call, /*readers=*/4);
   const int warp = uniform(threadIdx.x / 32);
   if (warp < 4) {
     shrink_registers_to<PRODUCER_REGISTERS>();
     load_blocks(call, shared, warp);
-  } else if (warp < 8) {
-    shrink_registers_to<512 - 2 * 168 - PRODUCER_REGISTERS>();
-    score(call, shared, warp - 4);
   } else {
-    grow_registers_to<168>();
-    add(call, shared, warp - 8);
+    grow_registers_to<CONSUMER_REGISTERS>();
+    warp < 8 ? LatentConsumer<0>{call, shared, warp - 4}.run() : LatentConsumer<1>{call, shared, warp - 8}.run();
   }
 }

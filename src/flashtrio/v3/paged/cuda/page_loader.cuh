@@ -20,18 +20,57 @@ struct alignas(16) RowOfNans {
 };
 __device__ const RowOfNans NANS{};
 
+// The first keys wait for the lengths, the page table and the tensor maps. This fetches the last two meanwhile.
+INLINE void prefetch_tables(const PagedCall& call) {
+  const u32 entry = 32 * (blockIdx.x + (threadIdx.x - 128) * gridDim.x);
+  if (call.pages.table && entry < u64(call.sequences.batch) * call.pages.per_sequence) {
+    prefetch_line(call.pages.table + entry);
+  }
+  if (threadIdx.x == 128 && call.has_maps) {
+    prefetch_map(call.k_map);
+    prefetch_map(call.v_map);
+  }
+}
+
+// HBM would idle until the work is planned. So the consumers ask L2 for the keys that this thread block starts with if
+// the sequences are equally long. A wrong guess costs only the time that was idle anyway.
+INLINE void prefetch_guessed_keys(const PagedCall& call) {
+  const PlanParams& plan = call.plan;
+  const u32 unit = blockIdx.x / plan.gang_size * plan.guessed_run;
+  const u32 batch = unit / plan.units;
+  const u32 head =
+      ((unit - batch * plan.units) * plan.gang_size.value + blockIdx.x % plan.gang_size) / plan.short_tiles;
+  const u32 key = (threadIdx.x - 128) / 2;
+  if (!plan.guessed_run || batch >= call.sequences.batch || key >= min(BLOCK_K, call.sequences.capacity)) {
+    return;
+  }
+  const KeyPlace place = call.pages.place_of(batch, key);
+  const char* row =
+      (threadIdx.x % 2 ? call.v : call.k).at(min(u32(place.page), call.pages.count - 1), place.slot, head);
+  ROLLED
+  for (u32 byte = 0; byte < (threadIdx.x % 2 ? call.v_bytes : call.k_bytes); byte += 128) {
+    prefetch_line(row + byte);
+  }
+}
+
 // The barriers and the work tiles of a thread block. Its one ring holds the tiles of K and V in the order of their use.
-template <int WARPS>
 struct Channels {
   Pipeline<STAGES> ring;
   Pipeline<WORK_STAGES> work_pipeline;
   Work work[WORK_STAGES];
-  Totals totals[WARPS];
+  Totals totals[COUNTING_WARPS];
 
   // All threads call this first. `readers` warps release each stage of the ring.
   INLINE void open(const PagedCall& call, int readers) {
     allow_next_kernel();
-    Totals::count(call, totals);
+    if (threadIdx.x < 128) {
+      Totals::count(call, totals);
+    } else {
+      prefetch_tables(call);
+      if (GUESSES) {
+        prefetch_guessed_keys(call);
+      }
+    }
     if (threadIdx.x == 32 * WARPS - 1) {
       ring.init(readers, 128);
       work_pipeline.init(32 * WARPS, 32);
@@ -47,40 +86,16 @@ struct Channels {
   }
 };
 
-// The first keys wait for the lengths, the page table and the tensor maps. This fetches the last two meanwhile.
-INLINE void prefetch_tables(const PagedCall& call) {
-  const u32 entry = 32 * (blockIdx.x + (threadIdx.x - 128) * gridDim.x);
-  if (threadIdx.x >= 128 && call.page_table && entry < u64(call.sequences.batch) * call.pages_per_sequence) {
-    prefetch_line(call.page_table + entry);
-  }
-  if (threadIdx.x == 128 && call.has_maps) {
-    prefetch_map(call.k_map);
-    prefetch_map(call.v_map);
-  }
-}
-
 // If so, only a work tile's first and last block may be gathered. The tensor cores need a fence to read those.
 INLINE bool is_aligned_with_boxes(const PagedCall& call, int first_key) {
   return call.has_maps && first_key % BOX_KEYS == 0;
 }
 
-// Where one key of a grain lies. Each lane holds one.
-struct KeyPlace {
-  int page;
-  int slot;  // or -1 for a key that is not read
-
-  KeyPlace() = default;
-  INLINE KeyPlace(const PagedCall& call, const Work& work, int warp, int n_block) {
-    const int key = work.first_key + n_block * BLOCK_K + warp * GRAIN + lane() % GRAIN;
-    const bool is_read = key >= work.keys.begin && key < work.keys.end;
-    const u32 column = key / call.page_size;
-    page = work.sequence.batch;
-    slot = is_read ? int(key - column * call.page_size.value) : -1;
-    if (call.page_table && is_read) {
-      page = __ldg(call.page_table + u64(page) * call.pages_per_sequence + column);
-    }
-  }
-};
+// Each lane holds the place of one key of its warp's grain.
+INLINE KeyPlace place_in_block(const PagedCall& call, const Work& work, int warp, int n_block) {
+  const int key = work.first_key + n_block * BLOCK_K + warp * GRAIN + lane() % GRAIN;
+  return call.pages.place_of(work.sequence.batch, key, key >= work.keys.begin && key < work.keys.end);
+}
 
 // One warp's grain of one block.
 struct Grain {
@@ -89,7 +104,7 @@ struct Grain {
   int warp;
   KeyPlace place;
 
-  INLINE bool is_found() const { return place.slot >= 0 && u32(place.page) < call.num_pages; }
+  INLINE bool is_found() const { return call.pages.exists(place); }
   INLINE bool is_in_boxes() const {
     return call.has_maps && !in_any_lane(!is_found() || (place.slot - lane()) % BOX_KEYS);
   }
@@ -140,11 +155,11 @@ struct Grain {
     });
   }
 
-  template <int SLABS>
+  template <int SLABS, int FIRST = 0>
   static INLINE void load_slabs(const void* slabs, const TensorMap& map, Corner at, int row, Barrier& full,
                                 bool evicts) {
     UNROLL
-    for (int slab = 0; slab < SLABS; ++slab) {
+    for (int slab = FIRST; slab < FIRST + SLABS; ++slab) {
       load_box(shared_address(slabs) + (slab * BLOCK_K + row) * SLAB_ROW_BYTES, map, at, slab, full, evicts);
     }
   }
@@ -152,8 +167,8 @@ struct Grain {
 
 // Takes work tile after work tile. step(grain before, grain, grain after, n_block) is called for each block, and once
 // more after the last. The first warp also plans, one block before it needs the result.
-template <int WARPS, class Step>
-INLINE void produce(const PagedCall& call, Channels<WARPS>& channels, int warp, Step step) {
+template <class Step>
+INLINE void produce(const PagedCall& call, Channels& channels, int warp, Step step) {
   Planner planner;
   PipelineState<WORK_STAGES> state;
   auto plan = [&](PipelineState<WORK_STAGES> stage) {
@@ -172,10 +187,10 @@ INLINE void produce(const PagedCall& call, Channels<WARPS>& channels, int warp, 
       return;
     }
     KeyPlace before = {};
-    KeyPlace place(call, work, warp, 0);
+    KeyPlace place = place_in_block(call, work, warp, 0);
     ROLLED
     for (int n_block = 0; n_block <= blocks; ++n_block) {
-      const KeyPlace after(call, work, warp, n_block + 1);
+      const KeyPlace after = place_in_block(call, work, warp, n_block + 1);
       step(Grain{call, work, warp, before}, Grain{call, work, warp, place}, Grain{call, work, warp, after}, n_block,
            blocks);
       if (warp == 0 && n_block == blocks - 1) {

@@ -6,8 +6,6 @@
 #include "row_results.cuh"
 #include "widener.cuh"
 
-constexpr int WARPS = 4 * (1 + CONSUMERS);
-constexpr int CONSUMER_REGISTERS = (504 - PRODUCER_REGISTERS) / 2;
 using KeyTile = SharedTile<BLOCK_K, (HEAD_SLABS > VALUE_SLABS ? HEAD_SLABS : VALUE_SLABS) * SLAB_ROW_BYTES>;
 using Staged = Widener<KeyTile>::Staged;
 
@@ -15,7 +13,7 @@ struct Shared {
   SharedTile<CONSUMER_ROWS> q[CONSUMERS];
   KeyTile tiles[STAGES];  // K of block 0, K of 1, V of 0, K of 2, V of 1, and so on
   alignas(16) char staged[CACHE_IS_E4M3 * RAW_STAGES * sizeof(Staged) + 16];
-  Channels<WARPS> channels;
+  Channels channels;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "config.py counts shared memory differently");
 
@@ -62,7 +60,7 @@ INLINE void load_keys_and_values(const PagedCall& call, Shared& shared, int warp
 
 // `warp` is counted over both consumers.
 INLINE void consume(const PagedCall& call, Shared& shared, int warp) {
-  Channels<WARPS>& channels = shared.channels;
+  Channels& channels = shared.channels;
   auto& q = shared.q[warp / 4];
   const QueryRuns<HEAD_SLABS> q_runs{q.slab[0], warp};
   PipelineState<WORK_STAGES> work_state;
@@ -84,7 +82,7 @@ INLINE void consume(const PagedCall& call, Shared& shared, int warp) {
   };
   auto wait_for_tile = [&](bool may_be_gathered) {
     channels.ring.wait(reading);
-    if (CACHE_IS_E4M3 ? FENCES == 2 : FENCES && may_be_gathered) {
+    if (CACHE_IS_E4M3 || may_be_gathered) {
       fence_async_shared();
     }
   };
@@ -182,7 +180,6 @@ INLINE void consume(const PagedCall& call, Shared& shared, int warp) {
 extern "C" __global__ __launch_bounds__(32 * WARPS, 1) void v3_paged(const __grid_constant__ PagedCall call) {
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
-  prefetch_tables(call);
   shared.channels.open(call, 4 * CONSUMERS);
   const int warp = uniform(threadIdx.x / 32);
   if (warp < 4) {

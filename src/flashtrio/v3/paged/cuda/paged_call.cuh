@@ -4,6 +4,9 @@
 // It needs the types above.
 #include "addressing.cuh"
 
+constexpr int WARPS = 4 * (1 + CONSUMERS);
+constexpr int CONSUMER_REGISTERS = (504 - PRODUCER_REGISTERS) / CONSUMERS;
+
 // Four warps load a block of keys, and each one's share is a grain. Work is divided in grains too.
 constexpr int GRAIN = BLOCK_K / 4;
 constexpr int BOX_KEYS = 16;  // TMA loads this many keys at a time, so a page must be a multiple of it.
@@ -56,7 +59,7 @@ struct Sequences {
     return {keys.begin, is_tree(sequence) ? sequence.length : keys.end};
   }
 
- private:
+  // A sequence's tokens on an axis of this many.
   static INLINE KeyRange run_of(const int* bounds, int b, int tokens, bool& is_valid) {
     if (!bounds) {
       return {0, tokens};
@@ -67,6 +70,25 @@ struct Sequences {
     const int first = min(max(begin, 0), tokens);
     return {first, min(max(end, first), tokens)};
   }
+};
+
+struct KeyPlace {
+  int page;
+  int slot;  // or -1 for a key that is not read
+};
+
+struct Pages {
+  const int* table;
+  Divisor size;
+  u32 count, per_sequence;
+
+  // It reads the table only if `is_read`.
+  INLINE KeyPlace place_of(int batch, int key, bool is_read = true) const {
+    const u32 column = key / size;
+    const int page = table && is_read ? __ldg(table + u64(batch) * per_sequence + column) : batch;
+    return {page, is_read ? int(key - column * size.value) : -1};
+  }
+  INLINE bool exists(KeyPlace place) const { return place.slot >= 0 && u32(place.page) < count; }
 };
 
 // A work tile: BLOCK_Q rows over some keys of one KV head. A row is one query of one of the heads that share that head.
@@ -127,6 +149,7 @@ struct PlanParams {
   u32 has_short, gangs, units, long_slots;
   u32 reach;  // the most keys that one query sees
   u32 overhead, least_run, evict_first_line;
+  u32 guessed_run;
   u32 deterministic;
 };
 
@@ -135,9 +158,8 @@ struct ByHead {
   const float* base;
   u32 batch, head;
 
-  INLINE float of(const Work& work) const {
-    return base ? __ldg(base + u64(work.sequence.batch) * batch + work.kv_head * head) : 1.f;
-  }
+  INLINE float of(u32 b, u32 h) const { return base ? __ldg(base + u64(b) * batch + h * head) : 1.f; }
+  INLINE float of(const Work& work) const { return of(work.sequence.batch, work.kv_head); }
 };
 
 // launch.py packs this.
@@ -145,9 +167,7 @@ struct PagedCall {
   TensorMap k_map, v_map;
   Sequences sequences;
   PlanParams plan;
-  const int* page_table;
-  Divisor page_size;
-  u32 num_pages, pages_per_sequence;
+  Pages pages;
   u32 has_maps;
   u32 k_bytes, v_bytes, q_bytes;  // in a row
   Strided k, v, q, qv;

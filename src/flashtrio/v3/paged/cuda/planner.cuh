@@ -39,18 +39,19 @@ INLINE Sequence sequence_or_none(const PagedCall& call, int b) {
   return sequence;
 }
 
+constexpr int COUNTING_WARPS = 4;
+
 // Sums over the batch, or over a warp's part of it.
 struct Totals {
   u32 short_count, short_grains, longest_short;
   u32 size_classes;
   float long_blocks;
 
-  // Each thread of the block calls this, and then all must meet before a Planner reads `by_warp`.
-  template <int WARPS>
-  static INLINE void count(const PagedCall& call, Totals (&by_warp)[WARPS]) {
+  // The first warps call this, and then must meet before a Planner reads `by_warp`.
+  static INLINE void count(const PagedCall& call, Totals (&by_warp)[COUNTING_WARPS]) {
     Totals own = {};
     ROLLED
-    for (int b = threadIdx.x; b < call.sequences.batch; b += 32 * WARPS) {
+    for (int b = threadIdx.x; b < call.sequences.batch; b += 32 * COUNTING_WARPS) {
       const Demand demand(call, call.sequences[b]);
       own.short_count += demand.is_short;
       own.short_grains += demand.is_short ? demand.grains : 0;
@@ -58,19 +59,21 @@ struct Totals {
       own.size_classes |= demand.is_long ? demand.size_class() : 0;
       own.long_blocks += demand.is_long ? float(demand.tiles) * demand.blocks : 0.f;
     }
-    own = own.over_warp();
+    own = {warp_sum(own.short_count), warp_sum(own.short_grains), u32(warp_max(own.longest_short)),
+           warp_or(own.size_classes), own.long_blocks};
+    ROLLED
+    for (int step = 1; step < 32 && own.size_classes; step *= 2) {
+      own.long_blocks += __shfl_xor_sync(~0u, own.long_blocks, step);
+    }
     if (lane() == 0) {
       by_warp[threadIdx.x / 32] = own;
     }
   }
 
-  INLINE Totals over_warp() const {
-    float blocks = long_blocks;
-    UNROLL
-    for (int step = 1; step < 32; step *= 2) {
-      blocks += __shfl_xor_sync(~0u, blocks, step);
-    }
-    return {warp_sum(short_count), warp_sum(short_grains), u32(warp_max(longest_short)), warp_or(size_classes), blocks};
+  INLINE void add(const Totals& other) {
+    *this = {short_count + other.short_count, short_grains + other.short_grains,
+             max(longest_short, other.longest_short), size_classes | other.size_classes,
+             long_blocks + other.long_blocks};
   }
 };
 
@@ -97,10 +100,13 @@ struct Planner {
   u32 passed = 0;          // the line, or the long tiles, before that sequence
   u32 slots_passed = 0;
 
-  template <int WARPS>
-  INLINE void start(const PagedCall& call, const Totals (&by_warp)[WARPS]) {
+  INLINE void start(const PagedCall& call, const Totals (&by_warp)[COUNTING_WARPS]) {
     const PlanParams& plan = call.plan;
-    const Totals totals = (lane() < WARPS ? by_warp[lane()] : Totals{}).over_warp();
+    Totals totals = {};
+    UNROLL
+    for (const Totals& part : by_warp) {
+      totals.add(part);
+    }
     const float long_blocks = totals.long_blocks * call.results.kv_heads;
     const float short_blocks = 0.25f * totals.short_grains * (plan.units * plan.gang_size.value);
     share = max(u32((long_blocks + short_blocks) * 1.001f / gridDim.x) + 1, LEAST_SHARE);

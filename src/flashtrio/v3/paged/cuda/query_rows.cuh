@@ -2,6 +2,7 @@
 #pragma once
 #include "e4m3.cuh"
 #include "paged_call.cuh"
+#include "score_mod.cuh"
 #include "softmax.cuh"
 
 // One of those rows. `warp` is counted over the tile. Rows past the sequence's last repeat it, and are not stored.
@@ -35,11 +36,11 @@ struct QueryRuns {
   }
 
   INLINE void start_loading(const PagedCall& call, const Work& work, const Strided& x, u32 row_bytes) const {
-    UNROLL
+    ROLLED
     for (int r = 0; r < 2; ++r) {
       const Row row(call, work, warp, r);
       const char* from = x.at(row.place.q_batch, row.place.token, row.place.head);
-      UNROLL
+      ROLLED
       for (int run = 0; run < COUNT; ++run) {
         gather_or_zero(shared_address(&at(r, run)), from + byte(run), row.exists && byte(run) < row_bytes);
       }
@@ -110,18 +111,14 @@ struct QueryRows {
   // From the products with the block that begins at `key` to its scores, in the unit of v3/cuda/score_mod.cuh.
   INLINE void change_and_mask(const PagedCall& call, const Work& work, int warp, Scores& s, int key) const {
     const int own_key = key + Scores::first_column();
+    if constexpr (CACHE_IS_E4M3) {
+      s.scale_rows(gain);
+    }
+    apply_cap(s, call.scale_over_cap);
     UNROLL
-    for (int i = 0; i < Scores::SIZE; ++i) {
+    for (int i = 0; i < Scores::SIZE * ALIBI; ++i) {
       const int r = Scores::half(i);
-      if constexpr (CACHE_IS_E4M3) {
-        s.at[i] *= gain[r];
-      }
-      if constexpr (SOFTCAP) {
-        s.at[i] = tanh_fast(s.at[i] * call.scale_over_cap);
-      }
-      if constexpr (ALIBI) {
-        s.at[i] = fmaf(-slope[r], fabsf(float(position[r] - own_key) - Scores::column(i)), s.at[i]);
-      }
+      s.at[i] = fmaf(-slope[r], fabsf(float(position[r] - own_key) - Scores::column(i)), s.at[i]);
     }
     if (key >= seen_by_all.begin && key + BLOCK_K <= seen_by_all.end) {
       return;

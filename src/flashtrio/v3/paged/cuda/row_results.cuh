@@ -3,14 +3,15 @@
 #include "query_rows.cuh"
 
 // Stores each row's LSE, or a split's statistics, and gives the factors that finish the rows of O.
-INLINE void finish_rows(const PagedCall& call, const Work& work, int warp, const Softmax& softmax, float (&factor)[2]) {
+INLINE void finish_rows(const PagedCall& call, const Work& work, int warp, const Softmax& softmax, float (&factor)[2],
+                        bool stores_lse = true) {
   const Results& results = call.results;
   float lse[2];
   softmax.finalize(results.unit, factor, lse);
   UNROLL
   for (int r = 0; r < 2; ++r) {
     const Row row(call, work, warp, r);
-    const bool stores = row.exists && lane() % 4 == 0;
+    const bool stores = stores_lse && row.exists && lane() % 4 == 0;
     if (work.slot >= 0) {
       const float sum = row_sum(softmax.l[r]) * exp2_fast(-softmax.exponent[r](softmax.m[r]));
       float* stats = results.stats + 2 * (work.slot * results.slot_rows + row.in_tile);

@@ -39,25 +39,20 @@ struct Widener {
  private:
   INLINE void widen_oldest() {
     const Staged& from = staged[oldest.stage()];
+    uint4 bytes[STEPS][Tile::SLABS];
+    UNROLL
+    for (int i = 0; i < STEPS * Tile::SLABS; ++i) {
+      bytes[i % STEPS][i / STEPS] = from[i % STEPS][i / STEPS][threadIdx.x];
+    }
     Barrier& full = ring.acquire(ring_state);
     char* tile = tiles[ring_state.stage()].slab[0];
     const u32 at = Tile::swizzled(threadIdx.x / 32 * GRAIN + lane() / 4, lane() % 4 * 32);
     UNROLL
-    for (int slab = 0; slab < Tile::SLABS; ++slab) {
-      uint4 bytes[STEPS];
-      UNROLL
-      for (int step = 0; step < STEPS; ++step) {
-        bytes[step] = from[step][slab][threadIdx.x];
-      }
-      UNROLL
-      for (int step = 0; step < STEPS; ++step) {
-        char* rows = tile + Tile::offset(8 * step, slab * SLAB_ROW_BYTES);
-        *reinterpret_cast<uint4*>(rows + at) = widen_e4m3(bytes[step].x, bytes[step].y);
-        *reinterpret_cast<uint4*>(rows + (at ^ 16)) = widen_e4m3(bytes[step].z, bytes[step].w);
-      }
-    }
-    if (FENCES == 1) {
-      fence_async_shared();
+    for (int i = 0; i < STEPS * Tile::SLABS; ++i) {
+      char* rows = tile + Tile::offset(i % STEPS * 8, i / STEPS * SLAB_ROW_BYTES);
+      const auto [x, y, z, w] = bytes[i % STEPS][i / STEPS];
+      *reinterpret_cast<uint4*>(rows + at) = widen_e4m3(x, y);
+      *reinterpret_cast<uint4*>(rows + (at ^ 16)) = widen_e4m3(z, w);
     }
     __syncwarp();
     full.arrive_for_warp();
