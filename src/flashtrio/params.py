@@ -9,6 +9,7 @@ from torch import Tensor
 from .low_bits import low_bits_of
 
 Version = Literal[1, 2, 3, "portable"]
+Fp8 = bool | Literal["int8"]  # True is e4m3 throughout, and "int8" takes integers for Q and K.
 Window = tuple[int | None, int | None]
 ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]  # of score, b, h, q_idx and kv_idx
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # of b, h, q_idx and kv_idx

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 from support.backends import DEVICE, needs_gpu
-from support.fp8 import E4M3, both_kinds, normal, on_hopper
+from support.fp8 import E4M3, normal, on_hopper
 
 from flashtrio import attention, attention_fp8, explain, quantize_fp8
 from flashtrio.api import fp8_ops
@@ -14,23 +14,20 @@ X = torch.zeros(2, 4, 4, 64, dtype=torch.bfloat16)
 KV, X8 = X[:, :, :2], X.to(E4M3)
 PLAIN = (X8, X8[:, :, :2], X8[:, :, :2])
 LEAF = X.clone().requires_grad_()
+every_kind = pytest.mark.parametrize("kind", ["quantised", "plain", "int8"])
 
 
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (
-            lambda: attention(LEAF, X, X, fp8=True),
-            ValueError,
-            "q requires a gradient, and FP8 attention has no backward",
-        ),
-        (lambda: explain(X, LEAF, X, fp8=True), ValueError, "k requires a gradient"),
+        (lambda: attention(X, X, X, fp8="int4"), ValueError, "fp8 must be True, False or 'int8', got 'int4'"),
+        (lambda: explain(X, LEAF, X, fp8="int8", alibi_slopes=torch.ones(4)), ValueError, "takes no alibi_slopes"),
         (lambda: quantize_fp8(X, X, LEAF), ValueError, "v requires a gradient"),
         (lambda: attention_fp8((X8, LEAF.to(E4M3), X8)), ValueError, "k requires a gradient"),
         (lambda: attention_fp8(PLAIN, v_descale=torch.ones(2, requires_grad=True)), ValueError, "v_descale requires a"),
         (lambda: attention(X, X, X, fp8=True), ValueError, "needs a Hopper GPU .* are on cpu"),
         (lambda: attention_fp8(PLAIN), ValueError, "needs a Hopper GPU"),
-        (lambda: attention(X, X, X, fp8=1), TypeError, "fp8 must be True or False"),
+        (lambda: attention(X, X, X, fp8=1), TypeError, "fp8 must be True, False or"),
         (lambda: attention(X, X, X, fp8=True, version=2), ValueError, "needs version=3 or None, got 2"),
         (lambda: attention(X, X, X, fp8=True, dropout_p=0.1), ValueError, "takes no dropout"),
         (lambda: attention(X, X, X, fp8=True, mask=torch.tensor(True)), ValueError, "takes no mask"),
@@ -76,7 +73,7 @@ class TestOnHopper:
         if kind == "plain":
             descale = torch.full((), 0.5, device=DEVICE)
             return lambda *x: attention_fp8(x, causal=True, k_descale=descale), tensors
-        return partial(attention, causal=True, fp8=True), tensors
+        return partial(attention, causal=True, fp8="int8" if kind == "int8" else True), tensors
 
     def test_the_flag_is_the_two_functions(self):
         _, tensors = self.call("quantised")
@@ -101,23 +98,23 @@ class TestOnHopper:
         ):
             assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
 
-    @both_kinds
+    @every_kind
     def test_a_plain_call_skips_the_ops_and_gives_their_bits(self, kind, monkeypatch):
         attend, tensors = self.call(kind)
         with torch.device(DEVICE):  # a function mode
             expected = attend(*tensors)
-        for op in ("quantize_op", "forward_blocks_op", "forward_plain_op"):
+        for op in ("attend_op", "quantize_op", "forward_blocks_op", "forward_plain_op"):
             monkeypatch.delattr(fp8_ops, op)
         assert torch.equal(attend(*tensors), expected)
 
-    @both_kinds
+    @every_kind
     def test_torch_compile(self, kind):
         attend, tensors = self.call(kind)
         torch.compiler.reset()
         assert torch.equal(torch.compile(attend, backend="aot_eager", fullgraph=True)(*tensors), attend(*tensors))
 
     @needs_gpu
-    @both_kinds
+    @every_kind
     def test_a_cuda_graph_replays_on_new_values(self, kind):
         attend, tensors = self.call(kind, batch=9, heads=32)
         attend(*tensors)
@@ -130,7 +127,7 @@ class TestOnHopper:
             assert torch.equal(out, attend(*tensors))
 
     @needs_gpu
-    @both_kinds
+    @every_kind
     @pytest.mark.parametrize("head_dim", [64, 128, 256])
     def test_equal_bits_whichever_block_takes_a_job(self, kind, head_dim):
         one = [x.to(E4M3 if kind == "plain" else torch.bfloat16).cuda() for x in normal(2500, 2500, head_dim)]

@@ -19,6 +19,7 @@ struct Format {
   constexpr uint32_t ceiling() const { return bytes() == 1 ? nan() - 1 : sign() - (1u << fraction_bits); }
 
   float decode(uint32_t bits) const {
+    if (!exponent_bits) return int8_t(bits);
     const int size = bits & nan(), exponent = size >> fraction_bits, fraction = size - (exponent << fraction_bits);
     float x = std::ldexp(float(fraction + (exponent ? 1 << fraction_bits : 0)), std::max(exponent, 1) - bias() - fraction_bits);
     if (size > int(ceiling())) x = NAN;
@@ -36,7 +37,7 @@ struct Format {
   }
 };
 
-constexpr Format f16{5, 10}, bf16{8, 7}, e4m3{4, 3};
+constexpr Format f16{5, 10}, bf16{8, 7}, e4m3{4, 3}, s8{0, 7};
 
 constexpr int MOST_COLUMNS = 256;  // of a wgmma
 
@@ -58,6 +59,14 @@ inline void narrow_sums(float* __restrict sums, const float* a, const float (*b)
     for (int c = 0; c < columns; ++c) total[c] += int(a[k] * b[k][c] * inverse[c]);
   for (int c = 0; c < columns; ++c)
     sums[c] = top[c] == EXPONENT ? NAN : std::bit_cast<float>(std::bit_cast<int>(total[c] * unit[c]) & KEPT);
+}
+
+// The same for signed bytes. Their sums are exact, and the floats hold the bits of integers.
+inline void integer_sums(float* __restrict sums, const float* a, const float (*b)[MOST_COLUMNS], int columns) {
+  float more[MOST_COLUMNS] = {};
+  for (int k = 0; k < 32; ++k)
+    for (int c = 0; c < columns; ++c) more[c] += a[k] * b[k][c];
+  for (int c = 0; c < columns; ++c) sums[c] = std::bit_cast<float>(std::bit_cast<int>(sums[c]) + int(more[c]));
 }
 
 }  // namespace model

@@ -17,6 +17,9 @@ inline void mul_rn_f32(float& d, float a, float b) { d = a * b; }
 inline void dp2a_lo_s32_s32(int& d, u32 a, u32 b, int c) { d = u32(c) + int16_t(a) * int8_t(b) + int16_t(a >> 16) * int8_t(b >> 8); }
 inline void dp2a_hi_s32_s32(int& d, u32 a, u32 b, int c) { dp2a_lo_s32_s32(d, a, b >> 16, c); }
 inline void mul_wide_u32(unsigned long long& d, u32 a, u32 b) { d = uint64_t(a) * b; }
+inline void max_s16x2(u32& d, u32 a, u32 b) {
+  d = uint16_t(std::max<int16_t>(a, b)) | u32(uint16_t(std::max<int16_t>(a >> 16, b >> 16))) << 16;
+}
 inline void selp_u32(u32& d, u32 a, u32 b, bool first) { d = first ? a : b; }
 inline void setp_ne_b32(u32& p, u32 a, u32 b) { p = a != b; }
 inline void setp_lt_and_u32(u32& p, u32 a, u32 b, bool also) { p = a < b && also; }
@@ -210,6 +213,7 @@ inline void wgmma(Format format, Words c, uint64_t a, uint64_t b, bool add, int,
 inline void wgmma(Format format, Words c, Words a, uint64_t b, bool add, int, int, bool turn_b = false) {
   matmuls[threadIdx.x].open.push_back({format, 2 * int(c.size()), &nth<float>(c, 0), &nth<u32>(a, 0), 0, b, add, false, turn_b});
 }
+inline void wgmma(Format format, Words c, uint64_t a, uint64_t b, int add) { wgmma(format, c, a, b, add, 1, 1); }
 inline void wgmma_fence_sync_aligned() {}
 inline void wgmma_commit_group_sync_aligned() { matmuls[threadIdx.x].commit(); }
 inline void wgmma_wait_group_sync_aligned(int pending) { finish_matmuls(pending); }

@@ -58,7 +58,8 @@ template <class Bits> void multiply(const Matmul* const (&lanes)[32]) {
     float sums[MOST_COLUMNS];
     if (!op.add) std::fill_n(sums, width, 0.f);
     else for (int column = 0; column < width; column += 2) std::memcpy(sums + column, pair_at(column), 8);
-    if constexpr (sizeof(Bits) == 1) narrow_sums(sums, a[row], b, width);
+    if (!op.format.exponent_bits) integer_sums(sums, a[row], b, width);
+    else if constexpr (sizeof(Bits) == 1) narrow_sums(sums, a[row], b, width);
     else for (int column = 0; column < width; ++column)
       for (int k = 0; k < DEPTH; ++k) sums[column] += a[row][k] * b[k][column];
     for (int column = 0; column < width; column += 2) std::memcpy(pair_at(column), sums + column, 8);

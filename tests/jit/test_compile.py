@@ -211,15 +211,19 @@ def test_v3s_features_spill_little_and_never_serialise_the_matmuls(head_dim, val
 @needs_nvrtc
 @each_dtype_and(WIDTHS)
 def test_fp8_neither_spills_nor_serialises_its_matmuls(dtype, head_dim):
-    from flashtrio.v3.fp8.config import forward_tiles
+    from flashtrio.v3.fp8 import quantize
+    from flashtrio.v3.fp8.config import forward_tiles, int8_tiles
     from flashtrio.v3.fp8.launch import Variant, forward_program
-    from flashtrio.v3.fp8.quantize import quantize_program
 
-    assert_compiles_cleanly(quantize_program(dtype, head_dim))
+    assert_compiles_cleanly(quantize.quantize_program(quantize.Variant(dtype, head_dim, int8_qk=head_dim != 64)))
+    features = Features(varlen=True, window=True, softcap=True, sinks=True) if dtype == torch.float16 else Features()
+    int8 = Variant(dtype, head_dim, True, True, int8_tiles(head_dim, True, 8192), features, int8=True)
+    assert int8.shared_bytes <= SHARED_LIMIT[90]
+    assert_compiles_cleanly(forward_program(int8))
     for causal, block_scales in both_flags(WIDTHS.index(head_dim) + (dtype == torch.float16)):
         if dtype == torch.float16 and not block_scales:  # Without block scales the output is always bfloat16.
             continue
-        choices = {forward_tiles(head_dim, causal, seqlen, block_scales) for seqlen in LENGTHS}
+        choices = {forward_tiles(head_dim, causal, seqlen) for seqlen in LENGTHS}
         assert len(choices) <= 3
         for tiles in choices:
             assert tiles.shared_bytes(head_dim, block_scales) <= SHARED_LIMIT[90]

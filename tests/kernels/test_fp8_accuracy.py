@@ -45,7 +45,7 @@ def test_left_to_the_tensor_cores_it_would():
 
     def unaided(*tensors):
         argument, rounded = prepared("plain", *tensors)
-        tiles = forward_tiles(128, False, 16384, False)._replace(span=0)
+        tiles = forward_tiles(128, False, 16384)._replace(span=0)
         out, _ = forward_per_head(
             *(x.view(torch.uint8) for x in argument), [None] * 3, AttentionParams(128**-0.5), tiles
         )

@@ -35,7 +35,7 @@ def test_ragged_lengths_and_grouped_heads(kind, causal, head_dim):
 @causal_or_not
 @pytest.mark.parametrize("head_dim", [64, 128])
 def test_the_tiles_of_long_sequences(two_sms, monkeypatch, kind, causal, head_dim):
-    tiles = forward_tiles(head_dim, causal, 2**20, kind != "plain")
+    tiles = forward_tiles(head_dim, causal, 2**20)
     monkeypatch.setattr("flashtrio.v3.fp8.launch.forward_tiles", lambda *_, **__: tiles)
     for seqlen_q, seqlen_k in ((1, 1), (400, 70), (200, 1200)):
         check(kind, *normal(seqlen_q, seqlen_k, head_dim, heads=2), causal=causal)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._torch import any_autocast_enabled, autocast, autocast_inputs, autocast_like, on_device_of
-from ..params import CacheOptions, MaskMod, ScoreMod, Varlen, Version, Window
+from ..params import CacheOptions, Fp8, MaskMod, ScoreMod, Varlen, Version, Window
 from ..sparse import BlockMask
 from . import dispatch, fp8_checks, kvcache, plans, report, vmap  # noqa: F401  # Importing vmap registers its rule.
 from .cache_call import Tensors
@@ -22,7 +22,7 @@ def attention(
     softcap: float | None = ..., alibi_slopes: Tensor | None = ..., mask: Tensor | None = ...,
     bias: Tensor | None = ..., block_mask: BlockMask | None = ..., sinks: Tensor | None = ..., dropout_p: float = ...,
     score_mod: ScoreMod | None = ..., mask_mod: MaskMod | None = ...,
-    deterministic: bool = ..., fp8: bool = ..., return_lse: Literal[False] = ..., return_max: Literal[False] = ...,
+    deterministic: bool = ..., fp8: Fp8 = ..., return_lse: Literal[False] = ..., return_max: Literal[False] = ...,
     version: Version | None = ...,
 ) -> Tensor: ...  # fmt: skip
 @overload
@@ -31,7 +31,7 @@ def attention(
     softcap: float | None = ..., alibi_slopes: Tensor | None = ..., mask: Tensor | None = ...,
     bias: Tensor | None = ..., block_mask: BlockMask | None = ..., sinks: Tensor | None = ..., dropout_p: float = ...,
     score_mod: ScoreMod | None = ..., mask_mod: MaskMod | None = ...,
-    deterministic: bool = ..., fp8: bool = ..., return_lse: Literal[True], return_max: Literal[False] = ...,
+    deterministic: bool = ..., fp8: Fp8 = ..., return_lse: Literal[True], return_max: Literal[False] = ...,
     version: Version | None = ...,
 ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 @overload
@@ -40,7 +40,7 @@ def attention(
     softcap: float | None = ..., alibi_slopes: Tensor | None = ..., mask: Tensor | None = ...,
     bias: Tensor | None = ..., block_mask: BlockMask | None = ..., sinks: Tensor | None = ..., dropout_p: float = ...,
     score_mod: ScoreMod | None = ..., mask_mod: MaskMod | None = ...,
-    deterministic: bool = ..., fp8: bool = ..., return_lse: bool = ..., return_max: Literal[True],
+    deterministic: bool = ..., fp8: Fp8 = ..., return_lse: bool = ..., return_max: Literal[True],
     version: Version | None = ...,
 ) -> tuple[Tensor, ...]: ...  # fmt: skip
 def attention(
@@ -61,7 +61,7 @@ def attention(
     score_mod: ScoreMod | None = None,
     mask_mod: MaskMod | None = None,
     deterministic: bool = False,
-    fp8: bool = False,
+    fp8: Fp8 = False,
     return_lse: bool = False,
     return_max: bool = False,
     version: Version | None = None,
@@ -90,8 +90,9 @@ def attention(
         mask_mod: a function of (b, h, q_idx, kv_idx) that is True where a query attends.
         deterministic: give dQ, too, equal bits from run to run, and each sequence the bits that it would get alone.
             torch.use_deterministic_algorithms(True) does the same, during either pass.
-        fp8: run `attention_fp8` on `quantize_fp8(q, k, v)`. It is not exact, and has no gradient, and of the options
-            above takes only `causal` and `scale`.
+        fp8: compute the forward in 8 bits, on Hopper, which is not exact. "int8" takes integers for Q and K, and is
+            the faster and more accurate. True is the third paper's FP8. The backward runs in 16 bits. Of the options
+            above they take `causal`, `scale`, `window`, `softcap` and `sinks`.
         return_lse: also return each row's log-sum-exp, (batch, heads, seqlen_q), which is differentiable too.
         return_max: also return, last, each row's largest score or sink, in the log-sum-exp's shape. It has no gradient.
         version: 1, 2 or 3 for that paper's kernel, "portable" for eager PyTorch, None for the fastest that can run.
@@ -117,7 +118,7 @@ def attention(
             results = on_device_of(q, plan.launch, q, k, v, plans.with_mask(plan.bare, mask))
         return results[:2] if return_lse else results[0]
 
-    check_flag("fp8", fp8)
+    fp8_checks.check_mode(fp8)
     check_flag("return_lse", return_lse)
     check_shapes(q, k, v)
     params = checked_params(
@@ -126,8 +127,7 @@ def attention(
         return_max=return_max, score_mod=score_mod, mask_mod=mask_mod,
     )  # fmt: skip
     if fp8:
-        fp8_checks.check_call(q, k, v, params, version)
-        return _asked_for(*quantize_and_attend(q, k, v, causal, scale), None, return_lse)
+        return _asked_for(*quantize_and_attend(q, k, v, fp8, params, version), return_lse)
     if key is None:
         return _asked_for(*attend(q, k, v, params, version), return_lse)
     plan = plans.remember(key, q, k, v, params, version)
@@ -145,7 +145,7 @@ def attention_varlen(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int,
     *, causal: bool = ..., scale: float | None = ..., window: Window | None = ..., softcap: float | None = ...,
     alibi_slopes: Tensor | None = ..., sinks: Tensor | None = ..., dropout_p: float = ..., deterministic: bool = ...,
-    score_mod: ScoreMod | None = ..., mask_mod: MaskMod | None = ...,
+    score_mod: ScoreMod | None = ..., mask_mod: MaskMod | None = ..., fp8: Fp8 = ...,
     return_lse: Literal[False] = ..., return_max: Literal[False] = ..., version: Version | None = ...,
 ) -> Tensor: ...  # fmt: skip
 @overload
@@ -153,7 +153,7 @@ def attention_varlen(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int,
     *, causal: bool = ..., scale: float | None = ..., window: Window | None = ..., softcap: float | None = ...,
     alibi_slopes: Tensor | None = ..., sinks: Tensor | None = ..., dropout_p: float = ..., deterministic: bool = ...,
-    score_mod: ScoreMod | None = ..., mask_mod: MaskMod | None = ...,
+    score_mod: ScoreMod | None = ..., mask_mod: MaskMod | None = ..., fp8: Fp8 = ...,
     return_lse: Literal[True], return_max: Literal[False] = ..., version: Version | None = ...,
 ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 @overload
@@ -161,7 +161,7 @@ def attention_varlen(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int,
     *, causal: bool = ..., scale: float | None = ..., window: Window | None = ..., softcap: float | None = ...,
     alibi_slopes: Tensor | None = ..., sinks: Tensor | None = ..., dropout_p: float = ..., deterministic: bool = ...,
-    score_mod: ScoreMod | None = ..., mask_mod: MaskMod | None = ...,
+    score_mod: ScoreMod | None = ..., mask_mod: MaskMod | None = ..., fp8: Fp8 = ...,
     return_lse: bool = ..., return_max: Literal[True], version: Version | None = ...,
 ) -> tuple[Tensor, ...]: ...  # fmt: skip
 def attention_varlen(
@@ -183,6 +183,7 @@ def attention_varlen(
     score_mod: ScoreMod | None = None,
     mask_mod: MaskMod | None = None,
     deterministic: bool = False,
+    fp8: Fp8 = False,
     return_lse: bool = False,
     return_max: bool = False,
     version: Version | None = None,
@@ -209,7 +210,7 @@ def attention_varlen(
         *with_a_batch(*autocast_inputs(q, k, v)), Varlen(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k),
         causal=causal, scale=scale, window=window, softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks,
         dropout_p=dropout_p, deterministic=deterministic, return_lse=return_lse, return_max=return_max, version=version,
-        score_mod=score_mod, mask_mod=mask_mod,
+        score_mod=score_mod, mask_mod=mask_mod, fp8=fp8,
     )  # fmt: skip
     return results.squeeze(0) if isinstance(results, Tensor) else tuple(x.squeeze(0) for x in results)
 
@@ -218,23 +219,26 @@ def attend_sequences(
     q: Tensor, k: Tensor, v: Tensor, varlen: Varlen, *, causal: bool, scale: float | None, window: Window | None,
     softcap: float | None, sinks: Tensor | None, dropout_p: float, deterministic: bool, version: Version | None,
     alibi_slopes: Tensor | None = None, return_lse: bool = False, return_max: bool = False,
-    score_mod: ScoreMod | None = None, mask_mod: MaskMod | None = None,
+    score_mod: ScoreMod | None = None, mask_mod: MaskMod | None = None, fp8: Fp8 = False,
 ) -> Any:  # fmt: skip
     """`attention_varlen` after autocast, for tensors and results with a batch of 1.
 
     Each view adds a node to the autograd graph, so a caller that has to reshape anyway comes here directly.
     """
     key, (cu_seqlens_q, cu_seqlens_k, longest_q, longest_k) = None, varlen
-    if alibi_slopes is sinks is score_mod is mask_mod is None:
+    if alibi_slopes is sinks is score_mod is mask_mod is None and fp8 is False:
         options = causal, scale, softcap, dropout_p, deterministic, return_lse, return_max, version
         key = plans.key_of((q, k, v), (cu_seqlens_q, cu_seqlens_k), window, (*options, longest_q, longest_k))
     if key is None or not (plan := plans.PLANS.get(key)):
+        fp8_checks.check_mode(fp8)
         check_flag("return_lse", return_lse)
         params = checked_params(
             q, k, varlen=checked_varlen(q, k, v, varlen), causal=causal, scale=scale, window=window, softcap=softcap,
             alibi_slopes=alibi_slopes, sinks=sinks, deterministic=deterministic, dropout_p=dropout_p,
             return_max=return_max, score_mod=score_mod, mask_mod=mask_mod,
         )  # fmt: skip
+        if fp8:
+            return _asked_for(*quantize_and_attend(q, k, v, fp8, params, version), return_lse)
         if key is None:
             return _asked_for(*attend(q, k, v, params, version), return_lse)
         plan = plans.remember(key, q, k, v, params, version)
@@ -365,7 +369,7 @@ def explain(
     score_mod: ScoreMod | None = None,
     mask_mod: MaskMod | None = None,
     deterministic: bool = False,
-    fp8: bool = False,
+    fp8: Fp8 = False,
     return_lse: bool = False,
     return_max: bool = False,
     version: Version | None = None,
@@ -375,7 +379,7 @@ def explain(
     The text is for people, and its wording may change.
     """
     q, k, v = (autocast(x, shape_only=True) for x in (q, k, v))
-    check_flag("fp8", fp8)
+    fp8_checks.check_mode(fp8)
     check_flag("return_lse", return_lse)
     check_shapes(q, k, v)
     params = checked_params(
@@ -385,7 +389,8 @@ def explain(
     )  # fmt: skip
     if fp8:
         fp8_checks.check_call(q, k, v, params, version)
-        return "forward: v3 in FP8, after its quantiser\nbackward: none"
+        formats = "FP8 with Q and K in INT8" if fp8 == "int8" else "FP8"
+        return f"forward: v3 in {formats}, after its quantiser\nbackward: v3, on the rounded inputs"
 
     check_limits(q, k, None)
     dispatch.check_version(version)

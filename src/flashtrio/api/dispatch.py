@@ -82,6 +82,7 @@ KERNELS = {
 IN_TRITON = ("v1", "v2")
 SLOW_INTERPRETER = "Triton's interpreter is on, and is slower than eager PyTorch"
 TANGENT_SUPPORTS = KERNELS["v2"].supports - {"bias", "score_mod"}
+FP8_SUPPORTS = {"window", "softcap", "sinks", "varlen"}
 DECODE_SUPPORTS = {"window", "softcap", "alibi_slopes", "sinks", "mask"}
 # What each version takes over a KV cache, where it has kernels of their own.
 CACHE_SUPPORTS = {

@@ -7,9 +7,12 @@ import torch
 from torch import Tensor
 
 from .._torch import is_eager
+from ..params import AttentionParams, Fp8, Version
 from . import fp8_ops
 from .checks import check_flag, check_scale
-from .fp8_checks import check_e4m3, check_quantizable, expanded_descale
+from .dispatch import needs_gradient, with_positive_scale
+from .fp8_checks import check_call, check_e4m3, check_quantizable, expanded_descale
+from .ops import TENSOR_SLOTS, flattened
 
 SIGN_BIT = 0x80
 
@@ -72,7 +75,7 @@ def attention_fp8(
     v_descale: Tensor | None = None,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """The forward pass of attention on Hopper's FP8 tensor cores. It has no derivative.
+    """The forward pass of attention on Hopper's FP8 tensor cores. Only `attention(fp8=...)` has a gradient.
 
     Args:
         quantized: what `quantize_fp8` returned, or a tuple (q, k, v) in torch.float8_e4m3fn, shaped as for `attention`.
@@ -105,9 +108,15 @@ def attention_fp8(
     return (out, lse) if return_lse else out
 
 
-def quantize_and_attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float | None) -> tuple[Tensor, Tensor]:
-    """attention(fp8=True), which has checked the arguments."""
-    return _attend(_quantize(q, k, v, block_scales=True, rotate=True, seed=0), causal, scale)
+def quantize_and_attend(
+    q: Tensor, k: Tensor, v: Tensor, mode: Fp8, params: AttentionParams, version: Version | None
+) -> tuple[Tensor, Tensor, None]:
+    """For `attention` and `attention_varlen` with `fp8`. They have checked what any call needs."""
+    check_call(q, k, v, params, version)
+    q, params = with_positive_scale(q, params._replace(kernel="v3"))
+    if is_eager(q, k, v, *flattened(params, TENSOR_SLOTS)) and not needs_gradient(q, k, v, params):
+        return *fp8_ops.attend(q, k, v, mode == "int8", params), None
+    return *fp8_ops.attend_op(q, k, v, mode == "int8", *flattened(params)), None
 
 
 def _quantize(q: Tensor, k: Tensor, v: Tensor, block_scales: bool, rotate: bool, seed: int) -> QuantizedFP8:

@@ -7,23 +7,34 @@ from torch import Tensor
 
 from ..params import AttentionParams, Version
 from ..v3.fp8.config import WIDTHS
-from .checks import HALVES, broadcasts, check_device, check_inputs, check_tensor
-from .dispatch import problem_of
-from .platform import hopper_fault
+from .checks import HALVES, broadcasts, check_device, check_inputs, check_tensor, refuse_tangent
+from .dispatch import FP8_SUPPORTS, problem_of
+from .platform import hopper_fault, varlen_map_fault
+
+
+def check_mode(mode: object) -> None:
+    if isinstance(mode, str) and mode != "int8":
+        raise ValueError(f"fp8 must be True, False or 'int8', got {mode!r}")
+    if not isinstance(mode, (str, bool, torch.SymBool)):
+        raise TypeError(f"fp8 must be True, False or 'int8', got {mode!r}")
 
 
 def check_call(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, version: Version | None) -> None:
-    """For attention(fp8=True), which supports no feature."""
-    if features := problem_of(q, v, params).features:
-        raise ValueError(f"fp8=True takes no {features[0]}. Leave out one or the other")
+    """For `attention` and `attention_varlen` with `fp8`."""
+    if features := [name for name in problem_of(q, v, params).features if name not in FP8_SUPPORTS]:
+        raise ValueError(f"fp8 takes no {features[0]}. Leave out one or the other")
     if version is not None and (type(version) is not int or version != 3):
-        raise ValueError(f"fp8=True needs version=3 or None, got {version!r}")
+        raise ValueError(f"fp8 needs version=3 or None, got {version!r}")
     check_inputs(q, k, v, HALVES)
+    refuse_tangent("sinks", params.sinks)
     _check_for_kernel(q, k, v)
+    if params.varlen is not None and (fault := varlen_map_fault()):
+        raise ValueError(f"FP8 attention cannot run: {fault}")
 
 
 def check_quantizable(q: Tensor, k: Tensor, v: Tensor) -> None:
     check_inputs(q, k, v, HALVES)
+    _refuse_gradients(q, k, v)
     _check_for_kernel(q, k, v)
 
 
@@ -38,6 +49,7 @@ def check_e4m3(inputs: object, descales: Mapping[str, Tensor | None]) -> None:
     for name, descale in descales.items():
         if descale is not None:
             _check_descale(name, descale, q, k)
+    _refuse_gradients(q, k, v)
     _check_for_kernel(q, k, v)
 
 
@@ -61,9 +73,12 @@ def _check_descale(name: str, descale: Tensor, q: Tensor, k: Tensor) -> None:
     _refuse_gradient(name, descale)
 
 
-def _check_for_kernel(q: Tensor, k: Tensor, v: Tensor) -> None:
+def _refuse_gradients(q: Tensor, k: Tensor, v: Tensor) -> None:
     for name, x in (("q", q), ("k", k), ("v", v)):
         _refuse_gradient(name, x)
+
+
+def _check_for_kernel(q: Tensor, k: Tensor, v: Tensor) -> None:
     if q.shape[3] > WIDTHS[-1]:
         raise ValueError(f"FP8 takes head dims up to {WIDTHS[-1]}, not {q.shape[3]}")
     if v.shape[3] != k.shape[3]:
@@ -75,6 +90,6 @@ def _check_for_kernel(q: Tensor, k: Tensor, v: Tensor) -> None:
 def _refuse_gradient(name: str, x: Tensor) -> None:
     if x.requires_grad and torch.is_grad_enabled():
         raise ValueError(
-            f"{name} requires a gradient, and FP8 attention has no backward. "
-            "Detach it, call under torch.no_grad(), or train with attention(fp8=False)"
+            f"{name} requires a gradient, and quantize_fp8 and attention_fp8 have none. "
+            "Detach it, call under torch.no_grad(), or train with attention(fp8=True)"
         )

@@ -1,4 +1,4 @@
-"""FP8's passes, and each as a torch.library op for the calls that are not eager. They have no derivative.
+"""The 8-bit passes, and each as a torch.library op for the calls that are not eager or that need a gradient.
 
 e4m3 travels as uint8, which every torch op can handle.
 """
@@ -8,11 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch import add_autograd_kernels, on_device_of
-from ..params import AttentionParams
-from ..v3.fp8.config import SCALE_ROWS
-from ..v3.fp8.layout import Blocks, empty_blocks
+from .._torch import add_autograd_kernels, on_device_of, savable
+from ..params import AttentionParams, Result
+from ..v3.fp8.config import SCALE_ROWS, padded_head_dim
+from ..v3.fp8.layout import Blocks, empty_blocks, rotation_signs, with_channels
+from . import dispatch
+from .checks import check_limits
+from .derivatives import padded
 from .dispatch import launcher
+from .ops import QKV, SCHEMA, TENSORS, unflattened
+from .varlen_checks import check_values
 
 
 def quantize(q: Tensor, k: Tensor, v: Tensor, block_scales: bool, rotate: bool, seed: int) -> list[Tensor]:
@@ -47,6 +52,43 @@ def forward_plain(
     return _without_padding(out, q.shape[3]), lse
 
 
+def attend(q: Tensor, k: Tensor, v: Tensor, int8: bool, params: AttentionParams) -> tuple[Tensor, Tensor]:
+    """`attention(fp8=...)`: the quantiser, and then the forward."""
+    check_limits(q, k, params.varlen)
+    if q.numel() == 0 or k.numel() == 0:
+        return dispatch.forward(q, k, v, params)[:2]
+    if params.varlen is not None and q.is_cpu:
+        check_values(params.varlen, q.shape[1], k.shape[1])
+    params = dispatch.fitted(params, q.shape[1], k.shape[1])
+    blocks = on_device_of(q, launcher("v3.fp8.quantize", "quantize"), q, k, v, SCALE_ROWS, True, 0, params, int8)
+    run = launcher("v3.fp8.launch", "forward_blocks")
+    out, lse = on_device_of(q, run, blocks, q.shape[1], k.shape[1], q.dtype, params, None, q if int8 else None)
+    return _without_padding(out, q.shape[3]), lse
+
+
+def backward(
+    dout: Tensor, dlse: Tensor | None, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, int8: bool,
+    params: AttentionParams,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    """v3's 16-bit backward on the numbers that the forward multiplied. Gradients pass straight through the rounding.
+
+    On the unrounded inputs, the scores would not match the saved LSE, and the weights could be off by a large factor.
+    Rotating back before the backward would round again, so it runs on rotated channels, and dQ and dK are rotated back.
+    """
+    head_dim, width = q.shape[3], padded_head_dim(q.shape[3])
+    fitted = dispatch.fitted(params, q.shape[1], k.shape[1])
+    rounded = on_device_of(q, launcher("v3.fp8.quantize", "dequantised"), q, k, v, fitted, int8)
+    result = Result(with_channels(out, width), lse, lse.new_empty(0))
+    dq, dk, dv, _, dsinks, _ = dispatch.backward(with_channels(dout, width), dlse, *rounded, result, False, params)
+    dq, dk = (on_device_of(q, _rotated_back, x, head_dim) for x in (dq, dk))
+    return dq, dk, _without_padding(dv, head_dim), lse.new_empty(0) if dsinks is None else dsinks
+
+
+def _rotated_back(x: Tensor, head_dim: int) -> Tensor:
+    rows, matrix = x.flatten(0, 2), rotation_signs(x.shape[3], 0, x).mT[:, :head_dim]
+    return torch.addmm(rows[:, :head_dim], rows, matrix, beta=0, alpha=x.shape[3] ** -0.5).view(*x.shape[:3], head_dim)
+
+
 def _without_padding(out: Tensor, head_dim: int) -> Tensor:
     return out if out.shape[3] == head_dim else out[..., :head_dim].clone(memory_format=torch.contiguous_format)
 
@@ -69,10 +111,42 @@ def _result_of_plain(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     return q.new_empty(q.shape, dtype=torch.bfloat16), q.new_empty((batch, heads, seqlen_q), dtype=torch.float32)
 
 
+def _empty_gradients(dout: Tensor, dlse: Tensor | None, out: Tensor, lse: Tensor, *call: Any) -> tuple[Tensor, ...]:
+    sinks = unflattened(call[4:]).sinks
+    return *(x.new_empty(x.shape) for x in call[:3]), lse.new_empty(0 if sinks is None else sinks.shape)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    q, k, v, ctx.int8, *flat = inputs
+    ctx.save_for_backward(*output, *map(savable, (q, k, v, *flat[:TENSORS])))
+    ctx.numbers = flat[TENSORS:]
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+    out, lse, q, k, v, *tensors = ctx.saved_tensors
+    dout = torch.zeros_like(out) if dout is None else dout
+    dq, dk, dv, dsinks = backward_op(dout, dlse, out, lse, q, k, v, ctx.int8, *tensors, *ctx.numbers)
+    has_sinks = unflattened([*tensors, *ctx.numbers]).sinks is not None
+    return padded(ctx, dq, dk, dv, None, None, dsinks if has_sinks else None)
+
+
 quantize_op = torch.library.custom_op("flashtrio::quantize_fp8", quantize, mutates_args=())
 forward_blocks_op = torch.library.custom_op("flashtrio::forward_fp8_blocks", forward_blocks, mutates_args=())
 forward_plain_op = torch.library.custom_op("flashtrio::forward_fp8_plain", forward_plain, mutates_args=())
+attend_op = torch.library.custom_op(
+    "flashtrio::forward_8bit", lambda q, k, v, int8, *flat: attend(q, k, v, int8, unflattened(flat)), mutates_args=(),
+    schema=f"({QKV}, bool int8, {SCHEMA}) -> (Tensor, Tensor)",
+)  # fmt: skip
+backward_op = torch.library.custom_op(
+    "flashtrio::backward_8bit", lambda *given: backward(*given[:8], unflattened(given[8:])), mutates_args=(),  # type: ignore[call-arg]
+    schema=f"(Tensor dout, Tensor? dlse, Tensor out, Tensor lse, {QKV}, bool int8, {SCHEMA})"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
+)  # fmt: skip
+attend_op.register_fake(lambda q, k, v, int8, *flat: dispatch.empty_result(q, k, v, unflattened(flat))[:2])
+backward_op.register_fake(_empty_gradients)
+attend_op.register_autograd(_differentiate, setup_context=_save)
 quantize_op.register_fake(lambda q, k, *rest: list(empty_blocks(q, k)))
 forward_blocks_op.register_fake(_result_of_blocks)
 forward_plain_op.register_fake(_result_of_plain)
-add_autograd_kernels(quantize_op, forward_blocks_op, forward_plain_op)
+add_autograd_kernels(quantize_op, forward_blocks_op, forward_plain_op, attend_op, backward_op)

@@ -121,6 +121,12 @@ INLINE int add_multiple_of_byte(int sum, int factor, u32 word, int index) {
   return sum;
 }
 
+// The larger in each half, as 16-bit signed integers.
+INLINE u32 larger_halves(u32 a, u32 b) {
+  asm("max.s16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
 // Conversions
 
 // Rounds two floats to the 16-bit type ELEMENT, and returns both in one register.
@@ -144,15 +150,19 @@ INLINE u32 pack_bfloat16(float low, float high) {
   return pair;
 }
 
+INLINE void unpack_float16(u32 pair, float& low, float& high) {
+  asm("{.reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b;}"
+      : "=f"(low), "=f"(high)
+      : "r"(pair));
+}
+
 // The inverse of pack().
 INLINE void unpack(u32 pair, float& low, float& high) {
   if constexpr (IS_BFLOAT16) {  // The conversion would take two instructions for the high half.
     low = __int_as_float(pair << 16);
     high = __int_as_float(pair & 0xffff0000);
   } else {
-    asm("{.reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b;}"
-        : "=f"(low), "=f"(high)
-        : "r"(pair));
+    unpack_float16(pair, low, high);
   }
 }
 

@@ -28,3 +28,19 @@ template <int B> INLINE void mma_registers(float (&c)[{n}], const u32* a, u64 b,
                : {updated} : "n"(B), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add));
 }}
 """
+
+
+def int8_wrappers(width: int) -> str:
+    """The same for signed bytes in shared memory. The floats of the result then hold the bits of 32-bit integers."""
+    n = width // 2
+    registers = ", ".join(f"%{i}" for i in range(n))
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{width}k32.s32.s8.s8 {{{registers}}}, %{n}, %{n + 1}"
+    results = (", ".join(f'"{access}r"(reinterpret_cast<int&>(c[{i}]))' for i in range(n)) for access in "=+")
+    return "".join(
+        f"""
+INLINE void {name}(float (&c)[{n}], u64 a, u64 b) {{
+  asm volatile("{instruction}, {adds};" : {result} : "l"(a), "l"(b));
+}}
+"""
+        for adds, (name, result) in enumerate(zip(("mma_int8", "mma_int8_add"), results, strict=True))
+    )

@@ -33,7 +33,7 @@ def program(
     switches = features._asdict()
     extras = switches.pop("extras")
     values = {**defaults, **extras.constants(), **constants, **switches, "input_bytes": operands.itemsize}
-    names = ("head_dim", "value_dim", "block_k", "block_q", "piece_rows", "short_keys", "half_dim")
+    names = ("head_dim", "value_dim", "block_k", "block_q", "piece_rows", "short_keys", "half_dim", "summed_dim")
     widths = {values[name] for name in names if values.get(name)}
     widths = {SLICED_MATMULS.get(width, width) for width in widths}
     generated = {

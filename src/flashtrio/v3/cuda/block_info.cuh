@@ -11,9 +11,10 @@ namespace block_info {
 // The forward. The queries from `row` on visit their n_blocks from the last down to 0, so the few blocks that need the
 // causal mask come first.
 
-// The key at which n_block 0 starts. Dropout needs it to be a multiple of 16, and a tiled bias one of 64.
+// The key at which n_block 0 starts. Dropout needs it to be a multiple of 16, and a tiled bias one of 64. The blocks of
+// the 8-bit kernels must be the quantiser's.
 INLINE int first_key(const SeqlenInfo& seqlen_info, int row) {
-  return WINDOW ? max(seqlen_info.first_key(row), 0) & (TILED_BIAS ? -64 : -16) : 0;
+  return WINDOW ? max(seqlen_info.first_key(row), 0) & (INPUT_BYTES == 1 ? -BLOCK_K : TILED_BIAS ? -64 : -16) : 0;
 }
 
 // How many keys from `first_key` on the range has to cover. The result may be negative.

@@ -116,6 +116,14 @@ struct Consumer {
     }
   }
 
+  // For a block that this consumer's queries see nothing of.
+  INLINE void pass_over_block() {
+    wait_for_k();
+    shared.k_pipeline.release_by_warp(k_state);
+    shared.v_pipeline.wait(v_state);
+    shared.v_pipeline.release_by_warp(v_state);
+  }
+
   // Waits for P V, and releases V.
   template <class Weights>
   INLINE void wait_for_pv(Accumulator<VALUE_DIM>& o, Weights& p) {

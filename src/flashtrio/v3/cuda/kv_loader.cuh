@@ -15,6 +15,7 @@ struct KVLoader {
   int final_row;  // what `at.row` will be at the end of the work tile. With SPARSE, where the list starts
   int listed;     // with SPARSE, the index of the entry for `at`
   Corner bias;    // with TILED_BIAS, the work tile's queries in it
+  int to_slots;   // in 8 bits with VARLEN, what takes `at.row` to a token of the quantiser's blocks
   u32 ticket;     // for the next work tile. It is drawn with this one's last K, because the counter is slow to answer.
 
   INLINE void start() {
@@ -99,6 +100,10 @@ struct KVLoader {
       return;
     }
     at = last_keys(work);
+    if constexpr (VARLEN && INPUT_BYTES == 1) {
+      const Span keys = work.seqlen_info.keys;
+      to_slots = Seqlens::first_slot(keys.start(), work.batch, BLOCK_K) * BLOCK_K - keys.corner(0, 0).row;
+    }
     final_row = SPARSE ? work.list : args.scheduler.keys(work, 0).row;
     listed = work.list + work.num_n_blocks - 1;
     if (VARLEN && !work.is_valid()) {

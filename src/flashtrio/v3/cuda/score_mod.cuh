@@ -27,7 +27,9 @@ struct ScoreModParams {
 // zeros for the dropped weights. dS takes G, which is P times the derivative of the cap, and negated where dropped.
 constexpr bool SEPARATE_WEIGHTS = (SOFTCAP || DROPOUT) && !FREE_SCORES;
 
-// [excerpt: v3 softcap]
+constexpr bool CAPS_SCORES = SOFTCAP;  // for kernels that take no other part of a score mod
+
+// [excerpt: v3 score mod]
 template <int COLS>
 INLINE void apply_cap(Accumulator<COLS>& s, float scale_over_cap) {
   if constexpr (SOFTCAP) {
@@ -37,7 +39,7 @@ INLINE void apply_cap(Accumulator<COLS>& s, float scale_over_cap) {
     }
   }
 }
-// [end: v3 softcap]
+// [end: v3 score mod]
 
 // The score mod of one warp's tile of scores, which starts at `query` and `key`. Its rows are keys if TRANSPOSED.
 // The constructor loads the slope and draws the dropout bits, so call it while the tensor cores are computing S.
@@ -174,11 +176,9 @@ struct ScoreMod {
     return free.score(tanh, i, [&](float x) { return with_alibi(x, i); });
   }
 
-  // [excerpt: v3 alibi]
   INLINE float with_alibi(float score, int i) const {
     return ALIBI ? fmaf(-slope, fabsf(distance + (8 * Tile::half(i) - Tile::column(i))), score) : score;
   }
-  // [end: v3 alibi]
 
   INLINE void apply_alibi(Tile& s) const {
     UNROLL

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 WIDTHS = (64, 128, 256)  # the head dims that are compiled
 SCALE_ROWS = 128  # rows that share one scale
-RAW_STAGES = 2  # buffers for a V that the kernel has yet to transpose
 
 
 class TileConfig(NamedTuple):
@@ -21,9 +20,23 @@ class TileConfig(NamedTuple):
         return 64 * self.consumers
 
     def shared_bytes(self, head_dim: int, block_scales: bool) -> int:
-        blocks = 2 * self.kv_stages + (0 if block_scales else RAW_STAGES)
+        blocks = 2 * self.kv_stages + (0 if block_scales or transposes_in_place(head_dim) else raw_stages(head_dim))
         rows = self.block_q * (self.q_stages + outer_sum_bytes(head_dim)) + blocks * self.block_k
         return rows * head_dim + 1024 * (self.consumers + 1)
+
+    def int8_shared_bytes(self, head_dim: int) -> int:
+        rows = self.block_q * (1 + outer_sum_bytes(head_dim)) + 2 * self.kv_stages * self.block_k
+        return rows * head_dim + 1024 * (self.kv_stages + 1)
+
+
+def transposes_in_place(head_dim: int) -> bool:
+    """For a V that the kernel has yet to transpose. Otherwise that has buffers of its own."""
+    return head_dim == 256
+
+
+def raw_stages(head_dim: int) -> int:
+    """How many such buffers there are, or in place how many slabs."""
+    return 4 if transposes_in_place(head_dim) else 2
 
 
 def outer_sum_bytes(head_dim: int) -> int:
@@ -37,15 +50,20 @@ SQUARE_128 = TileConfig(consumers=2, block_k=128, q_stages=2, kv_stages=3)
 # Without overlap there are registers for a third consumer, which hides more of the softmax.
 WIDE_128 = TileConfig(consumers=3, block_k=128, q_stages=1, kv_stages=2, pingpong=False, overlap=False)
 SQUARE_256 = TileConfig(consumers=2, block_k=128, q_stages=1, kv_stages=2, pingpong=False)
-NARROW_256 = TileConfig(consumers=2, block_k=64, q_stages=2, kv_stages=2)  # This leaves room for the untransposed V.
+# The INT8 kernel reads only the numbers of consumers and of stages.
+INT8_TILES = {64: WIDE_64, 128: WIDE_128._replace(kv_stages=3), 256: SQUARE_256}
 
 
-def forward_tiles(head_dim: int, causal: bool, seqlen_k: int, block_scales: bool) -> TileConfig:
+def forward_tiles(head_dim: int, causal: bool, seqlen_k: int) -> TileConfig:
     if head_dim == 64:
         return NARROW_64 if causal and seqlen_k <= 1536 else WIDE_64
     if head_dim == 128:
         return SQUARE_128 if seqlen_k <= (4096 if causal else 1536) else WIDE_128
-    return SQUARE_256 if block_scales else NARROW_256
+    return SQUARE_256
+
+
+def int8_tiles(head_dim: int, causal: bool, seqlen_k: int) -> TileConfig:
+    return INT8_TILES[head_dim]
 
 
 def padded_head_dim(head_dim: int) -> int:

@@ -1,4 +1,7 @@
-"""Compiling and launching cuda/forward_fp8.cu. e4m3 tensors come as uint8, and outputs have the padded head dim."""
+"""Compiling and launching cuda/forward_fp8.cu or cuda/forward_int8.cu.
+
+e4m3 tensors come as uint8, and outputs have the padded head dim.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -7,19 +10,32 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...cuda_common.wgmma import int8_wrappers
 from ...jit import driver
 from ...jit.compiler import Program
-from ...jit.structs import packer
-from ...params import AttentionParams
+from ...jit.structs import address, packer
+from ...params import E4M3, AttentionParams
 from ..arguments import LOG2_E, ForwardLaunch, QueryTiling, TensorMaps
 from ..codegen import SHARED, constants_of, program
-from ..geometry import Geometry, addressable_inputs
-from .config import RAW_STAGES, SCALE_ROWS, TileConfig, forward_tiles, outer_sum_bytes, padded_head_dim
-from .layout import Blocks, with_channels
+from ..config import NO_FEATURES, Features
+from ..geometry import Geometry, addressable_inputs, features_of
+from .config import (
+    SCALE_ROWS,
+    TileConfig,
+    forward_tiles,
+    int8_tiles,
+    outer_sum_bytes,
+    padded_head_dim,
+    raw_stages,
+    transposes_in_place,
+)
+from .layout import Blocks, signs, with_channels
+from .quantize import FOLDER, PIECE
 
-FOLDER = "v3/fp8/cuda"
-pack_scale_table = packer("ScaleTable", *SHARED, FOLDER)
-pack_arguments = packer("Arguments", *SHARED, FOLDER, main="forward_fp8.cu")
+REALIGNS = True
+pack_scale_table, pack_strided, pack_query_source, pack_arguments = (
+    packer(name, *SHARED, FOLDER) for name in ("ScaleTable", "Strided", "QuerySource", "Arguments")
+)
 
 
 class Variant(NamedTuple):
@@ -28,26 +44,33 @@ class Variant(NamedTuple):
     causal: bool
     block_scales: bool  # The inputs come from the quantiser. Otherwise they have per-head scales.
     tiles: TileConfig
+    features: Features = NO_FEATURES
+    int8: bool = False
 
     @property
     def shared_bytes(self) -> int:
-        return self.tiles.shared_bytes(self.head_dim, self.block_scales)
+        tiles = self.tiles
+        return (
+            tiles.int8_shared_bytes(self.head_dim)
+            if self.int8
+            else tiles.shared_bytes(self.head_dim, self.block_scales)
+        )
 
 
 def forward_blocks(
-    blocks: Blocks,
-    seqlen_q: int,
-    seqlen_k: int,
-    dtype: torch.dtype,
-    params: AttentionParams,
-    tiles: TileConfig | None = None,
-) -> tuple[Tensor, Tensor]:
-    """The forward with block scales, on what the quantiser wrote."""
+    blocks: Blocks, seqlen_q: int, seqlen_k: int, dtype: torch.dtype, params: AttentionParams,
+    tiles: TileConfig | None = None, wide_q: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """The forward with block scales, on what the quantiser wrote. In the INT8 mode it gets `wide_q` as it was given."""
     q, k, v = (x.flatten(2, 3).transpose(1, 2) for x in blocks[:3])
-    head_dim = q.shape[3]
-    tiles = tiles or forward_tiles(head_dim, params.causal, seqlen_k, block_scales=True)
-    variant = Variant(dtype, head_dim, params.causal, True, tiles)
-    return _run(variant, q[:, :seqlen_q], k[:, :seqlen_k], v, [table.contiguous() for table in blocks[3:]], params)
+    q = q[:, :seqlen_q] if wide_q is None else with_channels(wide_q, -(-wide_q.shape[3] // PIECE) * PIECE)
+    # With `deterministic`, a varlen sequence's bits must not depend on the lengths of the others.
+    mean = seqlen_k if params.varlen is None else seqlen_k // max(len(params.varlen.cu_seqlens_k) - 1, 1)
+    mean = 0 if params.varlen is not None and params.deterministic else mean
+    keys = mean if params.window is None else min(mean, sum(params.window))
+    tiles = tiles or (forward_tiles if wide_q is None else int8_tiles)(k.shape[3], params.causal, keys)
+    variant = Variant(dtype, k.shape[3], params.causal, True, tiles, int8=wide_q is not None)
+    return _run(variant, q, k[:, :seqlen_k], v, [table.contiguous() for table in blocks[3:]], params)
 
 
 def forward_per_head(
@@ -63,7 +86,7 @@ def forward_per_head(
     A descale is None, or has the shape (batch, n), where n divides the number of query heads.
     """
     head_dim = padded_head_dim(q.shape[3])
-    tiles = tiles or forward_tiles(head_dim, params.causal, k.shape[1], block_scales=False)
+    tiles = tiles or forward_tiles(head_dim, params.causal, k.shape[1])
     q, k, v = (with_channels(x, head_dim) for x in (q, k, v))
     return _run(Variant(torch.bfloat16, head_dim, params.causal, False, tiles), q, k, v, descales, params)
 
@@ -72,13 +95,18 @@ def _run(
     variant: Variant, q: Tensor, k: Tensor, v: Tensor, scales: Sequence[Tensor | None], params: AttentionParams
 ) -> tuple[Tensor, Tensor]:
     q, k, v, geometry = addressable_inputs(q, k, v, params)
+    variant = variant._replace(features=features_of(params, geometry, variant.dtype, is_forward=True))
     launch, q_maps, k_maps, v_maps = prepare(variant, geometry)
+    wide_q = b""
+    if variant.int8:
+        rows = pack_strided(base=q.data_ptr(), batch=2 * q.stride(0), row=2 * q.stride(1), head=2 * q.stride(2))
+        wide_q = pack_query_source(rows=rows, signs=signs(0), runs=q.shape[3] // PIECE)
 
     def pack(epilogue: bytes, scheduler: bytes) -> bytes:
         return pack_arguments(
             q=q_maps[q.data_ptr()], k=k_maps[k.data_ptr()], v=v_maps[v.data_ptr()], epilogue=epilogue,
-            scheduler=scheduler, scales=b"".join(_scale_table(table, q.shape[2]) for table in scales),
-            scale_log2=params.scale * LOG2_E,
+            scheduler=scheduler, scales=b"".join(_scale_table(table, q.shape[2]) for table in scales), wide_q=wide_q,
+            sinks=address(params.sinks), scale_log2=params.scale * LOG2_E, cap_log2=params.score_factor * LOG2_E,
         )  # fmt: skip
 
     return launch.run(q, params, pack)[:2]
@@ -86,10 +114,15 @@ def _run(
 
 @functools.lru_cache(maxsize=256)
 def prepare(variant: Variant, geometry: Geometry) -> tuple[ForwardLaunch, TensorMaps, TensorMaps, TensorMaps]:
-    kernel, tiles = _kernel(variant, geometry.device), variant.tiles
-    launch = ForwardLaunch(kernel, geometry, geometry.q.shape[3], variant.dtype, QueryTiling(tiles.block_q))
-    v_rows = variant.head_dim if variant.block_scales else tiles.block_k
-    return launch, TensorMaps(geometry.q, 64), TensorMaps(geometry.k, tiles.block_k), TensorMaps(geometry.v, v_rows)
+    kernel, tiles, varlen = _kernel(variant, geometry.device), variant.tiles, variant.features.varlen
+    # As in the 16-bit forward, it is the first causal tile that should have idle consumers, and not the longest.
+    realigns = (
+        geometry.causal and not (varlen or variant.features.window) and tiles.block_q > tiles.block_k and REALIGNS
+    )
+    first_row = -(-geometry.q.shape[1] % tiles.block_q // 64 * 64) if realigns else 0
+    launch = ForwardLaunch(kernel, geometry, variant.head_dim, variant.dtype, QueryTiling(tiles.block_q, 1, first_row))
+    v_maps = TensorMaps(geometry.v, variant.head_dim if variant.block_scales else tiles.block_k, varlen)
+    return launch, TensorMaps(geometry.q, 64, varlen), TensorMaps(geometry.k, tiles.block_k, varlen), v_maps
 
 
 def _scale_table(table: Tensor | None, heads: int) -> bytes:
@@ -106,12 +139,17 @@ def forward_program(variant: Variant) -> Program:
         "causal": variant.causal,
         "block_scales": variant.block_scales,
         "scale_rows": SCALE_ROWS,
-        "raw_stages": RAW_STAGES,
+        "raw_stages": raw_stages(variant.head_dim),
+        "in_place": transposes_in_place(variant.head_dim),
         "out_stages": variant.head_dim // 64,
         "outer_sum_bytes": outer_sum_bytes(variant.head_dim),
         "shared_bytes": variant.shared_bytes,
     }
-    return program("forward_fp8.cu", FOLDER, torch.float8_e4m3fn, variant.dtype, constants)
+    if not variant.int8:
+        return program("forward_fp8.cu", FOLDER, E4M3, variant.dtype, constants, variant.features)
+    constants["summed_dim"] = min(variant.head_dim, 128) + 8  # The channels of the matmul that holds the row sums.
+    plain = program("forward_int8.cu", FOLDER, E4M3, variant.dtype, constants, variant.features)
+    return plain._replace(files={**plain.files, "wgmma_int8.cuh": int8_wrappers(variant.tiles.block_k)})
 
 
 @functools.cache

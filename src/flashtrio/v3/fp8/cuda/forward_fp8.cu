@@ -1,34 +1,28 @@
 // The forward pass in FP8 (third paper, section 3.3). Its warp roles and steps are those of the 16-bit forward.cu.
 //
 // With BLOCK_SCALES the inputs come from the quantiser, which has transposed V. Otherwise TMA loads the raw V, as it
-// lies in HBM, and the producer's three idle warps transpose it.
+// lies in HBM, and the producer's three idle warps transpose it. At head dim 256 no second buffer fits, so they
+// do that IN_PLACE, and start on one slab while the other is still arriving.
+#include "arguments.cuh"
 #include "consumer.cuh"
-#include "epilogue.cuh"
 #include "kv_loader.cuh"
 #include "mask.cuh"
 #include "operands.cuh"
 #include "scaled_softmax.cuh"
-#include "scales.cuh"
+#include "score_mod.cuh"
 #include "two_level_accumulation.cuh"
 
 using WorkTile = ForwardWorkTile;
 
-constexpr int PRODUCER_REGISTERS = CONSUMERS > 2 ? 32 : BLOCK_SCALES ? 24 : 40;
-constexpr int CONSUMER_REGISTERS = CONSUMERS > 2 ? 160 : BLOCK_SCALES ? 240 : 232;
+constexpr int PRODUCER_REGISTERS = CONSUMERS > 2 ? 32 : BLOCK_SCALES || IN_PLACE&& OVERLAP ? 24 : 40;
+constexpr int CONSUMER_REGISTERS = CONSUMERS > 2 ? 160 : (504 - PRODUCER_REGISTERS) / 2;
 constexpr int TRANSPOSERS = 3;
-
-// v3/fp8/launch.py packs this.
-struct Arguments {
-  TensorMap q, k, v;
-  Epilogue epilogue;
-  ForwardTileScheduler scheduler;
-  ScaleTables scales;
-  float scale_log2;
-};
+static_assert(BLOCK_SCALES || !VARLEN, "the transposers count on at least one block");
 
 struct Shared {
   SharedTile<CONSUMER_ROWS> q[CONSUMERS][Q_STAGES];
-  SharedTile<BLOCK_K> k[KV_STAGES + (BLOCK_SCALES ? 0 : RAW_STAGES)];  // The stages of the raw V follow those of K.
+  SharedTile<BLOCK_K>
+      k[KV_STAGES + (BLOCK_SCALES || IN_PLACE ? 0 : RAW_STAGES)];  // The stages of the raw V follow those of K.
   TransposedValues v[KV_STAGES];
   OuterSumStorage outer_sum[4 * CONSUMERS];
   alignas(8) float pending[128 * CONSUMERS][2];
@@ -40,16 +34,29 @@ struct Shared {
   Pipeline<RAW_STAGES> raw_pipeline;
 
   INLINE SharedTile<BLOCK_K>& raw_v(PipelineState<RAW_STAGES> state) { return k[KV_STAGES + state.stage()]; }
+  INLINE auto& raw_slab(PipelineState<KV_STAGES> state, int slab) {
+    return reinterpret_cast<SharedTile<BLOCK_K, SLAB_ROW_BYTES>*>(v + state.stage())[slab];
+  }
 };
 static_assert(sizeof(Shared) == SHARED_BYTES, "v3/fp8/config.py counts shared memory differently");
 
 INLINE void produce(const Arguments& args, Shared& shared) {
   PipelineState<KV_STAGES> v_state;
   PipelineState<RAW_STAGES> raw_state;
+  KVLoader<Arguments, Shared> loader{args, shared};
   auto load_v = [&](Corner at, bool is_last) {
     if constexpr (BLOCK_SCALES) {
-      at.row = u32(at.row) / BLOCK_K * HEAD_DIM;  // A transposed block has HEAD_DIM rows.
-      load_tile(shared.v[v_state.stage()], args.v, at, shared.v_pipeline.acquire(v_state));
+      const u32 block = u32(at.row + (VARLEN ? loader.to_slots : 0)) / BLOCK_K;
+      load_tile(shared.v[v_state.stage()], args.v, transposed_block(at.batch, at.head, block),
+                shared.v_pipeline.acquire(v_state));
+      v_state.advance();
+    } else if constexpr (IN_PLACE) {
+      shared.v_pipeline.acquire(v_state);
+      shared.is_last_raw[v_state.stage()] = is_last;
+      UNROLL
+      for (int slab = 0; slab < HEAD_DIM / SLAB_ROW_BYTES; ++slab, raw_state.advance()) {
+        load_tile(shared.raw_slab(v_state, slab), args.v, at, shared.raw_pipeline.full[raw_state.stage()], slab);
+      }
       v_state.advance();
     } else {
       Barrier& full = shared.raw_pipeline.acquire(raw_state);
@@ -58,7 +65,6 @@ INLINE void produce(const Arguments& args, Shared& shared) {
       raw_state.advance();
     }
   };
-  KVLoader<Arguments, Shared> loader{args, shared};
   loader.start();
   ROLLED
   while (loader.has_more()) {
@@ -80,6 +86,28 @@ INLINE void transpose_values(Shared& shared, int transposer) {
     fence_async_shared();
     full.arrive();
     shared.raw_pipeline.release_by_thread(raw_state);
+  }
+}
+
+// The jobs of all slabs are numbered through, so that one counter gives the stages too. Registers are scarce here.
+INLINE void transpose_values_in_place(Shared& shared, int transposer) {
+  constexpr int SLABS = (HEAD_DIM + SLAB_ROW_BYTES - 1) / SLAB_ROW_BYTES;
+  ROLLED
+  for (u32 job = transposer;; job += TRANSPOSERS) {
+    const u32 slab = job / JOBS_IN_SLAB;
+    const PipelineState<KV_STAGES> v_state{slab / SLABS};
+    if (job % JOBS_IN_SLAB < TRANSPOSERS) {
+      shared.raw_pipeline.wait({slab});
+    }
+    transpose_in_place(&shared.raw_slab(v_state, slab % SLABS), job % JOBS_IN_SLAB);
+    if (job % (SLABS * JOBS_IN_SLAB) + TRANSPOSERS >= SLABS * JOBS_IN_SLAB) {
+      const bool is_last = uniform(shared.is_last_raw[v_state.stage()]);
+      fence_async_shared();
+      shared.v_pipeline.full[v_state.stage()].arrive();
+      if (is_last) {
+        return;
+      }
+    }
   }
 }
 
@@ -106,12 +134,17 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     consumer.pingpong.pass_turn();
   };
 
-  // The softmax and the epilogue each have a half that overlaps P V, and a half that comes after it.
-  auto begin_softmax = [&](WorkTile work, int n_block, float slope, float convert) {
+  auto update_max = [&](WorkTile work, int n_block, float slope, float convert) {
     scales.apply_sign(s);
+    apply_cap(s, slope / args.cap_log2);
     const Mask mask{work.seqlen_info, work.row, work.key_blocks.start(n_block)};
     mask.apply(s);
-    softmax.update_max(s, slope, convert, /*is_second=*/n_block == work.num_n_blocks - 2);
+    softmax.update_max(s, CAPS_SCORES ? args.cap_log2 : slope, convert, /*is_second=*/n_block == work.num_n_blocks - 2);
+  };
+
+  // The softmax and the epilogue each have a half that overlaps P V, and a half that comes after it.
+  auto begin_softmax = [&](WorkTile work, int n_block, float slope, float convert) {
+    update_max(work, n_block, slope, convert);
     consumer.wait_for_k();
   };
   auto end_softmax = [&] {
@@ -121,7 +154,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
   auto begin_epilogue = [&](WorkTile work) {
     float lse[2];
     softmax.finalize(scales.unit, normalise, lse);
-    args.epilogue.store_lse(lse, work, args.scheduler);
+    finish_rows(args, work, normalise, lse);
     softmax.reset();
   };
   auto end_epilogue = [&](WorkTile work) {
@@ -134,6 +167,10 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     // The main loop without overlap. A consumer waits for each of its matmuls, and the other consumers fill the gaps.
     consumer.pingpong.open();
     for (WorkTile work = consumer.wait_for_work(); work.is_valid(); work = consumer.wait_for_work()) {
+      ROLLED
+      for (const int blocks = own_blocks(work, warp); !PINGPONG && work.num_n_blocks > blocks; --work.num_n_blocks) {
+        consumer.pass_over_block();
+      }
       scales.load_for_work(args.scales, work);
       softmax.reset();
       scales.take_first_unit();
@@ -150,10 +187,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
         consumer.wait_for_qk<0>(s, n_block == 0);
 
         // The softmax.
-        scales.apply_sign(s);
-        const Mask mask{work.seqlen_info, work.row, work.key_blocks.start(n_block)};
-        mask.apply(s);
-        softmax.update_max(s, slope, convert, /*is_second=*/n_block == work.num_n_blocks - 2);
+        update_max(work, n_block, slope, convert);
         rescale();
         softmax.exp(s);
         p.round(s);
@@ -173,6 +207,10 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     // The prologue: the first S and its softmax.
     consumer.pingpong.open();
     WorkTile work = consumer.wait_for_work();
+    if (VARLEN && !work.is_valid()) {  // All the slots that this thread block got were empty.
+      consumer.pingpong.close();
+      return;
+    }
     scales.load_for_work(args.scales, work);
     softmax.reset();
     consumer.wait_for_k();
@@ -245,7 +283,7 @@ extern "C" __global__ __launch_bounds__(128 * (1 + CONSUMERS), 1)  //
   if (warp < 4) {
     shrink_registers_to<PRODUCER_REGISTERS>();
     if (warp > 0 && !BLOCK_SCALES) {
-      transpose_values(shared, warp - 1);
+      IN_PLACE ? transpose_values_in_place(shared, warp - 1) : transpose_values(shared, warp - 1);
     } else if (warp == 0 && elected()) {
       produce(args, shared);
     }

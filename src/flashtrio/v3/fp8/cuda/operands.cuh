@@ -29,33 +29,65 @@ struct Weights {
   }
 };
 
-// One warp transposes the 16 channels of V from `channel` on, and puts the keys in that order. It moves 32 keys at a
-// time. The load transposes pairs of channels, which leaves a register with 2 keys x 2 channels. Byte permutes then
-// turn two such registers into 4 keys of each channel.
-INLINE void transpose_channels(const SharedTile<BLOCK_K>& from, TransposedValues& to, u32 channel) {
-  constexpr u32 EVEN = 0x6420;
-  constexpr u32 ODD = 0x7531;
-  // A matrix of even channels alone would use half of the banks, so its last four rows take the odd ones.
-  const u32 first = lane() < 16 ? EVEN : ODD;
-  const u32 second = first ^ EVEN ^ ODD;
-  const int matrix = lane() / 8;
-  const int row = lane() % 8;
-  const int target = channel + 2 * row + (matrix % 2 ^ row / 4);
+// One warp transposes V in patches of 32 keys by 16 channels, and puts the keys in that order. The load transposes
+// pairs of channels, which leaves a register with 2 keys x 2 channels. Byte permutes then turn two such registers into
+// 4 keys of each channel.
+struct Patch {
+  u32 pairs[4];
 
+  // The row that this lane names when it stores a patch, and the byte in that row.
+  static INLINE u32 channel_of_lane() { return 2 * (lane() % 8) + (lane() / 8 % 2 ^ lane() % 8 / 4); }
+  static INLINE u32 key_of_lane() { return lane() / 16 * 16; }
+
+  INLINE void load(u32 address) { load_matrices_transposed(address, pairs); }
+
+  INLINE void store(u32 address) const {
+    constexpr u32 EVEN = 0x6420;
+    constexpr u32 ODD = 0x7531;
+    // A matrix of even channels alone would use half of the banks, so its last four rows take the odd ones.
+    const u32 first = lane() < 16 ? EVEN : ODD;
+    const u32 second = first ^ EVEN ^ ODD;
+    const u32 keys[4] = {__byte_perm(pairs[0], pairs[1], first), __byte_perm(pairs[0], pairs[1], second),
+                         __byte_perm(pairs[2], pairs[3], first), __byte_perm(pairs[2], pairs[3], second)};
+    store_matrices(address, keys);
+  }
+};
+
+// Transposes the 16 channels from `channel` on.
+INLINE void transpose_channels(const SharedTile<BLOCK_K>& from, TransposedValues& to, u32 channel) {
   const u32 source = shared_address(&from) + from.swizzled(lane(), channel);
+  const u32 target = to.swizzled(channel + Patch::channel_of_lane(), Patch::key_of_lane());
   UNROLL
   for (int key = 0; key < BLOCK_K; key += 64) {
-    u32 pairs[2][4];  // The producer has the registers for only two loads in flight.
+    Patch patches[2];  // Beside three consumers, the producer has the registers for only two.
     UNROLL
     for (int i = 0; i < 2; ++i) {
-      load_matrices_transposed(source + from.offset(key + 32 * i, 0), pairs[i]);
+      patches[i].load(source + from.offset(key + 32 * i, 0));
     }
     UNROLL
     for (int i = 0; i < 2; ++i) {
-      const u32* x = pairs[i];
-      const u32 keys[4] = {__byte_perm(x[0], x[1], first), __byte_perm(x[0], x[1], second),
-                           __byte_perm(x[2], x[3], first), __byte_perm(x[2], x[3], second)};
-      store_matrices(shared_address(&to) + (to.swizzled(target, matrix / 2 * 16) ^ (key + 32 * i)), keys);
+      patches[i].store(shared_address(&to) + (target ^ (key + 32 * i)));
     }
+  }
+}
+
+// A slab of 128 keys by 128 channels can be transposed in place. It is cut into 4 x 4 squares, and a job takes two: a
+// square and its mirror image, or two on the diagonal. So no job touches another's bytes.
+constexpr int JOBS_IN_SLAB = 8;
+INLINE void transpose_in_place(const void* slab, u32 job) {
+  using Slab = SharedTile<128, SLAB_ROW_BYTES>;
+  const u32 squares = 0xfa50ebd796c38241 >> 8 * job;  // Each digit is 4 * row + column.
+  const u32 source = shared_address(slab) + Slab::swizzled(lane(), 0);
+  const u32 target = shared_address(slab) + Slab::swizzled(Patch::channel_of_lane(), Patch::key_of_lane());
+  auto key_of = [&](int patch) { return (squares >> patch / 2 * 4 + 2) % 4 * 32; };
+  auto channel_of = [&](int patch) { return (squares >> patch / 2 * 4) % 4 * 32 + patch % 2 * 16; };
+  Patch patches[4];
+  UNROLL
+  for (int i = 0; i < 4; ++i) {
+    patches[i].load((source ^ channel_of(i)) + key_of(i) * SLAB_ROW_BYTES);
+  }
+  UNROLL
+  for (int i = 0; i < 4; ++i) {
+    patches[i].store((target ^ key_of(i)) + channel_of(i) * SLAB_ROW_BYTES);
   }
 }

@@ -12,7 +12,7 @@ struct ScaleTable {
   u32 group;  // how many query heads share an entry
 
   INLINE u64 start_of(ForwardWorkTile work) const {
-    return work.batch * batch_stride + work.head / group * head_stride;
+    return work.seqlen_info.queries.batch() * batch_stride + work.head / group * head_stride;
   }
   INLINE float of_head(ForwardWorkTile work) const { return data ? start_loading(data + start_of(work)) : 1.f; }
 };
@@ -20,6 +20,12 @@ struct ScaleTable {
 struct ScaleTables {
   ScaleTable q, k, v;
 };
+
+// The quantiser's number for a work tile's n_block 0.
+INLINE u32 first_block_of(const ForwardWorkTile& work) {
+  return Seqlens::first_slot(work.seqlen_info.keys.start(), work.batch, SCALE_ROWS) +
+         u32(work.key_blocks.first_key) / SCALE_ROWS;
+}
 
 // The scales that one warp is working with. They are loaded a matmul ahead of their use. Those of Q and K go into the
 // exponent. O is kept in units of the latest block's scale of V, so a change of that scale is only one more factor in
@@ -32,15 +38,21 @@ struct Scales {
   // Loads the scale of Q, and those of the work tile's first block of K and V.
   INLINE void load_for_work(const ScaleTables& tables, ForwardWorkTile work) {
     if constexpr (BLOCK_SCALES) {
-      query = start_loading(tables.q.data + tables.q.start_of(work) +
-                            u32(min(work.row, work.seqlen_info.queries.length - 1)) / SCALE_ROWS);
-      head_start = uniform(tables.k.start_of(work));
-      load_for_block(tables, work.num_n_blocks - 1);
+      const Span queries = work.seqlen_info.queries;
+      const u32 first_slot = Seqlens::first_slot(queries.start(), work.batch, SCALE_ROWS);
+      query = start_loading(tables.q.data + tables.q.start_of(work) + first_slot +
+                            u32(min(work.row, queries.length - 1)) / SCALE_ROWS);
+      load_for_keys(tables, work);
     } else {
       query = tables.q.of_head(work);
       key = tables.k.of_head(work);
       value = tables.v.of_head(work);
     }
+  }
+
+  INLINE void load_for_keys(const ScaleTables& tables, ForwardWorkTile work) {
+    head_start = uniform(tables.k.start_of(work) + first_block_of(work));
+    load_for_block(tables, work.num_n_blocks - 1);
   }
 
   INLINE void load_for_block(const ScaleTables& tables, int n_block) {
@@ -53,8 +65,9 @@ struct Scales {
 
   // The factor from a score to its base-2 exponent. A masked score must stay -inf, so the factor is above zero, and
   // apply_sign() does the rest. A factor that could make an exponent overflow becomes NaN.
-  INLINE float slope(float scale_log2) const {
-    const float product = fabsf(query * scale_log2 * key);
+  INLINE float slope(float scale_log2) const { return slope(query, scale_log2); }
+  INLINE float slope(float of_query, float scale_log2) const {
+    const float product = fabsf(of_query * scale_log2 * key);
     return product <= 0x1p100f ? fmaxf(product, 0x1p-126f) : not_a_number();
   }
 

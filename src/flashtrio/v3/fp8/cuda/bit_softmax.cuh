@@ -1,0 +1,111 @@
+// The online softmax of the INT8 mode, which computes no exponential.
+//
+// The bits of a float rise by a fixed step each time that its value doubles. So an e4m3 byte that is a linear function
+// of the score is already the weight, to within 3% (Schraudolph, 1999). That is as much as rounding to e4m3 costs. It
+// spares the units that compute exponentials and conversions, which otherwise set the speed at head dims 64 and 128.
+// The tensor cores add up those same bytes for the row sum, so a row's weights still sum to one.
+//
+// e4m3 spans few orders of magnitude, so each block's weights are relative to that block's own largest score. O is
+// rescaled at every step, in either direction.
+#pragma once
+#include "mask.cuh"
+#include "operands.cuh"
+#include "scales.cuh"
+#include "score_mod.cuh"
+
+struct BitSoftmax {
+  static constexpr float STEPS = 8;  // of a byte, for each doubling
+  // A float from 128 to 256 holds the byte in its highest seven bits of mantissa. At 184 that is e4m3's 1. With 0.04
+  // more, the cut to a whole byte and the straight line's error cancel on average.
+  static constexpr float ONE = 184.04f;
+  static constexpr float LARGEST = ONE + 8 * STEPS;  // A block's largest weight is 256.
+  static constexpr float MOST_FALL = 24 * STEPS;     // How far a block's reference may lie below the row's highest.
+  static constexpr float UNSET = 0x1p30f;
+
+  float shift[2];   // A score s has the float slope * s + shift.
+  float lowest[2];  // of all shifts so far
+  float l[2];       // the sum of weights
+
+  INLINE void reset() {
+    UNROLL
+    for (int r = 0; r < 2; ++r) {
+      shift[r] = lowest[r] = UNSET;
+      l[r] = 0.f;
+    }
+  }
+
+  // From a block's integer products to its weights. `slope_log2` takes a row's products to exponents in base 2, before
+  // any cap. `correction` becomes the factor for all earlier weights.
+  // [excerpt: int8 softmax]
+  INLINE void weigh(Scores& s, const Mask& mask, Pair slope_log2, float cap_log2, Weights& p, float (&correction)[2]) {
+    Pair top = CAPS_SCORES ? capped_floats(s, mask, slope_log2, cap_log2) : floats(s, mask);
+    float slope[2];
+    UNROLL
+    for (int r = 0; r < 2; ++r) {
+      slope[r] = STEPS * (CAPS_SCORES ? cap_log2 : slope_log2[r]);
+      const float own = -__fmaf_ru(top[r], slope[r], -LARGEST);
+      // Beyond this, float32 could no longer tell one byte from the next.
+      slope[r] = fabsf(own) < 0x1p26f || top[r] == minus_infinity() ? slope[r] : not_a_number();
+      const float next = fminf(own, lowest[r] + MOST_FALL);
+      correction[r] = exp2_fast((next - shift[r]) / STEPS);
+      l[r] = __fmaf_rn(slope[r], 0.f, l[r] * correction[r]);  // A byte would not always show a slope of NaN.
+      shift[r] = next;
+      lowest[r] = fminf(lowest[r], next);
+    }
+    UNROLL
+    for (int i = 0; i < p.SIZE; ++i) {
+      const int first = i / 2 * 8 + i % 2 * 2;
+      auto bits = [&](int at) { return __float_as_int(fmaf(s.at[at], slope[i % 2], shift[i % 2])); };
+      // The upper halves of two floats are compared with 128 at once. Anything lower has the weight 0.
+      auto halves = [&](int at) { return larger_halves(__byte_perm(bits(at), bits(at + 1), 0x7632), 0x43004300); };
+      p.at[i] = __byte_perm(halves(first), halves(first + 4), 0x6420);
+    }
+  }
+  // [end: int8 softmax]
+
+  // Gives the factor that normalises each row of O, and the row's LSE. They are 0 and -inf for a row that saw no key.
+  INLINE void finalize(float unit, float (&factor)[2], float (&lse)[2]) const {
+    UNROLL
+    for (int r = 0; r < 2; ++r) {
+      factor[r] = l[r] == 0.f ? 0.f : unit / l[r];
+      lse[r] = (__log2f(l[r]) - (shift[r] - ONE) / STEPS) * LN_2;
+    }
+  }
+
+ private:
+  static INLINE void convert(Scores& s) {
+    UNROLL
+    for (float& x : s.at) {
+      x = float(__float_as_int(x));
+    }
+  }
+
+  // Converts and masks the products, and returns each row's largest. Hopper compares three integers at once, so that is
+  // found first. The bits of -inf are a lower integer than any product.
+  static INLINE Pair floats(Scores& s, const Mask& mask) {
+    mask.apply(s);
+    int chain[4];
+    UNROLL
+    for (int i = 0; i < Scores::SIZE; ++i) {
+      chain[i % 4] = i < 4 ? __float_as_int(s.at[i]) : max(chain[i % 4], __float_as_int(s.at[i]));
+    }
+    Pair top;
+    UNROLL
+    for (int r = 0; r < 2; ++r) {
+      const int own = max(chain[2 * r], chain[2 * r + 1]);
+      top.of_row[r] = row_max(own == __float_as_int(minus_infinity()) ? minus_infinity() : float(own));
+    }
+    convert(s);
+    mask.apply(s);
+    return top;
+  }
+
+  static INLINE Pair capped_floats(Scores& s, const Mask& mask, Pair slope_log2, float cap_log2) {
+    convert(s);
+    s.scale_rows(slope_log2.of_row);
+    apply_cap(s, 1.f / cap_log2);
+    mask.apply(s);
+    const Pair top = thread_max(s);
+    return {row_max(top[0]), row_max(top[1])};
+  }
+};

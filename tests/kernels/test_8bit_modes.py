@@ -1,0 +1,166 @@
+"""`attention(fp8=...)` in both modes: features, packed sequences and gradients, and what is peculiar to INT8."""
+
+from functools import partial
+
+import pytest
+import torch
+from support.backends import DEVICE, EVERY_CASE, causal_or_not, kernels_need_gpu
+from support.checks import fresh_memory_is_nan, leaves
+from support.drop_in import compiled, ints
+from support.fp8 import normal, on_hopper, placed, relative_error, rotation
+
+from flashtrio import attention, attention_varlen
+from flashtrio.params import AttentionParams
+from flashtrio.reference import exact_attention
+
+pytestmark = on_hopper
+both_modes = pytest.mark.parametrize("mode", [True, "int8"], ids=["e4m3", "int8"])
+
+
+def rounded(q, k, v, mode):
+    """The float64 q, k and v that the kernel multiplies, by the definition, with q and k rotated back."""
+    width = next(width for width in (64, 128, 256) if width >= q.shape[3])
+    turn = rotation(width, 0)[: q.shape[3]].to(DEVICE)
+
+    def in_blocks(x, rows, top, in_powers=False):
+        parts = []
+        for block in x.split(rows, 1):
+            scale = block.abs().amax((1, 3), keepdim=True).clamp(min=1e-30) / top
+            scale = scale.log2().ceil().exp2() if in_powers else scale
+            small = (block / scale).round() if top == 127 else (block / scale).to(torch.float8_e4m3fn).double()
+            parts.append(small * scale)
+        return torch.cat(parts, 1) if x.shape[1] else x
+
+    q, k, v = (x.detach().double() for x in (q, k, v))
+    if mode == "int8":
+        q = in_blocks((q @ turn).flatten(0, 1)[:, None], 1, 127).view(*q.shape[:3], width)
+    else:
+        q = in_blocks(q @ turn, 128, 448)
+    return q @ turn.T, in_blocks(k @ turn, 128, 127 if mode == "int8" else 448) @ turn.T, in_blocks(v, 128, 448, True)
+
+
+def assert_near(out, lse, q, k, v, mode, **options):
+    """Only P's rounding is left: under 3.5% of the whole output, and under 8% of any row's typical size."""
+    exact, exact_lse = exact_attention(*rounded(q, k, v, mode), return_lse=True, **options)
+    assert relative_error(out, exact.cpu()) < 0.035
+    assert ((out - exact).norm(dim=3) <= 0.08 * exact.norm(dim=3) + 0.01 * exact.norm(dim=3).mean()).all()
+    # The INT8 mode sums its rounded weights.
+    torch.testing.assert_close(lse.double(), exact_lse, rtol=1e-3, atol=0.06 if mode == "int8" else 0.02)
+
+
+def check(mode, q, k, v, dtype=torch.bfloat16, **options):
+    q, k, v = (placed(x, dtype) for x in (q, k, v))
+    with fresh_memory_is_nan():
+        out, lse = attention(q, k, v, fp8=mode, return_lse=True, **options)
+    assert (out.shape, out.dtype) == (q.shape, dtype)
+    assert_near(out, lse, q, k, v, mode, **options)
+    return out
+
+
+@causal_or_not
+@pytest.mark.parametrize("head_dim", [64, 128, 256, 40])
+def test_int8_at_ragged_lengths(two_sms, causal, head_dim):
+    kernels_need_gpu(3, unless=causal == (head_dim != 128))
+    for seqlen_q, seqlen_k in ((1, 1), (129, 127), (270, 70), (200, 1300)):
+        check("int8", *normal(seqlen_q, seqlen_k, head_dim, batch=2 - (seqlen_k > 999), heads=2), causal=causal)
+
+
+@both_modes
+@pytest.mark.parametrize("names", [["window"], ["softcap"], ["sinks"], ["window", "softcap", "sinks"]], ids=", ".join)
+def test_features(mode, names):
+    kernels_need_gpu(3, unless=False)
+    options = {"window": (150, 3), "softcap": 1.5, "sinks": torch.tensor([3.0, -1.0], device=DEVICE)}
+    check(mode, *normal(300, 700, 64), dtype=torch.float16, scale=-0.2, **{name: options[name] for name in names})
+
+
+CU_Q, CU_K = [2, 2, 150, 151, 400, 420], [0, 9, 300, 430, 700, 700]
+
+
+@both_modes
+@pytest.mark.parametrize("head_dim", [64, 128, 256] if EVERY_CASE else [64])
+def test_packed_sequences_with_every_feature(mode, head_dim):
+    q, k, v = (placed(x, torch.bfloat16) for x in normal(425, 710, head_dim))
+    k[:, 700:] = v[:, 700:] = torch.nan
+    options = {"window": (140, 0), "softcap": 3.0, "sinks": torch.tensor([3.0, -1.0], device=DEVICE)}
+    with fresh_memory_is_nan():
+        out, lse = attention_varlen(
+            q[0], k[0], v[0], ints(CU_Q), ints(CU_K), 249, 291, fp8=mode, return_lse=True, **options
+        )
+    assert (out[:2] == 0).all() and (out[400:] == 0).all()
+    for b in (1, 2, 3):
+        rows, keys = slice(*CU_Q[b : b + 2]), slice(*CU_K[b : b + 2])
+        assert_near(out[None, rows], lse[None, :, rows], q[:, rows], k[:, keys], v[:, keys], mode, **options)
+
+
+@both_modes
+@pytest.mark.parametrize("kind", ["batch", "packed", "compiled"])
+def test_gradients_are_those_of_attention_on_the_rounded_inputs(mode, kind):
+    """The scores are large, so a backward on the unrounded inputs would be far off."""
+    kernels_need_gpu(3, unless=(kind == "batch") == (mode is True) or kind == "compiled")
+    q, k, v = (placed(x, torch.bfloat16) for x in normal(200, 200, 48 if kind == "batch" else 64))
+    q, sinks, dout, dlse = (
+        5 * q,
+        torch.tensor([9.0, 7.0], device=DEVICE),
+        torch.randn_like(q),
+        torch.randn_like(q[..., 0]).mT,
+    )
+
+    def packed(q, k, v, **options):
+        results = attention_varlen(q[0], k[0], v[0], ints([0, 200]), ints([0, 200]), 200, 200, **options)
+        return [x[None] for x in results]
+
+    def gradients(attend, *inputs):
+        *tensors, sinks = inputs = leaves(*inputs)
+        results = attend(*tensors, causal=True, sinks=sinks, return_lse=True)
+        return torch.autograd.grad(results, inputs, (dout.to(results[0].dtype), dlse.to(results[1].dtype)))
+
+    ours = {"batch": attention, "packed": packed, "compiled": compiled(attention)}[kind]
+    got = gradients(partial(ours, fp8=mode), q, k, v, sinks)
+    for mine, exact in zip(got, gradients(exact_attention, *rounded(q, k, v, mode), sinks.double()), strict=True):
+        assert relative_error(mine, exact.cpu()) < 0.06
+
+
+def test_int8_halves_the_error_where_scores_are_wide():
+    q, k, v = (placed(x, torch.bfloat16) for x in normal(200, 400, 64))
+    exact = exact_attention(4 * q, k, v, causal=True).cpu()
+    e4m3, int8 = (relative_error(attention(4 * q, k, v, causal=True, fp8=mode), exact) for mode in (True, "int8"))
+    assert int8 < 0.5 * e4m3
+
+
+def test_int8_keeps_a_long_tail_of_small_weights():
+    """Each of the tail's weights is 2^-17 of the last key's, and 8192 of them hold all of the output."""
+    q, k, v = (x.zero_() for x in normal(1, 8193, 64, heads=1))
+    q[..., 0], k[:, -1, :, 0], v[:, :-1] = 8, 17 * 0.6931, 1
+    out = attention(*(placed(x, torch.bfloat16) for x in (q, k, v)), causal=True, fp8="int8")
+    torch.testing.assert_close(out.float(), torch.full_like(out, 1 / 17).float(), rtol=0.06, atol=0)
+
+
+@pytest.mark.parametrize(("size", "scale"), [(0, None), (1, 0.0), (1e-15, None), (300, None)], ids=str)
+def test_int8_at_any_size_of_scores(size, scale):
+    q, k, v = normal(70, 300, 64)
+    q, k, v = (placed(x, torch.bfloat16) for x in (size * q, max(size, 1e-3) * k, v))
+    out = attention(q, k, v, causal=True, scale=scale, fp8="int8")
+    assert relative_error(out, exact_attention(*rounded(q, k, v, "int8"), causal=True, scale=scale).cpu()) < 0.035
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.parametrize("name", "qkv")
+def test_int8_never_hides_a_number_that_is_not_finite(name, bad):
+    tensors = dict(zip("qkv", normal(300, 300, 64, heads=1), strict=True))
+    tensors[name][0, 200, 0, 5] = bad
+    out = attention(*(placed(x, torch.bfloat16) for x in tensors.values()), causal=True, fp8="int8")[0, :, 0]
+    assert out[200, 5].isnan() and out[:128].isfinite().all()
+    assert out.isnan().any(1).sum() == 1 if name == "q" else out[200:, 5].isnan().all()
+
+
+@both_modes
+def test_the_backward_reads_what_the_forward_multiplied(mode):
+    from flashtrio.v3.fp8.quantize import dequantised
+
+    q, k, v = (placed(x, torch.bfloat16) for x in normal(200, 200, 64))
+    back = rotation(64, 0).T.to(DEVICE)
+    got = dequantised(q, k, v, AttentionParams(1.0), mode == "int8")
+    for mine, want in zip(
+        (got[0].double() @ back, got[1].double() @ back, got[2]), rounded(q, k, v, mode), strict=True
+    ):
+        assert relative_error(mine, want.cpu()) < 0.003
