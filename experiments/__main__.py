@@ -6,17 +6,29 @@ import sys
 import time
 import warnings
 from pathlib import Path
+from types import ModuleType
 
 import torch
 
 from flashtrio.api import platform
 
-from . import decoding
+from . import decoding, serving
 from .harness import baselines, store
 from .harness.baselines import UnavailableError
 from .harness.warm_up import in_processes
 from .masks import speed as masks
-from .models import attentions, bert, continuous_batching, eager, gpt2, gpt3, perplexity, pretrained
+from .models import (
+    attentions,
+    bert,
+    continuous_batching,
+    eager,
+    fp8_quality,
+    fp8_training,
+    gpt2,
+    gpt3,
+    perplexity,
+    pretrained,
+)
 from .models.long_range import steps, training
 from .v1 import memory, speedup, standard_steps, traffic
 from .v1.sparse import density, fixed_keys, lengths
@@ -39,8 +51,9 @@ from .variants import speed
 OF_16_BITS = (traffic, speedup, memory, standard_steps, grid, peak, ablation, fp16_error, off_grid, model_shapes, costs)
 OF_FP8 = (fp8_emulation, fp8_error, fp8_drift, fp8_speed)
 OF_IDEAS = (density, lengths, fixed_keys, late_normalisation, parallelism, warp_split)
-OF_TRANSFORMERS = (gpt2, bert, gpt3, perplexity, pretrained, eager, continuous_batching, scores)
-MODULES = (*OF_16_BITS, *OF_FP8, *OF_IDEAS, speed, masks, decoding, steps, training, *OF_TRANSFORMERS)
+OF_TRANSFORMERS: tuple[ModuleType, ...] = (gpt2, bert, gpt3, perplexity, pretrained, eager, continuous_batching, scores)
+OF_TRANSFORMERS += (fp8_quality, fp8_training)
+MODULES = (*OF_16_BITS, *OF_FP8, *OF_IDEAS, speed, masks, decoding, serving, steps, training, *OF_TRANSFORMERS)
 EXPERIMENTS = {module.EXPERIMENT.name: module.EXPERIMENT for module in MODULES}
 KERNELS = [name for name, experiment in EXPERIMENTS.items() if not experiment.on_request]
 

@@ -132,4 +132,4 @@ def _run_once(name: str, batch: int, seqlen: int) -> None:
 
 CASES: list[Row] = [{"batch": batch, "seqlen": seqlen} for batch, seqlen in SHAPES]
 WARM_UPS = [partial(_run_once, name, **case) for name in (OURS, *PAGED) for case in CASES]
-EXPERIMENT = Experiment("decoding", CASES, measure, ("decode",), "ampere", WARM_UPS)
+EXPERIMENT = Experiment("decoding", CASES, measure, ("decode", "paged"), "ampere", WARM_UPS)

@@ -14,7 +14,7 @@ import torch
 
 SANITIZER = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path="/usr/local/cuda/bin")
 TOOLS = ("memcheck", "racecheck", "synccheck")
-VERSIONS = ("v1", "v2", "v3", "fp8")  # as the tests' names have them
+VERSIONS = ("v1", "v2", "v3", "fp8", "paged")  # as the tests' names have them
 
 
 def is_clean(tool, version):

@@ -131,7 +131,7 @@ def fp8_without_float32_sums(quantized: QuantizedFP8) -> Tensor:
     from flashtrio.v3.fp8.launch import forward_blocks
 
     head_dim, seqlens = quantized._head_dim, (quantized._seqlen_q, quantized._seqlen_k)
-    tiles = forward_tiles(head_dim, False, seqlens[1])._replace(span=0)
+    tiles = forward_tiles(head_dim, False, seqlens[1], block_scales=True)._replace(span=0)
     return forward_blocks(
         Blocks(*quantized._blocks), *seqlens, quantized._dtype, AttentionParams(head_dim**-0.5), tiles
     )[0]

@@ -14,6 +14,7 @@ from torch.nn.attention.flex_attention import BlockMask
 import flashtrio
 import flashtrio.compat
 
+from .. import serving
 from ..masks import gallery
 from ..masks import speed as masks
 from ..v2 import parallelism
@@ -158,6 +159,7 @@ def v3_extras() -> None:
 def fp8() -> None:
     for head_dim, causal, seqlen in itertools.product((64, 128, 256), (False, True), GRID_LENGTHS):
         flashtrio.attention(*_inputs(head_dim, seqlen), causal=causal, fp8=True)
+        flashtrio.attention(*_inputs(head_dim, seqlen), causal=causal, fp8="int8")
         q, k, v = _inputs(head_dim, seqlen, torch.float8_e4m3fn)
         flashtrio.attention_fp8((q, k, v), causal=causal)
     q, k, v = _inputs(128, dtype=torch.float16)
@@ -181,7 +183,21 @@ def decode() -> None:
         flashtrio.attention_with_kvcache(q, k, v, lengths, deterministic=deterministic, version=2, **options)
 
 
+def paged() -> None:
+    for name in serving.BATCHES:
+        batch = serving.BATCHES[name]
+        arguments = serving.arguments(
+            batch._replace(lengths=[min(n, 2048) for n in batch.lengths[:4]]), "cpu", torch.empty
+        )
+        flashtrio.attention_with_kvcache(**arguments, version=3)
+    arguments = serving.arguments(serving.Batch([100, 200], queries=[1, 50]), "cpu", torch.empty)
+    new = arguments["q"][:, :8]
+    flashtrio.attention_with_kvcache(
+        **arguments | {"cache_seqlens": arguments["cache_seqlens"] - 50}, k=new, v=new, version=3
+    )
+
+
 SAMPLES = {
     sample.__name__: sample
-    for sample in (v3, v2, v3_variants, v3_extras, v3_float16, v3_deterministic, v1, fp8, v2_ablation, decode)
+    for sample in (v3, v2, v3_variants, v3_extras, v3_float16, v3_deterministic, v1, fp8, v2_ablation, decode, paged)
 }

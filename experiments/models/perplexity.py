@@ -17,6 +17,7 @@ from .text import bigram_entropy, training_text
 
 HEAD_DIM = 64
 VERSIONS: dict[str, Any] = {"v1": 1, "v2": 2, "v3": 3, "portable": "portable"}
+EIGHT_BITS: dict[str, Any] = {"e4m3": True, "int8": "int8"}  # These run v3 with that `fp8`.
 SEEDS = range(5)  # Standard attention runs with each, which shows how far two right runs may differ.
 RUNS = (("standard", 0), ("v1", 0), ("v2", 0), ("v3", 0), *(("standard", seed) for seed in SEEDS[1:]))
 
@@ -38,10 +39,10 @@ RECIPE = Recipe()
 
 
 def implementation(impl: str) -> str:
-    """Return the `attn_implementation` for "standard", or for one of our versions."""
+    """Return the `attn_implementation` for "standard", for one of our versions, or for an 8-bit mode."""
     if impl == "standard":
         return "eager"
-    register(f"trio_{impl}", version=VERSIONS[impl])
+    register(f"trio_{impl}", version=VERSIONS.get(impl, 3), fp8=EIGHT_BITS.get(impl, False))
     return f"trio_{impl}"
 
 
@@ -121,7 +122,7 @@ def measure(runs: tuple[tuple[str, int], ...] = RUNS, recipe: Recipe = RECIPE, d
         run = {"impl": impl, "seed": seed}
         try:
             if impl != "standard":
-                ours(VERSIONS[impl], probe, probe, probe, causal=True)
+                ours(VERSIONS.get(impl, 3), probe, probe, probe, causal=True)
         except UnavailableError as why:
             rows.append(run | {"outcome": f"skipped: {why}"} | shared)
             continue

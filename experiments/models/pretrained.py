@@ -34,17 +34,17 @@ SAMPLES = {
 }
 
 
-def download() -> str:
+def download(model: str = MODEL) -> str:
     """Return the model's folder. If the model is not cached and cannot be fetched, this fails without retrying."""
     try:
         import transformers  # noqa: F401
         from huggingface_hub import snapshot_download
 
-        folder = snapshot_download(MODEL, allow_patterns=FILES)
+        folder = snapshot_download(model, allow_patterns=FILES)
     except Exception as error:  # Each of the hub's HTTP clients has errors of its own.
-        raise UnavailableError(f"{MODEL} cannot be loaded ({type(error).__name__}: {error})") from error
+        raise UnavailableError(f"{model} cannot be loaded ({type(error).__name__}: {error})") from error
     if missing := [name for name in FILES if not os.path.exists(os.path.join(folder, name))]:
-        raise UnavailableError(f"{MODEL} cannot be loaded: the cached copy lacks {', '.join(missing)}")
+        raise UnavailableError(f"{model} cannot be loaded: the cached copy lacks {', '.join(missing)}")
     return folder
 
 

@@ -27,6 +27,7 @@ def timed_calls(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> dict[str, Call
         "v3": partial(flashtrio.attention, q, k, v, causal=causal, version=3),
         "v3 fp8": partial(flashtrio.attention_fp8, quantized, causal=causal),
         "v3 fp8 with quantiser": partial(flashtrio.attention, q, k, v, causal=causal, fp8=True),
+        "v3 int8 with quantiser": partial(flashtrio.attention, q, k, v, causal=causal, fp8="int8"),
         "v3 fp8 plain": partial(flashtrio.attention_fp8, e4m3, causal=causal),
         "fa3 fp8": partial(official_fa3, *e4m3, causal),
     }
@@ -63,7 +64,7 @@ def measure(head_dim: int, causal: bool, seqlen: int) -> list[Row]:
 def _run_once(head_dim: int, causal: bool, seqlen: int) -> None:
     q, k, v, _ = grid.inputs(head_dim, seqlen)
     for name, call in timed_calls(q, k, v, causal).items():
-        if name.startswith("v3 fp8"):
+        if name.startswith("v3 "):
             call()
 
 

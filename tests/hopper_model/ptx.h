@@ -115,7 +115,7 @@ inline void cp_async_cg_shared_global_L2_cache_hint(u32 to, const void* from, in
 inline void cp_async_cg_shared_global(u32 to, const void* from, int bytes) {
   cp_async_cg_shared_global_L2_cache_hint(to, from, bytes, bytes, 0);
 }
-inline void cp_async_cg_shared_global(u32 to, const void* from, int bytes, int read) {
+inline void cp_async_cg_shared_global_L2_128B(u32 to, const void* from, int bytes, int read) {
   cp_async_cg_shared_global_L2_cache_hint(to, from, bytes, read, 0);
 }
 inline void cp_async_mbarrier_arrive_noinc_shared_cta_b64(u32 barrier) {

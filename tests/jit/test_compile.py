@@ -212,22 +212,33 @@ def test_v3s_features_spill_little_and_never_serialise_the_matmuls(head_dim, val
 @each_dtype_and(WIDTHS)
 def test_fp8_neither_spills_nor_serialises_its_matmuls(dtype, head_dim):
     from flashtrio.v3.fp8 import quantize
-    from flashtrio.v3.fp8.config import forward_tiles, int8_tiles
+    from flashtrio.v3.fp8.config import INT8_TILES, forward_tiles
     from flashtrio.v3.fp8.launch import Variant, forward_program
 
     assert_compiles_cleanly(quantize.quantize_program(quantize.Variant(dtype, head_dim, int8_qk=head_dim != 64)))
     features = Features(varlen=True, window=True, softcap=True, sinks=True) if dtype == torch.float16 else Features()
-    int8 = Variant(dtype, head_dim, True, True, int8_tiles(head_dim, True, 8192), features, int8=True)
+    int8 = Variant(dtype, head_dim, True, True, INT8_TILES[head_dim], features, int8=True)
     assert int8.shared_bytes <= SHARED_LIMIT[90]
     assert_compiles_cleanly(forward_program(int8))
     for causal, block_scales in both_flags(WIDTHS.index(head_dim) + (dtype == torch.float16)):
         if dtype == torch.float16 and not block_scales:  # Without block scales the output is always bfloat16.
             continue
-        choices = {forward_tiles(head_dim, causal, seqlen) for seqlen in LENGTHS}
+        choices = {forward_tiles(head_dim, causal, seqlen, block_scales) for seqlen in LENGTHS}
         assert len(choices) <= 3
         for tiles in choices:
             assert tiles.shared_bytes(head_dim, block_scales) <= SHARED_LIMIT[90]
             assert_compiles_cleanly(forward_program(Variant(dtype, head_dim, causal, block_scales, tiles)))
+
+
+@needs_nvrtc
+@pytest.mark.parametrize(("dims", "is_e4m3"), [((128, 128), False), ((128, 128), True), ((64, 512), False)])
+def test_the_paged_kernels_spill_little_and_never_serialise_the_matmuls(dims, is_e4m3):
+    from flashtrio.v3.paged.config import tiles_for
+    from flashtrio.v3.paged.launch import Variant, paged_program
+
+    variant = Variant(torch.bfloat16, *dims, is_e4m3, tiles_for(*dims, is_e4m3))
+    assert variant.shared_bytes <= SHARED_LIMIT[90]
+    assert_compiles_cleanly(paged_program(variant), 16 * is_e4m3)
 
 
 @needs_nvrtc

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 from support.backends import DEVICE, V1, V2, V3, causal_or_not, needs_gpu, needs_hopper
+from support.batches import Batch
 from support.checks import everything
 from support.fp8 import E4M3, both_kinds, normal, relative_error
 from support.v3_tiles import backward_with, forward_choices, forward_with, late_but_for_one_group, rings
@@ -231,3 +232,37 @@ def test_forward_mode(version, head_dim):
     got = torch.func.jvp(partial(flashtrio.attention, causal=True, version=version), moved, moved)[1]
     expected = torch.func.jvp(partial(flashtrio.attention, causal=True), tensors, tensors)[1]
     assert (got.cpu() - expected).float().norm() < 0.01 * expected.float().norm()
+
+
+@needs_hopper
+@pytest.mark.parametrize(("mode", "head_dim"), [("int8", 64), ("int8", 100), ("int8", 256), (True, 128)])
+def test_fp8_on_packed_sequences_with_every_feature(two_sms, mode, head_dim):
+    q, k, v = (x[0].bfloat16() for x in normal(330, 1400, head_dim))
+    options = {"window": (1100, 3), "softcap": 5.0, "sinks": torch.randn(2)}
+
+    def attend(device, **more):
+        bounds = (torch.tensor(x, dtype=torch.int32, device=device) for x in ([0, 7, 7, 330], [0, 130, 135, 1400]))
+        return flashtrio.attention_varlen(*(x.to(device) for x in (q, k, v)), *bounds, 323, 1265, **more)
+
+    assert relative_error(attend(DEVICE, fp8=mode, **on_device(options)), attend("cpu", **options).double()) < 0.07
+
+
+SERVED = {
+    "boxes": {"head_dim": 128, "appends": True, "rotates": True},
+    "gathered rows": {"head_dim": 80, "value_dim": 48, "page_size": 5, "nodes": 20},
+    "e4m3": {"head_dim": 256, "e4m3": "kv", "appends": True},
+    "latent": {"heads": 16, "kv_heads": 1, "head_dim": 576, "value_dim": 512, "latent": "shared", "appends": True},
+}
+
+
+@needs_hopper
+@pytest.mark.parametrize("kind", SERVED)
+def test_paged_batches_with_right_and_wrong_tables(kind):
+    """Decoding rows are split, beside a prompt and an empty sequence."""
+    batch = Batch([700, 0, 300, 21], [1, 0, 290, 3], **SERVED[kind])
+    batch.check(version=3)
+    named = batch.arguments()
+    named["page_table"][0, 1] = 2**30
+    named["cache_seqlens"][2] = 2**31 - 1
+    out = flashtrio.attention_with_kvcache(**named, version=3).cpu()
+    assert out[:291].isnan().all() and out[291:].isfinite().all()

@@ -19,12 +19,16 @@ def check_mode(mode: object) -> None:
         raise TypeError(f"fp8 must be True, False or 'int8', got {mode!r}")
 
 
+def check_version(version: Version | None) -> None:
+    if version is not None and (type(version) is not int or version != 3):
+        raise ValueError(f"fp8 needs version=3 or None, got {version!r}")
+
+
 def check_call(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, version: Version | None) -> None:
     """For `attention` and `attention_varlen` with `fp8`."""
     if features := [name for name in problem_of(q, v, params).features if name not in FP8_SUPPORTS]:
         raise ValueError(f"fp8 takes no {features[0]}. Leave out one or the other")
-    if version is not None and (type(version) is not int or version != 3):
-        raise ValueError(f"fp8 needs version=3 or None, got {version!r}")
+    check_version(version)
     check_inputs(q, k, v, HALVES)
     refuse_tangent("sinks", params.sinks)
     _check_for_kernel(q, k, v)

@@ -4,7 +4,7 @@
 
 // Starts to copy 16 bytes from HBM to shared memory. If `copies` is false, it reads nothing and writes zeros.
 INLINE void gather_or_zero(u32 address, const void* from, bool copies) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(copies ? 16 : 0)
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(copies ? 16 : 0)
                : "memory");
 }
 

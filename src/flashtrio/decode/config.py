@@ -13,7 +13,10 @@ from ..triton_common.config import TileConfig, tile_width
 FEW_QUERIES = 16  # With up to this many queries, `attention` also runs the decoding kernel.
 MAX_SPLITS = 128
 MIN_KEYS_PER_SPLIT = 256
-SHORT_CACHE = 512  # With no more keys than this, sequences of different lengths need no balancing.
+# Balancing sequences of different lengths takes a few microseconds. It cannot win those back if a sequence has room for
+# no more keys than this, or the whole batch for no more bytes.
+SHORT_CACHE = 512
+SMALL_CACHE_BYTES = 64 * 2**20
 FEW_SPLITS = 16  # A single warp combines up to this many.
 
 # The Triton kernel's configs on Hopper, for up to 16 rows and 256 bytes of a key. About 64 KB in flight on each SM
@@ -77,12 +80,13 @@ def suits_cuda(q: Tensor, k: Tensor, v: Tensor, cache: Cache) -> bool:
 
 
 def needs_no_balancing(q: Tensor, k: Tensor, v: Tensor, cache: Cache) -> bool:
-    """Whether the CUDA kernel takes the call, and can divide its keys evenly without knowing the lengths."""
+    """Whether the CUDA kernel takes the call, and would gain nothing from knowing the lengths beforehand."""
     if q.numel() == 0 or not suits_cuda(q, k, v, cache):
         return False
     problem = problem_of(q, k, v, cache, cache.capacity(k))
-    is_even = (cache.seqlens is None and cache.starts is None) or len(q) == 1 or problem.keys <= SHORT_CACHE
-    return is_even and cuda_config(problem, 1) is not None
+    is_even = (cache.seqlens is None and cache.starts is None) or len(q) == 1
+    is_small = problem.keys <= SHORT_CACHE or 4 * problem.heads * problem.keys * problem.head_dim <= SMALL_CACHE_BYTES
+    return (is_even or is_small) and cuda_config(problem, 1) is not None
 
 
 def triton_config(problem: Problem, hopper: bool, sms: int) -> tuple[TileConfig, int]:

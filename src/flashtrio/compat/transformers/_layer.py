@@ -8,7 +8,8 @@ from transformers.utils.import_utils import is_tracing
 
 from ..._torch import assert_async, autocast_inputs
 from ...api.attention import attend_sequences, attention
-from ...params import Version, Window
+from ...decode.config import FEW_QUERIES
+from ...params import Fp8, Version, Window
 from ._decoding import decode, decode_again
 from ._keywords import check_keywords
 from ._layout import Layout
@@ -35,6 +36,7 @@ def attend(
     is_causal: bool | None = None,
     *,
     version: Version | None,
+    fp8: Fp8 = False,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     position_bias: Tensor | LazyMask | None = None,
@@ -84,6 +86,7 @@ def attend(
             return out, None
 
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    fp8 = fp8 if fp8 and queries > FEW_QUERIES and not dropout and bias is None else False
     layout = None
     if bias is None and sequences is None and pattern.padding is not None:
         layout = without_padding(pattern._replace(window=window), made, q, v, version)
@@ -93,7 +96,7 @@ def attend(
         causal, window = layout.sides(causal, window)
         out = attend_sequences(
             *layout.inputs(q, k, v), layout.sequences, causal=causal, scale=scaling, window=window, softcap=softcap,
-            sinks=s_aux, dropout_p=dropout, deterministic=deterministic, version=version,
+            sinks=s_aux, dropout_p=dropout, deterministic=deterministic, version=version, fp8=fp8,
         )  # fmt: skip
         return layout.output(out, q).contiguous(), None
 
@@ -104,7 +107,7 @@ def attend(
     # [excerpt: transformers call]
     out = attention(
         q, k, v, causal=causal, scale=scaling, window=window, softcap=softcap, mask=mask, bias=bias, sinks=s_aux,
-        dropout_p=dropout, deterministic=deterministic, version=version,
+        dropout_p=dropout, deterministic=deterministic, version=version, fp8=fp8 if mask is None else False,
     )  # fmt: skip
     return out.contiguous(), None
 

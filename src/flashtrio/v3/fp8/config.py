@@ -45,25 +45,18 @@ def outer_sum_bytes(head_dim: int) -> int:
 
 
 WIDE_64 = TileConfig(consumers=3, block_k=128, q_stages=2, kv_stages=4)
-NARROW_64 = TileConfig(consumers=2, block_k=128, q_stages=2, kv_stages=4, pingpong=False)
-SQUARE_128 = TileConfig(consumers=2, block_k=128, q_stages=2, kv_stages=3)
+# Without overlap, a consumer passes over the blocks on the diagonal that it sees nothing of.
+SERIAL_64 = WIDE_64._replace(pingpong=False, overlap=False)
 # Without overlap there are registers for a third consumer, which hides more of the softmax.
 WIDE_128 = TileConfig(consumers=3, block_k=128, q_stages=1, kv_stages=2, pingpong=False, overlap=False)
-SQUARE_256 = TileConfig(consumers=2, block_k=128, q_stages=1, kv_stages=2, pingpong=False)
-# The INT8 kernel reads only the numbers of consumers and of stages.
+SQUARE_256 = TileConfig(consumers=2, block_k=128, q_stages=1, kv_stages=2)
 INT8_TILES = {64: WIDE_64, 128: WIDE_128._replace(kv_stages=3), 256: SQUARE_256}
 
 
-def forward_tiles(head_dim: int, causal: bool, seqlen_k: int) -> TileConfig:
+def forward_tiles(head_dim: int, causal: bool, seqlen_k: int, block_scales: bool = False) -> TileConfig:
     if head_dim == 64:
-        return NARROW_64 if causal and seqlen_k <= 1536 else WIDE_64
-    if head_dim == 128:
-        return SQUARE_128 if seqlen_k <= (4096 if causal else 1536) else WIDE_128
-    return SQUARE_256
-
-
-def int8_tiles(head_dim: int, causal: bool, seqlen_k: int) -> TileConfig:
-    return INT8_TILES[head_dim]
+        return SERIAL_64 if causal and seqlen_k <= 6144 else WIDE_64
+    return WIDE_128 if head_dim == 128 else SQUARE_256._replace(pingpong=not block_scales)
 
 
 def padded_head_dim(head_dim: int) -> int:

@@ -20,10 +20,10 @@ from ..codegen import SHARED, constants_of, program
 from ..config import NO_FEATURES, Features
 from ..geometry import Geometry, addressable_inputs, features_of
 from .config import (
+    INT8_TILES,
     SCALE_ROWS,
     TileConfig,
     forward_tiles,
-    int8_tiles,
     outer_sum_bytes,
     padded_head_dim,
     raw_stages,
@@ -32,7 +32,6 @@ from .config import (
 from .layout import Blocks, signs, with_channels
 from .quantize import FOLDER, PIECE
 
-REALIGNS = True
 pack_scale_table, pack_strided, pack_query_source, pack_arguments = (
     packer(name, *SHARED, FOLDER) for name in ("ScaleTable", "Strided", "QuerySource", "Arguments")
 )
@@ -67,9 +66,9 @@ def forward_blocks(
     # With `deterministic`, a varlen sequence's bits must not depend on the lengths of the others.
     mean = seqlen_k if params.varlen is None else seqlen_k // max(len(params.varlen.cu_seqlens_k) - 1, 1)
     mean = 0 if params.varlen is not None and params.deterministic else mean
-    keys = mean if params.window is None else min(mean, sum(params.window))
-    tiles = tiles or (forward_tiles if wide_q is None else int8_tiles)(k.shape[3], params.causal, keys)
-    variant = Variant(dtype, k.shape[3], params.causal, True, tiles, int8=wide_q is not None)
+    keys, width = mean if params.window is None else min(mean, sum(params.window)), k.shape[3]
+    tiles = tiles or (forward_tiles(width, params.causal, keys, True) if wide_q is None else INT8_TILES[width])
+    variant = Variant(dtype, width, params.causal, True, tiles, int8=wide_q is not None)
     return _run(variant, q, k[:, :seqlen_k], v, [table.contiguous() for table in blocks[3:]], params)
 
 
@@ -116,9 +115,7 @@ def _run(
 def prepare(variant: Variant, geometry: Geometry) -> tuple[ForwardLaunch, TensorMaps, TensorMaps, TensorMaps]:
     kernel, tiles, varlen = _kernel(variant, geometry.device), variant.tiles, variant.features.varlen
     # As in the 16-bit forward, it is the first causal tile that should have idle consumers, and not the longest.
-    realigns = (
-        geometry.causal and not (varlen or variant.features.window) and tiles.block_q > tiles.block_k and REALIGNS
-    )
+    realigns = geometry.causal and not (varlen or variant.features.window) and tiles.block_q > tiles.block_k
     first_row = -(-geometry.q.shape[1] % tiles.block_q // 64 * 64) if realigns else 0
     launch = ForwardLaunch(kernel, geometry, variant.head_dim, variant.dtype, QueryTiling(tiles.block_q, 1, first_row))
     v_maps = TensorMaps(geometry.v, variant.head_dim if variant.block_scales else tiles.block_k, varlen)

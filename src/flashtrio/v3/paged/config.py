@@ -1,6 +1,5 @@
 """The tiles of the kernels over a KV cache, and how a call is divided among the SMs. Importing it needs no CUDA."""
 
-import math
 from typing import NamedTuple
 
 from ..config import LATENT_DIMS, row_bytes
@@ -10,8 +9,7 @@ MOST_SHORT_TILES = 4  # A sequence with more tiles for each KV head is a long on
 OVERHEAD_KEYS = 128  # A work tile's prologue and epilogue take about as long as reading this many keys.
 LEAST_RUN_KEYS = 256
 EVICT_FIRST_BYTES = 200 * 2**20  # As in decode/config.py, which gives the reason.
-GANG = 0
-COMBINE_THREADS = 256
+LARGEST_GANG = 8
 
 
 class Tiles(NamedTuple):
@@ -21,11 +19,6 @@ class Tiles(NamedTuple):
     raw_stages: int = 1  # tiles of an e4m3 cache that are on their way, or wait to be widened
     early: int = 12  # As in forward/config.py.
     producer_registers: int = 88
-    orders: bool = True
-    prefetches: int = 1
-    short_bonus: int = 100
-    guesses: int = 1
-    warms: bool = True
 
     def shared_bytes(self, head_dim: int, value_dim: int, is_e4m3: bool) -> int:
         if (head_dim, value_dim) == LATENT_DIMS:
@@ -54,5 +47,10 @@ def tiles_for(head_dim: int, value_dim: int, is_e4m3: bool) -> Tiles:
 
 
 def gang_size(tiles: int, sms: int) -> int:
-    """For short sequences of this many tiles over all KV heads. A gang must divide both, or SMs would be left over."""
-    return GANG if GANG and tiles % GANG == 0 else math.gcd(tiles, sms)
+    """For short sequences of this many tiles over all KV heads. A gang must divide them, and leave few SMs over."""
+    return max(size for size in range(1, LARGEST_GANG + 1) if tiles % size == 0 and sms % size <= sms // 32)
+
+
+def combine_threads(slot_values: int) -> int:
+    """For a slot with this many values of O. A thread then takes about two runs of eight."""
+    return 128 if slot_values <= 2048 else 256 if slot_values <= 4096 else 512

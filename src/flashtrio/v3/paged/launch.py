@@ -124,9 +124,8 @@ def _tensor_maps(k: Tensor, v: Tensor, cache: Cache) -> tuple[TensorMaps, Tensor
     k_strides, v_strides = tma_strides(k), tma_strides(v)
     if k_strides is None or v_strides is None:
         return None
-    return TensorMaps(Layout(k.shape, (*k_strides,), 2), BOX_KEYS), TensorMaps(
-        Layout(v.shape, (*v_strides,), 2), BOX_KEYS
-    )
+    k_layout, v_layout = Layout(k.shape, tuple(k_strides), 2), Layout(v.shape, tuple(v_strides), 2)
+    return TensorMaps(k_layout, BOX_KEYS), TensorMaps(v_layout, BOX_KEYS)
 
 
 def reader_for(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cache: Cache) -> Reader:
@@ -155,7 +154,7 @@ def _prepare(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cache: Ca
     tiles, slopes, tree = tiles_for(*dims, is_e4m3), params.alibi_slopes, cache.tree_mask
     kernel = _kernel(Variant(q.dtype, *dims, is_e4m3, tiles, score_features(params), tree is not None), device)
     division, maps = _division(q, k, v, params, cache, tiles), _tensor_maps(k, v, cache)
-    threads = 128 if division.slot_rows * value_dim <= 2048 else config.COMBINE_THREADS
+    threads = config.combine_threads(division.slot_rows * value_dim)
     combine = _combine_kernel(dtype, threads, device) if division.slots or cache.cu_seqlens_q is not None else None
 
     window = params.window or (capacity, 0 if params.causal else seqlen_q)
@@ -212,7 +211,7 @@ def _prepare(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cache: Ca
             call = maps[0][k_address] + maps[1][v_address] + call[MAPS_BYTES:]
         kernel.launch(division.grid, call, stream)
         if combine is not None:
-            combine.launch(division.slots or division.grid, pack_for_combine(**shared), stream, True)
+            combine.launch(division.slots or division.grid, pack_for_combine(**shared), stream, overlaps=True)
         return out, lse
 
     return read

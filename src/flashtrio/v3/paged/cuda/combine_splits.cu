@@ -134,7 +134,7 @@ extern "C" __global__ __launch_bounds__(512) void v3_combine_splits(const __grid
   Split split = {2 * AT_ONCE};
   split.rows = 1;
   ROLLED
-  for (int is_real = !WARMS; is_real < 2; ++is_real) {
+  for (int is_real = 0; is_real < 2; ++is_real) {
     if (is_real) {
       wait_for_previous_kernel();
       split = args.results.splits[blockIdx.x];

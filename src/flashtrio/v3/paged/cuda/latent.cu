@@ -27,7 +27,7 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "config.py counts shared memory differently");
 
-// Both blocks are in use for most of the time, so the one that will follow is fetched as far as L2.
+// With many heads, both blocks are in use for most of the time. So the one that will follow is fetched as far as L2.
 INLINE void load_blocks(const PagedCall& call, Shared& shared, int warp) {
   State state;
   auto load_half = [&](auto half, const Grain& grain) {
@@ -62,7 +62,7 @@ INLINE void load_blocks(const PagedCall& call, Shared& shared, int warp) {
             }
             load_half(Flag<false>(), grain);
             load_half(Flag<true>(), grain);
-            if (PREFETCHES && (PREFETCHES == 2 || call.plan.short_tiles.value > 1) && after.is_in_boxes()) {
+            if (call.plan.short_tiles.value > 1 && after.is_in_boxes()) {
               after.for_each_box([] {},
                                  [&](Corner at, int) {
                                    prefetch_to_l2<VALUE_SLABS>(call.v_map, at);
@@ -104,14 +104,14 @@ struct LatentConsumer {
       }
     };
     s.pin();
-    if (HALF && ORDERS) {
+    if (HALF) {
       named_barrier_sync<256>(TURN_BARRIER);
     }
     wait(state);
     start_partial_product<HALF_DIM>(s, q, 0, block, 0, false);
     wait({state.count + 1});
     start_partial_product<HALF_DIM + HEAD_DIM>(s, q, HALF_DIM / 16, block, HALF_DIM / 16, true);
-    if (!HALF && ORDERS && has_second) {
+    if (!HALF && has_second) {
       named_barrier_arrive<256>(TURN_BARRIER);
     }
     wait_for_matmuls<0>();
@@ -216,16 +216,9 @@ struct LatentConsumer {
             score(second, n_block + 1);
           }
           start_others_pv(first, /*accumulate=*/n_block > 0);
-          if (EARLY == 12) {
-            finish_pv(first);
-          }
+          finish_pv(first);
           if (has_second) {
             weigh_and_pass(second);
-          }
-          if (EARLY != 12) {
-            finish_pv(first);
-          }
-          if (has_second) {
             start_own_pv(second, /*accumulate=*/true);
             finish_pv(second);
           }

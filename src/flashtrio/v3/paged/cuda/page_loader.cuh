@@ -67,9 +67,7 @@ struct Channels {
       Totals::count(call, totals);
     } else {
       prefetch_tables(call);
-      if (GUESSES) {
-        prefetch_guessed_keys(call);
-      }
+      prefetch_guessed_keys(call);
     }
     if (threadIdx.x == 32 * WARPS - 1) {
       ring.init(readers, 128);

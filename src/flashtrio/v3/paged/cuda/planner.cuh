@@ -112,15 +112,14 @@ struct Planner {
     share = max(u32((long_blocks + short_blocks) * 1.001f / gridDim.x) + 1, LEAST_SHARE);
     size_classes = totals.size_classes;
 
-    // The gangs get more than their part of the SMs, since they can help with long tiles and not the reverse.
-    const u32 gangs = min(
-        u32(SHORT_BONUS * 0.01f * plan.gangs * short_blocks / (long_blocks + short_blocks + 0.01f)) + 1, plan.gangs);
+    // The gangs' part of the SMs is rounded up, since they can help with long tiles and not the reverse.
+    const u32 gangs = min(u32(plan.gangs * short_blocks / (long_blocks + short_blocks + 0.01f)) + 1, plan.gangs);
     const u32 tiles = totals.short_count * plan.units;
     const u32 line = totals.short_grains * plan.units + tiles * plan.overhead;
     const u32 whole_run = (tiles + gangs - 1) / gangs;
     run = max((line + gangs - 1) / gangs, plan.least_run);
     is_whole = u64(whole_run) * (totals.longest_short + plan.overhead) <= run + run / 16 + plan.overhead;
-    evicts_first = plan.short_tiles.value == 1 && line <= plan.evict_first_line;
+    evicts_first = plan.short_tiles.value == 1 && (line <= plan.evict_first_line || size_classes);
     run = is_whole ? whole_run : run;
     position = blockIdx.x / plan.gang_size * run;
     stop = min(position + run, is_whole ? tiles : line);
