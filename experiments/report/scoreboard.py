@@ -5,7 +5,7 @@ import math
 
 import pandas as pd
 
-from .. import decoding
+from .. import decoding, serving
 from ..harness import store
 from ..harness.baselines import HOPPER_RIVALS
 from ..harness.benchmark import BACKWARD, FORWARD
@@ -194,6 +194,13 @@ def decoding_standings(gpu: str | None = None) -> pd.DataFrame:
     cells = pd.DataFrame({name: table[name].map(form.format, "ignore") for name, form in formats.items()})
     cells = cells.fillna("not run").rename(columns=NAMES | {"over cudnn": "over cuDNN"}).reset_index()
     return cells.assign(seqlen=cells.seqlen.map(short)).rename(columns={"seqlen": "keys"})
+
+
+def serving_standings(gpu: str | None = None) -> pd.DataFrame:
+    table = serving.standings(store.load(serving.EXPERIMENT, gpu).table)
+    formats = dict.fromkeys(table, "{:.0f}") | {"over FA3": "{:.2f}x", "TB/s": "{:.2f}"}
+    cells = pd.DataFrame({name: table[name].map(form.format, "ignore") for name, form in formats.items()})
+    return cells.fillna("not run").reset_index()
 
 
 def markdown(table: pd.DataFrame) -> str:

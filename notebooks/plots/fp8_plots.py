@@ -8,6 +8,7 @@ from matplotlib.ticker import NullLocator
 
 from experiments.harness.store import Measured
 from experiments.report.claims import paper_figures
+from experiments.report.eight_bits import MODES
 from experiments.report.findings import along, by_impl, fp8_rates, table_3
 from experiments.v2.peak import data_sheet_tflops
 from experiments.v3.fp8_error import CENTRE
@@ -43,6 +44,7 @@ CURES: dict[str, dict] = {
     "centred V": {"label": "ours, V centred", "color": "#8c510a", "marker": "s"},
     "float32 sums": {"label": "ours, two-level accumulation (the default)", "color": COLOURS["v3 fp8"], "marker": "o"},
 }
+MODE_COLOURS = {"per-tensor": "#6e6e6e", "e4m3": COLOURS["v3 fp8"], "int8": "#8c510a", "bfloat16": COLOURS["v3"]}
 CURE_NAMES = NAMES | {"float32 sums": "two-level", "float32 sums, plain": "two-level, per-head scales"}
 MEANS = {"zero": "0", "one": "1", "ramp": "climbs from -2 to 4", "step": "jumps from 0 to 4"}
 
@@ -114,6 +116,21 @@ def speed(measured: Measured) -> None:
     )
     title += f" quantiser does ({best['v3 fp8 with quantiser']:.0f} with its time)"
     save(figure, "v3-fp8-speed", title, f"Forward in bursts, head dim {LEAD_HEAD_DIM}, no mask. {measured.caption}")
+
+
+def error_by_layer(measured: Measured) -> None:
+    models = measured.table.groupby("model", sort=False)
+    figure, panels = plt.subplots(1, len(models), figsize=(11, 4.2), sharey=True, squeeze=False)
+    for axes, (model, rows) in zip(panels[0], models, strict=True):
+        for mode, colour in MODE_COLOURS.items():
+            own = rows[rows["mode"] == mode]
+            axes.plot(own.layer, 100 * own.error, "o-", markersize=3, color=colour, label=MODES[mode].strip("`"))
+        axes.set(title=model, xlabel="layer")
+    panels[0, 0].set_ylabel("error of attention's output (%)")
+    legend_below(figure, panels[0, 0])
+    means = measured.table.groupby("mode").error.mean()
+    title = f"Integers for Q and K lower the mean error from {means['e4m3']:.1%} to {means['int8']:.1%}"
+    save(figure, "v3-fp8-layers", title, f"Emulated on pretrained models' activations. {measured.caption}")
 
 
 def drift(table: pd.DataFrame) -> Figure:
