@@ -141,7 +141,7 @@ def check(call, function, named):
     "features",
     [
         [],
-        ["spare rows", "one length", "new", "causal"],
+        ["one length", "new", "causal"],
         ["lengths", "new", "rotary"],
         ["lengths", "new", "rotary", "halves", "rows", "padding", "options"],
         ["lengths", "new", "rotary", "paged", "causal"],
@@ -154,10 +154,17 @@ def test_what_both_take(call, function, features):
     check(call, function, case(function, *features, *own))
 
 
+def test_spare_rows_pass_only_in_flash_attn_2():
+    """In FA3 they are most likely a pool of pages whose table was forgotten, and others' keys would be overwritten."""
+    check(by_keyword, fa2, case(fa2, "spare rows", "one length", "new", "causal"))
+    with pytest.raises(ValueError, match=r"k_cache has 5 rows for 3 sequences\. Give page_table"):
+        fa3(**case(fa3, "spare rows", "one length", "new"))
+
+
 FA3_CASES = [
     ["lengths", "packed q", "paged", "causal"],
     ["lengths", "packed q", "packed new", "rotary", "paged", "causal"],
-    ["one length", "packed q", "new", "rotary", "halves", "spare rows"],
+    ["one length", "packed q", "new", "rotary", "halves"],
     ["lengths", "new", "rotary", "rotary places", "rows", "padding", "options"],
     ["lengths", "packed q", "packed new", "rotary", "paged", "padding", "chunk"],
     ["lengths", "new", "rows", "padding", "qv"],

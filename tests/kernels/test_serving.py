@@ -156,3 +156,11 @@ def test_a_graph_replays_on_another_batch(version):
         named["cache_seqlens"].copy_(ints(lengths)), named["cu_seqlens_q"].copy_(ints(bounds))
         graph.replay()
         assert torch.equal(out, attention_with_kvcache(**named, version=version))
+
+
+@pytest.mark.parametrize("given", ["k_descale", "v_descale"])
+def test_one_descale_serves_a_cache_that_holds_both_keys_and_values(version, given):
+    q, k = normal(1, 3, 2, 48, dtype=torch.float16), normal(1, 3, 1, 48, dtype=torch.float16)
+    cache, descale = torch.zeros(1, 8, 1, 48, device=DEVICE).to(E4M3), torch.full((1,), 1 / 32, device=DEVICE)
+    out = attention_with_kvcache(q, cache, cache[..., :32], 0, k=k, causal=True, version=version, **{given: descale})
+    torch.testing.assert_close(out[0, 0], k[0, 0, :, :32].expand(2, -1), rtol=0.07, atol=0.01)

@@ -320,7 +320,8 @@ def attention_with_kvcache(
         cu_seqlens_new: the bounds of packed k and v, if they are not those of the queries.
         qv: shaped as the output. Its products with the values join the scores, and its head dim the default scale.
         q_descale, k_descale, v_descale: float32 that broadcasts to (batch, kv_heads): what to multiply an e4m3 tensor
-            by. New 16-bit tokens are divided by it and rounded to e4m3. An e4m3 q gives a bfloat16 output.
+            by. New 16-bit tokens are divided by it and rounded to e4m3. An e4m3 q gives a bfloat16 output. Each is 1
+            by default, but under MLA one descale serves both k and v.
         rotary_cos, rotary_sin: (positions, pairs). New key t is rotated by row cache_seqlens + t. So is query t with
             `causal`, a window or chunks, and else every query by row cache_seqlens.
         rotary_interleaved: whether a pair is the channels 2c and 2c + 1, rather than c and c + pairs.

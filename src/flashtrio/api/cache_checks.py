@@ -85,6 +85,8 @@ def _checked_queries(tensors: Tensors) -> Tensor:
             f"{tuple(q.shape)} {'without' if bounds is None else 'with'} cu_seqlens_q"
         )
     is_fp8 = k_cache.dtype == E4M3
+    if k_cache.is_floating_point() and k_cache.element_size() == 1 and not is_fp8:
+        raise TypeError(f"an 8-bit k_cache must be float8_e4m3fn, got {k_cache.dtype}")
     if is_fp8 != (v_cache.dtype == E4M3):
         raise TypeError(f"v_cache must have k_cache's dtype, {k_cache.dtype}, got {v_cache.dtype}")
     if q.dtype == E4M3 and not is_fp8:
@@ -140,6 +142,7 @@ def _check_added(tensors: Tensors, options: CacheOptions) -> None:
         fits, shape = k.shape[0] == q.shape[0], f"(q's {q.shape[0]} tokens, kv_heads, head_dim), or cu_seqlens_new"
     else:
         fits, shape = k.ndim == 4 and k.shape[0] == tensors.batch, f"({tensors.batch}, new, kv_heads, head_dim)"
+        shape += ", or be packed as q is" * (q.ndim == 3)
     if not fits:
         raise ValueError(f"k must have shape {shape}, got {tuple(k.shape)}")
     check_limits(with_a_batch(k), k_cache, None, "k_cache")

@@ -70,5 +70,5 @@ def _check_collisions(table: Tensor, page_size: int, written: Spans, used: Spans
         sequences = (used.uses(table, page_size) & (table == page)).nonzero()[:, 0].tolist()
         raise ValueError(
             f"the appends collide: new tokens would overwrite others in page or row {page} of the cache, which the "
-            f"sequences {sequences} use. Give each sequence its own pages, or its own cache_batch_idx, to write to"
+            f"sequences {sequences} use. Give each sequence its own pages or its own row to write to"
         )

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..params import AttentionParams, Version
 from ..v3.fp8.config import WIDTHS
-from .checks import HALVES, broadcasts, check_device, check_inputs, check_tensor, refuse_tangent
+from .checks import HALVES, broadcasts, check_device, check_dtype, check_inputs, check_tensor, refuse_tangent
 from .dispatch import FP8_SUPPORTS, problem_of
 from .platform import hopper_fault, varlen_map_fault
 
@@ -29,6 +29,7 @@ def check_call(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, version
     if features := [name for name in problem_of(q, v, params).features if name not in FP8_SUPPORTS]:
         raise ValueError(f"fp8 takes no {features[0]}. Leave out one or the other")
     check_version(version)
+    check_dtype("with fp8, q", q.dtype, HALVES)
     check_inputs(q, k, v, HALVES)
     refuse_tangent("sinks", params.sinks)
     _check_for_kernel(q, k, v)

@@ -22,6 +22,8 @@ def attend(tensors: Tensors, options: CacheOptions) -> tuple[Tensor, Tensor]:
 
 
 def _run(tensors: Tensors, options: CacheOptions) -> tuple[Tensor, Tensor]:
+    if (tensors.k_descale is None) != (tensors.v_descale is None):
+        tensors = _with_shared_descale(tensors)
     key = _key_of(tensors, options)
     if key is None or (plan := plans.CACHE_PLANS.get(key)) is None:
         plan = CachePlan(tensors, options)
@@ -29,6 +31,14 @@ def _run(tensors: Tensors, options: CacheOptions) -> tuple[Tensor, Tensor]:
             plans.keep(plans.CACHE_PLANS, key, plan)
     refuse_gradients(tensors)
     return on_device_of(tensors.q, plan, tensors)
+
+
+def _with_shared_descale(tensors: Tensors) -> Tensors:
+    """Where the values are channels of the keys, the one descale that was given is that of both."""
+    if any(x is None or x.ndim != 4 for x in tensors[:2]) or not tensors.shares_values:
+        return tensors
+    descale = tensors.v_descale if tensors.k_descale is None else tensors.k_descale
+    return tensors._replace(k_descale=descale, v_descale=descale)
 
 
 def _key_of(tensors: Tensors, options: CacheOptions) -> tuple[Any, ...] | None:

@@ -27,9 +27,12 @@ def _has_axes(x: object, count: int) -> bool:
 
 def located(
     k: Tensor, v: Tensor, seqlens: Tensor | int | None, rows: Tensor | None, starts: Tensor | None,
-    table: Tensor | None, table_name: str, q: Tensor, batch: int, appending: bool,
+    table: Tensor | None, table_name: str, q: Tensor, batch: int, appending: bool, spare_rows: bool = False,
 ) -> Cache:  # fmt: skip
-    """From the caller's two caches, cache_seqlens, cache_batch_idx, cache_leftpad and table of pages."""
+    """From the caller's two caches, cache_seqlens, cache_batch_idx, cache_leftpad and table of pages.
+
+    With `spare_rows`, a cache may have more rows than the batch uses. flash-attn 2 allows that, and FA3 does not.
+    """
     # A server's usual call needs no translation, and the core's plan has its checks at no cost.
     if rows is None and starts is None and _has_axes(k, 4) and _has_axes(seqlens, 1) and _has_axes(table, 2):
         return Cache(k, v, seqlens, None, table)  # type: ignore[arg-type]
@@ -45,6 +48,8 @@ def located(
         check_indices("cache_seqlens", seqlens, q, batch)
     elif seqlens is None:
         seqlens = Cache(k, v, 0, starts, table).capacity
+    elif isinstance(seqlens, (list, tuple)):
+        raise TypeError(f"cache_seqlens must be an int or an int32 tensor, got {type(seqlens).__name__}")
     else:
         seqlens = integer("cache_seqlens", seqlens)
 
@@ -61,6 +66,11 @@ def located(
     elif table is None:
         if k.shape[0] < batch:
             raise ValueError(f"k_cache must have a row for each of the {batch} sequences, got {k.shape[0]}")
+        if k.shape[0] > batch and not spare_rows:
+            raise ValueError(
+                f"k_cache has {k.shape[0]} rows for {batch} sequences. Give {table_name} if those are pages, "
+                "or cache_batch_idx to pick rows"
+            )
         if k.shape[0] > batch:
             k, v = k[:batch], v[:batch]
     return Cache(k, v, seqlens, starts, table)

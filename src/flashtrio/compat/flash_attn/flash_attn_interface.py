@@ -196,7 +196,7 @@ def flash_attn_with_kvcache(
     with without_gradients(), own_dtype(q, k_cache, v_cache):
         cache = located(
             k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, block_table, "block_table", q, q.shape[0],
-            k is not None,
+            k is not None, spare_rows=True,
         )  # fmt: skip
         out, lse = attention_with_kvcache(
             q, cache.k, cache.v, cache.seqlens, k=k, v=v, page_table=cache.table, cache_starts=cache.starts,

@@ -36,9 +36,10 @@ def decode(q: Tensor, queries: Side, cache: Cache, additions: Additions, setting
         "q_descale": q_descale if q.dtype == E4M3 else None, "k_descale": k_descale, "v_descale": v_descale,
         "rotary_seqlens": None if cos is None else rotary_seqlens,
     }  # fmt: skip
-    if isinstance(k, Tensor) and k.ndim == 3 and bounds is None:
+    if isinstance(k, Tensor) and (k.ndim == 3) != (bounds is not None):
         raise ValueError(
-            f"k must have shape (batch, seqlen_new, kv_heads, head_dim) or cu_seqlens_k_new, got {k.shape}"
+            "k must have shape (batch, seqlen_new, kv_heads, head_dim), or with cu_seqlens_k_new (tokens, kv_heads, "
+            f"head_dim), got {tuple(k.shape)} {'without' if bounds is None else 'with'} cu_seqlens_k_new"
         )
     with without_gradients():
         out, lse = attention_with_kvcache(
