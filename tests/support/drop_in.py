@@ -101,6 +101,9 @@ def unchecked():
     """As on a GPU, where no values are read on the host."""
     with contextlib.ExitStack() as stack:
         if not GPU:
+            from torch._dynamo import trace_rules
+
+            trace_rules.get_torch_obj_rule_map()  # Dynamo builds this once, and must find the real function.
             stack.enter_context(mock.patch("torch.compiler.is_compiling", return_value=True))
             stack.enter_context(mock.patch("flashtrio.api.cache_plan.check_values"))
         yield
