@@ -166,7 +166,7 @@ def load(experiment: Experiment, gpu: str | None = None, results: Path = RESULTS
         raise ValueError(f"{path} has format {record['format_version']}, and this checkout reads {FORMAT_VERSION}")
     if record["table_hash"] != _hash(path.read_text(encoding="utf-8")):
         raise ValueError(f"{path} is not the table that its record describes. Measure again, or restore it from git")
-    same_kernels = record.get("kernel_hash") == kernel_hash(experiment, fingerprints())
+    same_kernels = not experiment.parts or record.get("kernel_hash") == kernel_hash(experiment, fingerprints())
     return Measured(pd.read_csv(path), record, stale=not same_kernels and record["source_hash"] != source_hash())
 
 
