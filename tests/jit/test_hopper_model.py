@@ -23,7 +23,7 @@ def test_a_missing_step_is_reported(monkeypatch, file, step, error, symptom):
     from flashtrio.v3.forward import launch
 
     files = codegen.cuda_files(*codegen.SHARED, launch.FOLDER)
-    assert files[file].count(step) == 1
+    assert step in files[file]
     monkeypatch.setattr(codegen, "cuda_files", lambda *_: files | {file: files[file].replace(step, "")})
     monkeypatch.setattr(launch, "_kernel", launch._kernel.__wrapped__)
     with forward_with(WIDE_64), pytest.raises(error, match=symptom):

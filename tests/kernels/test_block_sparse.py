@@ -168,7 +168,7 @@ def test_torch_compile_and_opcheck():
         ({"block_mask": (40, 40, 16, (3, 1))}, ValueError, r"got \(3, 1, 3, 3\)"),
         ({"block_mask": (40, 40, 16, (3,))}, ValueError, r"got \(1, 3, 3, 3\)"),
         ({"block_mask": BlockMask.local(40, device="meta")}, ValueError, "block_mask must be on q's device"),
-        ({"block_mask": (40, 40, 16), "fp8": True}, ValueError, "fp8=True takes no block_mask"),
+        ({"block_mask": (40, 40, 16), "fp8": True}, ValueError, "fp8 takes no block_mask"),
     ],
 )
 @pytest.mark.parametrize("function", [flashtrio.attention, flashtrio.explain])
