@@ -27,7 +27,7 @@ LLAMA = {
 # The cache has 192 pages of 256 tokens, which is 2 GB, and holds all requests at once.
 BATCHING = {"num_blocks": 192, "max_batch_tokens": 2048, "kv_padding_interval_size": 4096}
 ROUNDS, ROUNDS_SECONDS = 2, 1.5  # No further round starts after this long.
-RIVAL_SECONDS = 9  # A rival that needs longer for one case is recorded as skipped.
+RIVAL_SECONDS = 25  # A rival that needs longer for one case is recorded as skipped.
 STUCK_SECONDS = 40  # A first batch may have to compile our kernels.
 # On average, a chosen token's logit may lie this many standard deviations below the best. Rounding changes near ties.
 TOLERANCE = 0.05

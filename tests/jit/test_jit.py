@@ -6,8 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
-from support.backends import needs_hopper, needs_nvrtc
+from support.backends import needs_nvrtc
 
 pytestmark = needs_nvrtc
 
@@ -115,17 +114,3 @@ def test_an_unwritable_cache_warns_and_works(cache):
     cache.cache_dir().write_text("a file where the folder should be")
     with pytest.warns(UserWarning, match="FLASHTRIO_CACHE_DIR"):
         assert cache.cached_cubin(program()).startswith(b"\x7fELF")
-
-
-@needs_hopper
-@pytest.mark.parametrize("varlen", [False, True])
-@pytest.mark.parametrize("seqlen", [3, 70000])
-def test_a_moved_tensor_map_is_the_one_that_would_be_encoded(varlen, seqlen):
-    from flashtrio.jit import driver
-    from flashtrio.v3.arguments import TensorMaps
-    from flashtrio.v3.geometry import new_layout
-
-    x = torch.zeros(1, seqlen, 2, 64, dtype=torch.float16, device="cuda")
-    maps = TensorMaps(new_layout(x.shape), 64, varlen)
-    for address in (x.data_ptr(), x.data_ptr() + 16):
-        assert maps[address] == driver.encoded_map(address, maps.sizes, maps.byte_strides, maps.box)

@@ -10,8 +10,6 @@ from .compiler import Program, checked
 
 # torch's default stream has the handle 0, which cuda-bindings can be set to read as each thread's own default stream.
 LEGACY_STREAM = 1
-MAP_BYTES = 128
-ANY_ADDRESS = 2**40
 
 
 class Kernel:
@@ -53,19 +51,6 @@ def tensor_map(address: int, sizes: tuple[int, ...], byte_strides: tuple[int, ..
 
     The rows of the box have 64 or 128 bytes, and are swizzled at that width.
     """
-    moved = cuda.CUtensorMap()
-    ctypes.memmove(moved.getPtr(), _map_of_layout(sizes, byte_strides, box), MAP_BYTES)
-    checked(cuda.cuTensorMapReplaceAddress(moved, address), "giving TMA a tensor's address")
-    return ctypes.string_at(moved.getPtr(), MAP_BYTES)
-
-
-@functools.lru_cache(maxsize=4096)
-def _map_of_layout(sizes: tuple[int, ...], byte_strides: tuple[int, ...], box: tuple[int, ...]) -> bytes:
-    """Changing a map's address costs the host much less than encoding another."""
-    return encoded_map(ANY_ADDRESS, sizes, byte_strides, box)
-
-
-def encoded_map(address: int, sizes: tuple[int, ...], byte_strides: tuple[int, ...], box: tuple[int, ...]) -> bytes:
     encoded = cuda.cuTensorMapEncodeTiled(
         cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
         len(sizes),
@@ -80,7 +65,7 @@ def encoded_map(address: int, sizes: tuple[int, ...], byte_strides: tuple[int, .
         cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     described = checked(encoded, f"describing a tensor of sizes {sizes} and strides {byte_strides} to TMA")
-    return ctypes.string_at(described.getPtr(), MAP_BYTES)
+    return ctypes.string_at(described.getPtr(), 128)
 
 
 @functools.cache

@@ -44,7 +44,8 @@ pack_bounds = packer("Arguments", *SHARED, main="bounds.cu")
 class TensorMaps(dict[int, bytes]):
     """The TMA maps of one layout for slabs of `rows` rows, by the tensor's address.
 
-    Each map costs a call to the driver, and torch's allocator hands a model the same addresses again and again.
+    The driver takes longer to encode a map than to launch a kernel, and torch's allocator hands a model the same
+    addresses again and again.
     """
 
     def __init__(self, layout: Layout, rows: int, varlen: bool = False) -> None:

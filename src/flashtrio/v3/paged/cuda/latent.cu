@@ -18,6 +18,7 @@ struct Shared {
   Wide blocks[2];
   Weights second_weights;    // The first consumer's P takes the place of its block's K, which is no longer needed.
   float maxima[2][BLOCK_Q];  // after each consumer's latest block
+  Barrier passed[2];         // Each consumer announces its P and maxima here.
   Channels channels;
 
   INLINE Wide& block(State state) { return blocks[state.stage() / 2]; }
@@ -75,8 +76,7 @@ INLINE void load_blocks(const PagedCall& call, Shared& shared, int warp) {
 // The consumer HALF. It scores the blocks of that parity. `warp` is counted within it.
 template <int HALF>
 struct LatentConsumer {
-  static constexpr int WEIGHTS_BARRIER = 4;  // Each consumer announces its P at the named barrier of this id + HALF.
-  static constexpr int TURN_BARRIER = 6;     // The second S waits here for the first, or both would end together.
+  static constexpr int TURN_BARRIER = 4;  // The second S waits here for the first, or both would end together.
   const PagedCall& call;
   Shared& shared;
   int warp;
@@ -84,6 +84,7 @@ struct LatentConsumer {
   Packed<BLOCK_K> p;
   Accumulator<HALF_DIM> o{};
   Softmax softmax{call.results.unit * LOG2_E};
+  u32 parity = 0;  // of the other's next announcement
 
   INLINE void start_loading_q(const Work& work) {
     Strided half = call.qv;
@@ -131,7 +132,7 @@ struct LatentConsumer {
       shared.maxima[HALF][own_row(lane() % 2)] = lane() % 2 ? softmax.m[1] : softmax.m[0];
     }
     fence_async_shared();
-    named_barrier_arrive<256>(WEIGHTS_BARRIER + HALF);
+    shared.passed[HALF].arrive();
   }
 
   INLINE void start_own_pv(State state, bool accumulate) {
@@ -140,7 +141,8 @@ struct LatentConsumer {
   }
 
   INLINE void start_others_pv(State state, bool accumulate) {
-    named_barrier_sync<256>(WEIGHTS_BARRIER + 1 - HALF);
+    shared.passed[1 - HALF].wait(parity);
+    parity ^= 1;
     softmax.follow({shared.maxima[1 - HALF][own_row(0)], shared.maxima[1 - HALF][own_row(1)]});
     softmax.rescale(o);
     o.pin();
@@ -242,6 +244,9 @@ struct LatentConsumer {
 extern "C" __global__ __launch_bounds__(32 * WARPS, 1) void v3_paged(const __grid_constant__ PagedCall call) {
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
+  if (threadIdx.x < 2) {
+    shared.passed[threadIdx.x].init(128);
+  }
   shared.channels.open(call, /*readers=*/4);
   const int warp = uniform(threadIdx.x / 32);
   if (warp < 4) {
