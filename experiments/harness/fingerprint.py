@@ -25,7 +25,10 @@ PYTHON_PARTS = {
     "portable": ("portable/*.py",),
     "reference": ("reference.py",),
     "transformers": ("compat/transformers/*.py",),
+    "batching": ("compat/transformers/_batching.py",),
 }
+# A file in one of these parts counts in no other.
+EXCLUSIVE = ("batching",)
 
 
 def compilers() -> Row:
@@ -52,8 +55,13 @@ def _without_a_gpu() -> None:
     os.environ |= {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
 
 
+def _files_of(name: str) -> list[Path]:
+    return [file for pattern in PYTHON_PARTS[name] for file in store.LIBRARY.glob(pattern)]
+
+
 def _of_python(name: str) -> Row:
-    files = [file for pattern in PYTHON_PARTS[name] for file in store.LIBRARY.glob(pattern)]
+    taken = {file for other in EXCLUSIVE if other != name for file in _files_of(other)}
+    files = [file for file in _files_of(name) if file not in taken]
     return {"code": syntax_hash(files, store.LIBRARY)}
 
 

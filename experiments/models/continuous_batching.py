@@ -162,5 +162,5 @@ CASES = [
     for impl in ("trio", "sdpa")
     for cuda_graphs in (False, True)
 ]
-PARTS = ("host", "transformers", "v3", "decode", "paged")
+PARTS = ("host", "transformers", "batching", "v3", "decode", "paged")
 EXPERIMENT = Experiment("continuous_batching", CASES, measure, PARTS, "hopper", on_request=True)
