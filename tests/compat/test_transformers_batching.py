@@ -115,12 +115,27 @@ def test_steps_that_are_padded_and_replayed(as_in_graphs, kind):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
-def test_cuda_graphs_and_asynchronous_batches_are_the_default(kind):
+def test_cuda_graphs_and_asynchronous_batches_are_the_default(kind, monkeypatch):
+    """transformers' reset is held up as on a busy GPU. It must not erase the first batches when it gets its turn."""
+    from transformers.generation.continuous_batching.input_outputs import ContinuousBatchingAsyncIOs
+
+    reset = ContinuousBatchingAsyncIOs.reset
+    monkeypatch.setattr(ContinuousBatchingAsyncIOs, "reset", lambda self: torch.cuda._sleep(10**8) or reset(self))
+    on_time = []
+    send = ContinuousBatchingAsyncIOs.get_model_kwargs
+
+    def sending(self, *args, **kwargs):
+        on_time.append(torch.cuda.default_stream().query())
+        return send(self, *args, **kwargs)
+
+    monkeypatch.setattr(ContinuousBatchingAsyncIOs, "get_model_kwargs", sending)
     ours, eager = pair(kind, version=None)
     with ours.continuous_batching_context_manager(**configs(use_cuda_graph=None)) as manager:
         settings = manager.continuous_batching_config
+        on_time.clear()  # The warm-up's batches are thrown away.
         results = [manager.get_result(timeout=120) for _ in manager.add_requests(prompts_of(LENGTHS))]
     assert (settings.cuda_graph_booleans, settings.use_async_batching) == ((True, True), True)
+    assert on_time and all(on_time)
     assert_as_eager(eager, results, len(LENGTHS))
 
 

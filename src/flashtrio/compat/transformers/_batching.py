@@ -9,6 +9,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from transformers.generation.continuous_batching import ContinuousBatchingManager, cache, initialization
 
 from ._models import NAMES, USE_GENERATE, has_own_attention, has_own_mask, has_sliding_masks, mixes_tokens
@@ -22,6 +23,7 @@ def join_continuous_batching() -> None:
     manager = ContinuousBatchingManager
     manager.__init__ = _with_graphs_only_on_cuda(manager.__init__)
     manager.switch_to_cb_friendly_attn = _keeping_ours(manager.switch_to_cb_friendly_attn)
+    manager._create_batch_processor = _waiting_for_the_reset(manager._create_batch_processor)
     # These two ask whether to set memory aside for masks, and whether CUDA graphs and asynchronous batches pay.
     for module in (cache, initialization):
         if hasattr(module, QUESTION):
@@ -58,6 +60,22 @@ def _keeping_ours(switch: Callable[..., None]) -> Callable[..., None]:
             switch(manager, model, *args, **kwargs)
         elif reason := _obstacle(model):  # This is the caller's thread. An error in a step only fails the requests.
             raise NotImplementedError(f"continuous batching cannot run on flashtrio, as {reason}: {USE_GENERATE}")
+
+    return wrapper
+
+
+def _waiting_for_the_reset(create: Callable[..., Any]) -> Callable[..., Any]:
+    """transformers 5.17 clears its inputs on the current stream, and then fills them on another without waiting.
+
+    On a busy GPU that can erase the first asynchronous batches, whose requests then get wrong tokens.
+    """
+
+    @functools.wraps(create)
+    def wrapper(manager: Any) -> Any:
+        processor, device = create(manager), manager.model.device
+        if _name_of(manager.model) in NAMES and device.type == "cuda":
+            torch.cuda.current_stream(device).synchronize()
+        return processor
 
     return wrapper
 

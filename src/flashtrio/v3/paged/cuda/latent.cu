@@ -19,6 +19,8 @@ struct Shared {
   Weights second_weights;    // The first consumer's P takes the place of its block's K, which is no longer needed.
   float maxima[2][BLOCK_Q];  // after each consumer's latest block
   Barrier passed[2];         // Each consumer announces its P and maxima here.
+  Barrier turn;              // The second S waits here for the first, or both would end together.
+  Barrier met;               // Named barriers would serve too, but racecheck cannot follow them in this kernel.
   Channels channels;
 
   INLINE Wide& block(State state) { return blocks[state.stage() / 2]; }
@@ -76,7 +78,6 @@ INLINE void load_blocks(const PagedCall& call, Shared& shared, int warp) {
 // The consumer HALF. It scores the blocks of that parity. `warp` is counted within it.
 template <int HALF>
 struct LatentConsumer {
-  static constexpr int TURN_BARRIER = 4;  // The second S waits here for the first, or both would end together.
   const PagedCall& call;
   Shared& shared;
   int warp;
@@ -85,6 +86,7 @@ struct LatentConsumer {
   Accumulator<HALF_DIM> o{};
   Softmax softmax{call.results.unit * LOG2_E};
   u32 parity = 0;  // of the other's next announcement
+  u32 turn_parity = 0;
 
   INLINE void start_loading_q(const Work& work) {
     Strided half = call.qv;
@@ -106,14 +108,15 @@ struct LatentConsumer {
     };
     s.pin();
     if (HALF) {
-      named_barrier_sync<256>(TURN_BARRIER);
+      shared.turn.wait(turn_parity);
+      turn_parity ^= 1;
     }
     wait(state);
     start_partial_product<HALF_DIM>(s, q, 0, block, 0, false);
     wait({state.count + 1});
     start_partial_product<HALF_DIM + HEAD_DIM>(s, q, HALF_DIM / 16, block, HALF_DIM / 16, true);
     if (!HALF && has_second) {
-      named_barrier_arrive<256>(TURN_BARRIER);
+      shared.turn.arrive();
     }
     wait_for_matmuls<0>();
     s.pin();
@@ -158,18 +161,24 @@ struct LatentConsumer {
     shared.channels.ring.release_by_warp(state);
   }
 
+  // Waits for both consumers. They meet four times in a work tile, so each place has a fixed parity.
+  INLINE void meet(u32 parity) {
+    shared.met.arrive();
+    shared.met.wait(parity);
+  }
+
   // Each has summed the weights of its own blocks. They trade those sums in the place of Q.
   INLINE void join_sums() {
     float4* sums = reinterpret_cast<float4*>(&shared.q) + 32 * warp + lane();
-    sync_both_consumers();
+    meet(1);
     sums[128 * HALF] = {softmax.l[0], softmax.l[1], softmax.largest[0], softmax.largest[1]};
-    sync_both_consumers();
+    meet(0);
     const float4 other = sums[128 * (1 - HALF)];
     softmax.l[0] += other.x;
     softmax.l[1] += other.y;
     softmax.largest[0] = fmaxf(softmax.largest[0], other.z);
     softmax.largest[1] = fmaxf(softmax.largest[1], other.w);
-    sync_both_consumers();
+    meet(1);
   }
 
   INLINE void run() {
@@ -192,7 +201,7 @@ struct LatentConsumer {
       softmax.reset();
       wait_for_gathers<0>();
       fence_async_shared();
-      sync_both_consumers();
+      meet(0);
 
       auto score = [&](State state, int n_block) {
         multiply_scores(state, n_block == 0 || n_block == blocks - 1 || !is_aligned_with_boxes(call, first_key),
@@ -244,8 +253,11 @@ struct LatentConsumer {
 extern "C" __global__ __launch_bounds__(32 * WARPS, 1) void v3_paged(const __grid_constant__ PagedCall call) {
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
-  if (threadIdx.x < 2) {
-    shared.passed[threadIdx.x].init(128);
+  if (threadIdx.x == 0) {
+    shared.passed[0].init(128);
+    shared.passed[1].init(128);
+    shared.turn.init(128);
+    shared.met.init(256);
   }
   shared.channels.open(call, /*readers=*/4);
   const int warp = uniform(threadIdx.x / 32);
