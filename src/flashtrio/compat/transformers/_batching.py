@@ -23,7 +23,8 @@ def join_continuous_batching() -> None:
     manager = ContinuousBatchingManager
     manager.__init__ = _with_graphs_only_on_cuda(manager.__init__)
     manager.switch_to_cb_friendly_attn = _keeping_ours(manager.switch_to_cb_friendly_attn)
-    manager._create_batch_processor = _waiting_for_the_reset(manager._create_batch_processor)
+    if hasattr(manager, "_create_batch_processor"):  # The releases without it wait for the device themselves.
+        manager._create_batch_processor = _waiting_for_the_reset(manager._create_batch_processor)
     # These two ask whether to set memory aside for masks, and whether CUDA graphs and asynchronous batches pay.
     for module in (cache, initialization):
         if hasattr(module, QUESTION):
