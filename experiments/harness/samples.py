@@ -190,11 +190,6 @@ def paged() -> None:
             batch._replace(lengths=[min(n, 2048) for n in batch.lengths[:4]]), "cpu", torch.empty
         )
         flashtrio.attention_with_kvcache(**arguments, version=3)
-    arguments = serving.arguments(serving.Batch([100, 200], queries=[1, 50]), "cpu", torch.empty)
-    new = arguments["q"][:, :8]
-    flashtrio.attention_with_kvcache(
-        **arguments | {"cache_seqlens": arguments["cache_seqlens"] - 50}, k=new, v=new, version=3
-    )
 
 
 SAMPLES = {
