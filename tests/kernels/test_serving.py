@@ -60,7 +60,7 @@ def test_a_deterministic_token_has_the_same_bits_however_it_is_computed(version,
 
     # One by one, each token as a sequence of its own over the same pages.
     *caches, table = paged(k, v, 16)
-    some = torch.arange(0, tokens, 1 if GPU or version == "portable" else 19, device=DEVICE)
+    some = torch.arange(0, tokens, 1 if (version == "portable") != GPU else 19, device=DEVICE)
     decoded = attention_with_kvcache(
         q[some, None], *caches, some.int() + 1, page_table=table[:1].expand(len(some), -1), **options
     )

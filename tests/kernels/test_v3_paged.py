@@ -6,10 +6,13 @@ from unittest import mock
 import pytest
 import torch
 from support.backends import GPU, runs_v3
-from support.batches import Batch
+from support.batches import E4M3, Batch
+from support.caches import angles, ints, normal
 
 from flashtrio import attention_with_kvcache
-from flashtrio.v3.paged import launch
+from flashtrio.params import Cache, Rotary
+from flashtrio.portable import append as portable_append
+from flashtrio.v3.paged import append, launch
 
 pytestmark = [runs_v3, pytest.mark.usefixtures("hopper")]
 
@@ -79,3 +82,23 @@ def test_the_workspace_does_not_grow_with_the_capacity():
             attention_with_kvcache(**named | {"page_table": table}, version=3)
         sizes.append([call.args[1] for call in allocator.call_args_list])
     assert sizes[0] == sizes[1] != []
+
+
+@pytest.mark.parametrize("rotates", [False, True], ids=["plain", "rotated"])
+@pytest.mark.parametrize(
+    ("new", "stored"),
+    [*((dtype, dtype) for dtype in append.DTYPES), (torch.float16, E4M3), (torch.bfloat16, E4M3)],
+    ids=str,
+)
+def test_the_cuda_append_writes_every_dtype_as_portable_does(new, stored, rotates):
+    """It also serves the calls whose attention v2 computes, such as those in float32."""
+    q, k, v = (normal(2, 3, heads, 48).to(new) for heads in (4, 2, 2))
+    caches = [normal(2, 9, 2, 48).to(stored) for _ in "kv"]
+    cache = Cache(seqlens=ints([0, 5]), added=3)
+    rotary = Rotary(*angles(9, 16).values(), None, False, False) if rotates else None
+    ours, theirs = [x.clone() for x in caches], [x.clone() for x in caches]
+    got = append.writer_for(q, k, v, *ours, cache, rotary)(q, k, v, *ours, cache, rotary)
+    want = portable_append.append(q, k, v, *theirs, cache, rotary)
+    for x, y in zip((got, *ours), (want, *theirs), strict=True):
+        step = rotates * torch.finfo(y.dtype).eps
+        torch.testing.assert_close(x.double(), y.double(), rtol=step, atol=4 * step * (y.dtype == torch.float32))

@@ -39,6 +39,9 @@ struct Typed {
       *reinterpret_cast<uint2*>(to) = {pack_e4m3(x[0], x[1], x[2], x[3]), pack_e4m3(x[4], x[5], x[6], x[7])};
     } else if (dtype == FLOAT16) {
       *reinterpret_cast<uint4*>(to) = pack_run(x);
+    } else if (dtype == FLOAT32) {
+      reinterpret_cast<float4*>(to)[0] = {x[0], x[1], x[2], x[3]};
+      reinterpret_cast<float4*>(to)[1] = {x[4], x[5], x[6], x[7]};
     } else {
       *reinterpret_cast<uint4*>(to) = {pack_bfloat16(x[0], x[1]), pack_bfloat16(x[2], x[3]), pack_bfloat16(x[4], x[5]),
                                        pack_bfloat16(x[6], x[7])};
