@@ -116,7 +116,7 @@ def quantize_and_attend(
     q, params = with_positive_scale(q, params._replace(kernel="v3"))
     if is_eager(q, k, v, *flattened(params, TENSOR_SLOTS)) and not needs_gradient(q, k, v, params):
         return *fp8_ops.attend(q, k, v, mode == "int8", params), None
-    return *fp8_ops.attend_op(q, k, v, mode == "int8", *flattened(params)), None
+    return *fp8_ops.attend_op(q, k, v, mode == "int8", *flattened(params)), None  # type: ignore[return-value]
 
 
 def _quantize(q: Tensor, k: Tensor, v: Tensor, block_scales: bool, rotate: bool, seed: int) -> QuantizedFP8:

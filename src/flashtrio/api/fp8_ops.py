@@ -79,7 +79,7 @@ def backward(
     fitted = dispatch.fitted(params, q.shape[1], k.shape[1])
     rounded = on_device_of(q, launcher("v3.fp8.quantize", "dequantised"), q, k, v, fitted, int8)
     result = Result(with_channels(out, width), lse, lse.new_empty(0))
-    dq, dk, dv, _, dsinks, _ = dispatch.backward(with_channels(dout, width), dlse, *rounded, result, False, params)
+    dq, dk, dv, _, dsinks, _ = dispatch.backward(with_channels(dout, width), dlse, *rounded, result, False, params)  # type: ignore[call-arg]
     dq, dk = (on_device_of(q, _rotated_back, x, head_dim) for x in (dq, dk))
     return dq, dk, _without_padding(dv, head_dim), lse.new_empty(0) if dsinks is None else dsinks
 
