@@ -6,7 +6,6 @@ import sys
 import time
 import warnings
 from pathlib import Path
-from types import ModuleType
 
 import torch
 
@@ -51,8 +50,18 @@ from .variants import speed
 OF_16_BITS = (traffic, speedup, memory, standard_steps, grid, peak, ablation, fp16_error, off_grid, model_shapes, costs)
 OF_FP8 = (fp8_emulation, fp8_error, fp8_drift, fp8_speed)
 OF_IDEAS = (density, lengths, fixed_keys, late_normalisation, parallelism, warp_split)
-OF_TRANSFORMERS: tuple[ModuleType, ...] = (gpt2, bert, gpt3, perplexity, pretrained, eager, continuous_batching, scores)
-OF_TRANSFORMERS += (fp8_quality, fp8_training)
+OF_TRANSFORMERS = (
+    gpt2,
+    bert,
+    gpt3,
+    perplexity,
+    pretrained,
+    eager,
+    continuous_batching,
+    scores,
+    fp8_quality,
+    fp8_training,
+)
 MODULES = (*OF_16_BITS, *OF_FP8, *OF_IDEAS, speed, masks, decoding, serving, steps, training, *OF_TRANSFORMERS)
 EXPERIMENTS = {module.EXPERIMENT.name: module.EXPERIMENT for module in MODULES}
 KERNELS = [name for name, experiment in EXPERIMENTS.items() if not experiment.on_request]

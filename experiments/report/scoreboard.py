@@ -191,16 +191,19 @@ def decoding_standings(gpu: str | None = None) -> pd.DataFrame:
     table = decoding.standings(store.load(decoding.EXPERIMENT, gpu).table)
     formats = dict.fromkeys(decoding.COMPARED, "{:.1f}")
     formats |= {"TB/s": "{:.2f}", "over cudnn": "{:.3f}x", "paging": "{:+.1%}"}
-    cells = pd.DataFrame({name: table[name].map(form.format, "ignore") for name, form in formats.items()})
-    cells = cells.fillna("not run").rename(columns=NAMES | {"over cudnn": "over cuDNN"}).reset_index()
+    cells = _formatted(table, formats).rename(columns=NAMES | {"over cudnn": "over cuDNN"}).reset_index()
     return cells.assign(seqlen=cells.seqlen.map(short)).rename(columns={"seqlen": "keys"})
 
 
 def serving_standings(gpu: str | None = None) -> pd.DataFrame:
     table = serving.standings(store.load(serving.EXPERIMENT, gpu).table)
     formats = dict.fromkeys(table, "{:.0f}") | {"over FA3": "{:.2f}x", "TB/s": "{:.2f}"}
+    return _formatted(table, formats).reset_index()
+
+
+def _formatted(table: pd.DataFrame, formats: dict[str, str]) -> pd.DataFrame:
     cells = pd.DataFrame({name: table[name].map(form.format, "ignore") for name, form in formats.items()})
-    return cells.fillna("not run").reset_index()
+    return cells.fillna("not run")
 
 
 def markdown(table: pd.DataFrame) -> str:

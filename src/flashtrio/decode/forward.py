@@ -18,7 +18,7 @@ from ..triton_common.scores import factors_of
 from ..triton_common.target import is_hopper, processors
 from . import combine, split_kv
 from .config import cuda_config, problem_of, suits_cuda, triton_config
-from .pages import with_whole_rows
+from .pages import has_whole_rows, with_whole_rows
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cuda: bool) -> tuple[Tensor, Tensor]:
@@ -32,7 +32,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cuda: bool
 
 def reader_for(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cache: Cache, cuda: bool) -> Reader:
     """`forward` over a KV cache, for calls that differ from this one only in values and addresses."""
-    if _has_whole_rows(q, k, v, cache.qv):
+    if has_whole_rows(q, k, v, cache.qv):
         run = _prepare(q, k, v, params, cache, cuda)
         return lambda q, k, v, params, cache: run(cache, q, k, v, params)[:2]
 
@@ -51,7 +51,7 @@ def forward_for(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cuda: 
     It is None if they have to be copied.
     """
     cache = Cache(seqlen=k.shape[1])
-    return partial(_prepare(q, k, v, params, cache, cuda), cache) if _has_whole_rows(q, k, v) else None
+    return partial(_prepare(q, k, v, params, cache, cuda), cache) if has_whole_rows(q, k, v) else None
 
 
 def _prepare(
@@ -99,8 +99,3 @@ def _prepare(
         return Result(out, lse, nothing())
 
     return run
-
-
-def _has_whole_rows(*tensors: Tensor | None) -> bool:
-    """Whether the channels of each row adjoin, as both kernels need."""
-    return all(x is None or x.stride(3) == 1 or x.shape[3] == 1 for x in tensors)

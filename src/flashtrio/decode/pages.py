@@ -42,8 +42,13 @@ def by_head(x: Tensor | None) -> ByHead | None:
     return None if x is None else ByHead(x, *x.stride())
 
 
+def has_whole_rows(*tensors: Tensor | None) -> bool:
+    """Whether the channels of each row adjoin, as the kernels need."""
+    return all(x is None or x.stride(3) == 1 or x.shape[3] == 1 for x in tensors)
+
+
 def with_whole_rows(x: Tensor) -> Tensor:
-    return x if x.stride(3) == 1 or x.shape[3] == 1 else x.contiguous()
+    return x if has_whole_rows(x) else x.contiguous()
 
 
 def strided(x: Tensor) -> Strided:

@@ -1,4 +1,8 @@
-"""The tiles of the kernels over a KV cache, and how a call is divided among the SMs. Importing it needs no CUDA."""
+"""The tiles of the kernels over a KV cache, and how a call is divided among the SMs. Importing it needs no CUDA.
+
+A gang is a few thread blocks that read the same keys at the same time, for neighbouring heads. A grain is a quarter of
+a block of keys, and is the unit in which work is divided.
+"""
 
 from typing import NamedTuple
 
