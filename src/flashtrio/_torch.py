@@ -55,10 +55,16 @@ def is_eager(*tensors: Tensor | None) -> bool:
     return are_ordinary(*tensors)
 
 
+def in_a_mode() -> bool:
+    """Whether something traces or watches the call that a `recogniser` would not notice."""
+    return torch.compiler.is_compiling() or in_function_mode() or forward_ad._current_level >= 0
+
+
 def recogniser(*tensors: Tensor) -> Callable[..., bool]:
     """A test, in one call, of whether other tensors have these ones' types, layouts, devices and dispatch keys.
 
     The keys include those of the thread, so the test also fails once a dispatch mode, a transform or autocast is on.
+    It fails too if it is given one tensor twice.
     """
     guards: Any = torch._C._dynamo.guards
     return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
@@ -208,17 +214,21 @@ def allocator(device: int, shape: tuple[int, ...], dtype: torch.dtype) -> Callab
 
 def on_device_of(x: Tensor, function: Callable[..., Returned], *arguments: Any) -> Returned:
     """Call `function` with x's device current, and without autocast, which would narrow `portable`'s matmuls."""
-    cuda = x.is_cuda
-    kind = "cuda" if cuda else x.device.type
-    if (cuda or torch.amp.is_autocast_available(kind)) and torch.is_autocast_enabled(kind):
+    kind = "cuda" if x.is_cuda else x.device.type
+    if (kind == "cuda" or torch.amp.is_autocast_available(kind)) and torch.is_autocast_enabled(kind):
         with torch.autocast(kind, enabled=False):
-            return on_device_of(x, function, *arguments)
-    if not cuda:
+            return launch_on(x, function, *arguments)
+    return launch_on(x, function, *arguments)
+
+
+def launch_on(x: Tensor, function: Callable[..., Returned], *arguments: Any) -> Returned:
+    """Call `function`, which autocast has no effect on, with x's device current."""
+    if not x.is_cuda:
         return function(*arguments)
     index = x.get_device()
     if torch._C._cuda_getDevice() != index:
         with torch.cuda.device(index):
-            return on_device_of(x, function, *arguments)
+            return launch_on(x, function, *arguments)
     torch._C._cuda_setDevice(index)  # a new thread, such as autograd's, has no CUDA context until this call
     if torch._C._cuda_getCurrentRawStream(index) == PER_THREAD_STREAM and not torch.cuda.is_current_stream_capturing():
         # This handle names another stream in each thread, but torch's allocator and v3's tile counter would take them

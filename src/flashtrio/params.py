@@ -167,6 +167,10 @@ class Cache(NamedTuple):
     def capacity(self, k_cache: Tensor) -> int:
         return k_cache.shape[1] * (1 if self.page_table is None else self.page_table.shape[1])
 
+    def window(self, q: Tensor, k_cache: Tensor, params: AttentionParams) -> tuple[int, int]:
+        """The call's window. If it has none, this one is so wide that it hides only what `causal` does."""
+        return params.window or (self.capacity(k_cache), 0 if params.causal else q.shape[1])
+
     def batch(self, q: Tensor) -> int:
         return q.shape[0] if self.cu_seqlens_q is None else self.cu_seqlens_q.shape[0] - 1
 
@@ -270,3 +274,7 @@ class Gradients(NamedTuple):
     dbias: Tensor | None = None  # contiguous, in the bias's shape and dtype, if `bias_gradient`
     delta: Tensor | None = None  # rowsum(dO * O) - dLSE, in the LSE's shape and dtype, if there are sinks
     dtrained: Tensor | None = None  # in the shape and dtype of `trained`, if there is one
+
+
+# It takes dO, dLSE, q, k and v.
+Backward = Callable[[Tensor, Tensor | None, Tensor, Tensor, Tensor, Result, AttentionParams], Gradients]

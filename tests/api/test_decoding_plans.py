@@ -14,8 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import flashtrio
 from flashtrio._torch import allocator
-from flashtrio.api import dispatch, plans
-from flashtrio.api.decoder import decoder_for
+from flashtrio.api import dispatch, plans, repeated
 
 pytestmark = [runs_triton, runs_v3]
 OPTIONS = {
@@ -40,7 +39,9 @@ def heads_first(tensors):
 
 
 def decoder(q, k, v, causal, scale, window, softcap, mask, dropout_p, deterministic, version):
-    return decoder_for(q, k, v, mask, window, (causal, scale, softcap, dropout_p, deterministic, False, False, version))
+    others, options = () if mask is None else (mask,), (causal, scale, softcap, dropout_p, deterministic, False, False)
+    plan = repeated.heads_first_plan(q, k, v, others, window, (*options, version))
+    return plan and repeated.repeater(plan, q, k, v, others)
 
 
 def decode_again(q, k, v, **options):
@@ -102,13 +103,13 @@ def test_a_decoder_refuses_other_tensors_and_other_modes():
     assert torch.equal(decode(q, k, v), out)
 
 
-@pytest.mark.parametrize("reason", ["another kernel", "a copy"])
-def test_heads_first_never_reaches_a_launch_that_reads_layouts(reason):
+@pytest.mark.parametrize(("version", "copied"), [("portable", False), (None, True), (3, True)])
+def test_heads_first_never_reaches_a_launch_that_reads_layouts(version, copied):
     q, k, v = step()
-    options = {"version": 3} if reason == "another kernel" else {}
-    if reason == "a copy":
+    options = {"version": version}
+    if copied:
         k = torch.stack([k, k], -1)[..., 0]
-    check_forward(options.get("version"), q, k, v)
+    check_forward(version, q, k, v)
     flashtrio.attention(q, k, v, **options)
     assert decode_again(*heads_first((q, k, v)), **OPTIONS | options) is None
 
@@ -116,7 +117,7 @@ def test_heads_first_never_reaches_a_launch_that_reads_layouts(reason):
 @pytest.mark.parametrize("padded", [False, True])
 def test_later_layers_of_a_model_get_the_same_bits_without_a_call(padded):
     transformers = pytest.importorskip("transformers")
-    from flashtrio.compat.transformers import _decoding, _layer, register
+    from flashtrio.compat.transformers import _layer, register
 
     register()
     config = transformers.LlamaConfig(
@@ -135,7 +136,7 @@ def test_later_layers_of_a_model_get_the_same_bits_without_a_call(padded):
         return torch.stack(logits), sum(call.args[0].shape[1] == 1 for call in calls.call_args_list)
 
     quick, few = generated()
-    with mock.patch.object(_decoding, "decoder_for", return_value=None):
+    with mock.patch.object(repeated, "heads_first_plan", return_value=None):
         slow, many = generated()
     assert (few, many) == (4, 10)
     assert torch.equal(quick, slow)

@@ -42,7 +42,7 @@ def test_calls_that_differ_in_one_thing_are_each_right(version):
     calls += [((x, x, x), {"softcap": 2.0}), ((x.bfloat16(),) * 3, {}), ((x, x[:, :30], x[:, :30]), {})]
     for other in (misaligned, heads_first):
         calls += [((other, x, x), {}), ((x, other, x), {}), ((x, x, other), {})]
-    for tensors, options in calls * 2:
+    for tensors, options in calls * 3:
         check_forward(version, *tensors, **options)
 
 
@@ -138,6 +138,25 @@ def test_a_plan_takes_each_calls_own_mask_and_keeps_none():
     assert alive() is None
 
 
+def test_a_recognised_call_gets_the_key_that_it_would_have_had():
+    q, k, v = inputs(8, 8)
+    misaligned = k.new_empty(2 * k.numel())[1:].as_strided(k.shape, k.stride())
+    keys = k, k.clone(), misaligned, k.bfloat16(), k.detach().requires_grad_(), k._neg_view(), k.reshape(2, 2, 8, 64)
+
+    def all_keys():
+        with torch.no_grad():
+            without_grad = [plans.key_of((q, x, v), (), None, ()) for x in keys]
+        return without_grad + [plans.key_of((q, x, v), (), None, ()) for x in keys]
+
+    wanted = all_keys()
+    for x in keys[:5]:
+        plans.KEYS.clear()
+        plans.PLANS[plans.key_of((q, x, v), (), None, ())] = "a plan"
+        plans.key_of((q, x, v), (), None, ())
+        assert len(plans.KEYS) == 1
+        assert all_keys() == wanted
+
+
 def test_plans_do_not_pile_up(monkeypatch):
     monkeypatch.setattr(plans, "PLANS_KEPT", 4)
     for seqlen in range(1, 11):
@@ -147,14 +166,15 @@ def test_plans_do_not_pile_up(monkeypatch):
 
 @runs_v3
 def test_tensor_maps_do_not_pile_up(hopper):
-    from flashtrio.v3.arguments import MAPS_KEPT, TensorMaps
+    from flashtrio.v3.arguments import TensorMaps
     from flashtrio.v3.geometry import new_layout
+    from flashtrio.v3.launches import ADDRESSES_KEPT
 
     torch.zeros(1, device=DEVICE)  # The driver needs a context.
     maps = TensorMaps(new_layout((1, 128, 2, 64)), 64)
-    encoded = {maps[2**40 + 512 * index] for index in range(MAPS_KEPT + 10)}
-    assert len(encoded) == MAPS_KEPT + 10
-    assert len(maps) <= MAPS_KEPT
+    encoded = {maps[2**40 + 512 * index] for index in range(ADDRESSES_KEPT + 10)}
+    assert len(encoded) == ADDRESSES_KEPT + 10
+    assert len(maps) <= ADDRESSES_KEPT
 
 
 @runs_v3

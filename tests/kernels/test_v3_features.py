@@ -34,11 +34,13 @@ def test_rising_slopes_do_not_overflow_in_the_rows_past_the_end(head_dim):
 
 @pytest.mark.parametrize("count", [1, 2, 251, 252, 253, 1000])
 def test_the_kernel_that_writes_the_bounds_follows_their_definition(count):
-    from flashtrio.v3 import arguments, geometry
+    from flashtrio.v3 import arguments, geometry, launches
 
     rising = torch.arange(count, device=DEVICE)
     cu_q, cu_k = ((rising + torch.randint_like(rising, -9, 9)).int() for _ in "qk")
     given, q, k = Varlen(cu_q, cu_k, 0, 0), random(1, count // 2, 1, 8), random(1, 2 * count, 1, 8)
     params = AttentionParams(1.0, varlen=given)
-    _, written = arguments.Seqlens(geometry.addressable_inputs(q, k, k, params)[3]).arguments(params, stream=0)
+    seqlens, queued = arguments.Seqlens(geometry.addressable_inputs(q, k, k, params)[3]), launches.Launches()
+    seqlens.arguments(params, written := seqlens.allocate(), queued)
+    queued.run(stream=0)
     assert torch.equal(written, given.bounds(count // 2, 2 * count))

@@ -3,12 +3,13 @@
 import contextlib
 import sys
 
-from flashtrio.api.plans import CACHE_PLANS, PLANS
+from flashtrio.api.plans import CACHE_PLANS, KEYS, PLANS
 
 
 def forget_plans():
     PLANS.clear()
     CACHE_PLANS.clear()
+    KEYS.clear()
     for name in ("forward", "backward", "fp8"):
         if launch := sys.modules.get(f"flashtrio.v3.{name}.launch"):
             launch.prepare.cache_clear()

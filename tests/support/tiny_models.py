@@ -154,7 +154,7 @@ def calls(monkeypatch):
         return attend_sequences(q, k, v, varlen, **options)
 
     monkeypatch.setattr("flashtrio.compat.transformers._layer.attention", attention)
-    monkeypatch.setattr("flashtrio.compat.transformers._decoding.decoder_for", lambda *_: None)
+    monkeypatch.setattr("flashtrio.api.repeated.heads_first_plan", lambda *_: None)
     monkeypatch.setattr("flashtrio.compat.transformers._layer.attend_sequences", in_sequences)
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", None)
     return seen

@@ -5,15 +5,15 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
-from .._torch import any_autocast_enabled, autocast, autocast_inputs, autocast_like, on_device_of
+from .._torch import any_autocast_enabled, autocast, autocast_inputs, autocast_like
 from ..params import CacheOptions, Fp8, MaskMod, ScoreMod, Varlen, Version, Window
 from ..sparse import BlockMask
-from . import dispatch, fp8_checks, kvcache, plans, report, vmap  # noqa: F401  # Importing vmap registers its rule.
+from . import dispatch, fp8_checks, kvcache, plans, repeated, report, vmap  # noqa: F401  # Importing vmap registers its rule.
 from .cache_call import Tensors
-from .checks import as_length, check_flag, check_limits, check_shapes, checked_params
+from .checks import check_flag, check_limits, check_shapes, checked_params
 from .fp8 import quantize_and_attend
-from .ops import apply_eagerly, attend, run
-from .varlen_checks import checked_varlen, with_a_batch
+from .ops import attend, run
+from .varlen_checks import check_values, checked_varlen, with_a_batch
 
 
 @overload
@@ -105,18 +105,14 @@ def attention(
         TypeError, ValueError: for bad arguments, or a version that cannot run them, before anything is launched.
     """
     q, k, v = autocast_inputs(q, k, v)
-    key = None
+    key, others = None, () if mask is None else (mask,)
     if alibi_slopes is bias is block_mask is sinks is score_mod is mask_mod is None and fp8 is False:
         options = causal, scale, softcap, dropout_p, deterministic, return_lse, return_max, version
-        key = plans.key_of((q, k, v), () if mask is None else (mask,), window, options)
+        key = plans.key_of((q, k, v), others, window, options)
     if key is not None and (plan := plans.PLANS.get(key)):
-        if plan.bare is None or plan.launch is None:
-            return _asked_for(*run(q, k, v, plans.with_mask(plan.params, mask), True, plan.launch), return_lse)
-        if plan.trains:
-            results = apply_eagerly(q, k, v, plan.params, plan.launch)
-        else:
-            results = on_device_of(q, plan.launch, q, k, v, plans.with_mask(plan.bare, mask))
-        return results[:2] if return_lse else results[0]
+        if plan.bare is not None and not return_lse:
+            return repeated.run(plan, q, k, v, others)
+        return _asked_for(*run(q, k, v, plans.completed(plan, plan.params, others), True, plan.launch), return_lse)
 
     fp8_checks.check_mode(fp8)
     check_flag("return_lse", return_lse)
@@ -131,7 +127,7 @@ def attention(
     if key is None:
         return _asked_for(*attend(q, k, v, params, version), return_lse)
     plan = plans.remember(key, q, k, v, params, version)
-    return _asked_for(*run(q, k, v, plans.with_mask(plan.params, mask), True, plan.launch), return_lse)
+    return _asked_for(*run(q, k, v, plans.completed(plan, plan.params, others), True, plan.launch), return_lse)
 
 
 def _asked_for(out: Tensor, lse: Tensor, row_max: Tensor | None, return_lse: bool) -> Tensor | tuple[Tensor, ...]:
@@ -225,10 +221,10 @@ def attend_sequences(
 
     Each view adds a node to the autograd graph, so a caller that has to reshape anyway comes here directly.
     """
-    key, (cu_seqlens_q, cu_seqlens_k, longest_q, longest_k) = None, varlen
+    key, others = None, varlen[:2]
     if alibi_slopes is sinks is score_mod is mask_mod is None and fp8 is False:
         options = causal, scale, softcap, dropout_p, deterministic, return_lse, return_max, version
-        key = plans.key_of((q, k, v), (cu_seqlens_q, cu_seqlens_k), window, (*options, longest_q, longest_k))
+        key = plans.key_of((q, k, v), others, window, options + varlen[2:])
     if key is None or not (plan := plans.PLANS.get(key)):
         fp8_checks.check_mode(fp8)
         check_flag("return_lse", return_lse)
@@ -242,8 +238,11 @@ def attend_sequences(
         if key is None:
             return _asked_for(*attend(q, k, v, params, version), return_lse)
         plan = plans.remember(key, q, k, v, params, version)
-    varlen = Varlen(cu_seqlens_q, cu_seqlens_k, as_length(longest_q), as_length(longest_k))
-    return _asked_for(*run(q, k, v, plan.params._replace(varlen=varlen), True, plan.launch), return_lse)
+    elif plan.bare is not None and not return_lse:
+        if q.is_cpu:
+            check_values(varlen, q.shape[1], k.shape[1])
+        return repeated.run(plan, q, k, v, others)
+    return _asked_for(*run(q, k, v, plans.completed(plan, plan.params, others), True, plan.launch), return_lse)
 
 
 @overload

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._torch import in_forward_mode, on_device_of
+from .._torch import in_forward_mode, launch_on, on_device_of
 from ..decode.config import FEW_QUERIES
 from ..low_bits import with_low_bits
 from ..mods.band import window_of
 from ..mods.translate import program_of
-from ..params import AttentionParams, BlockLists, Forward, Gradients, Result, Varlen, Version
+from ..params import AttentionParams, Backward, BlockLists, Forward, Gradients, Result, Varlen, Version
 from ..v3 import config as v3_config
 from . import platform, report, row_gradients
 from .checks import DTYPES, HALVES, MAX_SEQLEN, lse_dtype
@@ -48,7 +48,7 @@ class Kernel(NamedTuple):
     any_value_dim: bool = True  # V's head dim may differ from K's.
     saves_stats: bool = False  # The backward always reads each row's maximum and sum, and not its LSE.
     applies_gain: bool = False  # It applies dropout's gain itself, which saves a trip of O and one of dO through HBM.
-    prepares: bool = False  # Its forward's module has `forward_for`, which prepares the launch of a repeated call.
+    prepares: bool = False  # Its modules have `forward_for` and `backward_for`, which prepare a repeated call.
     widest: Mapping[str, int] = {}  # The features that it has only up to some head dim.
 
 
@@ -295,13 +295,23 @@ def launcher(module: str, name: str) -> Callable[..., Any]:
 
 
 def launch_for(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> Forward | None:
-    """The kernel's forward, prepared for these layouts and options, if it can be prepared and would run."""
+    """The kernel's forward, prepared for these layouts and options, if it can be prepared and would run.
+
+    It reads only the addresses of q, k and v, so any views that begin at the same places will do.
+    """
     if params.scale <= 0 or q.numel() == 0 or k.numel() == 0:
         return None
     kernel, params = KERNELS[params.kernel], fitted(params, q.shape[1], k.shape[1])
     if decodes(q, params):
         return on_device_of(q, launcher("decode.forward", "forward_for"), q, k, v, params, decodes_in_cuda(q))
     return on_device_of(q, launcher(kernel.forward, "forward_for"), q, k, v, params) if kernel.prepares else None
+
+
+def backward_for(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Result, params: AttentionParams
+) -> Backward | None:
+    """The same for the backward of such a forward, which had these fitted params."""
+    return on_device_of(q, launcher(KERNELS[params.kernel].backward, "backward_for"), dout, q, k, v, result, params)
 
 
 def decodes(q: Tensor, params: AttentionParams) -> bool:
@@ -318,7 +328,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, launch: Fo
     if params.varlen is not None and q.is_cpu:
         check_values(params.varlen, q.shape[1], k.shape[1])
     if launch is not None:
-        return on_device_of(q, launch, q, k, v, params)
+        return launch_on(q, launch, q, k, v, params)
     if q.numel() == 0 or k.numel() == 0:
         out, lse, stats, low_bits = empty_result(q, k, v, params)
         lse = lse.fill_(-torch.inf) if params.sinks is None else lse.copy_(params.sinks[:, None])

@@ -262,23 +262,26 @@ class EagerAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-        out, lse, stats, low_bits, q, k, v, *tensors = saved = ctx.saved_tensors
-        result, params = Result(out, lse, stats, low_bits), ctx.options
-        of_bias = False
-        if tensors:
-            params = unflattened(tensors + params)
-            of_bias = ctx.needs_input_grad[5]
-        if dout is None or torch.is_grad_enabled() or in_forward_mode() or not is_eager(dout, dlse, *saved):
-            flat = flattened(params)
-            gradients = _gradients(
-                dout, dlse, of_bias, (*_as_tensors(result), q, k, v, *flat[:TENSORS]), flat[TENSORS:]
-            )
-        else:
-            gradients = dispatch.backward(dout, dlse, q, k, v, result, of_bias, params)
-        dq, dk, dv, *others = gradients
+        out, lse, stats, low_bits, q, k, v, *tensors = ctx.saved_tensors
+        params = unflattened(tensors + ctx.options) if tensors else ctx.options
+        of_bias = bool(tensors) and ctx.needs_input_grad[5]
+        dq, dk, dv, *others = gradients_of(dout, dlse, q, k, v, Result(out, lse, stats, low_bits), of_bias, params)
         if not tensors:
             return dq, dk, dv, None, None
         return padded(ctx, dq, dk, dv, None, None, *others)
+
+
+def gradients_of(
+    dout: Tensor | None, dlse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, result: Result, of_bias: bool,
+    params: AttentionParams,
+) -> Sequence[Tensor | None]:  # fmt: skip
+    """The backward of an eager forward. It may itself be traced, transformed or differentiated."""
+    tensors = () if all(x is None for x in tensor_fields(params)) else flattened(params, TENSOR_SLOTS)
+    differentiable = torch.is_grad_enabled() or in_forward_mode()
+    if dout is not None and not differentiable and is_eager(dout, dlse, *result, q, k, v, *tensors):
+        return dispatch.backward(dout, dlse, q, k, v, result, of_bias, params)
+    flat = flattened(params)
+    return _gradients(dout, dlse, of_bias, (*_as_tensors(result), q, k, v, *flat[:TENSORS]), flat[TENSORS:])
 
 
 # Function.apply first looks through its arguments for torch.func's wrappers, which `is_eager` has ruled out.

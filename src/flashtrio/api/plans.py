@@ -4,21 +4,20 @@ The checks and the choice of kernel read only the options and the tensors' layou
 layer and step. A plan keeps their outcome. It holds no tensor, so a call with a bias, sinks or the like has none.
 """
 
-from collections.abc import Hashable
-from operator import itemgetter
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from .._torch import any_requires_grad, in_forward_mode, is_eager
-from ..params import AttentionParams, Forward, Version
+from .._torch import ORDINARY_TYPES, any_requires_grad, in_a_mode, is_eager, recogniser
+from ..params import AttentionParams, Forward, Varlen, Version
 from . import dispatch
 from .checks import check_limits
 
 PLAIN = frozenset((bool, int, float, str, type(None)))
 PLANS_KEPT = 1024
-swapped = itemgetter(0, 2, 1, 3)
+Others = Sequence[Tensor]  # A call's tensors beside q, k and v: none, its mask, or its two cu_seqlens.
 
 
 class Plan(NamedTuple):
@@ -26,11 +25,13 @@ class Plan(NamedTuple):
     launch: Forward | None  # As dispatch.launch_for returns it.
     bare: AttentionParams | None  # If the call is nothing but that launch, these are the params to give it.
     trains: bool  # That launch has to go through autograd.
-    decodes: bool  # The launch is the decoding kernel's, which reads only the addresses of q, k and v.
+    longest: tuple[int, ...]  # max_seqlen_q and max_seqlen_k, if it has them
+    backward: list[Any]  # The first backward of such a launch leaves a repeated.PreparedBackward here.
 
 
 PLANS: dict[Hashable, Plan] = {}
 CACHE_PLANS: dict[Hashable, Any] = {}  # cache_plan.py makes them.
+KEYS: dict[Hashable, tuple[Callable[..., bool], Hashable]] = {}  # Keys that have come twice, by a cheap part of each.
 Kept = TypeVar("Kept")
 
 
@@ -42,48 +43,71 @@ def keep(plans: dict[Hashable, Kept], key: Hashable, plan: Kept) -> Kept:
 
 
 def key_of(
-    qkv: tuple[Tensor, Tensor, Tensor], others: tuple[Tensor, ...], window: object, options: tuple[object, ...],
-    heads_first: bool = False,
-) -> Hashable | None:  # fmt: skip
-    """All that the checks and dispatch can read of a call, or None if it can have no plan. Nothing is checked yet.
-
-    With `heads_first`, it is the key of the call on `x.transpose(1, 2)` for each x in `qkv`.
-    """
-    if not is_eager(*qkv, *others) or in_forward_mode():
+    qkv: tuple[Tensor, Tensor, Tensor], others: Others, window: object, options: tuple[object, ...]
+) -> Hashable | None:
+    """All that the checks and dispatch can read of a call, or None if it can have no plan. Nothing is checked yet."""
+    if in_a_mode():
         return None
     if window is not None:
         if type(window) is not tuple:
             return None
         options = (*options, len(window), *window)
     types = tuple(map(type, options))  # True, 1 and 1.0 are equal, but a check may take only one of them.
-    if not PLAIN.issuperset(types):
+    if not PLAIN.issuperset(types) or type(qkv[1]) not in ORDINARY_TYPES:
+        return None
+    tensors, hint = (*qkv, *others), (options, types, len(others), qkv[1].numel(), qkv[1].requires_grad)
+    if (known := KEYS.get(hint)) and known[0](*tensors):
+        return known[1]
+
+    if any(x is None for x in tensors) or not is_eager(*tensors):
         return None
     training = torch.is_grad_enabled() and any_requires_grad(*qkv)
-    key: list[Hashable] = [options, types, training, torch.are_deterministic_algorithms_enabled()]
-    if heads_first:
-        for x in qkv:
-            if len(shape := x.shape) != 4:
-                return None
-            key += swapped(shape), swapped(x.stride()), x.dtype, x.get_device(), x.data_ptr() % 16
-    for x in others if heads_first else qkv + others:
-        if x is None:
-            return None
-        key += x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() % 16
-    return tuple(key)
+    layouts = [(x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() % 16) for x in tensors]
+    key = options, types, training, torch.are_deterministic_algorithms_enabled(), *layouts
+    if not known and key in PLANS:
+        keep(KEYS, hint, (call_recogniser(*tensors), key))
+    return key
+
+
+def call_recogniser(*tensors: Tensor) -> Callable[..., bool]:
+    """A test of whether other tensors, outside `in_a_mode`, would give a call the key that these do.
+
+    It is quicker than making the key, but fails for tensors that are not aligned.
+    """
+    are_alike, are_aligned = recogniser(*tensors), not any(x.data_ptr() % 16 for x in tensors)
+    modes = torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled()
+
+    def recognises(*tensors: Tensor) -> bool:
+        if not (are_aligned and are_alike(*tensors)):
+            return False
+        for x in tensors:  # A generator would take twice as long.
+            if x.data_ptr() % 16:
+                return False
+        return modes == (torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled())
+
+    return recognises
 
 
 def remember(key: Hashable, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, version: Version | None) -> Plan:
     """Makes and keeps the plan of a call whose arguments have been checked."""
     check_limits(q, k, params.varlen)
     params = dispatch.select(q, k, v, params, dispatch.problem_of(q, v, params), version, eager=True)
-    launch = dispatch.launch_for(q, k, v, params)
-    trains = dispatch.needs_gradient(q, k, v, params)
-    has_more = params.varlen or params.dropout_p or params.return_max or (trains and params.mask is not None)
-    kept = params._replace(mask=None, varlen=None)
-    bare = None if launch is None or has_more else dispatch.fitted(kept, q.shape[1], k.shape[1])
-    return keep(PLANS, key, Plan(kept, launch, bare, trains, dispatch.decodes(q, params)))
+    launch, varlen = dispatch.launch_for(q, k, v, params), params.varlen
+    has_more = params.dropout_p or params.return_max or (varlen and not all(x.is_contiguous() for x in varlen[:2]))
+    bare = None if launch is None or has_more else _without_others(dispatch.fitted(params, q.shape[1], k.shape[1]))
+    trains, longest = dispatch.needs_gradient(q, k, v, params), () if varlen is None else varlen[2:]
+    return keep(PLANS, key, Plan(_without_others(params), launch, bare, trains, longest, []))
 
 
-def with_mask(params: AttentionParams, mask: Tensor | None) -> AttentionParams:
-    """A plan's params, completed by a mask that has been checked, or whose layout has."""
-    return params if mask is None else params._replace(mask=mask if mask.ndim == 4 else mask[(None,) * (4 - mask.ndim)])
+def _without_others(params: AttentionParams) -> AttentionParams:
+    return params._replace(mask=None, varlen=None)
+
+
+def completed(plan: Plan, params: AttentionParams, others: Others) -> AttentionParams:
+    """Either of a plan's params, with the tensors of a call whose layouts are the plan's."""
+    if len(others) == 2:
+        return params._replace(varlen=Varlen(*others, *plan.longest))  # type: ignore[arg-type]
+    if not others:
+        return params
+    mask = others[0]
+    return params._replace(mask=mask if mask.ndim == 4 else mask[(None,) * (4 - mask.ndim)])

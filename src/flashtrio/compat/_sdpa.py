@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from .._torch import is_dtensor, is_eager
+from .._torch import autocast_inputs, is_dtensor, is_eager
+from ..api import repeated
 from ..api.attention import attention
 from ..api.checks import DTYPES, broadcasts, check_device, check_dtype, check_flag, check_number, check_tensor
 
@@ -90,6 +91,10 @@ def _needs_only_views(query: Tensor, key: Tensor, value: Tensor, is_causal: bool
 def _by_views(query: Tensor, key: Tensor, value: Tensor, dropout_p: float, causal: bool, scale: float | None) -> Tensor:
     """It makes the same call of the core as the general rules would."""
     if not query.is_contiguous():
+        query, key, value = autocast_inputs(query, key, value)
+        options = causal, scale, None, dropout_p, False, False, False, None
+        if plan := repeated.heads_first_plan(query, key, value, (), None, options):
+            return repeated.run(plan, query, key, value, (), heads_first=True).transpose(1, 2)
         q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
         return attention(q, k, v, causal=causal, scale=scale, dropout_p=dropout_p).transpose(1, 2)
     batch, heads, seqlen_q, _ = query.shape

@@ -11,6 +11,6 @@ def divisor(value: int) -> bytes:
     return struct.pack("<3I", value, -(-(1 << shift) // value), shift)
 
 
-def strided(x: Tensor) -> bytes:
-    """Without its address, which each launch adds."""
-    return struct.pack("<4Q", 0, *(stride * x.element_size() for stride in x.stride()[:3]))
+def strided(x: Tensor, base: int = 0) -> bytes:
+    """`base` is its address, which a prepared launch adds later."""
+    return struct.pack("<4Q", base, *(stride * x.element_size() for stride in x.stride()[:3]))

@@ -60,7 +60,7 @@ def _prepare(
     """Works out all that follows from the layouts and the options, and returns the function that launches the rest."""
     batch, seqlen_q, heads, _ = q.shape
     v_dim, dtype = v.shape[3], output_dtype(q.dtype)
-    window = params.window or (cache.capacity(k), 0 if params.causal else seqlen_q)
+    window = cache.window(q, k, params)
     problem = problem_of(q, k, v, cache, window[0], params.deterministic)
 
     # num_splits depends on the batch size and changes the bits, so a deterministic call is never split.

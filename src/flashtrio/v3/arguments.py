@@ -9,7 +9,7 @@ import functools
 import math
 import struct
 from collections.abc import Callable, Hashable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,15 +22,13 @@ from ..params import AttentionParams, Result
 from .codegen import SHARED, program
 from .config import low_bits_shape
 from .geometry import Geometry, Layout, new_layout
+from .launches import Launches, Remembered
 from .sparse.lists import TileLists
-
-Value = TypeVar("Value")
 
 LOG2_E = math.log2(math.e)
 FAR = 2**30  # As in cuda_common/tma.cuh.
 BOUNDS_THREADS = 256
 TAIL_BYTES = 40 * 2**20  # How much of K and V the heads of the forward's tail may have, to stay in L2.
-MAPS_KEPT = 256  # For each layout. A model needs about one for each layer.
 
 pack_tile_scheduler = packer("TileScheduler", *SHARED)
 pack_seqlens = packer("Seqlens", *SHARED)
@@ -41,7 +39,7 @@ pack_epilogue = packer("Epilogue", *SHARED)
 pack_bounds = packer("Arguments", *SHARED, main="bounds.cu")
 
 
-class TensorMaps(dict[int, bytes]):
+class TensorMaps(Remembered[bytes]):
     """The TMA maps of one layout for slabs of `rows` rows, by the tensor's address.
 
     The driver takes longer to encode a map than to launch a kernel, and torch's allocator hands a model the same
@@ -62,10 +60,7 @@ class TensorMaps(dict[int, bytes]):
             self.box = (*self.box, 1)
 
     def __missing__(self, address: int) -> bytes:
-        if len(self) >= MAPS_KEPT:
-            self.clear()
-        self[address] = encoded = driver.tensor_map(address, self.sizes, self.byte_strides, self.box)
-        return encoded
+        return self.keep(address, driver.tensor_map(address, self.sizes, self.byte_strides, self.box))
 
 
 def driver_refuses_varlen_maps() -> bool:
@@ -78,27 +73,26 @@ def driver_refuses_varlen_maps() -> bool:
     return accepted == [False]
 
 
-class Remembered(dict[Hashable, Value]):
-    """Packed arguments, by the addresses and numbers in them. The steps of a model repeat those too."""
-
-    def keep(self, key: Hashable | None, value: Value) -> Value:
-        if key is not None:
-            if len(self) >= MAPS_KEPT:
-                self.clear()
-            self[key] = value
-        return value
-
-
 def _has_free_scores(params: AttentionParams) -> bool:
     """AttentionParams.changes_scores_freely, within the few files that a repeated call passes through."""
     return params.bias is not None or params.score_mod is not None
 
 
-def is_repeatable(params: AttentionParams) -> bool:
-    """Whether a launch's arguments hold no address but those of its inputs, results and workspace."""
-    plain = params.varlen is None and params.seed is None and params.sinks is None and params.alibi_slopes is None
-    plain = plain and params.mask is None and params.block_mask is None and params.mask_mod is None
-    return plain and not _has_free_scores(params) and not torch.cuda.is_current_stream_capturing()
+def launches_key(params: AttentionParams, stream: int, *tensors: Tensor | None) -> Hashable | None:
+    """All that can differ between two runs of a prepared pass, which reads and writes `tensors` and those in `params`.
+
+    It is None if the pass makes further tensors as it packs its arguments, or may capture them.
+    """
+    if not (params.bias is params.block_mask is params.score_mod is params.mask_mod is params.alibi_slopes is None):
+        return None
+    if torch.cuda.is_current_stream_capturing():
+        return None
+    key: list[Hashable] = [0 if x is None else x.data_ptr() for x in (*tensors, params.seed, params.sinks)]
+    if (mask := params.mask) is not None:
+        key += mask.data_ptr(), mask.shape, mask.stride()
+    if (varlen := params.varlen) is not None:
+        key += varlen.cu_seqlens_q.data_ptr(), varlen.cu_seqlens_k.data_ptr()
+    return stream, params.scale, params.softcap, params.dropout_p, *key
 
 
 def score_unit(params: AttentionParams) -> float:
@@ -184,24 +178,28 @@ class Seqlens:
             num_sequences=self.rows,
         )  # fmt: skip
         self._dense = self._pack(bounds=0)
+        self._new_bounds = allocator(self.device, (2, self.rows + 1), torch.int32)
 
     def blocks(self, tokens: int, block: int) -> int:
         """How many blocks a head has. For varlen sequences these are the slots that params.Varlen describes."""
         return tokens // block + self.rows if self.rows else -(-tokens // block)
 
-    def arguments(self, params: AttentionParams, stream: int) -> tuple[bytes, Tensor | None]:
-        """For varlen sequences this launches the kernel that writes their table of bounds."""
-        if (varlen := params.varlen) is None:
-            return self._dense, None
-        bounds = varlen.cu_seqlens_q.new_empty(2, self.rows + 1)
+    def allocate(self) -> Tensor | None:
+        """The table of bounds, which only varlen sequences have."""
+        return self._new_bounds() if self.rows else None
+
+    def arguments(self, params: AttentionParams, bounds: Tensor | None, launches: Launches) -> bytes:
+        """It adds the launch that fills the table."""
+        if (varlen := params.varlen) is None or bounds is None:
+            return self._dense
         arguments = pack_bounds(
             cu_seqlens=struct.pack("<2Q", varlen.cu_seqlens_q.data_ptr(), varlen.cu_seqlens_k.data_ptr()),
             bounds=bounds.data_ptr(),
             tokens=self._tokens,
             num_sequences=self.rows,
         )
-        _bounds_kernel(self.device).launch(2, arguments, stream)
-        return self._pack(bounds=bounds.data_ptr()), bounds
+        launches.add(_bounds_kernel(self.device), 2, arguments)
+        return self._pack(bounds=bounds.data_ptr())
 
 
 def bounds_program() -> Program:
@@ -223,6 +221,12 @@ class QueryTiling(NamedTuple):
     splits: int = 1
     keys_per_split: int = 0
     sparse: bool = False
+
+
+def first_row_of(geometry: Geometry, block_q: int) -> int:
+    """Under the causal mask the last tile is the longest, so it is the first that should have idle consumers."""
+    realigns = geometry.causal and not (geometry.varlen_rows or geometry.window)
+    return -(-geometry.q.shape[1] % block_q // 64 * 64) if realigns else 0
 
 
 class QueryScheduler:
@@ -272,31 +276,32 @@ class ForwardLaunch:
         self.seqlens = Seqlens(geometry)
         self.scheduler = QueryScheduler(geometry, self.seqlens, tiling)
         self.lists = lists
-        self.remembered = Remembered[bytes]()
+        self.remembered = Remembered[Launches]()
 
     def run(
-        self, q: Tensor, params: AttentionParams, pack: Callable[[bytes, bytes], bytes], inputs: Hashable | None = None
-    ) -> Result:
+        self, q: Tensor, params: AttentionParams, pack: Callable[[bytes, bytes], bytes],
+        inputs: tuple[Tensor, ...] | None = None,
+    ) -> Result:  # fmt: skip
         """`pack` makes the kernel's arguments from those of the epilogue and those of the scheduler.
 
-        If `inputs` holds the addresses that `pack` adds, the arguments are remembered.
+        If `inputs` holds the tensors whose addresses `pack` adds, the launches are remembered.
         """
         out, lse = self.new_out(), self.new_lse()
         stats = self.new_stats() if params.return_max or _has_free_scores(params) else self.no_stats()
         low_bits = self.new_low_bits() if params.saves_low_bits else None
-        stream, key = current_stream(self.device), None
-        if inputs is not None and is_repeatable(params):
-            low_address = 0 if low_bits is None else low_bits.data_ptr()
-            results = out.data_ptr(), lse.data_ptr(), stats.data_ptr(), low_address
-            key = inputs, results, stream, params.scale, params.softcap
-        if (arguments := self.remembered.get(key)) is None:
+        bounds, words = self.seqlens.allocate(), () if self.lists is None else self.lists.allocate()
+        stream = current_stream(self.device)
+        key = inputs and launches_key(params, stream, *inputs, out, lse, stats, low_bits, bounds, *words)
+        if (launches := self.remembered.get(key)) is None:
+            launches = Launches()
             epilogue = pack_epilogue(
                 map=self.out_maps[out.data_ptr()], out=out.data_ptr(), lse=lse.data_ptr(),
                 low_bits=low_bits_arguments(low_bits), stats=stats.data_ptr(),
             )  # fmt: skip
-            seqlens, _bounds = self.seqlens.arguments(params, stream)
-            lists, _lists = (b"", None) if self.lists is None else self.lists.make(params, seqlens, stream)
+            seqlens = self.seqlens.arguments(params, bounds, launches)
+            lists = b"" if self.lists is None else self.lists.arguments(params, seqlens, words, launches)
             scheduler, _counter = self.scheduler.arguments(q, seqlens, stream, lists)
-            arguments = self.remembered.keep(key, pack(epilogue, scheduler))
-        self.kernel.launch(self.scheduler.grid, arguments, stream)
+            launches.add(self.kernel, self.scheduler.grid, pack(epilogue, scheduler))
+            self.remembered.keep(key, launches)
+        launches.run(stream)
         return Result(out, lse, stats, low_bits)

@@ -10,16 +10,16 @@ from ..._torch import assert_async, autocast_inputs
 from ...api.attention import attend_sequences, attention
 from ...decode.config import FEW_QUERIES
 from ...params import Fp8, Version, Window
-from ._decoding import decode, decode_again
 from ._keywords import check_keywords
 from ._layout import Layout
 from ._lazy import LazyMask
 from ._model_call import current_step
 from ._models import USE_EAGER, is_eager_only
-from ._packing import keep_apart, names_bounds
+from ._packing import keep_apart
 from ._padding import without_padding
 from ._paged_layer import attend_in_step
 from ._pattern import HIDDEN, Pattern
+from ._repeats import repeat_last_layer, run_plan
 from ._sequences import same_document, same_sequence
 
 V1_BIAS = "version=1 cannot add a bias to the scores: a float mask may hold only 0, and -10000 or less to hide a key"
@@ -59,9 +59,9 @@ def attend(
     made = attention_mask if isinstance(attention_mask, LazyMask) else None
     plain = s_aux is None and position_bias is None
     deterministic = bool(deterministic)
-    settings = dropout, scaling, version, softcap, sliding_window, deterministic
-    keeper = made if plain and is_causal and not names_bounds(options) else None
-    if keeper is not None and (out := decode_again(keeper, settings, query, key, value)) is not None:
+    layer = module, options, (dropout, scaling, version, softcap, deterministic, is_causal, sliding_window, fp8)
+    query, key, value = autocast_inputs(query, key, value)
+    if plain and made is not None and (out := repeat_last_layer(made, layer, query, key, value)) is not None:
         return out, None
 
     batch, queries, all_keys = query.shape[0], query.shape[2], key.shape[2]
@@ -79,35 +79,38 @@ def attend(
     if mask is not None and mask.is_floating_point():
         mask, bias = _read_float_mask(mask, bias, query.dtype, version)
 
-    query, key, value = autocast_inputs(query, key, value)
-    if plain and bias is None and sequences is None and pattern.padding is None and pattern.starts is None:
-        keeper = keeper if keys == all_keys and not pattern.tokens else None
-        if (out := decode(keeper, settings, query, key, value, mask, window, causal)) is not None:
-            return out, None
-
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     fp8 = fp8 if fp8 and queries > FEW_QUERIES and not dropout and bias is None else False
     layout = None
     if bias is None and sequences is None and pattern.padding is not None:
-        layout = without_padding(pattern._replace(window=window), made, q, v, version)
+        layout = without_padding(pattern._replace(window=window), made, query, value, version)
     elif bias is None and mask is None and sequences is not None:
         layout = Layout(sequences)
     if layout is not None:
+        mask, sequences = None, layout.sequences
         causal, window = layout.sides(causal, window)
+    elif sequences is not None:
+        together = same_sequence(sequences, query, key)
+        mask, sequences = together if mask is None else together & mask, None
+    elif pattern.starts is not None and mask is not None:
+        mask = same_document(pattern.starts, queries) & mask
+    fp8 = fp8 if mask is None else False
+
+    if plain and bias is None and not fp8 and not (layout is not None and layout.moves_tokens):
+        keeper = made if keys == all_keys else None
+        if (out := run_plan(keeper, layer, query, key, value, mask, sequences, window, causal)) is not None:
+            return out, None
+
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    if layout is not None:
         out = attend_sequences(
             *layout.inputs(q, k, v), layout.sequences, causal=causal, scale=scaling, window=window, softcap=softcap,
             sinks=s_aux, dropout_p=dropout, deterministic=deterministic, version=version, fp8=fp8,
         )  # fmt: skip
         return layout.output(out, q).contiguous(), None
-
-    if sequences is not None:
-        mask = same_sequence(sequences, q, k) if mask is None else same_sequence(sequences, q, k) & mask
-    elif pattern.starts is not None and mask is not None:
-        mask = same_document(pattern.starts, queries) & mask
     # [excerpt: transformers call]
     out = attention(
         q, k, v, causal=causal, scale=scaling, window=window, softcap=softcap, mask=mask, bias=bias, sinks=s_aux,
-        dropout_p=dropout, deterministic=deterministic, version=version, fp8=fp8 if mask is None else False,
+        dropout_p=dropout, deterministic=deterministic, version=version, fp8=fp8,
     )  # fmt: skip
     return out.contiguous(), None
 

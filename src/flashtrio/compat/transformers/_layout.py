@@ -13,6 +13,10 @@ class Layout(NamedTuple):
     query_places: Tensor | None = None  # likewise. Queries move only when they and the keys are reversed
     query_origins: Tensor | None = None  # the inverse of query_places
 
+    @property
+    def moves_tokens(self) -> bool:
+        return self.key_places is not None
+
     def inputs(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """From (batch, seqlen, heads, head_dim) to (1, tokens, heads, head_dim)."""
         return _in_one_row(q, self.query_places), _in_one_row(k, self.key_places), _in_one_row(v, self.key_places)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...api.decoder import Decoder
+from ...api.repeated import Repeater
 from ._layout import Layout
 from ._model_call import Packing
 from ._pattern import Pattern
@@ -38,7 +38,8 @@ class LazyMask:
 
     def __init__(self, contents: Contents, queries: int, dtype: torch.dtype, device: torch.device) -> None:
         self.contents, self.queries, self.dtype, self.device = contents, queries, dtype, device
-        self.decoder: tuple[Any, Decoder] | None = None  # what a layer left for the others, behind its settings
+        # What a layer left for the others, behind the two values that tell whether the next may run it.
+        self.repeater: tuple[Any, Any, Repeater] | None = None
 
     def pattern(self) -> Pattern | None:
         """None once the model has had the values."""

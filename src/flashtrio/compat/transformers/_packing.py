@@ -37,7 +37,8 @@ def keep_apart(
     q is (batch, heads, seqlen, head_dim).
     """
     padding = pattern.mask if pattern.mask is not None and pattern.mask.shape[2] == 1 else None
-    if not (names_bounds(options) or pattern.tokens) and pattern.starts is None:  # This is every step of decoding.
+    names_bounds = "cu_seq_lens_q" in options or "cu_seq_lens_k" in options
+    if not (names_bounds or pattern.tokens) and pattern.starts is None:  # This is every step of decoding.
         return pattern, None
     batch, queries, keys = q.shape[0], q.shape[2], pattern.keys
     if made is not None and made.contents.packing and pattern.tokens:  # The keys are the tokens that the caller packed.
@@ -67,10 +68,6 @@ def keep_apart(
             return _as_mask(pattern, starts, queries), None
     bounds = bounds_in_a_graph(starts) if bounds is None else bounds
     return pattern, Varlen(of_last_queries(bounds, queries, keys), bounds, queries, keys)
-
-
-def names_bounds(options: dict[str, Any]) -> bool:
-    return "cu_seq_lens_q" in options or "cu_seq_lens_k" in options
 
 
 def _has_bounds(options: dict[str, Any], batch: int, padding: Tensor | None, cached: bool) -> bool:

@@ -39,8 +39,8 @@ def kind_of_padding(real: Tensor | None) -> Padding | None:
 def without_padding(
     pattern: Pattern, made: LazyMask | None, q: Tensor, v: Tensor, version: Version | None
 ) -> Layout | None:
-    """None if the mask has to stay, or if dropping it would bring no faster kernel."""
-    batch, queries = q.shape[:2]
+    """None if the mask has to stay, or if dropping it would bring no faster kernel. q and v have their heads first."""
+    batch, _, queries, _ = q.shape
     if made is None or pattern.padding is None or pattern.mask is None or queries == 1:
         return None
     if pattern.mask.shape != (batch, 1, 1, pattern.keys):

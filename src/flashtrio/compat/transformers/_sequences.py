@@ -76,9 +76,12 @@ def _upper_limit(bounds: Tensor, x: Tensor, seqlen: int) -> int:
 
 
 def same_sequence(sequences: Varlen, q: Tensor, k: Tensor) -> Tensor:
-    """The bounds as a mask, (batch, 1, seqlen_q, seqlen_k), for a call that attention_varlen cannot take."""
+    """The bounds as a mask, (batch, 1, seqlen_q, seqlen_k), for a call that attention_varlen cannot take.
+
+    q and k are (batch, heads, seqlen, head_dim).
+    """
     of_query, of_key = (
-        torch.bucketize(torch.arange(x.shape[0] * x.shape[1], device=x.device), bounds, right=True).view(x.shape[:2])
+        torch.bucketize(torch.arange(x.shape[0] * x.shape[2], device=x.device), bounds, right=True).view(x.shape[::2])
         for bounds, x in ((sequences.cu_seqlens_q, q), (sequences.cu_seqlens_k, k))
     )
     in_one = (of_query > 0) & (of_query < len(sequences.cu_seqlens_q))

@@ -5,6 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
+from ..._torch import allocator
 from ...jit import driver
 from ...jit.compiler import Program
 from ...jit.structs import packer
@@ -12,6 +13,7 @@ from .. import arguments
 from ..arguments import Seqlens, TensorMaps, TileScheduler
 from ..codegen import SHARED, program
 from ..geometry import Geometry, new_layout
+from ..launches import Launches
 from . import schedule
 from .workspace import FOLDER, Format
 
@@ -57,28 +59,33 @@ class KeyTiles:
         )
 
         self._terms = self.splits * parts  # Each counts as a head of dK and dV, until they are summed.
-        self.dk_shape = (batch, seqlen_k, kv_heads * self._terms, head_dim)
-        self.dv_shape = (batch, seqlen_k, kv_heads * self._terms, value_dim)
-        self.dk_maps = TensorMaps(new_layout(self.dk_shape), stored_rows, varlen)
-        self.dv_maps = TensorMaps(new_layout(self.dv_shape), stored_rows, varlen)
+        shapes: list[tuple[int, ...]]
+        shapes = [(batch, seqlen_k, kv_heads * self._terms, width) for width in (head_dim, value_dim)]
+        self.dk_maps, self.dv_maps = (TensorMaps(new_layout(shape), stored_rows, varlen) for shape in shapes)
+        if self._terms > 1:
+            shapes += geometry.k.shape, geometry.v.shape
+        self._allocators = [allocator(geometry.device, shape, form.dtype) for shape in shapes]
+
+    def allocate(self) -> list[Tensor]:
+        """The first two are the dK and dV that the work tiles write. The last two are the gradients, maybe the same."""
+        return [new() for new in self._allocators]
 
     def arguments(self, x: Tensor, seqlens: bytes, stream: int, lists: bytes = b"") -> tuple[bytes, Tensor | None]:
         tiles, counter = self.scheduler.arguments(x, stream)
         return self._pack(tiles=tiles, seqlens=seqlens, lists=lists), counter
 
-    def summed(self, dk: Tensor, dv: Tensor, stream: int) -> tuple[Tensor, Tensor]:
-        """The gradients, from what the work tiles wrote."""
-        if self._terms == 1:
-            return dk, dv
-        sums = [x.new_empty(*x.shape[:2], x.shape[2] // self._terms, x.shape[3]) for x in (dk, dv)]
+    def sum_terms(self, allocated: list[Tensor], launches: Launches) -> None:
+        """It adds the launch that makes the gradients from what the work tiles wrote, unless those are the same."""
+        dk, dv, *sums = allocated
+        if not sums:
+            return
         of_dk, of_dv = (
             pack_gradient(terms=x.data_ptr(), sum=total.data_ptr(), runs=total.numel() // 8, row_runs=x.shape[3] // 8)
             for x, total in zip((dk, dv), sums, strict=True)
         )
         blocks = -(-(sums[0].numel() + sums[1].numel()) // (8 * SUM_THREADS))
         kernel = _sum_kernel(dk.dtype, dk.get_device())
-        kernel.launch(blocks, pack_sum(dk=of_dk, dv=of_dv, num_terms=self._terms), stream)
-        return sums[0], sums[1]
+        launches.add(kernel, blocks, pack_sum(dk=of_dk, dv=of_dv, num_terms=self._terms))
 
 
 def sum_program(dtype: torch.dtype) -> Program:

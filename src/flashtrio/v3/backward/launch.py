@@ -10,19 +10,21 @@ from ..._torch import allocator, current_stream
 from ...jit import driver
 from ...jit.compiler import Program
 from ...jit.structs import packer
-from ...params import AttentionParams, Gradients, Result
+from ...layout import tma_strides
+from ...params import AttentionParams, Backward, Gradients, Result
 from .. import arguments
-from ..arguments import LOG2_E, TensorMaps, score_mod_arguments, score_unit
+from ..arguments import LOG2_E, TensorMaps, launches_key, score_mod_arguments, score_unit
 from ..codegen import SHARED
 from ..config import WIDE_LIMIT, Features, widths
-from ..extras import extras_arguments
+from ..extras import NOTHING_PACKED, extras_arguments
 from ..geometry import Geometry, Layout, addressable, addressable_inputs, features_of, new_layout
+from ..launches import Launches, Remembered
 from ..sparse.lists import TileLists, Tiling
 from . import schedule
 from .config import NARROW_128, NARROW_LIMIT, TileConfig, backward_tiles
 from .key_tiles import KeyTiles
 from .sliced import SlicedLaunch
-from .workspace import FOLDER, Format, Shares, Workspace, side_kernel
+from .workspace import FOLDER, Filled, Format, Shares, Workspace, side_kernel
 
 SPARSEST = 1 / 4  # The late preprocess keeps ahead of a sparse mask with this share of the work of a causal one.
 
@@ -54,11 +56,24 @@ def backward(
     params: AttentionParams,
     tiles: TileConfig | None = None,
 ) -> Gradients:
-    q, k, v, geometry = addressable_inputs(q, k, v, params)
-    dout, dout_layout = addressable(dout)
+    (q, k, v, geometry), (dout, dout_layout) = addressable_inputs(q, k, v, params), addressable(dout)
     features = features_of(params, geometry, q.dtype, is_forward=False)
     launch = prepare(geometry, dout_layout, q.dtype, features, params.deterministic, tiles)
-    return launch.run(dout, dlse, q, k, v, result, params)
+    return launch.run(dout, dlse, q, k, v, result._replace(out=addressable(result.out.contiguous())[0]), params)
+
+
+def backward_for(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Result, params: AttentionParams
+) -> Backward | None:
+    """`backward` for calls that differ from this one only in their tensors' values and 16-byte aligned addresses.
+
+    It is None if the tensors have to be copied.
+    """
+    if any(tma_strides(x) is None for x in (dout, q, k, v)) or not all(x is None or x.is_contiguous() for x in result):
+        return None
+    geometry = addressable_inputs(q, k, v, params)[3]
+    features = features_of(params, geometry, q.dtype, is_forward=False)
+    return prepare(geometry, addressable(dout)[1], q.dtype, features, params.deterministic, None).run
 
 
 class Launch:
@@ -115,41 +130,49 @@ class Launch:
             pack_main, heads_per_split=keys.heads_per_split, num_splits=keys.splits, late_groups=late_groups,
             ring=pack_ring(**(ring or schedule.no_ring(keys.groups))._asdict()),
         )  # fmt: skip
-        self.new_dq, self.new_dk, self.new_dv = (
-            allocator(self.device, shape, dtype) for shape in (geometry.q.shape, keys.dk_shape, keys.dv_shape)
-        )
+        self.new_dq = allocator(self.device, geometry.q.shape, dtype)
         self.q_maps = TensorMaps(geometry.q, tiles.block_q, varlen)
         self.dout_maps = TensorMaps(dout, tiles.block_q, varlen)
         self.k_maps = TensorMaps(geometry.k, tiles.block_k, varlen)
         self.v_maps = TensorMaps(geometry.v, tiles.block_k, varlen)
         self.dq_maps = TensorMaps(new_layout(geometry.q.shape), 16, varlen)
+        self.remembered = Remembered[tuple[Launches, Filled]]()
 
     def run(
         self, dout: Tensor, dlse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, result: Result,
         params: AttentionParams,
     ) -> Gradients:  # fmt: skip
-        keys, stream, unit = self.keys, current_stream(self.device), score_unit(params)
-        workspace, seqlens, delta, by_block, _others, late = self.workspace.fill(dout, dlse, result, params, stream)
-        dq, dk, dv = self.new_dq() if self.stores_dq else None, self.new_dk(), self.new_dv()
-        lists, _lists = (b"", None) if self.lists is None else self.lists.make(params, seqlens, stream)
-        scheduler, _counter = keys.arguments(k, seqlens, stream, lists)
-        extras = self.extras(params)
-        main = self.pack_main(
-            q=self.q_maps[q.data_ptr()], dout=self.dout_maps[dout.data_ptr()], k=self.k_maps[k.data_ptr()],
-            v=self.v_maps[v.data_ptr()], dq=b"" if dq is None else self.dq_maps[dq.data_ptr()],
-            dk=keys.dk_maps[dk.data_ptr()], dv=keys.dv_maps[dv.data_ptr()], workspace=workspace, scheduler=scheduler,
-            score_mod=score_mod_arguments(params), scale=params.scale, unit=unit, unit_log2=unit * LOG2_E,
-        )  # fmt: skip
-        if self.late_sms:  # No other kernel may come between these two.
-            self.late_preprocess.launch(self.late_sms, late, stream)
-        self.main.launch(keys.scheduler.grid, main + extras.argument, stream, self.late_sms > 0)
-        dk, dv = keys.summed(dk, dv, stream)
+        keys, stream, extras = self.keys, current_stream(self.device), NOTHING_PACKED
+        buffers, dq = self.workspace.allocate(result.lse, params), self.new_dq() if self.stores_dq else None
+        of_keys, words = keys.allocate(), () if self.lists is None else self.lists.allocate()
+        key = launches_key(params, stream, dout, dlse, q, k, v, *result, *buffers, dq, *of_keys, *words)
+        if (known := self.remembered.get(key)) is None:
+            launches, unit, extras = Launches(), score_unit(params), self.extras(params)
+            filled = self.workspace.fill(dout, dlse, result, params, buffers, launches)
+            lists = b"" if self.lists is None else self.lists.arguments(params, filled.seqlens, words, launches)
+            scheduler, _counter = keys.arguments(k, filled.seqlens, stream, lists)
+            main = self.pack_main(
+                q=self.q_maps[q.data_ptr()], dout=self.dout_maps[dout.data_ptr()], k=self.k_maps[k.data_ptr()],
+                v=self.v_maps[v.data_ptr()], dq=b"" if dq is None else self.dq_maps[dq.data_ptr()],
+                dk=keys.dk_maps[of_keys[0].data_ptr()], dv=keys.dv_maps[of_keys[1].data_ptr()],
+                workspace=filled.workspace, scheduler=scheduler, score_mod=score_mod_arguments(params),
+                scale=params.scale, unit=unit, unit_log2=unit * LOG2_E,
+            )  # fmt: skip
+            if self.late_sms:  # No other kernel may come between these two.
+                launches.add(self.late_preprocess, self.late_sms, filled.preprocess)
+            launches.add(self.main, keys.scheduler.grid, main + extras.argument, self.late_sms > 0)
+            keys.sum_terms(of_keys, launches)
+            known = self.remembered.keep(key, (launches, filled))
+        launches, filled = known
+        launches.run(stream)
 
-        del by_block  # Allocating dQ is the peak of memory.
+        # Allocating dQ is the peak of memory, so what the postprocess does not read is freed first.
+        (dk, dv), (_dq_accum, _bounds, delta) = of_keys[-2:], buffers[1:]
+        del buffers, of_keys
         dq = self.new_dq() if dq is None else dq
         if self.postprocess_blocks:
             postprocess = self.pack_postprocess(
-                dq=self.dq_maps[dq.data_ptr()], workspace=workspace, seqlens=seqlens, scale=params.scale
+                dq=self.dq_maps[dq.data_ptr()], workspace=filled.workspace, seqlens=filled.seqlens, scale=params.scale
             )
             self.postprocess.launch(self.postprocess_blocks, postprocess, stream)
         return Gradients(dq, dk, dv, None, delta, None if extras.gradients is None else extras.gradients.sum(0))

@@ -14,7 +14,8 @@ from ...params import AttentionParams, Result
 from ..arguments import Seqlens, low_bits_arguments, score_unit
 from ..codegen import SHARED, matmuls, program
 from ..config import NO_EXTRAS, NO_FEATURES, WIDE_LIMIT, Extras, Features
-from ..geometry import Geometry, Layout, addressable
+from ..geometry import Geometry, Layout
+from ..launches import Launches
 from .config import NARROW_LIMIT, TileConfig
 
 FOLDER = "v3/backward/cuda"
@@ -73,15 +74,21 @@ def side_kernel(name: str, form: Format, channels: int | None, device: int) -> d
     return driver.Kernel(form.side_program(name, channels), f"v3_{SIDE_KERNELS[name]}", threads, shared_bytes)
 
 
-class Prepared(NamedTuple):
-    """What the preprocess has left for the later kernels. They read the tensors, which must outlive their launches."""
+class Buffers(NamedTuple):
+    """What the preprocess writes for the later kernels."""
+
+    by_block: Tensor  # the LSE, delta and the semaphores, which the postprocess does not need
+    dq_accum: Tensor
+    bounds: Tensor | None
+    delta: Tensor | None  # if there are sinks, or if a bias needs its gradient
+
+
+class Filled(NamedTuple):
+    """The arguments by which those kernels find it."""
 
     workspace: bytes
     seqlens: bytes
-    delta: Tensor | None  # if there are sinks, or if a bias needs its gradient
-    by_block: Tensor  # the LSE, delta and the semaphores, which the postprocess does not need
-    others: tuple[Tensor | None, ...]
-    arguments: bytes  # of the preprocess, which its late variant takes too
+    preprocess: bytes  # The preprocess's own, which its late variant takes too.
 
 
 class Shares(NamedTuple):
@@ -116,21 +123,27 @@ class Workspace:
             own_sums=shares.own_sums,
         )  # fmt: skip
 
-    def fill(self, dout: Tensor, dlse: Tensor | None, result: Result, params: AttentionParams, stream: int) -> Prepared:
-        seqlens, bounds = self.seqlens.arguments(params, stream)
-        by_block, dq_accum = self._new_by_block(), self._new_sums()
+    def allocate(self, lse: Tensor, params: AttentionParams) -> Buffers:
+        delta = torch.empty_like(lse) if params.sinks is not None or params.bias_gradient else None
+        return Buffers(self._new_by_block(), self._new_sums(), self.seqlens.allocate(), delta)
+
+    def fill(
+        self, dout: Tensor, dlse: Tensor | None, result: Result, params: AttentionParams, buffers: Buffers,
+        launches: Launches,
+    ) -> Filled:  # fmt: skip
+        """It adds the launch of the preprocess. The output in `result` must be contiguous and aligned."""
+        by_block, dq_accum, bounds, delta = buffers
+        seqlens = self.seqlens.arguments(params, bounds, launches)
         start = by_block.data_ptr()
         workspace = self._pack_workspace(
             lse_delta_operand=start, lse_delta_float32=start + self._ends[0], progress=start + self._ends[1],
             dq_semaphores=start + self._ends[2], dq_accum=dq_accum.data_ptr(),
         )  # fmt: skip
-        out = addressable(result.out.contiguous())[0]
-        delta = torch.empty_like(result.lse) if params.sinks is not None or params.bias_gradient else None
-        lse = result.stats if params.changes_scores_freely else result.lse
+        out, lse = result.out, result.stats if params.changes_scores_freely else result.lse
         arguments = self._pack(
             workspace=workspace, seqlens=seqlens, low_bits=low_bits_arguments(result.low_bits), out=out.data_ptr(),
             dout=dout.data_ptr(), lse=lse.data_ptr(), dlse=address(dlse), deltas=address(delta),
             inverse_unit=1 / score_unit(params),
         )  # fmt: skip
-        self._preprocess.launch(self._blocks, arguments, stream)
-        return Prepared(workspace, seqlens, delta, by_block, (bounds, dq_accum, out), arguments)
+        launches.add(self._preprocess, self._blocks, arguments)
+        return Filled(workspace, seqlens, arguments)

@@ -12,7 +12,7 @@ from ...jit.structs import packer
 from ...layout import tma_strides
 from ...params import LEADING, AttentionParams, Forward, Result
 from .. import arguments
-from ..arguments import LOG2_E, ForwardLaunch, QueryTiling, TensorMaps, score_mod_arguments, score_unit
+from ..arguments import LOG2_E, ForwardLaunch, QueryTiling, TensorMaps, first_row_of, score_mod_arguments, score_unit
 from ..codegen import SHARED, constants_of, program
 from ..config import NO_EXTRAS, NO_FEATURES, Features, widths
 from ..extras import NOTHING_PACKED, extras_arguments
@@ -31,10 +31,13 @@ def forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, tiles: Til
     return _prepared(geometry, q.dtype, params, tiles)(q, k, v, params)
 
 
-def forward_for(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> Forward:
-    """`forward` for calls that differ from this one only in their tensors' values and 16-byte aligned addresses."""
+def forward_for(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> Forward | None:
+    """`forward` for calls that differ from this one only in their tensors' values and 16-byte aligned addresses.
+
+    It is None if the tensors have to be copied.
+    """
     if any(tma_strides(x) is None for x in (q, k, v)):
-        return forward
+        return None
     return _prepared(addressable_inputs(q, k, v, params)[3], q.dtype, params, None)
 
 
@@ -73,20 +76,21 @@ def prepare(
     has_extras = features.extras != NO_EXTRAS
 
     def run(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> Result:
-        extras = extras_arguments(variant.features.extras, params, tiles.block_q, 0) if has_extras else NOTHING_PACKED
+        kept = []  # A copy of the bias has to outlive the launch.
 
         def pack(epilogue: bytes, scheduler: bytes) -> bytes:
-            unit = score_unit(params)
+            unit, extras = score_unit(params), NOTHING_PACKED
+            if has_extras:
+                kept.append(extras := extras_arguments(variant.features.extras, params, tiles.block_q, 0))
             return pack_arguments(
                 q=q_maps[q.data_ptr()], k=k_maps[k.data_ptr()], v=v_maps[v.data_ptr()], v_row=v_row_maps[v.data_ptr()],
                 epilogue=epilogue, scheduler=scheduler, score_mod=score_mod_arguments(params), unit=unit,
                 unit_log2=unit * LOG2_E, v_channels=value_dim,
             ) + extras.argument  # fmt: skip
 
-        inputs = q.data_ptr(), k.data_ptr(), v.data_ptr()
         if splits == 1:
-            return launch.run(q, params, pack, inputs)
-        parts = launch.run(q, params._replace(saves_low_bits=True, return_max=True), pack, inputs)
+            return launch.run(q, params, pack, (q, k, v))
+        parts = launch.run(q, params._replace(saves_low_bits=True, return_max=True), pack, (q, k, v))
         return combine(parts, splits, score_unit(params), saves_low_bits)
 
     return run
@@ -95,10 +99,8 @@ def prepare(
 def _tiling(geometry: Geometry, tiles: Tiles, features: Features, deterministic: bool) -> QueryTiling:
     (batch, seqlen_q, heads, _), seqlen_k, block_q = geometry.q.shape, geometry.k.shape[1], tiles.block_q
     residents = tiles.residents if isinstance(tiles, TileConfig) else 1
-    # Under the causal mask the last tile is the longest, so it is the first that should have idle consumers. Tiles as
-    # wide as a block of keys stay on the diagonal instead.
-    realigns = geometry.causal and not (features.varlen or features.window) and block_q > tiles.block_k == 128
-    tiling = QueryTiling(block_q, residents, first_row=-(-seqlen_q % block_q // 64 * 64) if realigns else 0)
+    # Tiles as wide as a block of keys stay on the diagonal.
+    tiling = QueryTiling(block_q, residents, first_row_of(geometry, block_q) if block_q > tiles.block_k == 128 else 0)
     if features.extras != NO_EXTRAS:
         return tiling._replace(sparse=features.extras.sparse)
     # The number of splits depends on the batch, and so would a sequence's bits.

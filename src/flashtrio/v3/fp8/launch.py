@@ -10,12 +10,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...cuda_common.addressing import strided
 from ...cuda_common.wgmma import int8_wrappers
 from ...jit import driver
 from ...jit.compiler import Program
 from ...jit.structs import address, packer
 from ...params import E4M3, AttentionParams
-from ..arguments import LOG2_E, ForwardLaunch, QueryTiling, TensorMaps
+from ..arguments import LOG2_E, ForwardLaunch, QueryTiling, TensorMaps, first_row_of
 from ..codegen import SHARED, constants_of, program
 from ..config import NO_FEATURES, Features
 from ..geometry import Geometry, addressable_inputs, features_of
@@ -32,8 +33,8 @@ from .config import (
 from .layout import Blocks, signs, with_channels
 from .quantize import FOLDER, PIECE
 
-pack_scale_table, pack_strided, pack_query_source, pack_arguments = (
-    packer(name, *SHARED, FOLDER) for name in ("ScaleTable", "Strided", "QuerySource", "Arguments")
+pack_scale_table, pack_query_source, pack_arguments = (
+    packer(name, *SHARED, FOLDER) for name in ("ScaleTable", "QuerySource", "Arguments")
 )
 
 
@@ -98,8 +99,7 @@ def _run(
     launch, q_maps, k_maps, v_maps = prepare(variant, geometry)
     wide_q = b""
     if variant.int8:
-        rows = pack_strided(base=q.data_ptr(), batch=2 * q.stride(0), row=2 * q.stride(1), head=2 * q.stride(2))
-        wide_q = pack_query_source(rows=rows, signs=signs(0), runs=q.shape[3] // PIECE)
+        wide_q = pack_query_source(rows=strided(q, q.data_ptr()), signs=signs(0), runs=q.shape[3] // PIECE)
 
     def pack(epilogue: bytes, scheduler: bytes) -> bytes:
         return pack_arguments(
@@ -114,9 +114,7 @@ def _run(
 @functools.lru_cache(maxsize=256)
 def prepare(variant: Variant, geometry: Geometry) -> tuple[ForwardLaunch, TensorMaps, TensorMaps, TensorMaps]:
     kernel, tiles, varlen = _kernel(variant, geometry.device), variant.tiles, variant.features.varlen
-    # As in the 16-bit forward, it is the first causal tile that should have idle consumers, and not the longest.
-    realigns = geometry.causal and not (varlen or variant.features.window) and tiles.block_q > tiles.block_k
-    first_row = -(-geometry.q.shape[1] % tiles.block_q // 64 * 64) if realigns else 0
+    first_row = first_row_of(geometry, tiles.block_q) if tiles.block_q > tiles.block_k else 0
     launch = ForwardLaunch(kernel, geometry, variant.head_dim, variant.dtype, QueryTiling(tiles.block_q, 1, first_row))
     v_maps = TensorMaps(geometry.v, variant.head_dim if variant.block_scales else tiles.block_k, varlen)
     return launch, TensorMaps(geometry.q, 64, varlen), TensorMaps(geometry.k, tiles.block_k, varlen), v_maps

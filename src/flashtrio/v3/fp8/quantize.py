@@ -18,6 +18,7 @@ from ..arguments import Seqlens
 from ..codegen import SHARED, program
 from ..config import Features
 from ..geometry import Geometry, Layout, addressable
+from ..launches import Launches
 from .config import SCALE_ROWS, padded_head_dim
 from .layout import Blocks, block_count, empty_blocks, signs, with_channels
 
@@ -101,7 +102,9 @@ def _prepare(
     )
     stream, rows = current_stream(device), 0 if params.varlen is None else params.varlen.rows
     geometry = Geometry(read[0][1], read[1][1], read[2][1], device, False, None, rows)
-    seqlens, bounds = Seqlens(geometry).arguments(params, stream)
+    lengths, launches = Seqlens(geometry), Launches()
+    seqlens = lengths.arguments(params, bounds := lengths.allocate(), launches)
+    launches.run(stream)
 
     def run(task: Task, kept: object = (read, bounds)) -> None:
         arguments = pack_arguments(

@@ -148,7 +148,7 @@ def reader_for(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cache: 
 
 def _prepare(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cache: Cache) -> Reader:
     (q_batch, seqlen_q, heads, head_dim), (kv_heads, value_dim) = q.shape, v.shape[2:]
-    device, dtype, is_e4m3, capacity = q.get_device(), output_dtype(q.dtype), k.dtype == E4M3, cache.capacity(k)
+    device, dtype, is_e4m3 = q.get_device(), output_dtype(q.dtype), k.dtype == E4M3
     width, value_width = LATENT_DIMS if cache.qv is not None else widths(head_dim, value_dim)
     dims = width, value_width or width
     tiles, slopes, tree = tiles_for(*dims, is_e4m3), params.alibi_slopes, cache.tree_mask
@@ -157,7 +157,7 @@ def _prepare(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cache: Ca
     threads = config.combine_threads(division.slot_rows * value_dim)
     combine = _combine_kernel(dtype, threads, device) if division.slots or cache.cu_seqlens_q is not None else None
 
-    window = params.window or (capacity, 0 if params.causal else seqlen_q)
+    window = cache.window(q, k, params)
     results = pack_results(
         **dict.fromkeys(RESULTS, 0), group=divisor(heads // kv_heads), kv_heads=kv_heads, seqlen_q=seqlen_q,
         channels=value_dim, slot_rows=division.slot_rows, unit=params.score_factor,

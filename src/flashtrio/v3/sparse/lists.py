@@ -19,6 +19,7 @@ from ..codegen import SHARED, program
 from ..config import Features
 from ..extras import extras_arguments
 from ..geometry import Geometry
+from ..launches import Launches
 
 FOLDER = "v3/sparse/cuda"
 THREADS = {"classify": 512, "list": 1024}
@@ -71,18 +72,23 @@ class TileLists:
         )
         self._list = _kernel("list", tiling, False, Features(), geometry.device)
 
-    def make(self, params: AttentionParams, seqlens: bytes, stream: int) -> tuple[bytes, tuple[Tensor, Tensor]]:
-        """The main kernel's argument, and the tensors that it reads."""
-        words, seen = self._new_words(), self._new_seen().zero_()
+    def allocate(self) -> tuple[Tensor, ...]:
+        return self._new_words(), self._new_seen().zero_()
+
+    def arguments(
+        self, params: AttentionParams, seqlens: bytes, allocated: tuple[Tensor, ...], launches: Launches
+    ) -> bytes:
+        """The main kernel's argument. It adds the launches that fill what was allocated."""
+        words, seen = allocated
         at = {name: words.data_ptr() + 4 * start for name, start in self._starts.items()}
         states, counts = at.pop("states"), at.pop("counts")
         lists = self._pack(seen=seen.data_ptr(), **at)
         plan = pack_plan(
             lists=lists, seqlens=seqlens, states=states, counts=counts, heads=self._heads, tiles=self._tiles
         )
-        self._classify.launch(self._grid, plan + extras_arguments(self._masks, params, 0, 0).argument, stream)
-        self._list.launch(self._planes, plan, stream)
-        return lists, (words, seen)
+        launches.add(self._classify, self._grid, plan + extras_arguments(self._masks, params, 0, 0).argument)
+        launches.add(self._list, self._planes, plan)
+        return lists
 
 
 def sparse_program(name: str, tiling: Tiling, causal: bool, features: Features) -> Program:
