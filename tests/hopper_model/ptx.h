@@ -17,8 +17,9 @@ inline void mul_rn_f32(float& d, float a, float b) { d = a * b; }
 inline void dp2a_lo_s32_s32(int& d, u32 a, u32 b, int c) { d = u32(c) + int16_t(a) * int8_t(b) + int16_t(a >> 16) * int8_t(b >> 8); }
 inline void dp2a_hi_s32_s32(int& d, u32 a, u32 b, int c) { dp2a_lo_s32_s32(d, a, b >> 16, c); }
 inline void mul_wide_u32(unsigned long long& d, u32 a, u32 b) { d = uint64_t(a) * b; }
-inline void max_s16x2(u32& d, u32 a, u32 b) {
-  d = uint16_t(std::max<int16_t>(a, b)) | u32(uint16_t(std::max<int16_t>(a >> 16, b >> 16))) << 16;
+inline void mul_wide_s32(long long& d, int a, int b) { d = int64_t(a) * b; }
+inline void cvt_pack_sat_u8_s32_b32(u32& d, int high, int low, u32 rest) {
+  d = rest << 16 | std::clamp(high, 0, 255) << 8 | std::clamp(low, 0, 255);
 }
 inline void selp_u32(u32& d, u32 a, u32 b, bool first) { d = first ? a : b; }
 inline void setp_ne_b32(u32& p, u32 a, u32 b) { p = a != b; }

@@ -121,12 +121,6 @@ INLINE int add_multiple_of_byte(int sum, int factor, u32 word, int index) {
   return sum;
 }
 
-// The larger in each half, as 16-bit signed integers.
-INLINE u32 larger_halves(u32 a, u32 b) {
-  asm("max.s16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  return a;
-}
-
 // Conversions
 
 // Rounds two floats to the 16-bit type ELEMENT, and returns both in one register.

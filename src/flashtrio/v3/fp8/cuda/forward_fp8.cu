@@ -89,18 +89,15 @@ INLINE void transpose_values(Shared& shared, int transposer) {
   }
 }
 
-// The jobs of all slabs are numbered through, so that one counter gives the stages too. Registers are scarce here.
-INLINE void transpose_values_in_place(Shared& shared, int transposer) {
-  constexpr int SLABS = (HEAD_DIM + SLAB_ROW_BYTES - 1) / SLAB_ROW_BYTES;
+// A block of V has two slabs. They are numbered through, so that one counter gives the stages too.
+template <int TRANSPOSER>
+INLINE void transpose_values_in_place(Shared& shared) {
   ROLLED
-  for (u32 job = transposer;; job += TRANSPOSERS) {
-    const u32 slab = job / JOBS_IN_SLAB;
-    const PipelineState<KV_STAGES> v_state{slab / SLABS};
-    if (job % JOBS_IN_SLAB < TRANSPOSERS) {
-      shared.raw_pipeline.wait({slab});
-    }
-    transpose_in_place(&shared.raw_slab(v_state, slab % SLABS), job % JOBS_IN_SLAB);
-    if (job % (SLABS * JOBS_IN_SLAB) + TRANSPOSERS >= SLABS * JOBS_IN_SLAB) {
+  for (u32 slab = 0;; ++slab) {
+    const PipelineState<KV_STAGES> v_state{slab / 2};
+    shared.raw_pipeline.wait({slab});
+    SquareSlab{shared_address(&shared.raw_slab(v_state, slab % 2))}.transpose_share<TRANSPOSER>(slab % 2 == TRANSPOSER);
+    if (slab % 2) {
       const bool is_last = uniform(shared.is_last_raw[v_state.stage()]);
       fence_async_shared();
       shared.v_pipeline.full[v_state.stage()].arrive();
@@ -282,8 +279,12 @@ extern "C" __global__ __launch_bounds__(128 * (1 + CONSUMERS), 1)  //
   const int warp = uniform(threadIdx.x / 32);
   if (warp < 4) {
     shrink_registers_to<PRODUCER_REGISTERS>();
-    if (warp > 0 && !BLOCK_SCALES) {
-      IN_PLACE ? transpose_values_in_place(shared, warp - 1) : transpose_values(shared, warp - 1);
+    if (warp > 0 && !BLOCK_SCALES && IN_PLACE) {
+      warp == 1   ? transpose_values_in_place<0>(shared)
+      : warp == 2 ? transpose_values_in_place<1>(shared)
+                  : transpose_values_in_place<2>(shared);
+    } else if (warp > 0 && !BLOCK_SCALES) {
+      transpose_values(shared, warp - 1);
     } else if (warp == 0 && elected()) {
       produce(args, shared);
     }

@@ -140,6 +140,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     float query_scale[2];
     scales.load_for_keys(args.scales, work);
     queries.quantize(args.wide_q, shared.q[warp / 4], warp, query_scale);
+    const Pair of_queries = {query_scale[0] * args.scale_log2, query_scale[1] * args.scale_log2};
     fence_async_shared();
     named_barrier_sync<128>(4 + warp / 4);
     o_and_sums = {};  // This tells the compiler that O's registers were free until here.
@@ -154,7 +155,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     // [excerpt: int8 main loop]
     ROLLED
     for (int n_block = blocks - 1;; --n_block) {
-      const Pair slope = {scales.slope(query_scale[0], args.scale_log2), scales.slope(query_scale[1], args.scale_log2)};
+      const Pair slope = {of_queries[0] * scales.key, of_queries[1] * scales.key};
       const float convert = scales.take_next_unit();
       scales.load_for_block(args.scales, max(n_block - 1, 0));
       wait_for_matmuls<0>();

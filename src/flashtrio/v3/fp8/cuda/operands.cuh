@@ -71,23 +71,41 @@ INLINE void transpose_channels(const SharedTile<BLOCK_K>& from, TransposedValues
   }
 }
 
-// A slab of 128 keys by 128 channels can be transposed in place. It is cut into 4 x 4 squares, and a job takes two: a
-// square and its mirror image, or two on the diagonal. So no job touches another's bytes.
-constexpr int JOBS_IN_SLAB = 8;
-INLINE void transpose_in_place(const void* slab, u32 job) {
-  using Slab = SharedTile<128, SLAB_ROW_BYTES>;
-  const u32 squares = 0xfa50ebd796c38241 >> 8 * job;  // Each digit is 4 * row + column.
-  const u32 source = shared_address(slab) + Slab::swizzled(lane(), 0);
-  const u32 target = shared_address(slab) + Slab::swizzled(Patch::channel_of_lane(), Patch::key_of_lane());
-  auto key_of = [&](int patch) { return (squares >> patch / 2 * 4 + 2) % 4 * 32; };
-  auto channel_of = [&](int patch) { return (squares >> patch / 2 * 4) % 4 * 32 + patch % 2 * 16; };
-  Patch patches[4];
-  UNROLL
-  for (int i = 0; i < 4; ++i) {
-    patches[i].load((source ^ channel_of(i)) + key_of(i) * SLAB_ROW_BYTES);
+// A slab of 128 keys by 128 channels, which three warps transpose in place. It is cut into 4 x 4 squares, and a warp
+// takes a square together with its mirror image, so no warp touches another's bytes. Every instruction here delays the
+// consumers, so each warp has code of its own, in which the squares are constants.
+struct SquareSlab {
+  using Tile = SharedTile<128, SLAB_ROW_BYTES>;
+  u32 start;  // its address
+
+  // Sixteen squares do not divide by three, so the warps take turns with the last.
+  template <int WARP>
+  INLINE void transpose_share(bool takes_last) const {
+    constexpr int OTHER_ROW = WARP == 0 ? 2 : 1;
+    mirror<0, WARP + 1>();
+    mirror<OTHER_ROW, OTHER_ROW ^ (WARP + 1)>();
+    mirror<WARP, WARP>();
+    if (takes_last) {
+      mirror<3, 3>();
+    }
   }
-  UNROLL
-  for (int i = 0; i < 4; ++i) {
-    patches[i].store((target ^ key_of(i)) + channel_of(i) * SLAB_ROW_BYTES);
+
+ private:
+  template <int ROW, int COLUMN>
+  INLINE void mirror() const {
+    constexpr int PATCHES = ROW == COLUMN ? 2 : 4;
+    auto key_of = [](int patch) { return 32 * (patch < 2 ? ROW : COLUMN); };
+    auto channel_of = [](int patch) { return 32 * (patch < 2 ? COLUMN : ROW) + patch % 2 * 16; };
+    const u32 source = start + Tile::swizzled(lane(), 0);
+    const u32 target = start + Tile::swizzled(Patch::channel_of_lane(), Patch::key_of_lane());
+    Patch patches[PATCHES];
+    UNROLL
+    for (int i = 0; i < PATCHES; ++i) {
+      patches[i].load((source + key_of(i) * SLAB_ROW_BYTES) ^ channel_of(i));
+    }
+    UNROLL
+    for (int i = 0; i < PATCHES; ++i) {
+      patches[i].store((target ^ key_of(i)) + channel_of(i) * SLAB_ROW_BYTES);
+    }
   }
-}
+};

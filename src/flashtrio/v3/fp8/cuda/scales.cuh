@@ -65,9 +65,8 @@ struct Scales {
 
   // The factor from a score to its base-2 exponent. A masked score must stay -inf, so the factor is above zero, and
   // apply_sign() does the rest. A factor that could make an exponent overflow becomes NaN.
-  INLINE float slope(float scale_log2) const { return slope(query, scale_log2); }
-  INLINE float slope(float of_query, float scale_log2) const {
-    const float product = fabsf(of_query * scale_log2 * key);
+  INLINE float slope(float scale_log2) const {
+    const float product = fabsf(query * scale_log2 * key);
     return product <= 0x1p100f ? fmaxf(product, 0x1p-126f) : not_a_number();
   }
 

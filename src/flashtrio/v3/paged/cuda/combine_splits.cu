@@ -130,11 +130,12 @@ extern "C" __global__ __launch_bounds__(512) void v3_combine_splits(const __grid
     return wait_for_previous_kernel();
   }
   // After the wait, fetching the instructions from HBM would take longer than running them. So a rehearsal comes first,
-  // which loads and stores nothing.
+  // which loads and stores nothing. A thread block that starts late would only be delayed by it, if its slot is not in
+  // use. It can tell that already, while an early one reads whatever the memory held.
   Split split = {2 * AT_ONCE};
   split.rows = 1;
   ROLLED
-  for (int is_real = 0; is_real < 2; ++is_real) {
+  for (int is_real = !*static_cast<volatile u32*>(&args.results.splits[blockIdx.x].count); is_real < 2; ++is_real) {
     if (is_real) {
       wait_for_previous_kernel();
       split = args.results.splits[blockIdx.x];

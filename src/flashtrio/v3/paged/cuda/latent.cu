@@ -30,22 +30,20 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "config.py counts shared memory differently");
 
-// With many heads, both blocks are in use for most of the time. So the one that will follow is fetched as far as L2.
+// With many heads, both blocks are in use for most of the time. So while the producer waits for one, it fetches the
+// next as far as L2. Neighbouring tiles read the same keys, and take turns with that.
 INLINE void load_blocks(const PagedCall& call, Shared& shared, int warp) {
   State state;
-  auto load_half = [&](auto half, const Grain& grain) {
+  auto load_half = [&](auto half, const GrainLoader& grain) {
     constexpr int IS_SECOND = decltype(half)::HOLDS;
     constexpr int FIRST = IS_SECOND * HALF_SLABS;
-    const bool evicts_first = uniform(grain.work.evicts_first);
-    const bool is_in_boxes = grain.is_in_boxes();
     Barrier& full = shared.channels.ring.acquire(state);
     const Wide& block = shared.block(state);
-    if (is_in_boxes) {
+    if (grain.is_in_boxes()) {
       grain.for_each_box([&] { expect_for_warp(full, (HALF_SLABS + IS_SECOND) * GRAIN * SLAB_ROW_BYTES); },
                          [&](Corner at, int row) {
-                           Grain::load_slabs<HALF_SLABS, FIRST>(&block, call.v_map, at, row, full, evicts_first);
-                           Grain::load_slabs<IS_SECOND>(block.slab[VALUE_SLABS], call.k_map, at, row, full,
-                                                        evicts_first);
+                           grain.load_slabs<HALF_SLABS, FIRST>(&block, call.v_map, at, row, full);
+                           grain.load_slabs<IS_SECOND>(block.slab[VALUE_SLABS], call.k_map, at, row, full);
                          });
     } else {
       Strided v = call.v;
@@ -58,21 +56,20 @@ INLINE void load_blocks(const PagedCall& call, Shared& shared, int warp) {
     }
     state.advance();
   };
-  produce(call, shared.channels, warp,
-          [&](const Grain&, const Grain& grain, const Grain& after, int n_block, int blocks) {
-            if (n_block == blocks) {
-              return;
-            }
-            load_half(Flag<false>(), grain);
-            load_half(Flag<true>(), grain);
-            if (call.plan.short_tiles.value > 1 && after.is_in_boxes()) {
-              after.for_each_box([] {},
-                                 [&](Corner at, int) {
-                                   prefetch_to_l2<VALUE_SLABS>(call.v_map, at);
-                                   prefetch_to_l2<1>(call.k_map, at);
-                                 });
-            }
-          });
+  produce(call, shared.channels, warp, [&](const GrainLoader&, const GrainLoader& grain, int n_block, int blocks) {
+    if (n_block == blocks) {
+      return;
+    }
+    if (call.plan.short_tiles.value > 1 && n_block > 0 && (n_block + blockIdx.x) % 2 && grain.is_in_boxes()) {
+      grain.for_each_box([] {},
+                         [&](Corner at, int) {
+                           prefetch_to_l2<VALUE_SLABS>(call.v_map, at);
+                           prefetch_to_l2<1>(call.k_map, at);
+                         });
+    }
+    load_half(Flag<false>(), grain);
+    load_half(Flag<true>(), grain);
+  });
 }
 
 // The consumer HALF. It scores the blocks of that parity. `warp` is counted within it.

@@ -89,38 +89,67 @@ INLINE bool is_aligned_with_boxes(const PagedCall& call, int first_key) {
   return call.has_maps && first_key % BOX_KEYS == 0;
 }
 
-// Each lane holds the place of one key of its warp's grain.
-INLINE KeyPlace place_in_block(const PagedCall& call, const Work& work, int warp, int n_block) {
-  const int key = work.first_key + n_block * BLOCK_K + warp * GRAIN + lane() % GRAIN;
-  return call.pages.place_of(work.sequence.batch, key, key >= work.keys.begin && key < work.keys.end);
-}
+// A warp's way through the keys of a work tile. Every instruction of the producer delays the consumers, so what a block
+// needs of the work tile is read only once.
+struct Walk {
+  int batch, kv_head;
+  bool evicts_first;
+  int key;  // this lane's, in the next block
+  KeyRange keys;
 
-// One warp's grain of one block.
-struct Grain {
-  const PagedCall& call;
-  const Work& work;
-  int warp;
-  KeyPlace place;
+  INLINE Walk(const Work& work, int warp)
+      : batch(work.sequence.batch),
+        kv_head(uniform(work.kv_head)),
+        evicts_first(uniform(work.evicts_first)),
+        key(work.first_key + warp * GRAIN + lane() % GRAIN),
+        keys(work.keys) {}
 
-  INLINE bool is_found() const { return call.pages.exists(place); }
-  INLINE bool is_in_boxes() const {
-    return call.has_maps && !in_any_lane(!is_found() || (place.slot - lane()) % BOX_KEYS);
+  // Starts to look up this lane's key in the next block.
+  INLINE KeyPlace next(const PagedCall& call) {
+    const int own = key;
+    key += BLOCK_K;
+    return call.pages.place_of(batch, own, own >= keys.begin & own < keys.end);
   }
+};
+
+// One warp's grain of one block. Each lane holds the place of one key.
+struct Grain {
+  static constexpr int BOXES = GRAIN / BOX_KEYS;
+  KeyPlace place;
+  KeyPlace boxes[BOXES];
+  bool is_in_boxes;
+
+  static INLINE Grain at(const PagedCall& call, KeyPlace place) {
+    Grain grain = {place};
+    if constexpr (!CACHE_IS_E4M3) {
+      grain.is_in_boxes =
+          !in_any_lane(!call.has_maps | !call.pages.exists(place) | (place.slot - lane()) % BOX_KEYS != 0);
+      UNROLL
+      for (int box = 0; box < BOXES; ++box) {
+        grain.boxes[box] = {__shfl_sync(~0u, place.page, box * BOX_KEYS), __shfl_sync(~0u, place.slot, box * BOX_KEYS)};
+      }
+    }
+    return grain;
+  }
+};
+
+// The ways to load a grain.
+struct GrainLoader {
+  const PagedCall& call;
+  const Walk& walk;
+  int warp;
+  const Grain& grain;
+
+  INLINE bool is_in_boxes() const { return grain.is_in_boxes; }
 
   // Calls visit(corner, row) in one lane for each box, after first() has run there.
   template <class First, class Visit>
   INLINE void for_each_box(First first, Visit visit) const {
-    Corner corners[GRAIN / BOX_KEYS];
-    const int head = uniform(work.kv_head);
-    UNROLL
-    for (int box = 0; box < GRAIN / BOX_KEYS; ++box) {
-      corners[box] = {__shfl_sync(~0u, place.page, box * BOX_KEYS), head, __shfl_sync(~0u, place.slot, box * BOX_KEYS)};
-    }
     if (elected()) {
       first();
       UNROLL
-      for (int box = 0; box < GRAIN / BOX_KEYS; ++box) {
-        visit(corners[box], warp * GRAIN + box * BOX_KEYS);
+      for (int box = 0; box < Grain::BOXES; ++box) {
+        visit(Corner{grain.boxes[box].page, walk.kv_head, grain.boxes[box].slot}, warp * GRAIN + box * BOX_KEYS);
       }
     }
   }
@@ -129,7 +158,9 @@ struct Grain {
   // of that step, and in that run of LANES * 16 bytes.
   template <int LANES, int RUNS, class Target>
   INLINE void gather(const Strided& x, u32 row_bytes, Target target) const {
-    const char* own = is_found() ? x.at(place.page, place.slot, work.kv_head) : reinterpret_cast<const char*>(&NANS);
+    const KeyPlace place = grain.place;
+    const char* own =
+        call.pages.exists(place) ? x.at(place.page, place.slot, walk.kv_head) : reinterpret_cast<const char*>(&NANS);
     const u32 are_read = __ballot_sync(~0u, place.slot >= 0) >> lane() / LANES;
     UNROLL
     for (int step = 0; step < GRAIN * LANES / 32; ++step) {
@@ -154,16 +185,15 @@ struct Grain {
   }
 
   template <int SLABS, int FIRST = 0>
-  static INLINE void load_slabs(const void* slabs, const TensorMap& map, Corner at, int row, Barrier& full,
-                                bool evicts) {
+  INLINE void load_slabs(const void* slabs, const TensorMap& map, Corner at, int row, Barrier& full) const {
     UNROLL
     for (int slab = FIRST; slab < FIRST + SLABS; ++slab) {
-      load_box(shared_address(slabs) + (slab * BLOCK_K + row) * SLAB_ROW_BYTES, map, at, slab, full, evicts);
+      load_box(shared_address(slabs) + (slab * BLOCK_K + row) * SLAB_ROW_BYTES, map, at, slab, full, walk.evicts_first);
     }
   }
 };
 
-// Takes work tile after work tile. step(grain before, grain, grain after, n_block) is called for each block, and once
+// Takes work tile after work tile. step(grain before, grain, n_block, blocks) is called for each block, and once
 // more after the last. The first warp also plans, one block before it needs the result.
 template <class Step>
 INLINE void produce(const PagedCall& call, Channels& channels, int warp, Step step) {
@@ -173,6 +203,7 @@ INLINE void produce(const PagedCall& call, Channels& channels, int warp, Step st
     Barrier& full = channels.work_pipeline.acquire(stage);
     planner.plan(call, channels.work[stage.stage()]);
     full.arrive();
+    __syncwarp();
   };
   if (warp == 0) {
     planner.start(call, channels.totals);
@@ -184,18 +215,22 @@ INLINE void produce(const PagedCall& call, Channels& channels, int warp, Step st
     if (!blocks) {
       return;
     }
-    KeyPlace before = {};
-    KeyPlace place = place_in_block(call, work, warp, 0);
+    Walk walk(work, warp);
+    Grain before = {};
+    KeyPlace place = walk.next(call);
+    int n_block = 0;
     ROLLED
-    for (int n_block = 0; n_block <= blocks; ++n_block) {
-      const KeyPlace after = place_in_block(call, work, warp, n_block + 1);
-      step(Grain{call, work, warp, before}, Grain{call, work, warp, place}, Grain{call, work, warp, after}, n_block,
-           blocks);
-      if (warp == 0 && n_block == blocks - 1) {
+    for (int end = blocks; end <= blocks + 1; ++end) {
+      ROLLED
+      for (; n_block < end; ++n_block) {
+        const Grain grain = Grain::at(call, place);
+        place = walk.next(call);
+        step(GrainLoader{call, walk, warp, before}, GrainLoader{call, walk, warp, grain}, n_block, blocks);
+        before = grain;
+      }
+      if (warp == 0 && end == blocks) {
         plan({state.count + 1});
       }
-      before = place;
-      place = after;
     }
     channels.work_pipeline.release_by_thread(state);
   }

@@ -21,21 +21,19 @@ INLINE void load_keys_and_values(const PagedCall& call, Shared& shared, int warp
   Pipeline<STAGES>& ring = shared.channels.ring;
   PipelineState<STAGES> state;
   Widener<KeyTile> widener{reinterpret_cast<Staged*>(shared.staged), shared.tiles, ring};
-  auto load = [&](auto is_values, const Grain& grain) {
+  auto load = [&](auto is_values, const GrainLoader& grain) {
     constexpr int SLABS = is_values.HOLDS ? VALUE_SLABS : HEAD_SLABS;
     const Strided& x = is_values.HOLDS ? call.v : call.k;
     const u32 row_bytes = is_values.HOLDS ? call.v_bytes : call.k_bytes;
     if constexpr (CACHE_IS_E4M3) {
       widener.load(grain, x, row_bytes);
     } else {
-      const bool evicts_first = uniform(grain.work.evicts_first);
       Barrier& full = ring.acquire(state);
       const KeyTile* tile = shared.tiles + state.stage();
       if (grain.is_in_boxes()) {
         grain.for_each_box([&] { expect_for_warp(full, SLABS * GRAIN * SLAB_ROW_BYTES); },
                            [&](Corner at, int row) {
-                             Grain::load_slabs<SLABS>(tile, is_values.HOLDS ? call.v_map : call.k_map, at, row, full,
-                                                      evicts_first);
+                             grain.load_slabs<SLABS>(tile, is_values.HOLDS ? call.v_map : call.k_map, at, row, full);
                            });
       } else {
         grain.gather_slabs<SLABS>(tile, x, row_bytes);
@@ -45,7 +43,7 @@ INLINE void load_keys_and_values(const PagedCall& call, Shared& shared, int warp
     }
   };
   produce(call, shared.channels, warp,
-          [&](const Grain& before, const Grain& grain, const Grain&, int n_block, int blocks) {
+          [&](const GrainLoader& before, const GrainLoader& grain, int n_block, int blocks) {
             if (n_block < blocks) {
               load(Flag<false>(), grain);
             }

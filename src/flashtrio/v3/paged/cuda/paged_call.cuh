@@ -88,7 +88,7 @@ struct Pages {
     const int page = table && is_read ? __ldg(table + u64(batch) * per_sequence + column) : batch;
     return {page, is_read ? int(key - column * size.value) : -1};
   }
-  INLINE bool exists(KeyPlace place) const { return place.slot >= 0 && u32(place.page) < count; }
+  INLINE bool exists(KeyPlace place) const { return place.slot >= 0 & u32(place.page) < count; }
 };
 
 // A work tile: BLOCK_Q rows over some keys of one KV head. A row is one query of one of the heads that share that head.

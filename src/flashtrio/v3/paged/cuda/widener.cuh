@@ -15,7 +15,7 @@ struct Widener {
   PipelineState<RAW_STAGES> newest, oldest;
   int pending = 0;
 
-  INLINE void load(const Grain& grain, const Strided& x, u32 row_bytes) {
+  INLINE void load(const GrainLoader& grain, const Strided& x, u32 row_bytes) {
     Staged& into = staged[newest.stage()];
     grain.gather<4, Tile::SLABS>(x, row_bytes,
                                  [&](int step, int slab) { return shared_address(&into[step][slab][threadIdx.x]); });
