@@ -27,11 +27,11 @@ struct Format {
     return bits & sign() ? -x : x;
   }
 
-  // To nearest, ties to even.
-  uint32_t encode(float x) const {
+  // To nearest with ties to even, unless another rounding is given.
+  uint32_t encode(float x, double (*round)(double) = std::nearbyint) const {
     if (std::isnan(x)) return nan();
     const int exponent = std::clamp(std::ilogb(x), 1 - bias(), 128);
-    const double steps = std::nearbyint(std::ldexp(double(std::abs(x)), fraction_bits - exponent));
+    const double steps = round(std::ldexp(double(std::abs(x)), fraction_bits - exponent));
     const double size = steps + ((exponent + bias() - 1) << fraction_bits);
     return uint32_t(std::min(size, double(ceiling()))) | (std::signbit(x) ? sign() : 0);
   }

@@ -17,10 +17,6 @@ inline void mul_rn_f32(float& d, float a, float b) { d = a * b; }
 inline void dp2a_lo_s32_s32(int& d, u32 a, u32 b, int c) { d = u32(c) + int16_t(a) * int8_t(b) + int16_t(a >> 16) * int8_t(b >> 8); }
 inline void dp2a_hi_s32_s32(int& d, u32 a, u32 b, int c) { dp2a_lo_s32_s32(d, a, b >> 16, c); }
 inline void mul_wide_u32(unsigned long long& d, u32 a, u32 b) { d = uint64_t(a) * b; }
-inline void mul_wide_s32(long long& d, int a, int b) { d = int64_t(a) * b; }
-inline void cvt_pack_sat_u8_s32_b32(u32& d, int high, int low, u32 rest) {
-  d = rest << 16 | std::clamp(high, 0, 255) << 8 | std::clamp(low, 0, 255);
-}
 inline void selp_u32(u32& d, u32 a, u32 b, bool first) { d = first ? a : b; }
 inline void setp_ne_b32(u32& p, u32 a, u32 b) { p = a != b; }
 inline void setp_lt_and_u32(u32& p, u32 a, u32 b, bool also) { p = a < b && also; }
@@ -33,6 +29,9 @@ inline void tanh_approx_f32(float& d, float a) { d = std::tanh(a); }
 inline void cvt_rn_f16x2_f32(u32& d, float high, float low) { d = f16.encode(high) << 16 | f16.encode(low); }
 inline void cvt_rn_bf16x2_f32(u32& d, float high, float low) { d = bf16.encode(high) << 16 | bf16.encode(low); }
 inline void cvt_rn_relu_f16x2_f32(u32& d, float high, float low) { cvt_rn_f16x2_f32(d, std::max(high, 0.f), std::max(low, 0.f)); }
+inline void cvt_rz_relu_f16x2_f32(u32& d, float high, float low) {
+  d = f16.encode(std::max(high, 0.f), std::trunc) << 16 | f16.encode(std::max(low, 0.f), std::trunc);
+}
 inline void cvt_rn_relu_bf16x2_f32(u32& d, float high, float low) { cvt_rn_bf16x2_f32(d, std::max(high, 0.f), std::max(low, 0.f)); }
 inline void cvt_rn_satfinite_e4m3x2_f32(u32& d, float high, float low) { d = e4m3.encode(high) << 8 | e4m3.encode(low); }
 inline void cvt_rn_f16x2_e4m3x2(u32& d, u32 a) { cvt_rn_f16x2_f32(d, e4m3.decode(a >> 8), e4m3.decode(a & 0xff)); }

@@ -83,11 +83,15 @@ def v2_tangent(
         span = key_span(score_mod, key_lists, info, row, EDGE, BLOCK_Q, BLOCK_K)
         for at in range(span.start, span.stop, BLOCK_K):
             col = token_at(span, key_lists, info, row, at)
+            # Each tile is loaded just before its matmuls. Without pipelining, all four then take turns in one buffer.
             k = load_tile(K, info.kv, col, BLOCK_K, WIDTH, HEAD_DIM)
+            qk = matmul(q, k.T)
+            ts = matmul(tq, k.T)
             tk = load_tile(TK, info.kv, col, BLOCK_K, WIDTH, HEAD_DIM)
+            ts = matmul(q, tk.T, ts)
             keys = keys_at(score_mod, info, col, BLOCK_K)
-            s, derivative, _ = apply_score_mod(matmul(q, k.T), score_mod, None, mods, info, row, keys, EDGE)
-            ts = matmul(q, tk.T, matmul(tq, k.T)) * (derivative * score_mod.scale)
+            s, derivative, _ = apply_score_mod(qk, score_mod, None, mods, info, row, keys, EDGE)
+            ts *= derivative * score_mod.scale
             if EDGE or score_mod.key_mask is not None or score_mod.pair_mask is not None or mods is not None:
                 ts = tl.where(s == float("-inf"), 0.0, ts)  # A weight of zero would not keep out NaN in a hidden key.
             p, m, rescale = online_softmax(s, m, score_mod.exp_scale)
@@ -97,13 +101,10 @@ def v2_tangent(
             if dropout is not None:
                 p = drop(p, dropout, info.batch, head, row, col)
                 h = p * ts
-            # V comes last, so that without pipelining it can take the shared memory of K.
             v = load_tile(V, info.kv, col, BLOCK_K, V_WIDTH, V_DIM)
+            to = matmul(h, v if mods is None else without_unseen(mods, v, s), to * rescale[:, None])
             tv = load_tile(TV, info.kv, col, BLOCK_K, V_WIDTH, V_DIM)
-            if mods is not None:
-                v = without_unseen(mods, v, s)
-                tv = without_unseen(mods, tv, s)
-            to = matmul(p, tv, matmul(h, v, to * rescale[:, None]))
+            to = matmul(p, tv if mods is None else without_unseen(mods, tv, s), to)
 
     # Epilogue. H V and tLSE O nearly cancel if the keys or the values have a large mean, so O needs its low bits.
     o = load_tile(Out, info.q, row, BLOCK_Q, V_WIDTH, V_DIM)

@@ -3,13 +3,11 @@
 // The bits of a float rise by a fixed step each time that its value doubles. So an e4m3 byte that is a linear function
 // of the score is already the weight, to within 3% (Schraudolph, 1999). That is as much as rounding to e4m3 costs. It
 // spares the units that compute exponentials and conversions, which otherwise set the speed at head dims 64 and 128.
-// The scores are integers, so that function is one multiply-add in fixed point, and they never become floats. The
-// tensor cores add up those same bytes for the row sum, so a row's weights still sum to one.
+// The tensor cores add up those same bytes for the row sum, so a row's weights still sum to one.
 //
 // e4m3 spans few orders of magnitude, so each block's weights are relative to that block's own largest score. O is
 // rescaled at every step, in either direction.
 #pragma once
-#include "int8.cuh"
 #include "mask.cuh"
 #include "operands.cuh"
 #include "scales.cuh"
@@ -21,6 +19,7 @@ struct BitSoftmax {
   static constexpr float ONE = 56.04f;
   static constexpr float LARGEST = ONE + 8 * STEPS;  // A block's largest weight is 256.
   static constexpr float MOST_FALL = 24 * STEPS;     // How far a block's reference may lie below the row's highest.
+  static constexpr float HALF_ULP = 0x1p-24f;  // The bits of a subnormal float16 count in this unit.
   static constexpr float UNSET = 0x1p30f;
 
   float shift[2];   // A score s has the byte slope * s + shift.
@@ -39,33 +38,26 @@ struct BitSoftmax {
   // any cap. `correction` becomes the factor for all earlier weights.
   // [excerpt: int8 softmax]
   INLINE void weigh(Scores& s, const Mask& mask, Pair slope_log2, float cap_log2, Weights& p, float (&correction)[2]) {
-    if constexpr (CAPS_SCORES) {
-      slope_log2 = cap(s, slope_log2, cap_log2);
-    }
-    mask.apply(s);
-    Line lines[2];
+    Pair top = CAPS_SCORES ? capped_floats(s, mask, slope_log2, cap_log2) : floats(s, mask);
+    float slope[2];
     UNROLL
     for (int r = 0; r < 2; ++r) {
-      const int top = largest_in_row(s, r);
-      const bool sees_none = top == __float_as_int(minus_infinity());
-      const float slope = STEPS * slope_log2[r];
-      const float own = sees_none ? UNSET : -__fmaf_ru(top, slope, -LARGEST);
+      slope[r] = STEPS * (CAPS_SCORES ? cap_log2 : slope_log2[r]);
+      const float own = -__fmaf_ru(top[r], slope[r], -LARGEST);
       const float next = fminf(own, lowest[r] + MOST_FALL);
       // Beyond this, float32 could no longer tell one byte from the next.
-      const bool is_exact = sees_none | fabsf(own) < 0x1p26f;
+      const bool is_exact = fabsf(own) < 0x1p26f | top[r] == minus_infinity();
       correction[r] = exp2_fast((next - shift[r]) * (is_exact ? 1 / STEPS : not_a_number()));
       l[r] *= correction[r];
       shift[r] = next;
       lowest[r] = fminf(lowest[r], next);
-      lines[r] = {slope, top, fmaxf(fmaf(top, slope, next), 0.f)};
     }
-    evaluate(lines, s);
-    mask.apply(s);
     UNROLL
     for (int i = 0; i < p.SIZE; ++i) {
-      const float* x = s.at + i / 2 * 8 + i % 2 * 2;
-      p.at[i] =
-          clamped_to_bytes(__float_as_int(x[0]), __float_as_int(x[1]), __float_as_int(x[4]), __float_as_int(x[5]));
+      const int first = i / 2 * 8 + i % 2 * 2;
+      auto byte = [&](int at) { return fmaf(s.at[at], slope[i % 2] * HALF_ULP, shift[i % 2] * HALF_ULP); };
+      auto halves = [&](int at) { return cut_to_halves(byte(at), byte(at + 1)); };
+      p.at[i] = __byte_perm(halves(first), halves(first + 4), 0x6420);
     }
   }
   // [end: int8 softmax]
@@ -80,70 +72,46 @@ struct BitSoftmax {
   }
 
  private:
-  // The byte as a function of the product, which has that value at the row's largest.
-  struct Line {
-    float slope;
-    int top;
-    float byte_of_top;
-  };
-
-  // In fixed point with 32 bits of fraction, a slope has to be below a half. For a steeper line the products, which
-  // have at most 23 bits, are scaled up instead. From a slope of 255 on, all but the largest have the byte 0 anyway.
-  static INLINE void evaluate(Line (&lines)[2], Scores& s) {
-    if (in_any_lane(fmaxf(lines[0].slope, lines[1].slope) >= 0.5f)) {
-      u32 gain[2];
-      UNROLL
-      for (int r = 0; r < 2; ++r) {
-        gain[r] = lines[r].slope >= 0.5f ? 512 : 1;
-        lines[r].slope = lines[r].slope >= 0.5f ? fminf(lines[r].slope, 255.f) / 512 : lines[r].slope;
-        lines[r].top *= gain[r];
-      }
-      UNROLL
-      for (int i = 0; i < Scores::SIZE; ++i) {
-        s.at[i] = __int_as_float(__float_as_int(s.at[i]) * gain[Scores::half(i)]);
-      }
-      s.pin();
-    }
-    UNROLL
-    for (int r = 0; r < 2; ++r) {
-      const int slope = lines[r].slope * 0x1p32f;
-      const long long at_zero = 256ll * int(lines[r].byte_of_top * 0x1p24f) - (long long)lines[r].top * slope;
-      UNROLL
-      for (int i = 0; i < Scores::SIZE; ++i) {
-        if (Scores::half(i) == r) {
-          s.at[i] = __int_as_float(whole_part(__float_as_int(s.at[i]), slope, at_zero));
-        }
-      }
-    }
+  // Two float16, rounded down, with 0 for what is negative.
+  static INLINE u32 cut_to_halves(float low, float high) {
+    u32 halves;
+    asm("cvt.rz.relu.f16x2.f32 %0, %2, %1;" : "=r"(halves) : "f"(low), "f"(high));
+    return halves;
   }
 
-  // Hopper compares three integers at once. The bits of a masked score's -inf are a lower integer than any product.
-  static INLINE int largest_in_row(const Scores& s, int r) {
-    int chain[2];
-    UNROLL
-    for (int i = 0; i < Scores::SIZE / 2; ++i) {
-      const int product = __float_as_int(s.at[i / 2 * 4 + 2 * r + i % 2]);
-      chain[i % 2] = i < 2 ? product : max(chain[i % 2], product);
-    }
-    int top = max(chain[0], chain[1]);
-    top = max(top, __shfl_xor_sync(~0u, top, 1));
-    return max(top, __shfl_xor_sync(~0u, top, 2));
-  }
-
-  // Replaces each product with its tanh as an integer of 22 bits, and returns the slopes of those.
-  static INLINE Pair cap(Scores& s, Pair slope_log2, float cap_log2) {
-    constexpr float UNIT = 0x1p21f;
+  static INLINE void convert(Scores& s) {
     UNROLL
     for (float& x : s.at) {
       x = float(__float_as_int(x));
     }
+  }
+
+  // Converts and masks the products, and returns each row's largest. Hopper compares three integers at once, so that is
+  // found first. The bits of -inf are a lower integer than any product.
+  static INLINE Pair floats(Scores& s, const Mask& mask) {
+    mask.apply(s);
+    int chain[4];
+    UNROLL
+    for (int i = 0; i < Scores::SIZE; ++i) {
+      chain[i % 4] = i < 4 ? __float_as_int(s.at[i]) : max(chain[i % 4], __float_as_int(s.at[i]));
+    }
+    Pair top;
+    UNROLL
+    for (int r = 0; r < 2; ++r) {
+      const int own = max(chain[2 * r], chain[2 * r + 1]);
+      top.of_row[r] = row_max(own == __float_as_int(minus_infinity()) ? minus_infinity() : float(own));
+    }
+    convert(s);
+    mask.apply(s);
+    return top;
+  }
+
+  static INLINE Pair capped_floats(Scores& s, const Mask& mask, Pair slope_log2, float cap_log2) {
+    convert(s);
     s.scale_rows(slope_log2.of_row);
     apply_cap(s, 1.f / cap_log2);
-    UNROLL
-    for (float& x : s.at) {
-      x = __int_as_float(__float_as_int(with_integer_in_low_bits(x, UNIT)) - __float_as_int(0x1.8p23f));
-    }
-    // An integer would not show a slope of NaN.
-    return {__fmaf_rn(slope_log2[0], 0.f, cap_log2 / UNIT), __fmaf_rn(slope_log2[1], 0.f, cap_log2 / UNIT)};
+    mask.apply(s);
+    const Pair top = thread_max(s);
+    return {row_max(top[0]), row_max(top[1])};
   }
 };

@@ -155,7 +155,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     // [excerpt: int8 main loop]
     ROLLED
     for (int n_block = blocks - 1;; --n_block) {
-      const Pair slope = {of_queries[0] * scales.key, of_queries[1] * scales.key};
+      const Pair slope = {fmaf(of_queries[0], scales.key, 0x1p-100f), fmaf(of_queries[1], scales.key, 0x1p-100f)};
       const float convert = scales.take_next_unit();
       scales.load_for_block(args.scales, max(n_block - 1, 0));
       wait_for_matmuls<0>();

@@ -21,19 +21,3 @@ INLINE u32 pack_int8(const float* x, float factor) {
   auto bits = [&](int i) { return __float_as_int(with_integer_in_low_bits(x[i], factor)); };
   return __byte_perm(__byte_perm(bits(0), bits(1), 0x40), __byte_perm(bits(2), bits(3), 0x40), 0x5410);
 }
-
-// Clamps four integers to between 0 and 255, and returns them in one register.
-INLINE u32 clamped_to_bytes(int a, int b, int c, int d) {
-  u32 bytes;
-  asm("{.reg .b32 high; cvt.pack.sat.u8.s32.b32 high, %4, %3, 0; cvt.pack.sat.u8.s32.b32 %0, %2, %1, high;}"
-      : "=r"(bytes)
-      : "r"(a), "r"(b), "r"(c), "r"(d));
-  return bytes;
-}
-
-// Of x * slope + offset, where those two have 32 bits of fraction. It is one instruction.
-INLINE int whole_part(int x, int slope, long long offset) {
-  long long product;
-  asm("mul.wide.s32 %0, %1, %2;" : "=l"(product) : "r"(x), "r"(slope));
-  return u64(product + offset) >> 32;
-}
