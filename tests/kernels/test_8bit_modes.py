@@ -1,6 +1,8 @@
 """`attention(fp8=...)` in both modes: features, packed sequences and gradients, and what is peculiar to INT8."""
 
+from contextlib import nullcontext
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -63,6 +65,31 @@ def test_int8_at_ragged_lengths(two_sms, causal, head_dim):
     kernels_need_gpu(3, unless=causal == (head_dim != 128))
     for seqlen_q, seqlen_k in ((1, 1), (129, 127), (270, 70), (200, 1300)):
         check("int8", *normal(seqlen_q, seqlen_k, head_dim, batch=2 - (seqlen_k > 999), heads=2), causal=causal)
+
+
+@pytest.mark.parametrize(("head_dim", "causal"), [(40, False), (128, True), (256, False)])
+def test_the_late_quantiser_changes_no_bit(two_sms, head_dim, causal):
+    q, k, v = (placed(x, torch.bfloat16) for x in normal(70, 300, head_dim, batch=2, heads=4, kv_heads=2))
+    want = attention(q, k, v, causal=causal, fp8="int8", return_lse=True)
+    for share in ((1, 2), (3, 1)):
+        with fresh_memory_is_nan(), mock.patch("flashtrio.v3.fp8.launch.late_share", return_value=share):
+            got = attention(q, k, v, causal=causal, fp8="int8", return_lse=True)
+        assert all(map(torch.equal, got, want))
+
+
+@causal_or_not
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+def test_the_forward_waits_for_a_late_quantiser_that_falls_behind(causal, head_dim):
+    """Each round has new values in the same memory, so reading too early would find the last round's."""
+    kernels_need_gpu(3, unless=False)
+    for seqlen, share in ((1000, (120, 1)), (1000, (127, 9)), (4000, None)):
+        for _ in range(3):
+            q, k, v = (torch.randn(8, seqlen, 16, head_dim, device=DEVICE).bfloat16() * torch.rand(()) for _ in "qkv")
+            with mock.patch("flashtrio.v3.fp8.launch.late_share", return_value=share) if share else nullcontext():
+                got = attention(q, k, v, causal=causal, fp8="int8")
+            with mock.patch("flashtrio.v3.fp8.launch.late_share", return_value=(0, 0)):
+                assert torch.equal(got, attention(q, k, v, causal=causal, fp8="int8"))
+            attention(k, v, q, causal=causal, fp8="int8")
 
 
 @both_modes

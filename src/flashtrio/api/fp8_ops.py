@@ -60,9 +60,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, int8: bool, params: AttentionParams)
     if params.varlen is not None and q.is_cpu:
         check_values(params.varlen, q.shape[1], k.shape[1])
     params = dispatch.fitted(params, q.shape[1], k.shape[1])
-    blocks = on_device_of(q, launcher("v3.fp8.quantize", "quantize"), q, k, v, SCALE_ROWS, True, 0, params, int8)
-    run = launcher("v3.fp8.launch", "forward_blocks")
-    out, lse = on_device_of(q, run, blocks, q.shape[1], k.shape[1], q.dtype, params, None, q if int8 else None)
+    out, lse = on_device_of(q, launcher("v3.fp8.launch", "quantize_and_forward"), q, k, v, params, int8)
     return _without_padding(out, q.shape[3]), lse
 
 

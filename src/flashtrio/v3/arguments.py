@@ -280,11 +280,12 @@ class ForwardLaunch:
 
     def run(
         self, q: Tensor, params: AttentionParams, pack: Callable[[bytes, bytes], bytes],
-        inputs: tuple[Tensor, ...] | None = None,
+        inputs: tuple[Tensor, ...] | None = None, overlapped: Launches | None = None,
     ) -> Result:  # fmt: skip
         """`pack` makes the kernel's arguments from those of the epilogue and those of the scheduler.
 
         If `inputs` holds the tensors whose addresses `pack` adds, the launches are remembered.
+        The kernel may start while the last of the `overlapped` launches still runs.
         """
         out, lse = self.new_out(), self.new_lse()
         stats = self.new_stats() if params.return_max or _has_free_scores(params) else self.no_stats()
@@ -301,7 +302,8 @@ class ForwardLaunch:
             seqlens = self.seqlens.arguments(params, bounds, launches)
             lists = b"" if self.lists is None else self.lists.arguments(params, seqlens, words, launches)
             scheduler, _counter = self.scheduler.arguments(q, seqlens, stream, lists)
-            launches.add(self.kernel, self.scheduler.grid, pack(epilogue, scheduler))
+            launches += overlapped or ()
+            launches.add(self.kernel, self.scheduler.grid, pack(epilogue, scheduler), bool(overlapped))
             self.remembered.keep(key, launches)
         launches.run(stream)
         return Result(out, lse, stats, low_bits)

@@ -30,8 +30,9 @@ from .config import (
     raw_stages,
     transposes_in_place,
 )
+from .late import late_share
 from .layout import Blocks, signs, with_channels
-from .quantize import FOLDER, PIECE
+from .quantize import FOLDER, NOT_LATE, PIECE, Late, quantize, quantize_early
 
 pack_scale_table, pack_query_source, pack_arguments = (
     packer(name, *SHARED, FOLDER) for name in ("ScaleTable", "QuerySource", "Arguments")
@@ -57,9 +58,19 @@ class Variant(NamedTuple):
         )
 
 
+def quantize_and_forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, int8: bool) -> tuple[Tensor, Tensor]:
+    """From 16-bit tensors."""
+    late_heads, late_sms = late_share(q, k, params) if int8 else (0, 0)
+    if late_heads:
+        blocks, late = quantize_early(q, k, v, late_heads, late_sms)
+    else:
+        blocks, late = quantize(q, k, v, SCALE_ROWS, True, 0, params, int8), NOT_LATE
+    return forward_blocks(blocks, q.shape[1], k.shape[1], q.dtype, params, None, q if int8 else None, late)
+
+
 def forward_blocks(
     blocks: Blocks, seqlen_q: int, seqlen_k: int, dtype: torch.dtype, params: AttentionParams,
-    tiles: TileConfig | None = None, wide_q: Tensor | None = None,
+    tiles: TileConfig | None = None, wide_q: Tensor | None = None, late: Late = NOT_LATE,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The forward with block scales, on what the quantiser wrote. In the INT8 mode it gets `wide_q` as it was given."""
     q, k, v = (x.flatten(2, 3).transpose(1, 2) for x in blocks[:3])
@@ -70,7 +81,7 @@ def forward_blocks(
     keys, width = mean if params.window is None else min(mean, sum(params.window)), k.shape[3]
     tiles = tiles or (forward_tiles(width, params.causal, keys, True) if wide_q is None else INT8_TILES[width])
     variant = Variant(dtype, width, params.causal, True, tiles, int8=wide_q is not None)
-    return _run(variant, q, k[:, :seqlen_k], v, [table.contiguous() for table in blocks[3:]], params)
+    return _run(variant, q, k[:, :seqlen_k], v, [table.contiguous() for table in blocks[3:]], params, late)
 
 
 def forward_per_head(
@@ -92,8 +103,9 @@ def forward_per_head(
 
 
 def _run(
-    variant: Variant, q: Tensor, k: Tensor, v: Tensor, scales: Sequence[Tensor | None], params: AttentionParams
-) -> tuple[Tensor, Tensor]:
+    variant: Variant, q: Tensor, k: Tensor, v: Tensor, scales: Sequence[Tensor | None], params: AttentionParams,
+    late: Late = NOT_LATE,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     q, k, v, geometry = addressable_inputs(q, k, v, params)
     variant = variant._replace(features=features_of(params, geometry, variant.dtype, is_forward=True))
     launch, q_maps, k_maps, v_maps = prepare(variant, geometry)
@@ -106,9 +118,10 @@ def _run(
             q=q_maps[q.data_ptr()], k=k_maps[k.data_ptr()], v=v_maps[v.data_ptr()], epilogue=epilogue,
             scheduler=scheduler, scales=b"".join(_scale_table(table, q.shape[2]) for table in scales), wide_q=wide_q,
             sinks=address(params.sinks), scale_log2=params.scale * LOG2_E, cap_log2=params.score_factor * LOG2_E,
+            progress=address(late.progress), late_heads=late.heads,
         )  # fmt: skip
 
-    return launch.run(q, params, pack)[:2]
+    return launch.run(q, params, pack, overlapped=late.launches)[:2]
 
 
 @functools.lru_cache(maxsize=256)

@@ -10,7 +10,9 @@ struct Arguments {
   Epilogue epilogue;
   ForwardTileScheduler scheduler;
   ScaleTables scales;
-  QuerySource wide_q;  // in the INT8 mode
+  QuerySource wide_q;   // in the INT8 mode
+  const u32* progress;  // of the late quantiser, as in quantize.cu
+  u32 late_heads;
   const float* sinks;
   float scale_log2;
   float cap_log2;

@@ -19,7 +19,7 @@ struct BitSoftmax {
   static constexpr float ONE = 56.04f;
   static constexpr float LARGEST = ONE + 8 * STEPS;  // A block's largest weight is 256.
   static constexpr float MOST_FALL = 24 * STEPS;     // How far a block's reference may lie below the row's highest.
-  static constexpr float HALF_ULP = 0x1p-24f;  // The bits of a subnormal float16 count in this unit.
+  static constexpr float HALF_ULP = 0x1p-24f;        // The bits of a subnormal float16 count in this unit.
   static constexpr float UNSET = 0x1p30f;
 
   float shift[2];   // A score s has the byte slope * s + shift.

@@ -96,7 +96,7 @@ INLINE void transpose_values_in_place(Shared& shared) {
   for (u32 slab = 0;; ++slab) {
     const PipelineState<KV_STAGES> v_state{slab / 2};
     shared.raw_pipeline.wait({slab});
-    SquareSlab{shared_address(&shared.raw_slab(v_state, slab % 2))}.transpose_share<TRANSPOSER>(slab % 2 == TRANSPOSER);
+    SquareSlab{shared_address(&shared.raw_slab(v_state, slab % 2))}.transpose_share<TRANSPOSER>();
     if (slab % 2) {
       const bool is_last = uniform(shared.is_last_raw[v_state.stage()]);
       fence_async_shared();

@@ -71,41 +71,43 @@ INLINE void transpose_channels(const SharedTile<BLOCK_K>& from, TransposedValues
   }
 }
 
-// A slab of 128 keys by 128 channels, which three warps transpose in place. It is cut into 4 x 4 squares, and a warp
-// takes a square together with its mirror image, so no warp touches another's bytes. Every instruction here delays the
-// consumers, so each warp has code of its own, in which the squares are constants.
+// A slab of 128 keys by 128 channels, which three warps transpose in place. It is cut into 8 x 8 squares. Here the two
+// halves of a patch are a square and its mirror image, or two squares on the diagonal, so no patch touches another's
+// bytes. Every instruction delays the consumers, so each warp has code of its own, in which the squares are constants.
 struct SquareSlab {
   using Tile = SharedTile<128, SLAB_ROW_BYTES>;
   u32 start;  // its address
 
-  // Sixteen squares do not divide by three, so the warps take turns with the last.
   template <int WARP>
-  INLINE void transpose_share(bool takes_last) const {
-    constexpr int OTHER_ROW = WARP == 0 ? 2 : 1;
-    mirror<0, WARP + 1>();
-    mirror<OTHER_ROW, OTHER_ROW ^ (WARP + 1)>();
-    mirror<WARP, WARP>();
-    if (takes_last) {
-      mirror<3, 3>();
+  INLINE void transpose_share() const {
+    u32 source = Tile::swizzled(lane() % 16, 0);
+    u32 target = Tile::swizzled(Patch::channel_of_lane(), 0);
+    pin_register(source);  // Otherwise the compiler would keep every address in a register of its own.
+    pin_register(target);
+    constexpr int END = WARP == 2 ? 32 : 11 * (WARP + 1);
+    UNROLL
+    for (int index = 11 * WARP; index < END; index += 2) {
+      Patch patches[2];
+      UNROLL
+      for (int i = 0; i < 2 && index + i < END; ++i) {
+        patches[i].load(address(index + i, source, /*mirrored=*/false));
+      }
+      UNROLL
+      for (int i = 0; i < 2 && index + i < END; ++i) {
+        patches[i].store(address(index + i, target, /*mirrored=*/true));
+      }
     }
   }
 
  private:
-  template <int ROW, int COLUMN>
-  INLINE void mirror() const {
-    constexpr int PATCHES = ROW == COLUMN ? 2 : 4;
-    auto key_of = [](int patch) { return 32 * (patch < 2 ? ROW : COLUMN); };
-    auto channel_of = [](int patch) { return 32 * (patch < 2 ? COLUMN : ROW) + patch % 2 * 16; };
-    const u32 source = start + Tile::swizzled(lane(), 0);
-    const u32 target = start + Tile::swizzled(Patch::channel_of_lane(), Patch::key_of_lane());
-    Patch patches[PATCHES];
-    UNROLL
-    for (int i = 0; i < PATCHES; ++i) {
-      patches[i].load((source + key_of(i) * SLAB_ROW_BYTES) ^ channel_of(i));
-    }
-    UNROLL
-    for (int i = 0; i < PATCHES; ++i) {
-      patches[i].store((target ^ key_of(i)) + channel_of(i) * SLAB_ROW_BYTES);
-    }
+  // A square's row and column differ in the bits `apart`. For each value of that, four patches cover all rows.
+  INLINE u32 address(int patch, u32 in_square, bool mirrored) const {
+    const int apart = patch / 4;
+    const int to_second = apart ? apart : 4;
+    const int bit = to_second & -to_second;
+    const int row = patch % 4 % bit + patch % 4 / bit * 2 * bit;
+    const int own_row = mirrored ? row ^ apart : row;
+    const u32 lanes = in_square ^ lane() / 16 * Tile::offset(16 * to_second, 16 * to_second);
+    return start + (lanes ^ Tile::offset(16 * own_row, 16 * (own_row ^ apart)));
   }
 };

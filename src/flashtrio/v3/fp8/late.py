@@ -1,0 +1,43 @@
+"""How much of the INT8 mode's quantiser runs beside its forward. cuda/quantize.cu explains the late quantiser."""
+
+import math
+
+from torch import Tensor
+
+from ...params import AttentionParams
+from .. import arguments
+from .config import INT8_TILES, padded_head_dim
+
+COST_IN_QUERIES = (
+    280  # An SM takes as long to quantise a key and its value as to attend to them from this many queries.
+)
+MARGIN = 0.75  # The late quantiser should need only this share of the time that it has.
+LEAST_ELEMENTS = 2**22  # of K. With fewer, one more launch costs more than it saves.
+MOST_SMS = 1 / 3  # More would wait for HBM, as all do.
+
+
+def late_share(q: Tensor, k: Tensor, params: AttentionParams) -> tuple[int, int]:
+    """How many of the batch's KV heads the late quantiser takes, and on how many SMs.
+
+    The early one takes what the forward starts with. The late one then has to stay ahead of the forward, which the host
+    can tell only if it knows how much work each head is.
+    """
+    if params.varlen is not None or params.window is not None:
+        return 0, 0
+    (batch, seqlen_q, heads, head_dim), (_, seqlen_k, kv_heads, _) = q.shape, k.shape
+    width, group, all_heads = padded_head_dim(head_dim), heads // kv_heads, batch * kv_heads
+    sms = arguments.processors(q.get_device())
+    heads_at_once = sms / (group * math.ceil(seqlen_q / INT8_TILES[width].block_q))
+    late_heads = all_heads - math.ceil(1.25 * heads_at_once)
+    if late_heads * seqlen_k * width < LEAST_ELEMENTS:
+        return 0, 0
+
+    # Under the causal mask, a key is seen by this many queries on average, and the forward's last heads run together.
+    seen_by, last_heads = float(seqlen_q), heads_at_once
+    if params.causal:
+        shorter = min(seqlen_q, seqlen_k)
+        seen_by, last_heads = shorter * (1 - shorter / (2 * seqlen_k)), 2 * heads_at_once
+    cost, time = late_heads * COST_IN_QUERIES, MARGIN * (all_heads - last_heads) * group * seen_by
+    share = cost / (cost + max(time, 0))
+    # Tools such as profilers run the two kernels one after the other, so it never has very few SMs.
+    return (late_heads, math.ceil(sms * max(share, 1 / 16))) if share <= MOST_SMS else (0, 0)
