@@ -17,6 +17,11 @@ inline void mul_rn_f32(float& d, float a, float b) { d = a * b; }
 inline void dp2a_lo_s32_s32(int& d, u32 a, u32 b, int c) { d = u32(c) + int16_t(a) * int8_t(b) + int16_t(a >> 16) * int8_t(b >> 8); }
 inline void dp2a_hi_s32_s32(int& d, u32 a, u32 b, int c) { dp2a_lo_s32_s32(d, a, b >> 16, c); }
 inline void mul_wide_u32(unsigned long long& d, u32 a, u32 b) { d = uint64_t(a) * b; }
+// The bits of magnitudes have their order, with NaN last.
+inline void max_NaN_xorsign_abs_f16x2(u32& d, u32 a, u32 b) {
+  d = std::max(a & 0x7fff, b & 0x7fff) | std::max(a & 0x7fff0000, b & 0x7fff0000) | ((a ^ b) & 0x80008000);
+}
+inline void max_NaN_xorsign_abs_bf16x2(u32& d, u32 a, u32 b) { max_NaN_xorsign_abs_f16x2(d, a, b); }
 inline void selp_u32(u32& d, u32 a, u32 b, bool first) { d = first ? a : b; }
 inline void setp_ne_b32(u32& p, u32 a, u32 b) { p = a != b; }
 inline void setp_lt_and_u32(u32& p, u32 a, u32 b, bool also) { p = a < b && also; }

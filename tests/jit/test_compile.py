@@ -211,11 +211,13 @@ def test_v3s_features_spill_little_and_never_serialise_the_matmuls(head_dim, val
 @needs_nvrtc
 @each_dtype_and(WIDTHS)
 def test_fp8_neither_spills_nor_serialises_its_matmuls(dtype, head_dim):
-    from flashtrio.v3.fp8 import quantize
+    from flashtrio.v3.fp8 import int8_quantize, quantize
     from flashtrio.v3.fp8.config import INT8_TILES, forward_tiles
     from flashtrio.v3.fp8.launch import Variant, forward_program
 
-    assert_compiles_cleanly(quantize.quantize_program(quantize.Variant(dtype, head_dim, int8_qk=head_dim != 64)))
+    assert_compiles_cleanly(quantize.quantize_program(quantize.Variant(dtype, head_dim)))
+    late = dtype == torch.bfloat16
+    assert_compiles_cleanly(int8_quantize.quantize_program(dtype, head_dim, varlen=not late, late=late))
     features = Features(varlen=True, window=True, softcap=True, sinks=True) if dtype == torch.float16 else Features()
     int8 = Variant(dtype, head_dim, True, True, INT8_TILES[head_dim], features, int8=True)
     assert int8.shared_bytes <= SHARED_LIMIT[90]

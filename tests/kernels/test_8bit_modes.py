@@ -72,7 +72,7 @@ def test_the_late_quantiser_changes_no_bit(two_sms, head_dim, causal):
     q, k, v = (placed(x, torch.bfloat16) for x in normal(70, 300, head_dim, batch=2, heads=4, kv_heads=2))
     want = attention(q, k, v, causal=causal, fp8="int8", return_lse=True)
     for share in ((1, 2), (3, 1)):
-        with fresh_memory_is_nan(), mock.patch("flashtrio.v3.fp8.launch.late_share", return_value=share):
+        with fresh_memory_is_nan(), mock.patch("flashtrio.v3.fp8.int8_quantize.late_share", return_value=share):
             got = attention(q, k, v, causal=causal, fp8="int8", return_lse=True)
         assert all(map(torch.equal, got, want))
 
@@ -85,9 +85,11 @@ def test_the_forward_waits_for_a_late_quantiser_that_falls_behind(causal, head_d
     for seqlen, share in ((1000, (120, 1)), (1000, (127, 9)), (4000, None)):
         for _ in range(3):
             q, k, v = (torch.randn(8, seqlen, 16, head_dim, device=DEVICE).bfloat16() * torch.rand(()) for _ in "qkv")
-            with mock.patch("flashtrio.v3.fp8.launch.late_share", return_value=share) if share else nullcontext():
+            with (
+                mock.patch("flashtrio.v3.fp8.int8_quantize.late_share", return_value=share) if share else nullcontext()
+            ):
                 got = attention(q, k, v, causal=causal, fp8="int8")
-            with mock.patch("flashtrio.v3.fp8.launch.late_share", return_value=(0, 0)):
+            with mock.patch("flashtrio.v3.fp8.int8_quantize.late_share", return_value=(0, 0)):
                 assert torch.equal(got, attention(q, k, v, causal=causal, fp8="int8"))
             attention(k, v, q, causal=causal, fp8="int8")
 

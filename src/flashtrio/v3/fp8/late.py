@@ -1,4 +1,4 @@
-"""How much of the INT8 mode's quantiser runs beside its forward. cuda/quantize.cu explains the late quantiser."""
+"""How much of the INT8 mode's quantiser runs beside its forward. cuda/int8_quantize.cu explains the late quantiser."""
 
 import math
 

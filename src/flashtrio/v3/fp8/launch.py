@@ -10,7 +10,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...cuda_common.addressing import strided
 from ...cuda_common.wgmma import int8_wrappers
 from ...jit import driver
 from ...jit.compiler import Program
@@ -30,13 +29,11 @@ from .config import (
     raw_stages,
     transposes_in_place,
 )
-from .late import late_share
-from .layout import Blocks, signs, with_channels
-from .quantize import FOLDER, NOT_LATE, PIECE, Late, quantize, quantize_early
+from .int8_quantize import NOT_LATE, Late, in_whole_pieces, quantize_early, row_source
+from .layout import Blocks, with_channels
+from .quantize import FOLDER, quantize
 
-pack_scale_table, pack_query_source, pack_arguments = (
-    packer(name, *SHARED, FOLDER) for name in ("ScaleTable", "QuerySource", "Arguments")
-)
+pack_scale_table, pack_arguments = (packer(name, *SHARED, FOLDER) for name in ("ScaleTable", "Arguments"))
 
 
 class Variant(NamedTuple):
@@ -60,11 +57,10 @@ class Variant(NamedTuple):
 
 def quantize_and_forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, int8: bool) -> tuple[Tensor, Tensor]:
     """From 16-bit tensors."""
-    late_heads, late_sms = late_share(q, k, params) if int8 else (0, 0)
-    if late_heads:
-        blocks, late = quantize_early(q, k, v, late_heads, late_sms)
+    if int8:
+        blocks, late = quantize_early(q, k, v, params)
     else:
-        blocks, late = quantize(q, k, v, SCALE_ROWS, True, 0, params, int8), NOT_LATE
+        blocks, late = quantize(q, k, v, SCALE_ROWS, True, 0, params), NOT_LATE
     return forward_blocks(blocks, q.shape[1], k.shape[1], q.dtype, params, None, q if int8 else None, late)
 
 
@@ -74,7 +70,7 @@ def forward_blocks(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The forward with block scales, on what the quantiser wrote. In the INT8 mode it gets `wide_q` as it was given."""
     q, k, v = (x.flatten(2, 3).transpose(1, 2) for x in blocks[:3])
-    q = q[:, :seqlen_q] if wide_q is None else with_channels(wide_q, -(-wide_q.shape[3] // PIECE) * PIECE)
+    q = q[:, :seqlen_q] if wide_q is None else in_whole_pieces(wide_q)
     # With `deterministic`, a varlen sequence's bits must not depend on the lengths of the others.
     mean = seqlen_k if params.varlen is None else seqlen_k // max(len(params.varlen.cu_seqlens_k) - 1, 1)
     mean = 0 if params.varlen is not None and params.deterministic else mean
@@ -109,9 +105,7 @@ def _run(
     q, k, v, geometry = addressable_inputs(q, k, v, params)
     variant = variant._replace(features=features_of(params, geometry, variant.dtype, is_forward=True))
     launch, q_maps, k_maps, v_maps = prepare(variant, geometry)
-    wide_q = b""
-    if variant.int8:
-        wide_q = pack_query_source(rows=strided(q, q.data_ptr()), signs=signs(0), runs=q.shape[3] // PIECE)
+    wide_q = row_source(q) if variant.int8 else b""
 
     def pack(epilogue: bytes, scheduler: bytes) -> bytes:
         return pack_arguments(

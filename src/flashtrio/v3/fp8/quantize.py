@@ -41,40 +41,16 @@ class Variant(NamedTuple):
     int8_qk: bool = False
     varlen: bool = False
     dequantises: bool = False
-    late: bool = False
-
-    @property
-    def teams(self) -> int:
-        return 256 // self.head_dim if self.late else 1
-
-    @property
-    def shared_bytes(self) -> int:
-        return self.teams * (2 * SCALE_ROWS * self.head_dim + 1024)
-
-
-class Late(NamedTuple):
-    """The heads that are left to the late quantiser, which cuda/quantize.cu explains."""
-
-    heads: int = 0
-    progress: Tensor | None = None
-    launches: Launches | None = None  # They have to come directly before the forward's.
-    inputs: object = None  # They may be copies, which have to outlive that launch.
-
-
-NOT_LATE = Late()
 
 
 def quantize(
-    q: Tensor, k: Tensor, v: Tensor, scale_rows: int | None, rotate: bool, seed: int, params: AttentionParams = DENSE,
-    int8: bool = False,
-) -> Blocks:  # fmt: skip
+    q: Tensor, k: Tensor, v: Tensor, scale_rows: int | None, rotate: bool, seed: int, params: AttentionParams = DENSE
+) -> Blocks:
     """`scale_rows`, a multiple of SCALE_ROWS, is how many tokens share a scale. With None a whole tensor does."""
-    blocks = empty_blocks(q, k, params.varlen, int8)
+    blocks = empty_blocks(q, k, params.varlen)
     tables = blocks[3:]
-    variant = Variant(q.dtype, padded_head_dim(q.shape[3]), int8, params.varlen is not None)
-    run = _prepare(
-        variant, (q, k, v), blocks[:3], tables, [table.shape[2] for table in tables], params, rotate, seed
-    ).run
+    variant = Variant(q.dtype, padded_head_dim(q.shape[3]), varlen=params.varlen is not None)
+    run = _prepare(variant, (q, k, v), blocks[:3], tables, [table.shape[2] for table in tables], params, rotate, seed)
     if scale_rows == SCALE_ROWS:
         run(Task.SCALE_AND_ROUND)
     else:
@@ -85,51 +61,26 @@ def quantize(
     return blocks
 
 
-def quantize_early(q: Tensor, k: Tensor, v: Tensor, late_heads: int, late_sms: int) -> tuple[Blocks, Late]:
-    """`quantize` for a dense call in the INT8 mode, but for the batch's first `late_heads`, whose launch it returns."""
-    blocks, variant = empty_blocks(q, k, int8=True), Variant(q.dtype, padded_head_dim(q.shape[3]), int8_qk=True)
-    late, tables = Late(late_heads, q.new_empty(late_heads, dtype=torch.int32)), blocks[3:]
-    prepared = _prepare(variant, (q, k, v), blocks[:3], tables, [x.shape[2] for x in tables], DENSE, True, 0, late)
-    prepared.run(Task.SCALE_AND_ROUND)
-    launches = Launches()
-    launches.add(
-        _kernel(variant._replace(late=True), q.get_device()), late_sms, prepared.pack(task=Task.SCALE_AND_ROUND)
-    )
-    return blocks, late._replace(launches=launches, inputs=prepared)
-
-
 def dequantised(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, int8: bool) -> list[Tensor]:
     """What the forward of `attention(fp8=...)` has multiplied: rotated, rounded, and with the padded head dim."""
     width, inputs = padded_head_dim(q.shape[3]), (q, k, v)
     results = [x.new_empty(*x.shape[:3], width) for x in inputs]
     variant = Variant(q.dtype, width, int8, params.varlen is not None, dequantises=True)
     counts = [block_count(x, params.varlen) for x in inputs]
-    _prepare(variant, inputs, results, [None] * 3, counts, params, rotate=True, seed=0).run(Task.SCALE_AND_ROUND)
+    _prepare(variant, inputs, results, [None] * 3, counts, params, rotate=True, seed=0)(Task.SCALE_AND_ROUND)
     return results
-
-
-class Prepared(NamedTuple):
-    variant: Variant
-    device: int
-    tiles: int
-    pack: Callable[..., bytes]
-    kept: object  # the tensors that the kernel reads, some of which may be copies
-
-    def run(self, task: Task) -> None:
-        if self.tiles:
-            _kernel(self.variant, self.device).launch(self.tiles, self.pack(task=task), current_stream(self.device))
 
 
 def _prepare(
     variant: Variant, inputs: Sequence[Tensor], results: Sequence[Tensor], tables: Sequence[Tensor | None],
-    counts: Sequence[int], params: AttentionParams, rotate: bool, seed: int, late: Late = NOT_LATE,
-) -> Prepared:  # fmt: skip
+    counts: Sequence[int], params: AttentionParams, rotate: bool, seed: int,
+) -> Callable[[Task], None]:  # fmt: skip
     """Each sequence has an item for q, k and v. `counts` are their numbers of blocks in a head."""
     device, pieces = inputs[0].get_device(), -(-inputs[0].shape[3] // PIECE)
-    sizes = ((x.shape[0] * x.shape[2] - late.heads) * count for x, count in zip(inputs, counts, strict=True))
+    sizes = (x.shape[0] * x.shape[2] * count for x, count in zip(inputs, counts, strict=True))
     *starts, tiles = itertools.accumulate(sizes, initial=0)
     if tiles == 0:
-        return Prepared(variant, device, 0, pack_arguments, None)
+        return lambda task: None
     read = [
         addressable(with_channels(x, pieces * PIECE)) if x.numel() and count else (x, Layout(x.shape, (0, 0, 0), 2))
         for x, count in zip(inputs, counts, strict=True)
@@ -144,7 +95,6 @@ def _prepare(
             scales=address(table),
             heads=x.shape[2],
             blocks=count,
-            heads_at_once=x.shape[0] * x.shape[2] - late.heads if late.heads else x.shape[2],
             first_tile=start,
         )
         for (x, layout), out, table, count, start in zip(read, results, tables, counts, starts, strict=True)
@@ -154,11 +104,14 @@ def _prepare(
     lengths, launches = Seqlens(geometry), Launches()
     seqlens = lengths.arguments(params, bounds := lengths.allocate(), launches)
     launches.run(stream)
-    pack = functools.partial(
-        pack_arguments, sources=sources, seqlens=seqlens, signs=signs(seed), pieces_in_row=pieces, rotate=rotate,
-        progress=address(late.progress), late_heads=late.heads,
-    )  # fmt: skip
-    return Prepared(variant, device, tiles, pack, (read, bounds))
+
+    def run(task: Task, kept: object = (read, bounds)) -> None:
+        arguments = pack_arguments(
+            sources=sources, seqlens=seqlens, signs=signs(seed), pieces_in_row=pieces, rotate=rotate, task=task
+        )
+        _kernel(variant, device).launch(tiles, arguments, stream)
+
+    return run
 
 
 def _share_largest(scales: Tensor, scale_rows: int | None) -> None:
@@ -171,12 +124,16 @@ def _share_largest(scales: Tensor, scale_rows: int | None) -> None:
 
 @functools.cache
 def _kernel(variant: Variant, device: int) -> driver.Kernel:
-    threads = variant.teams * SCALE_ROWS * variant.head_dim // 32
-    return driver.Kernel(quantize_program(variant), "v3_quantize_fp8", threads, variant.shared_bytes)
+    threads, shared_bytes = SCALE_ROWS * variant.head_dim // 32, quantize_shared_bytes(variant.head_dim)
+    return driver.Kernel(quantize_program(variant), "v3_quantize_fp8", threads, shared_bytes)
 
 
 def quantize_program(variant: Variant) -> Program:
-    dtype, head_dim, int8_qk, varlen, dequantises, late = variant
-    constants = {"head_dim": head_dim, "block_k": SCALE_ROWS, "shared_bytes": variant.shared_bytes}
-    constants |= {"int8_qk": int8_qk, "dequantises": dequantises, "late": late}
+    dtype, head_dim, int8_qk, varlen, dequantises = variant
+    constants = {"head_dim": head_dim, "block_k": SCALE_ROWS, "shared_bytes": quantize_shared_bytes(head_dim)}
+    constants |= {"int8_qk": int8_qk, "dequantises": dequantises}
     return program("quantize.cu", FOLDER, E4M3, dtype, constants, Features(varlen=varlen))
+
+
+def quantize_shared_bytes(head_dim: int) -> int:
+    return 2 * SCALE_ROWS * head_dim + 1024

@@ -10,7 +10,6 @@ from ..config import LATENT_DIMS, row_bytes
 
 BOX_KEYS = 16  # As in cuda/paged_call.cuh.
 MOST_SHORT_TILES = 4  # A sequence with more tiles for each KV head is a long one. cuda/planner.cuh defines both kinds.
-OVERHEAD_KEYS = 128  # A work tile's prologue and epilogue take about as long as reading this many keys.
 LEAST_RUN_KEYS = 256
 EVICT_FIRST_BYTES = 200 * 2**20  # As in decode/config.py, which gives the reason.
 LARGEST_GANG = 8
@@ -23,6 +22,7 @@ class Tiles(NamedTuple):
     raw_stages: int = 1  # tiles of an e4m3 cache that are on their way, or wait to be widened
     early: int = 12  # As in forward/config.py.
     producer_registers: int = 88
+    overhead_keys: int = 128  # A work tile's prologue and epilogue take about as long as reading this many keys.
 
     def shared_bytes(self, head_dim: int, value_dim: int, is_e4m3: bool) -> int:
         if (head_dim, value_dim) == LATENT_DIMS:
@@ -35,7 +35,7 @@ class Tiles(NamedTuple):
         return self.block_q * row_bytes(head_dim) + self.stages * tile + is_e4m3 * self.raw_stages * tile // 2 + 1024
 
 
-LATENT = Tiles(block_q=64, block_k=64, stages=4)  # Each stage is half a block.
+LATENT = Tiles(block_q=64, block_k=64, stages=4, overhead_keys=192)  # Each stage is half a block.
 # By the slabs of 64 channels in a row: over a 16-bit cache, and over an e4m3 one.
 BY_SLABS = {
     1: (Tiles(128, 128, stages=8), Tiles(128, 128, stages=4, raw_stages=8)),

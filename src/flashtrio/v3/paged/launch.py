@@ -98,7 +98,7 @@ def _division(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cache: C
     is_packed, group, grain = cache.cu_seqlens_q is not None, heads // kv_heads, tiles.block_k // 4
     sms = arguments.processors(q.get_device())
     short_tiles = -(-group * (1 if is_packed else seqlen_q) // tiles.block_q)
-    overhead = config.OVERHEAD_KEYS // grain
+    overhead = tiles.overhead_keys // grain
     longest_line = cache.batch(q) * kv_heads * short_tiles * (capacity // grain + 1 + overhead)
     has_short = short_tiles <= config.MOST_SHORT_TILES and longest_line < 2**31 and not params.deterministic
     has_long = is_packed or not has_short

@@ -10,8 +10,8 @@ struct Arguments {
   Epilogue epilogue;
   ForwardTileScheduler scheduler;
   ScaleTables scales;
-  QuerySource wide_q;   // in the INT8 mode
-  const u32* progress;  // of the late quantiser, as in quantize.cu
+  RowSource wide_q;     // in the INT8 mode
+  const u32* progress;  // of the late quantiser, as in int8_quantize.cu
   u32 late_heads;
   const float* sinks;
   float scale_log2;

@@ -21,3 +21,10 @@ INLINE u32 pack_int8(const float* x, float factor) {
   auto bits = [&](int i) { return __float_as_int(with_integer_in_low_bits(x[i], factor)); };
   return __byte_perm(__byte_perm(bits(0), bits(1), 0x40), __byte_perm(bits(2), bits(3), 0x40), 0x5410);
 }
+
+// The FP8 forward must rescale O whenever V's scale changes. So that is rounded up to a power of two, which
+// neighbouring blocks mostly share.
+INLINE float scale_of_values(float largest) {
+  return __fmaf_rn(largest, 0.f,
+                   __int_as_float(__float_as_int(scale_for(largest, 1.f, 448.f)) + 0x7fffffu & 0x7f800000));
+}

@@ -1,27 +1,21 @@
 // Block quantisation and incoherent processing (third paper, section 3.3), for Q, K and V in one launch.
 //
 // A thread block takes BLOCK_K rows of one head into registers, rotates them, finds their largest magnitude, and writes
-// them as e4m3 with one scale. Rows and channels that do not exist are zeros. With INT8_QK, Q and K become integers
-// instead, and each query has its own scale. With VARLEN, the blocks of a head are the slots of seqlen_info.cuh.
+// them as e4m3 with one scale. Rows and channels that do not exist are zeros. With VARLEN, the blocks of a head are the
+// slots of seqlen_info.cuh.
 //
 // With DEQUANTISES it writes what the rounded numbers stand for, as 16-bit (batch, seqlen, heads, HEAD_DIM) tensors.
-// The backward runs on those.
-//
-// While all SMs run this kernel, they wait for HBM. So in a large call of the INT8 mode it takes only the heads that
-// the forward starts with. Its LATE variant takes the others on a few SMs, while the forward runs on the rest, and
-// counts each head's finished blocks. One thread block then fills its SM, with several teams that each take their own
-// blocks.
-#include "bulk.cuh"
-#include "gather.cuh"
+// The backward runs on those. For the INT8 mode, with INT8_QK, Q and K are then rounded to integers instead, and each
+// query has its own scale.
 #include "hadamard.cuh"
 #include "int8.cuh"
 #include "operands.cuh"
 #include "seqlen_info.cuh"
 
-constexpr int HELD = 32;                      // how many channels of one row a thread holds
-constexpr int ROW_LANES = HEAD_DIM / HELD;    // how many threads share a row
-constexpr int THREADS = BLOCK_K * ROW_LANES;  // in a team
-constexpr int TEAMS = LATE ? 1024 / THREADS : 1;
+static_assert(DEQUANTISES || !INT8_QK);
+constexpr int HELD = 32;                    // how many channels of one row a thread holds
+constexpr int ROW_LANES = HEAD_DIM / HELD;  // how many threads share a row
+constexpr int THREADS = BLOCK_K * ROW_LANES;
 constexpr int PIECES = BLOCK_K * HEAD_DIM / 16;  // A piece is 16 bytes, and a quantised block has this many.
 
 // One of Q, K and V. v3/fp8/quantize.py packs this.
@@ -31,7 +25,6 @@ struct Source {
   uint4* out;                                 // contiguous (batch, heads, blocks, PIECES)
   float* scales;                              // contiguous (batch, heads, blocks)
   u32 heads, blocks;
-  u32 heads_at_once;
   u32 first_tile;  // the thread block that takes this tensor's first block
 };
 
@@ -46,8 +39,6 @@ struct Arguments {
   int pieces_in_row;
   int rotate;
   int task;
-  u32* progress;   // one for each late head
-  u32 late_heads;  // They are the batch's first heads of K and V, which the forward takes last.
 };
 
 struct Shared {
@@ -55,15 +46,10 @@ struct Shared {
   TransposedValues transposed;
   float largest[32];
 };
-static_assert(TEAMS * sizeof(Shared) == SHARED_BYTES, "v3/fp8/quantize.py counts shared memory differently");
-
-INLINE u32 team() { return TEAMS > 1 ? uniform(threadIdx.x / THREADS) : 0; }
-INLINE u32 thread() { return TEAMS > 1 ? threadIdx.x % THREADS : threadIdx.x; }
-INLINE int own_row() { return thread() / ROW_LANES; }
-INLINE void sync_team() { named_barrier_sync<THREADS>(team()); }
+static_assert(sizeof(Shared) == SHARED_BYTES, "v3/fp8/quantize.py counts shared memory differently");
 
 // A thread holds every ROW_LANES-th run of 8 channels. This returns which run of the row holds its element i.
-INLINE u32 run_of(int i) { return i / 8 * ROW_LANES + thread() % ROW_LANES; }
+INLINE u32 run_of(int i) { return i / 8 * ROW_LANES + threadIdx.x % ROW_LANES; }
 
 // Applies random signs and then the fast Walsh-Hadamard transform, without its factor 1 / sqrt(HEAD_DIM). There is one
 // round of sums and differences for each bit of a channel's number: five within the thread, and the rest between lanes.
@@ -75,7 +61,7 @@ INLINE void rotate(float (&x)[HELD], const unsigned char* signs) {
   add_and_subtract<1>(x);
   UNROLL
   for (int bit = 1; bit < ROW_LANES; bit *= 2) {
-    const float own = thread() & bit ? -1.f : 1.f;
+    const float own = threadIdx.x & bit ? -1.f : 1.f;
     UNROLL
     for (int i = 0; i < HELD; ++i) {
       x[i] = fmaf(own, x[i], __shfl_xor_sync(~0u, x[i], bit));
@@ -104,9 +90,9 @@ INLINE float largest_held(const float (&x)[HELD]) {
 INLINE float largest_in_block(const float (&x)[HELD], Shared& shared) {
   const float largest = warp_max(largest_held(x));
   if (lane() == 0) {
-    shared.largest[thread() / 32] = largest;
+    shared.largest[threadIdx.x / 32] = largest;
   }
-  sync_team();
+  __syncthreads();
   return warp_max(shared.largest[lane() % (THREADS / 32)]);
 }
 
@@ -125,7 +111,7 @@ template <int ROWS, int ROW_BYTES>
 INLINE void copy_out(const SharedTile<ROWS, ROW_BYTES>& tile, uint4* out, int rows = ROWS) {
   UNROLL
   for (int i = 0; i < PIECES / THREADS; ++i) {
-    const u32 piece = i * THREADS + thread();
+    const u32 piece = i * THREADS + threadIdx.x;
     const u32 at = tile.swizzled(piece * 16 / ROW_BYTES, piece * 16 % ROW_BYTES);
     if (!VARLEN || int(piece * 16 / ROW_BYTES) < rows) {
       out[piece] = reinterpret_cast<const uint4*>(&tile)[at / 16];
@@ -150,46 +136,30 @@ INLINE uint4 dequantised_run(const float* x, float factor, float scale, bool is_
   return pack_run(wide);
 }
 
-// One block of one head of Q, K or V, and where this thread's row of it lies.
-struct Job {
-  bool is_q, is_v;
-  const Source& source;
-  u32 batch, head, slot_in_head;
-  u32 first_token;
-  int rows;
-  const uint4* from;
-
-  // `which` counts Q, K and V, and `batch_and_head` counts through the batch.
-  INLINE Job(const Arguments& args, int which, u32 batch_and_head, u32 slot_in_head)
-      : is_q(which == 0),
-        is_v(which == 2),
-        source(args.sources[which]),
-        batch(batch_and_head / source.heads),
-        head(batch_and_head % source.heads),
-        slot_in_head(slot_in_head) {
-    const Side side = is_q ? QUERIES : KEYS;
-    const BlockCoord coord = args.seqlens.locate(side, {int(batch), int(head), int(slot_in_head)}, BLOCK_K);
-    const Span span = args.seqlens.span(side, coord.batch);
-    first_token = span.start() + coord.block * BLOCK_K;
-    rows = span.length - coord.block * BLOCK_K;
-    from = source.data + batch * source.batch_stride + (first_token + own_row()) * source.row_stride +
-           head * source.head_stride;
-  }
-
-  INLINE void prefetch(int pieces_in_row) const {
-    if (const int piece = thread() % ROW_LANES * 4; own_row() < rows && piece < pieces_in_row && piece % 8 == 0) {
-      prefetch_line(from + piece);
-    }
-  }
-};
-
-INLINE void quantize(const Arguments& args, const Job& job, Shared& shared) {
-  const auto& [is_q, is_v, source, batch, head, slot_in_head, first_token, rows, from] = job;
+extern "C" __global__ __launch_bounds__(THREADS,
+                                        1024 / THREADS)  //
+    void v3_quantize_fp8(const __grid_constant__ Arguments args) {
+  extern __shared__ Shared memory[];
+  Shared& shared = memory[0];
+  const bool is_v = blockIdx.x >= args.sources[2].first_tile;
+  const bool is_q = blockIdx.x < args.sources[1].first_tile;
   const bool is_integer = INT8_QK && !is_v;
-  const u32 slot = (batch * source.heads + head) * source.blocks + slot_in_head;
-  const int row = own_row();
+  const Source& source = args.sources[is_v ? 2 : !is_q];
 
-  // Load.
+  // Load. Neighbouring thread blocks take neighbouring heads, which usually lie side by side.
+  const u32 tile = blockIdx.x - source.first_tile;
+  const u32 head = tile % source.heads;
+  const u32 slot_in_head = tile / source.heads % source.blocks;
+  const u32 batch = tile / source.heads / source.blocks;
+  const u32 slot = (batch * source.heads + head) * source.blocks + slot_in_head;
+  const Side side = is_q ? QUERIES : KEYS;
+  const BlockCoord coord = args.seqlens.locate(side, {int(batch), int(head), int(slot_in_head)}, BLOCK_K);
+  const Span span = args.seqlens.span(side, coord.batch);
+  const u32 first_token = span.start() + coord.block * BLOCK_K;
+  const int rows = span.length - coord.block * BLOCK_K;
+  const int row = threadIdx.x / ROW_LANES;
+  const uint4* from =
+      source.data + batch * source.batch_stride + (first_token + row) * source.row_stride + head * source.head_stride;
   uint4 pieces[HELD / 8] = {};
   UNROLL
   for (int i = 0; i < HELD; i += 8) {
@@ -219,18 +189,14 @@ INLINE void quantize(const Arguments& args, const Job& job, Shared& shared) {
     }
   }
 
-  // Scale, so that the largest magnitude becomes the format's largest. The FP8 forward must rescale O whenever V's
-  // scale changes, so that is rounded up to a power of two, which neighbours mostly share.
+  // Scale, so that the largest magnitude becomes the format's largest.
   float scale;
   if (args.task == ROUND_ONLY) {
     scale = source.scales[slot];
   } else {
     const float largest = is_integer && is_q ? largest_in_row(x) : largest_in_block(x, shared);
-    scale = scale_for(largest, norm, is_integer ? INT8_MAX_VALUE : 448.f);
-    if (is_v) {
-      scale = __int_as_float(__float_as_int(scale) + 0x7fffff & 0x7f800000);
-    }
-    if (thread() == 0 && !DEQUANTISES) {
+    scale = is_v ? scale_of_values(largest) : scale_for(largest, norm, is_integer ? INT8_MAX_VALUE : 448.f);
+    if (threadIdx.x == 0 && !DEQUANTISES) {
       source.scales[slot] = scale;
     }
     if (args.task == SCALE_ONLY) {
@@ -249,63 +215,23 @@ INLINE void quantize(const Arguments& args, const Job& job, Shared& shared) {
   }
 
   // Round, and write through shared memory in whole lines.
-  auto round_with = [&](auto pack_four) {
-    UNROLL
-    for (int i = 0; i < HELD; i += 8) {
-      const u32 at = shared.rounded.swizzled(row, 8 * run_of(i));
-      reinterpret_cast<uint2*>(&shared.rounded)[at / 8] = {pack_four(x + i), pack_four(x + i + 4)};
-    }
+  auto pack_four = [&](const float* y) {
+    return pack_e4m3(y[0] * factor, y[1] * factor, y[2] * factor, y[3] * factor);
   };
-  if (is_integer) {
-    round_with([&](const float* y) { return pack_int8(y, factor); });
-  } else {
-    round_with([&](const float* y) { return pack_e4m3(y[0] * factor, y[1] * factor, y[2] * factor, y[3] * factor); });
+  UNROLL
+  for (int i = 0; i < HELD; i += 8) {
+    const u32 at = shared.rounded.swizzled(row, 8 * run_of(i));
+    reinterpret_cast<uint2*>(&shared.rounded)[at / 8] = {pack_four(x + i), pack_four(x + i + 4)};
   }
-  sync_team();
+  __syncthreads();
   uint4* out = source.out + u64(slot - slot_in_head) * PIECES;
   if (!is_v) {  // Q and K stay at their tokens' places.
     copy_out(shared.rounded, out + u64(first_token) * (HEAD_DIM / 16), rows);
     return;
   }
-  if (thread() / 32 < HEAD_DIM / 16) {
-    transpose_channels(shared.rounded, shared.transposed, thread() / 32 * 16);
+  if (threadIdx.x / 32 < HEAD_DIM / 16) {
+    transpose_channels(shared.rounded, shared.transposed, threadIdx.x / 32 * 16);
   }
-  sync_team();
+  __syncthreads();
   copy_out(shared.transposed, out + u64(slot_in_head) * PIECES);
-}
-
-extern "C" __global__ __launch_bounds__(THREADS* TEAMS, 1024 / (THREADS * TEAMS))  //
-    void v3_quantize_fp8(const __grid_constant__ Arguments args) {
-  extern __shared__ Shared memory[];
-  if constexpr (LATE) {
-    // The heads come in the forward's order, from the last down. A team takes a block of K, and then that of V.
-    allow_next_kernel();
-    const u32 blocks = args.sources[1].blocks;
-    const u32 teams = gridDim.x * TEAMS;
-    Shared& shared = memory[team()];
-    ROLLED
-    for (int index = args.late_heads * blocks - 1 - (team() * gridDim.x + blockIdx.x); index >= 0; index -= teams) {
-      Job(args, 2, index / blocks, index % blocks).prefetch(args.pieces_in_row);
-      quantize(args, Job(args, 1, index / blocks, index % blocks), shared);
-      if (index >= teams) {
-        Job(args, 1, (index - teams) / blocks, (index - teams) % blocks).prefetch(args.pieces_in_row);
-      }
-      quantize(args, Job(args, 2, index / blocks, index % blocks), shared);
-      sync_team();
-      if (thread() == 0) {
-        signal_semaphore(args.progress + index / blocks);
-      }
-    }
-  } else {
-    for (u32 head = blockIdx.x * THREADS + threadIdx.x; head < args.late_heads; head += gridDim.x * THREADS) {
-      args.progress[head] = 0;
-    }
-    // Neighbouring thread blocks take neighbouring heads, which usually lie side by side.
-    const int which = blockIdx.x >= args.sources[2].first_tile ? 2 : blockIdx.x >= args.sources[1].first_tile;
-    const Source& source = args.sources[which];
-    const u32 tile = blockIdx.x - source.first_tile;
-    const u32 round = tile / source.heads_at_once;
-    const u32 head = args.late_heads + round / source.blocks * source.heads_at_once + tile % source.heads_at_once;
-    quantize(args, Job(args, which, head, round % source.blocks), memory[0]);
-  }
 }
