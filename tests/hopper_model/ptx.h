@@ -25,7 +25,6 @@ inline void max_NaN_xorsign_abs_bf16x2(u32& d, u32 a, u32 b) { max_NaN_xorsign_a
 inline void selp_u32(u32& d, u32 a, u32 b, bool first) { d = first ? a : b; }
 inline void setp_ne_b32(u32& p, u32 a, u32 b) { p = a != b; }
 inline void setp_lt_and_u32(u32& p, u32 a, u32 b, bool also) { p = a < b && also; }
-inline void ld_global_f32(float& d, const float* address) { d = *address; }
 inline void ld_global_nc_f32(float& d, const float* address) { d = *address; }
 inline void ld_global_nc_L1_no_allocate_L2_cache_hint_v4_u32(Words d, const void* address, uint64_t) {
   for (int i = 0; i < 4; ++i) nth<u32>(d, i) = static_cast<const u32*>(address)[i];

@@ -156,6 +156,14 @@ def test_int8_halves_the_error_where_scores_are_wide():
     assert int8 < 0.5 * e4m3
 
 
+def test_int8_passes_over_a_later_block_of_nan_beside_blocks_of_zeros():
+    q, k, v = normal(192, 320, 64, heads=1)
+    v[:, 128:256], v[:, 300] = 0, torch.nan
+    q, k, v = (placed(x, torch.bfloat16) for x in (q, k, v))
+    out, lse = attention(q, k, v, causal=True, fp8="int8", return_lse=True)
+    assert_near(out[:, :128], lse[..., :128], q[:, :128], k[:, :256], v[:, :256], "int8", causal=True)
+
+
 def test_int8_keeps_a_long_tail_of_small_weights():
     """Each of the tail's weights is 2^-17 of the last key's, and 8192 of them hold all of the output."""
     q, k, v = (x.zero_() for x in normal(1, 8193, 64, heads=1))

@@ -247,6 +247,15 @@ def test_fp8_on_packed_sequences_with_every_feature(two_sms, mode, head_dim):
     assert relative_error(attend(DEVICE, fp8=mode, **on_device(options)), attend("cpu", **options).double()) < 0.07
 
 
+@needs_hopper
+@pytest.mark.parametrize("head_dim", [40, 128, 256])
+def test_fp8_beside_the_late_quantiser(two_sms, monkeypatch, head_dim):
+    monkeypatch.setattr("flashtrio.v3.fp8.int8_quantize.late_share", lambda *_: (1, 1))
+    tensors = [x.bfloat16() for x in normal(70, 1100, head_dim)]
+    got = flashtrio.attention(*(x.to(DEVICE) for x in tensors), fp8="int8")
+    assert relative_error(got, flashtrio.attention(*tensors).double()) < 0.07
+
+
 SERVED = {
     "boxes": {"head_dim": 128, "appends": True, "rotates": True},
     "gathered rows": {"head_dim": 80, "value_dim": 48, "page_size": 5, "nodes": 20},

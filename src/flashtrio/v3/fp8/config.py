@@ -50,6 +50,7 @@ SERIAL_64 = WIDE_64._replace(pingpong=False, overlap=False)
 # Without overlap there are registers for a third consumer, which hides more of the softmax.
 WIDE_128 = TileConfig(consumers=3, block_k=128, q_stages=1, kv_stages=2, pingpong=False, overlap=False)
 SQUARE_256 = TileConfig(consumers=2, block_k=128, q_stages=1, kv_stages=2)
+# The INT8 kernel has neither ping-pong nor overlap, and reads neither field.
 INT8_TILES = {64: WIDE_64, 128: WIDE_128._replace(kv_stages=3), 256: SQUARE_256}
 
 

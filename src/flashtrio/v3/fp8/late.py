@@ -8,12 +8,11 @@ from ...params import AttentionParams
 from .. import arguments
 from .config import INT8_TILES, padded_head_dim
 
-COST_IN_QUERIES = (
-    280  # An SM takes as long to quantise a key and its value as to attend to them from this many queries.
-)
+# An SM takes as long to quantise a key and its value as to attend to them from this many queries.
+COST_IN_QUERIES = 280
 MARGIN = 0.75  # The late quantiser should need only this share of the time that it has.
 LEAST_ELEMENTS = 2**22  # of K. With fewer, one more launch costs more than it saves.
-MOST_SMS = 1 / 3  # More would wait for HBM, as all do.
+MOST_SMS = 0.4  # More would wait for HBM, as all do.
 
 
 def late_share(q: Tensor, k: Tensor, params: AttentionParams) -> tuple[int, int]:

@@ -13,6 +13,7 @@ MOST_SHORT_TILES = 4  # A sequence with more tiles for each KV head is a long on
 LEAST_RUN_KEYS = 256
 EVICT_FIRST_BYTES = 200 * 2**20  # As in decode/config.py, which gives the reason.
 LARGEST_GANG = 8
+WIDE_BYTES = 1024
 
 
 class Tiles(NamedTuple):
@@ -23,6 +24,10 @@ class Tiles(NamedTuple):
     early: int = 12  # As in forward/config.py.
     producer_registers: int = 88
     overhead_keys: int = 128  # A work tile's prologue and epilogue take about as long as reading this many keys.
+
+    def with_room_for_features(self) -> "Tiles":
+        """The consumers need more registers for them. That changes no bits."""
+        return self._replace(producer_registers=Tiles._field_defaults["producer_registers"])
 
     def shared_bytes(self, head_dim: int, value_dim: int, is_e4m3: bool) -> int:
         if (head_dim, value_dim) == LATENT_DIMS:
@@ -39,7 +44,7 @@ LATENT = Tiles(block_q=64, block_k=64, stages=4, overhead_keys=192)  # Each stag
 # By the slabs of 64 channels in a row: over a 16-bit cache, and over an e4m3 one.
 BY_SLABS = {
     1: (Tiles(128, 128, stages=8), Tiles(128, 128, stages=4, raw_stages=8)),
-    2: (Tiles(128, 128, stages=4), Tiles(128, 128, stages=4, raw_stages=4)),
+    2: (Tiles(128, 128, stages=4, early=24), Tiles(128, 128, stages=4, raw_stages=4, early=24, producer_registers=104)),
     3: (Tiles(128, 64, stages=6), Tiles(128, 64, stages=4, raw_stages=5)),
     4: (Tiles(128, 64, stages=5), Tiles(128, 64, stages=3, raw_stages=4)),
 }
@@ -50,9 +55,14 @@ def tiles_for(head_dim: int, value_dim: int, is_e4m3: bool) -> Tiles:
     return LATENT if (head_dim, value_dim) == LATENT_DIMS else BY_SLABS[-(-max(head_dim, value_dim) // 64)][is_e4m3]
 
 
-def gang_size(tiles: int, sms: int) -> int:
-    """For short sequences of this many tiles over all KV heads. A gang must divide them, and leave few SMs over."""
-    return max(size for size in range(1, LARGEST_GANG + 1) if tiles % size == 0 and sms % size <= sms // 32)
+def gang_size(kv_heads: int, short_tiles: int, row_bytes: int, sms: int) -> int:
+    """For short sequences with this many tiles in each head. A gang must divide all tiles, and leave few SMs over.
+
+    A larger gang reads longer runs of HBM, which stops mattering at WIDE_BYTES.
+    """
+    sizes = [size for size in range(1, LARGEST_GANG + 1) if kv_heads * short_tiles % size == 0]
+    exact = [size for size in sizes if sms % size == 0 and size // short_tiles * row_bytes >= WIDE_BYTES]
+    return max(exact or [size for size in sizes if sms % size <= sms // 32])
 
 
 def combine_threads(slot_values: int) -> int:

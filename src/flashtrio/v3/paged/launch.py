@@ -103,7 +103,7 @@ def _division(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cache: C
     has_short = short_tiles <= config.MOST_SHORT_TILES and longest_line < 2**31 and not params.deterministic
     has_long = is_packed or not has_short
     long_slots = 2 * sms * (has_long and not params.deterministic)
-    gang = config.gang_size(kv_heads * short_tiles, sms)
+    gang = config.gang_size(kv_heads, short_tiles, v.shape[3] * v.element_size(), sms)
     units, guesses = kv_heads * short_tiles // gang, not has_long and cache.starts is None and params.window is None
     grain_bytes = gang * grain * (k.shape[3] + v.shape[3]) * k.element_size()
     reach = min(capacity if params.window is None else sum(params.window) + 1, cache.chunk or capacity)
@@ -152,6 +152,8 @@ def _prepare(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, cache: Ca
     width, value_width = LATENT_DIMS if cache.qv is not None else widths(head_dim, value_dim)
     dims = width, value_width or width
     tiles, slopes, tree = tiles_for(*dims, is_e4m3), params.alibi_slopes, cache.tree_mask
+    if tree is not None or score_features(params) != NO_FEATURES:
+        tiles = tiles.with_room_for_features()
     kernel = _kernel(Variant(q.dtype, *dims, is_e4m3, tiles, score_features(params), tree is not None), device)
     division, maps = _division(q, k, v, params, cache, tiles), _tensor_maps(k, v, cache)
     threads = config.combine_threads(division.slot_rows * value_dim)

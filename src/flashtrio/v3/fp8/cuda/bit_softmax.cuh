@@ -14,15 +14,16 @@
 #include "score_mod.cuh"
 
 struct BitSoftmax {
-  static constexpr float STEPS = 8;  // of a byte, for each doubling
+  // A float16 as small as this is subnormal, so its bits count in these steps. A conversion then yields the byte.
+  static constexpr float STEP = 0x1p-24f;
+  static constexpr float DOUBLING = 8 * STEP;
   // The byte 56 is e4m3's 1. With 0.04 more, the cut to a whole byte and the straight line's error cancel on average.
-  static constexpr float ONE = 56.04f;
-  static constexpr float LARGEST = ONE + 8 * STEPS;  // A block's largest weight is 256.
-  static constexpr float MOST_FALL = 24 * STEPS;     // How far a block's reference may lie below the row's highest.
-  static constexpr float HALF_ULP = 0x1p-24f;        // The bits of a subnormal float16 count in this unit.
-  static constexpr float UNSET = 0x1p30f;
+  static constexpr float ONE = 56.04f * STEP;
+  static constexpr float LARGEST = ONE + 8 * DOUBLING;  // A block's largest weight is 256.
+  static constexpr float MOST_FALL = 24 * DOUBLING;     // How far a block's reference may lie below the row's highest.
+  static constexpr float UNSET = 0x1p30f * STEP;
 
-  float shift[2];   // A score s has the byte slope * s + shift.
+  float shift[2];   // A product s has the byte (slope * s + shift) / STEP.
   float lowest[2];  // of all shifts so far
   float l[2];       // the sum of weights
 
@@ -34,20 +35,19 @@ struct BitSoftmax {
     }
   }
 
-  // From a block's integer products to its weights. `slope_log2` takes a row's products to exponents in base 2, before
-  // any cap. `correction` becomes the factor for all earlier weights.
-  // [excerpt: int8 softmax]
-  INLINE void weigh(Scores& s, const Mask& mask, Pair slope_log2, float cap_log2, Weights& p, float (&correction)[2]) {
-    Pair top = CAPS_SCORES ? capped_floats(s, mask, slope_log2, cap_log2) : floats(s, mask);
+  // From a block's integer products to its weights. `slopes` take a row's products to DOUBLING for each power of two,
+  // before any cap. `correction` becomes the factor for all earlier weights. [excerpt: int8 softmax]
+  INLINE void weigh(Scores& s, const Mask& mask, Pair slopes, float cap_log2, Weights& p, float (&correction)[2]) {
+    Pair top = CAPS_SCORES ? capped_floats(s, mask, slopes, DOUBLING * cap_log2) : floats(s, mask);
     float slope[2];
     UNROLL
     for (int r = 0; r < 2; ++r) {
-      slope[r] = STEPS * (CAPS_SCORES ? cap_log2 : slope_log2[r]);
+      slope[r] = CAPS_SCORES ? DOUBLING * cap_log2 : slopes[r];
       const float own = -__fmaf_ru(top[r], slope[r], -LARGEST);
       const float next = fminf(own, lowest[r] + MOST_FALL);
       // Beyond this, float32 could no longer tell one byte from the next.
-      const bool is_exact = fabsf(own) < 0x1p26f | top[r] == minus_infinity();
-      correction[r] = exp2_fast((next - shift[r]) * (is_exact ? 1 / STEPS : not_a_number()));
+      const bool is_exact = fabsf(own) < 0x1p26f * STEP | top[r] == minus_infinity();
+      correction[r] = exp2_fast((next - shift[r]) * (is_exact ? 1 / DOUBLING : not_a_number()));
       l[r] *= correction[r];
       shift[r] = next;
       lowest[r] = fminf(lowest[r], next);
@@ -55,7 +55,7 @@ struct BitSoftmax {
     UNROLL
     for (int i = 0; i < p.SIZE; ++i) {
       const int first = i / 2 * 8 + i % 2 * 2;
-      auto byte = [&](int at) { return fmaf(s.at[at], slope[i % 2] * HALF_ULP, shift[i % 2] * HALF_ULP); };
+      auto byte = [&](int at) { return fmaf(s.at[at], slope[i % 2], shift[i % 2]); };
       auto halves = [&](int at) { return cut_to_halves(byte(at), byte(at + 1)); };
       p.at[i] = __byte_perm(halves(first), halves(first + 4), 0x6420);
     }
@@ -67,7 +67,7 @@ struct BitSoftmax {
     UNROLL
     for (int r = 0; r < 2; ++r) {
       factor[r] = l[r] == 0.f ? 0.f : unit / l[r];
-      lse[r] = (__log2f(l[r]) - (shift[r] - ONE) / STEPS) * LN_2;
+      lse[r] = (__log2f(l[r]) - (shift[r] - ONE) / DOUBLING) * LN_2;
     }
   }
 
@@ -106,10 +106,10 @@ struct BitSoftmax {
     return top;
   }
 
-  static INLINE Pair capped_floats(Scores& s, const Mask& mask, Pair slope_log2, float cap_log2) {
+  static INLINE Pair capped_floats(Scores& s, const Mask& mask, Pair slopes, float cap) {
     convert(s);
-    s.scale_rows(slope_log2.of_row);
-    apply_cap(s, 1.f / cap_log2);
+    s.scale_rows(slopes.of_row);
+    apply_cap(s, 1.f / cap);
     mask.apply(s);
     const Pair top = thread_max(s);
     return {row_max(top[0]), row_max(top[1])};

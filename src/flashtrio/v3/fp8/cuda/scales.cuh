@@ -5,13 +5,6 @@
 #include "softmax.cuh"
 #include "tile_scheduler.cuh"
 
-// Like start_loading(), but not by the read-only path, since the late quantiser may still be writing the same line.
-INLINE float start_loading_scale(const float* address) {
-  float value;
-  asm volatile("ld.global.f32 %0, [%1];" : "=f"(value) : "l"(address));
-  return value;
-}
-
 // v3/fp8/launch.py packs this.
 struct ScaleTable {
   const float* data;  // Null stands for all ones.
@@ -21,7 +14,7 @@ struct ScaleTable {
   INLINE u64 start_of(ForwardWorkTile work) const {
     return work.seqlen_info.queries.batch() * batch_stride + work.head / group * head_stride;
   }
-  INLINE float of_head(ForwardWorkTile work) const { return data ? start_loading_scale(data + start_of(work)) : 1.f; }
+  INLINE float of_head(ForwardWorkTile work) const { return data ? start_loading(data + start_of(work)) : 1.f; }
 };
 
 struct ScaleTables {
@@ -47,9 +40,10 @@ struct Scales {
     if constexpr (BLOCK_SCALES) {
       const Span queries = work.seqlen_info.queries;
       const u32 first_slot = Seqlens::first_slot(queries.start(), work.batch, SCALE_ROWS);
-      query = start_loading_scale(tables.q.data + tables.q.start_of(work) + first_slot +
-                                  u32(min(work.row, queries.length - 1)) / SCALE_ROWS);
-      load_for_keys(tables, work);
+      query = start_loading(tables.q.data + tables.q.start_of(work) + first_slot +
+                            u32(min(work.row, queries.length - 1)) / SCALE_ROWS);
+      head_start = uniform(tables.k.start_of(work) + first_block_of(work));
+      load_for_block(tables, work.num_n_blocks - 1);
     } else {
       query = tables.q.of_head(work);
       key = tables.k.of_head(work);
@@ -57,16 +51,11 @@ struct Scales {
     }
   }
 
-  INLINE void load_for_keys(const ScaleTables& tables, ForwardWorkTile work) {
-    head_start = uniform(tables.k.start_of(work) + first_block_of(work));
-    load_for_block(tables, work.num_n_blocks - 1);
-  }
-
   INLINE void load_for_block(const ScaleTables& tables, int n_block) {
     static_assert(!BLOCK_SCALES || BLOCK_K == SCALE_ROWS);
     if constexpr (BLOCK_SCALES) {
-      key = start_loading_scale(tables.k.data + (head_start + n_block));
-      value = start_loading_scale(tables.v.data + (head_start + n_block));
+      key = start_loading(tables.k.data + (head_start + n_block));
+      value = start_loading(tables.v.data + (head_start + n_block));
     }
   }
 
