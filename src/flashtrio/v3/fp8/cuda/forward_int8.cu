@@ -12,7 +12,8 @@
 constexpr int PRODUCER_REGISTERS = CONSUMERS > 2 ? 32 : 40;
 constexpr int CONSUMER_REGISTERS = CONSUMERS > 2 ? 160 : 232;
 constexpr int WORK_STAGES = 2;
-constexpr bool LOADS_AHEAD = HEAD_DIM < 256;  // whether there are registers for the next queries during an epilogue
+// Whether there are registers for the next queries during an epilogue.
+constexpr bool LOADS_AHEAD = HEAD_DIM < (VARLEN && CAPS_SCORES ? 128 : 256);
 
 // Eight more channels of V are all ones, so P V also gives the sums of P's rows.
 constexpr int SUM_CHANNELS = 8;
@@ -22,9 +23,10 @@ struct ValuesAndOnes {
 };
 
 // The producer passes these on with each block of K. As in scales.cuh, O is kept in units of V's latest scale.
-struct alignas(8) BlockScales {
+struct alignas(16) BlockScales {
   float key;
   float convert;  // the factor that takes O to that unit
+  float unit;
 };
 
 struct Shared {
@@ -34,7 +36,6 @@ struct Shared {
   OuterSumStorage outer_sum[4 * CONSUMERS];
   ForwardTileCoord work[WORK_STAGES];
   BlockScales scales[KV_STAGES];
-  float units[KV_STAGES];  // They share the pipeline of V.
   Pipeline<WORK_STAGES> work_pipeline;
   Pipeline<KV_STAGES> k_pipeline;
   Pipeline<KV_STAGES> v_pipeline;
@@ -87,12 +88,10 @@ INLINE void produce(const Arguments& args, Shared& shared) {
       // A block of zeros keeps the old unit, unless that is NaN. A consumer may have passed over the block before.
       const float convert = value == 0.f ? 1.f : unit / value;
       unit = value == 0.f ? fmaxf(unit, 0.f) : value;
-      shared.scales[state.stage()] = {key, convert};
+      shared.scales[state.stage()] = {key, convert, unit};
       load_tile(shared.k[state.stage()], args.k, at, k_full);
-      Barrier& v_full = shared.v_pipeline.acquire(state);
-      shared.units[state.stage()] = unit;
       load_tile(shared.v[state.stage()].values, args.v, transposed_block(at.batch, at.head, first_block + n_block),
-                v_full);
+                shared.v_pipeline.acquire(state));
     }
     work = scheduler.work_for(ticket);
   }
@@ -137,6 +136,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
   auto& o = reinterpret_cast<Accumulator<HEAD_DIM>&>(o_and_sums);
   float* sums = o_and_sums.at + o.SIZE;
   BitSoftmax softmax;
+  float unit;
   float pending[2] = {};
   OuterSum outer_sum{shared.outer_sum[warp], pending};
   WideQueries queries;
@@ -185,18 +185,19 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     // [excerpt: int8 main loop]
     ROLLED
     for (int n_block = blocks - 1;; --n_block) {
-      const BlockScales scales = shared.scales[state.stage()];
+      const BlockScales& scales = shared.scales[state.stage()];
       // A masked product must stay at -inf, so a slope is never zero.
       const Pair slope = {fmaf(of_queries[0], scales.key, 0x1p-126f), fmaf(of_queries[1], scales.key, 0x1p-126f)};
       wait_for_matmuls<0>();
       s.pin();
-      release_k();
 
       // The softmax. The row sums start afresh in each block, before the accumulator's lost bits can bias them.
       float correction[2];
       const Mask mask{work.seqlen_info, work.row, work.key_blocks.start(n_block)};
       softmax.weigh(s, mask, slope, args.cap_log2, p, correction);
       outer_sum.rescale(o, {correction[0] * scales.convert, correction[1] * scales.convert});
+      unit = scales.unit;
+      release_k();
       sums[0] = sums[1] = sums[2] = sums[3] = 0.f;
 
       // O += P V, and then S = Q K^T for the next block.
@@ -207,21 +208,18 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
       wait_for_matmuls<0>();
       o_and_sums.pin();
       p.pin();
+      shared.v_pipeline.release_by_warp(state);
       softmax.l[0] += sums[0];
       softmax.l[1] += sums[2];
       if (n_block == 0) {
         break;
       }
-      shared.v_pipeline.release_by_warp(state);
       outer_sum.promote(o, n_block, blocks);
       start_scores();
     }
     // [end: int8 main loop]
 
     // The epilogue, during which the next queries arrive.
-    const float unit = shared.units[state.stage()];
-    __syncwarp();
-    shared.v_pipeline.release_by_warp(state);
     float normalise[2], lse[2];
     softmax.finalize(unit, normalise, lse);
     finish_rows(args, work, normalise, lse);
