@@ -2,12 +2,13 @@
 //
 // The bits of a float rise by a fixed step each time that its value doubles. So an e4m3 byte that is a linear function
 // of the score is already the weight, to within 3% (Schraudolph, 1999). That is as much as rounding to e4m3 costs. It
-// spares the units that compute exponentials and conversions, which otherwise set the speed at head dims 64 and 128.
+// spares the units that compute exponentials and e4m3, which otherwise set the speed at head dims 64 and 128.
 // The tensor cores add up those same bytes for the row sum, so a row's weights still sum to one.
 //
 // e4m3 spans few orders of magnitude, so each block's weights are relative to that block's own largest score. O is
 // rescaled at every step, in either direction.
 #pragma once
+#include "halves.cuh"
 #include "mask.cuh"
 #include "operands.cuh"
 #include "scales.cuh"
@@ -36,7 +37,9 @@ struct BitSoftmax {
   }
 
   // From a block's integer products to its weights. `slopes` take a row's products to DOUBLING for each power of two,
-  // before any cap. `correction` becomes the factor for all earlier weights. [excerpt: int8 softmax]
+  // before any cap. `correction` becomes the factor for all earlier weights.
+  //
+  // [excerpt: int8 softmax]
   INLINE void weigh(Scores& s, const Mask& mask, Pair slopes, float cap_log2, Weights& p, float (&correction)[2]) {
     Pair top = CAPS_SCORES ? capped_floats(s, mask, slopes, DOUBLING * cap_log2) : floats(s, mask);
     float slope[2];
@@ -72,13 +75,6 @@ struct BitSoftmax {
   }
 
  private:
-  // Two float16, rounded down, with 0 for what is negative.
-  static INLINE u32 cut_to_halves(float low, float high) {
-    u32 halves;
-    asm("cvt.rz.relu.f16x2.f32 %0, %2, %1;" : "=r"(halves) : "f"(low), "f"(high));
-    return halves;
-  }
-
   static INLINE void convert(Scores& s) {
     UNROLL
     for (float& x : s.at) {

@@ -25,6 +25,6 @@ INLINE u32 pack_int8(const float* x, float factor) {
 // The FP8 forward must rescale O whenever V's scale changes. So that is rounded up to a power of two, which
 // neighbouring blocks mostly share.
 INLINE float scale_of_values(float largest) {
-  return __fmaf_rn(largest, 0.f,
-                   __int_as_float(__float_as_int(scale_for(largest, 1.f, 448.f)) + 0x7fffffu & 0x7f800000));
+  const float power = __int_as_float(__float_as_int(scale_for(largest, 1.f, 448.f)) + 0x7fffffu & 0x7f800000);
+  return __fmaf_rn(largest, 0.f, power);  // What is not finite gets NaN.
 }

@@ -12,8 +12,8 @@
 
 constexpr int WARPS = BLOCK_K / 16;  // in a team, which takes one block of K and of V at a time
 constexpr int TEAMS_IN_SM = 256 / HEAD_DIM;
-constexpr int TEAMS =
-    LATE ? TEAMS_IN_SM : 1;  // in a thread block. A late one must fill its SM, or two SMs would be lost.
+// A late thread block has to fill its SM, because the forward cannot use any SM that holds one.
+constexpr int TEAMS = LATE ? TEAMS_IN_SM : 1;
 
 // v3/fp8/int8_quantize.py packs this.
 struct Arguments {
@@ -65,12 +65,6 @@ struct Job {
     }
   }
 };
-
-// The larger magnitude in each half, with any sign. A NaN stays.
-INLINE u32 larger_magnitudes(u32 a, u32 b) {
-  asm("max.NaN.xorsign.abs." ELEMENT "x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  return a;
-}
 
 // A thread holds one run of channels for the keys that are adjacent in the transposed V, so it writes those directly.
 struct Values {

@@ -1,18 +1,11 @@
 // Sixteen rows of Q or K in 16 bits, which one warp loads and rotates for the INT8 mode.
 #pragma once
 #include "hadamard.cuh"
+#include "halves.cuh"
 #include "int8.cuh"
 #include "wgmma.cuh"
 // It needs the types above.
 #include "addressing.cuh"
-
-// c = a b in one warp, where a is 16 x 16 in four registers and b is 16 x 8 in two.
-INLINE void multiply_in_warp(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." ELEMENT "." ELEMENT
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %10, %10, %10};"
-      : "=f"(c[0]), "=f"(c[1]), "=f"(c[2]), "=f"(c[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1), "f"(0.f));
-}
 
 // v3/fp8/int8_quantize.py packs this.
 struct RowSource {

@@ -122,6 +122,13 @@ INLINE void clear_outside_tokens(const Arguments& args) {
   }
 }
 
+// It is read once before the main kernel has ended, so the loads must bypass L1.
+INLINE Split own_split(const Arguments& args) {
+  const volatile Split& x = args.results.splits[blockIdx.x];
+  return {x.count,   x.index,       x.first_slot, x.second_slot, x.slot_step,
+          x.q_batch, x.first_token, x.kv_head,    x.first_row,   x.rows};
+}
+
 extern "C" __global__ __launch_bounds__(512) void v3_combine_splits(const __grid_constant__ Arguments args) {
   if (args.cu_seqlens_q) {
     clear_outside_tokens(args);
@@ -135,10 +142,10 @@ extern "C" __global__ __launch_bounds__(512) void v3_combine_splits(const __grid
   Split split = {2 * AT_ONCE};
   split.rows = 1;
   ROLLED
-  for (int is_real = !*static_cast<volatile u32*>(&args.results.splits[blockIdx.x].count); is_real < 2; ++is_real) {
+  for (int is_real = !own_split(args).count; is_real < 2; ++is_real) {
     if (is_real) {
       wait_for_previous_kernel();
-      split = args.results.splits[blockIdx.x];
+      split = own_split(args);
     }
     if (split.count) {
       combine(args, split, is_real);

@@ -218,6 +218,7 @@ INLINE void produce(const PagedCall& call, Channels& channels, int warp, Step st
     Walk walk(work, warp);
     Grain before = {};
     KeyPlace place = walk.next(call);
+    // The planner stands outside the loop over blocks, whose counters can then stay in uniform registers.
     int n_block = 0;
     ROLLED
     for (int end = blocks; end <= blocks + 1; ++end) {
