@@ -308,6 +308,18 @@ def test_dropout_acts_in_training_and_checkpointing_repeats_it(reentrant):
     assert_same(results(ours, inputs), dropped)
 
 
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_boolean_mask_may_be_refilled_before_the_backward(checkpointing):
+    ours, eager = pair("llama")
+    inputs = batch("right") | {"use_cache": False}
+    if checkpointing:
+        ours.train().gradient_checkpointing_enable()
+    real = inputs["attention_mask"].bool()
+    logits = ours(**inputs | {"attention_mask": (refilled := real.clone())}).logits
+    refilled[:, 2:] = False
+    assert_same(tiny_models.with_gradient(ours, logits.float()[real]), results(eager, inputs))
+
+
 @pytest.mark.parametrize("packed", [False, True], ids=["left padding", "packed"])
 def test_compiles_into_one_graph(packed):
     ours, eager = pair("gemma2", num_hidden_layers=1)

@@ -53,7 +53,10 @@ def _counter():
 
 @contextlib.contextmanager
 def as_hopper():
-    """Inside, the library takes the CPU for a Hopper card, and v3's launches go to the model."""
+    """Inside, the library takes the CPU for a Hopper card, and v3's launches go to the model.
+
+    Calls with few queries may then choose a Triton kernel, so set TRITON_INTERPRET=1 before Triton is imported.
+    """
     replacements = {
         "flashtrio.jit.driver.Kernel": Kernel,
         "flashtrio.jit.driver.tensor_map": tensor_map,

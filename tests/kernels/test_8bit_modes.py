@@ -156,6 +156,19 @@ def test_int8_halves_the_error_where_scores_are_wide():
     assert int8 < 0.5 * e4m3
 
 
+@both_modes
+def test_queries_that_see_no_key_give_zeros_whatever_they_hold(mode):
+    kernels_need_gpu(3, unless=mode == "int8")
+    q, k, v = (x[0].to(DEVICE, torch.bfloat16) for x in normal(200, 200, 64))
+    outside = torch.cat([torch.arange(10), torch.arange(150, 200)])
+    q[outside] = torch.nan
+    bounds = ints([10, 70, 150])
+    out, lse = attention_varlen(q, k, v, bounds, bounds, 80, 80, fp8=mode, return_lse=True)
+    assert (out[outside] == 0).all()
+    assert (lse[:, outside] == -torch.inf).all()
+    assert out.isfinite().all()
+
+
 def test_int8_passes_over_a_later_block_of_nan_beside_blocks_of_zeros():
     q, k, v = normal(192, 320, 64, heads=1)
     v[:, 128:256], v[:, 300] = 0, torch.nan

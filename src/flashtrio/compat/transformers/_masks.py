@@ -120,4 +120,7 @@ def _real_keys(padding: Tensor | None, first: int, count: int) -> Tensor | None:
     if padding is None:
         return None
     real = masking_utils.prepare_padding_mask(padding, count, first)[:, first : first + count].bool()
-    return real[:, None, None] if is_tracing(real) or not real.all() else None
+    if not is_tracing(real) and real.all():
+        return None
+    # A backward reads it again, by when the caller may have refilled the tensor that it is a view of.
+    return (real.clone() if torch.is_grad_enabled() else real)[:, None, None]

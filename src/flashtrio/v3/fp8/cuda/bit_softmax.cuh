@@ -45,11 +45,12 @@ struct BitSoftmax {
     float slope[2];
     UNROLL
     for (int r = 0; r < 2; ++r) {
-      slope[r] = CAPS_SCORES ? DOUBLING * cap_log2 : slopes[r];
+      const bool sees_none = top[r] == minus_infinity();  // Its weights must be 0, even if its scale is NaN.
+      slope[r] = CAPS_SCORES ? DOUBLING * cap_log2 : sees_none ? 1.f : slopes[r];
       const float own = -__fmaf_ru(top[r], slope[r], -LARGEST);
       const float next = fminf(own, lowest[r] + MOST_FALL);
       // Beyond this, float32 could no longer tell one byte from the next.
-      const bool is_exact = fabsf(own) < 0x1p26f * STEP | top[r] == minus_infinity();
+      const bool is_exact = fabsf(own) < 0x1p26f * STEP | sees_none;
       correction[r] = exp2_fast((next - shift[r]) * (is_exact ? 1 / DOUBLING : not_a_number()));
       l[r] *= correction[r];
       shift[r] = next;
