@@ -251,7 +251,7 @@ def test_fp8_on_packed_sequences_with_every_feature(two_sms, mode, head_dim):
 @pytest.mark.parametrize("head_dim", [40, 128, 256])
 def test_fp8_beside_the_late_quantiser(two_sms, monkeypatch, head_dim):
     monkeypatch.setattr("flashtrio.v3.fp8.int8_quantize.late_share", lambda *_: (1, 1))
-    tensors = [x.bfloat16() for x in normal(70, 1100, head_dim)]
+    tensors = [x.bfloat16() for x in normal(70, 1100, head_dim, batch=2, heads=1)]
     got = flashtrio.attention(*(x.to(DEVICE) for x in tensors), fp8="int8")
     assert relative_error(got, flashtrio.attention(*tensors).double()) < 0.07
 

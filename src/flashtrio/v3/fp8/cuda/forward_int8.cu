@@ -151,10 +151,8 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     return work;
   };
 
-  auto release_k = [&] {
-    __syncwarp();  // Each lane has read the scales.
-    shared.k_pipeline.empty[state.stage()].arrive_once_per_warp();
-  };
+  // Each thread reads the scales itself, and so arrives itself. V's release advances the state.
+  auto release_k = [&] { shared.k_pipeline.empty[state.stage()].arrive(); };
 
   for (ForwardWorkTile work = take_work(); work.is_valid();) {
     const int blocks = uniform(own_blocks(work, warp));
@@ -238,7 +236,7 @@ extern "C" __global__ __launch_bounds__(128 * (1 + CONSUMERS), 1)  //
   Shared& shared = memory[0];
   if (threadIdx.x == 0) {
     shared.work_pipeline.init(128 * CONSUMERS);
-    shared.k_pipeline.init(4 * CONSUMERS);
+    shared.k_pipeline.init(128 * CONSUMERS);
     shared.v_pipeline.init(4 * CONSUMERS);
   }
   if (threadIdx.x < sizeof(ValuesAndOnes::ones) / 4) {
