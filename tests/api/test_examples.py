@@ -6,6 +6,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+from support.plans import forget_plans
 
 from flashtrio.api import dispatch
 
@@ -17,6 +18,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 def run(monkeypatch, capsys):
     def printed(script, *arguments):
         monkeypatch.setattr("sys.argv", [script, *map(str, arguments)])
+        forget_plans()  # With those of an earlier run, a call would need no launcher.
         with mock.patch.object(dispatch, "launcher", wraps=dispatch.launcher) as launcher:
             runpy.run_path(str(EXAMPLES / script), run_name="__main__")
         assert launcher.called
