@@ -57,7 +57,7 @@ def is_eager(*tensors: Tensor | None) -> bool:
 
 def in_a_mode() -> bool:
     """Whether something traces or watches the call that a `recogniser` would not notice."""
-    return torch.compiler.is_compiling() or in_function_mode() or forward_ad._current_level >= 0
+    return torch.compiler.is_compiling() or in_function_mode() or in_forward_mode()
 
 
 def recogniser(*tensors: Tensor) -> Callable[..., bool]:

@@ -19,7 +19,9 @@ from .ops import gradients_of
 from .plans import Others, Plan
 
 Repeater = Callable[[Tensor, Tensor, Tensor], Tensor | None]
-RECOGNISED = 7  # of the saved tensors. An eighth is cu_seqlens_k, which is often cu_seqlens_q again.
+# The backward compares this many saved tensors with an earlier call's. An eighth would be cu_seqlens_k, which is often
+# the same tensor as cu_seqlens_q, and a `recogniser` fails if it is given one tensor twice.
+RECOGNISED = 7
 
 
 def run(plan: Plan, q: Tensor, k: Tensor, v: Tensor, others: Others, heads_first: bool = False) -> Tensor:

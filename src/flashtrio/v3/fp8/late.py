@@ -38,5 +38,5 @@ def late_share(q: Tensor, k: Tensor, params: AttentionParams) -> tuple[int, int]
         seen_by, last_heads = shorter * (1 - shorter / (2 * seqlen_k)), 2 * heads_at_once
     cost, time = late_heads * COST_IN_QUERIES, MARGIN * (all_heads - last_heads) * group * seen_by
     share = cost / (cost + max(time, 0))
-    # Tools such as profilers run the two kernels one after the other, so it never has very few SMs.
+    # Tools such as profilers run the two kernels one after the other, so the quantiser gets at least 1/16 of the SMs.
     return (late_heads, math.ceil(sms * max(share, 1 / 16))) if share <= MOST_SMS else (0, 0)

@@ -2,8 +2,10 @@
 //
 // While all SMs run it, they wait for HBM. So in a large call it takes only the heads that the forward starts with. Its
 // LATE variant takes the others on a few SMs, while the forward runs on the rest, and counts each head's finished
-// blocks. There each instruction counts. So the tensor cores do most of the rotation, and no number passes through
-// shared memory.
+// blocks. There each instruction counts. So the tensor cores do most of the rotation, and only each warp's
+// largest magnitudes pass through shared memory.
+//
+// A job is one block of K and of V in one head. A team is the warps that work on a job together.
 #include "bulk.cuh"
 #include "e4m3.cuh"
 #include "gather.cuh"
