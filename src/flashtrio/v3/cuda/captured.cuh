@@ -1,6 +1,6 @@
 // What the generated code of a score_mod or a mask_mod calls. v3/mods.py writes that code, and packs these structs.
 #pragma once
-#include "base.cuh"
+#include "halves.cuh"
 
 using i64 = long long;
 struct Float16 {
@@ -53,9 +53,7 @@ struct Captured {
     return __int_as_float(__ldg(reinterpret_cast<const unsigned short*>(address)) << 16);
   }
   static INLINE float widened(const u8* address, Float16*) {
-    float x;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(__ldg(reinterpret_cast<const unsigned short*>(address))));
-    return x;
+    return from_float16(__ldg(reinterpret_cast<const unsigned short*>(address)));
   }
 };
 

@@ -3,7 +3,7 @@
 #include "seqlen_info.cuh"
 #include "wgmma.cuh"
 
-// The mask of one warp's tile of scores, which starts at `query` and `key`. It sets masked scores to -inf.
+// The mask of one warp's tile of scores, which starts at `query` and `key`. By default it sets masked scores to -inf.
 struct Mask {
   const SeqlenInfo& seqlen_info;
   int query;
@@ -12,12 +12,12 @@ struct Mask {
   // For a tile of 16 queries by COLS keys.
   // [excerpt: v3 mask]
   template <int COLS>
-  INLINE void apply(Accumulator<COLS>& s) const {
+  INLINE void apply(Accumulator<COLS>& s, float masked = minus_infinity()) const {
     if (key + COLS > seqlen_info.keys_end(query)) {
-      mask_columns<FROM_EDGE>(s, [*this](int row) { return seqlen_info.keys_end(query + row) - key; });
+      mask_columns<FROM_EDGE>(s, [*this](int row) { return seqlen_info.keys_end(query + row) - key; }, masked);
     }
     if (WINDOW && key < seqlen_info.first_key(query + 15)) {
-      mask_columns<BEFORE_EDGE>(s, [*this](int row) { return seqlen_info.first_key(query + row) - key; });
+      mask_columns<BEFORE_EDGE>(s, [*this](int row) { return seqlen_info.first_key(query + row) - key; }, masked);
     }
   }
 
@@ -47,7 +47,7 @@ struct Mask {
 
   // In each row, masks the columns before edge_of(row), or those from it on. Rows and columns count within the tile.
   template <Masked MASKED, int COLS, class Edge>
-  static INLINE void mask_columns(Accumulator<COLS>& s, Edge edge_of) {
+  static INLINE void mask_columns(Accumulator<COLS>& s, Edge edge_of, float masked = minus_infinity()) {
     int edge[2];
     UNROLL
     for (int r = 0; r < 2; ++r) {
@@ -56,7 +56,7 @@ struct Mask {
     UNROLL
     for (int i = 0; i < s.SIZE; ++i) {
       if ((s.column(i) < edge[s.half(i)]) == (MASKED == BEFORE_EDGE)) {
-        s.at[i] = minus_infinity();
+        s.at[i] = masked;
       }
     }
   }

@@ -19,8 +19,8 @@ from ..geometry import Geometry, addressable
 from ..launches import Launches
 from .config import SCALE_ROWS, padded_head_dim
 from .late import late_share
-from .layout import Blocks, empty_blocks, signs, with_channels
-from .quantize import FOLDER, PIECE
+from .layout import PIECE, Blocks, empty_blocks, in_whole_pieces, signs
+from .quantize import FOLDER
 
 TEAM_THREADS = 256
 SHARED_BYTES = 512
@@ -38,11 +38,6 @@ class Late(NamedTuple):
 
 
 NOT_LATE = Late()
-
-
-def in_whole_pieces(x: Tensor) -> Tensor:
-    """`x`, or a copy that is filled up to the channels that a thread loads at once."""
-    return with_channels(x, -(-x.shape[3] // PIECE) * PIECE)
 
 
 def row_source(x: Tensor) -> bytes:

@@ -9,7 +9,8 @@ from .. import arguments
 from .config import INT8_TILES, padded_head_dim
 
 # An SM takes as long to quantise a key and its value as to attend to them from this many queries.
-COST_IN_QUERIES = 280
+COST_IN_QUERIES = 350
+EARLY_COST_IN_QUERIES = 700  # The same while all SMs quantise, and so wait for HBM.
 MARGIN = 0.75  # The late quantiser should need only this share of the time that it has.
 LEAST_ELEMENTS = 2**22  # of K. With fewer, one more launch costs more than it saves.
 MOST_SMS = 0.4  # More would wait for HBM, as all do.
@@ -26,7 +27,9 @@ def late_share(q: Tensor, k: Tensor, params: AttentionParams) -> tuple[int, int]
     (batch, seqlen_q, heads, head_dim), (_, seqlen_k, kv_heads, _) = q.shape, k.shape
     width, group, all_heads = padded_head_dim(head_dim), heads // kv_heads, batch * kv_heads
     sms = arguments.processors(q.get_device())
-    heads_at_once = sms / (group * math.ceil(seqlen_q / INT8_TILES[width].block_q))
+    block_q = INT8_TILES[width].block_q
+    tiles_in_head = group * math.ceil(seqlen_q / block_q)
+    heads_at_once = sms / tiles_in_head
     late_heads = all_heads - math.ceil(1.25 * heads_at_once)
     if late_heads * seqlen_k * width < LEAST_ELEMENTS:
         return 0, 0
@@ -38,5 +41,15 @@ def late_share(q: Tensor, k: Tensor, params: AttentionParams) -> tuple[int, int]
         seen_by, last_heads = shorter * (1 - shorter / (2 * seqlen_k)), 2 * heads_at_once
     cost, time = late_heads * COST_IN_QUERIES, MARGIN * (all_heads - last_heads) * group * seen_by
     share = cost / (cost + max(time, 0))
+    if share > MOST_SMS:
+        return 0, 0
     # Tools such as profilers run the two kernels one after the other, so the quantiser gets at least 1/16 of the SMs.
-    return (late_heads, math.ceil(sms * max(share, 1 / 16))) if share <= MOST_SMS else (0, 0)
+    late_sms = math.ceil(sms * max(share, 1 / 16))
+
+    # Work tiles of one length run in waves, and the last wave has some SMs to spare. Heads that do not fit into that
+    # time would add a wave, so the early quantiser takes them if that costs less.
+    spare_tiles = -(all_heads * tiles_in_head) % sms
+    excess = late_heads - spare_tiles // late_sms * late_sms * block_q // COST_IN_QUERIES
+    if not params.causal and 0 < excess * EARLY_COST_IN_QUERIES < block_q * sms:
+        late_heads -= excess
+    return (late_heads, late_sms) if late_heads else (0, 0)

@@ -29,8 +29,8 @@ from .config import (
     raw_stages,
     transposes_in_place,
 )
-from .int8_quantize import NOT_LATE, Late, in_whole_pieces, quantize_early, row_source
-from .layout import Blocks, with_channels
+from .int8_quantize import NOT_LATE, Late, quantize_early, row_source
+from .layout import Blocks, in_whole_pieces, with_channels
 from .quantize import FOLDER, quantize
 
 pack_scale_table, pack_arguments = (packer(name, *SHARED, FOLDER) for name in ("ScaleTable", "Arguments"))

@@ -11,6 +11,8 @@ from torch import Tensor
 from ...params import Varlen
 from .config import SCALE_ROWS, padded_head_dim
 
+PIECE = 8  # channels that a thread of a quantiser loads at once
+
 
 class Blocks(NamedTuple):
     """Contiguous blocks of SCALE_ROWS tokens, with zeros for missing tokens and channels. e4m3 is held as uint8.
@@ -63,3 +65,7 @@ def _rotation_signs(width: int, seed: int, dtype: torch.dtype, device: torch.dev
 def with_channels(x: Tensor, channels: int) -> Tensor:
     """`x`, or a copy that is filled up with channels of zeros."""
     return x if x.shape[3] == channels else torch.nn.functional.pad(x, (0, channels - x.shape[3]))
+
+
+def in_whole_pieces(x: Tensor) -> Tensor:
+    return with_channels(x, -(-x.shape[3] // PIECE) * PIECE)

@@ -20,12 +20,11 @@ from ..config import Features
 from ..geometry import Geometry, Layout, addressable
 from ..launches import Launches
 from .config import SCALE_ROWS, padded_head_dim
-from .layout import Blocks, block_count, empty_blocks, signs, with_channels
+from .layout import PIECE, Blocks, block_count, empty_blocks, in_whole_pieces, signs
 
 FOLDER = "v3/fp8/cuda"
 pack_source = packer("Source", *SHARED, FOLDER, main="quantize.cu")
 pack_arguments = packer("Arguments", *SHARED, FOLDER, main="quantize.cu")
-PIECE = 8  # channels that a thread loads at once
 DENSE = AttentionParams(scale=1.0)
 
 
@@ -82,7 +81,7 @@ def _prepare(
     if tiles == 0:
         return lambda task: None
     read = [
-        addressable(with_channels(x, pieces * PIECE)) if x.numel() and count else (x, Layout(x.shape, (0, 0, 0), 2))
+        addressable(in_whole_pieces(x)) if x.numel() and count else (x, Layout(x.shape, (0, 0, 0), 2))
         for x, count in zip(inputs, counts, strict=True)
     ]
     sources = b"".join(

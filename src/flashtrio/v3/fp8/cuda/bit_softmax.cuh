@@ -23,6 +23,9 @@ struct BitSoftmax {
   static constexpr float LARGEST = ONE + 8 * DOUBLING;  // A block's largest weight is 256.
   static constexpr float MOST_FALL = 24 * DOUBLING;     // How far a block's reference may lie below the row's highest.
   static constexpr float UNSET = 0x1p30f * STEP;
+  // A masked product is this integer. With the least slope it lies 127 bytes below any other, so its weight is 0.
+  static constexpr int MASKED = -0x7fffffff - 1;
+  static constexpr float LEAST_SLOPE = 0x1p-24f * STEP;
 
   float shift[2];   // A product s has the byte (slope * s + shift) / STEP.
   float lowest[2];  // of all shifts so far
@@ -39,15 +42,18 @@ struct BitSoftmax {
   // From a block's integer products to its weights. `slopes` take a row's products to DOUBLING for each power of two,
   // before any cap. `correction` becomes the factor for all earlier weights.
   //
+  // A conversion to float keeps its unit busy for two clocks, in which a multiply-add can run on another. ptxas mixes
+  // the two only if no branch lies between them, so the mask comes before both.
+  //
   // [excerpt: int8 softmax]
   INLINE void weigh(Scores& s, const Mask& mask, Pair slopes, float cap_log2, Weights& p, float (&correction)[2]) {
-    Pair top = CAPS_SCORES ? capped_floats(s, mask, slopes, DOUBLING * cap_log2) : floats(s, mask);
+    Pair top = CAPS_SCORES ? capped_floats(s, mask, slopes, DOUBLING * cap_log2) : largest_products(s, mask);
     float slope[2];
     UNROLL
     for (int r = 0; r < 2; ++r) {
-      const bool sees_none = top[r] == minus_infinity();  // Its weights must be 0, even if its scale is NaN.
+      const bool sees_none = top[r] <= MASKED;  // Its weights must be 0, even if its scale is NaN.
       slope[r] = CAPS_SCORES ? DOUBLING * cap_log2 : sees_none ? 1.f : slopes[r];
-      const float own = -__fmaf_ru(top[r], slope[r], -LARGEST);
+      const float own = sees_none ? 2 * UNSET : -__fmaf_ru(top[r], slope[r], -LARGEST);
       const float next = fminf(own, lowest[r] + MOST_FALL);
       // Beyond this, float32 could no longer tell one byte from the next.
       const bool is_exact = fabsf(own) < 0x1p26f * STEP | sees_none;
@@ -59,7 +65,8 @@ struct BitSoftmax {
     UNROLL
     for (int i = 0; i < p.SIZE; ++i) {
       const int first = i / 2 * 8 + i % 2 * 2;
-      auto byte = [&](int at) { return fmaf(s.at[at], slope[i % 2], shift[i % 2]); };
+      auto score = [&](int at) { return CAPS_SCORES ? s.at[at] : float(__float_as_int(s.at[at])); };
+      auto byte = [&](int at) { return fmaf(score(at), slope[i % 2], shift[i % 2]); };
       auto halves = [&](int at) { return cut_to_halves(byte(at), byte(at + 1)); };
       p.at[i] = __byte_perm(halves(first), halves(first + 4), 0x6420);
     }
@@ -76,35 +83,22 @@ struct BitSoftmax {
   }
 
  private:
-  static INLINE void convert(Scores& s) {
-    UNROLL
-    for (float& x : s.at) {
-      x = float(__float_as_int(x));
-    }
-  }
-
-  // Converts and masks the products, and returns each row's largest. Hopper compares three integers at once, so that is
-  // found first. The bits of -inf are a lower integer than any product.
-  static INLINE Pair floats(Scores& s, const Mask& mask) {
-    mask.apply(s);
+  // Masks the products, and returns each row's largest. They stay integers, of which Hopper compares three at once.
+  static INLINE Pair largest_products(Scores& s, const Mask& mask) {
+    mask.apply(s, __int_as_float(MASKED));
     int chain[4];
     UNROLL
     for (int i = 0; i < Scores::SIZE; ++i) {
       chain[i % 4] = i < 4 ? __float_as_int(s.at[i]) : max(chain[i % 4], __float_as_int(s.at[i]));
     }
-    Pair top;
-    UNROLL
-    for (int r = 0; r < 2; ++r) {
-      const int own = max(chain[2 * r], chain[2 * r + 1]);
-      top.of_row[r] = row_max(own == __float_as_int(minus_infinity()) ? minus_infinity() : float(own));
-    }
-    convert(s);
-    mask.apply(s);
-    return top;
+    return {row_max(float(max(chain[0], chain[1]))), row_max(float(max(chain[2], chain[3])))};
   }
 
   static INLINE Pair capped_floats(Scores& s, const Mask& mask, Pair slopes, float cap) {
-    convert(s);
+    UNROLL
+    for (float& x : s.at) {
+      x = float(__float_as_int(x));
+    }
     s.scale_rows(slopes.of_row);
     apply_cap(s, 1.f / cap);
     mask.apply(s);

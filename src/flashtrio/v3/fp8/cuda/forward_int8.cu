@@ -174,6 +174,7 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     named_barrier_sync<128>(4 + warp / 4);
     o_and_sums = {};  // This tells the compiler that O's registers were free until here.
     softmax.reset();
+    outer_sum.stagger_spans(warp / 4, blocks);
 
     auto start_scores = [&] {
       shared.k_pipeline.wait(state);
@@ -184,8 +185,8 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
     ROLLED
     for (int n_block = blocks - 1;; --n_block) {
       const BlockScales& scales = shared.scales[state.stage()];
-      // A masked product must stay at -inf, so a slope is never zero.
-      const Pair slope = {fmaf(of_queries[0], scales.key, 0x1p-126f), fmaf(of_queries[1], scales.key, 0x1p-126f)};
+      const Pair slope = {fmaf(of_queries[0], scales.key, softmax.LEAST_SLOPE),
+                          fmaf(of_queries[1], scales.key, softmax.LEAST_SLOPE)};
       wait_for_matmuls<0>();
       s.pin();
 

@@ -5,6 +5,17 @@
 constexpr float INT8_MAX_VALUE = 127.f;
 constexpr float SMALLEST_SCALE = 0x1p-90f;  // This keeps the forward's quotients of scales within float32.
 
+// fmaxf passes over NaN, so this does too.
+template <int COUNT>
+INLINE float largest_magnitude(const float (&x)[COUNT]) {
+  float largest = 0.f;
+  UNROLL
+  for (float each : x) {
+    largest = fmaxf(largest, fabsf(each));
+  }
+  return largest;
+}
+
 // The scale that takes `largest` to `top`. Zeros get the scale 0, and what is not finite gets NaN.
 INLINE float scale_for(float largest, float norm, float top) {
   return largest == 0.f ? 0.f : __fmaf_rn(largest, 0.f, fmaxf(largest * (norm / top), SMALLEST_SCALE));

@@ -84,17 +84,18 @@ struct SquareSlab {
     u32 target = Tile::swizzled(Patch::channel_of_lane(), 0);
     pin_register(source);  // Otherwise the compiler would keep every address in a register of its own.
     pin_register(target);
-    constexpr int END = WARP == 2 ? 32 : 11 * (WARP + 1);
+    constexpr int FIRST = 11 * WARP;
+    constexpr int COUNT = WARP == 2 ? 10 : 11;
+    // A load waits long while the tensor cores read shared memory, so the loads run as far ahead as registers allow.
+    constexpr int AHEAD = 2;
+    Patch patches[COUNT];
     UNROLL
-    for (int index = 11 * WARP; index < END; index += 2) {
-      Patch patches[2];
-      UNROLL
-      for (int i = 0; i < 2 && index + i < END; ++i) {
-        patches[i].load(address(index + i, source, /*mirrored=*/false));
+    for (int i = 0; i < COUNT + AHEAD; ++i) {
+      if (i < COUNT) {
+        patches[i].load(address(FIRST + i, source, /*mirrored=*/false));
       }
-      UNROLL
-      for (int i = 0; i < 2 && index + i < END; ++i) {
-        patches[i].store(address(index + i, target, /*mirrored=*/true));
+      if (i >= AHEAD) {
+        patches[i - AHEAD].store(address(FIRST + i - AHEAD, target, /*mirrored=*/true));
       }
     }
   }

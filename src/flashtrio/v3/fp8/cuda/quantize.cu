@@ -77,18 +77,9 @@ INLINE float warp_max(float x) {
   return x;
 }
 
-// fmaxf passes over NaN, so a NaN does not spoil the other rows of its block.
-INLINE float largest_held(const float (&x)[HELD]) {
-  float largest = 0.f;
-  UNROLL
-  for (int i = 0; i < HELD; ++i) {
-    largest = fmaxf(largest, fabsf(x[i]));
-  }
-  return largest;
-}
-
+// A NaN does not spoil the other rows of its block.
 INLINE float largest_in_block(const float (&x)[HELD], Shared& shared) {
-  const float largest = warp_max(largest_held(x));
+  const float largest = warp_max(largest_magnitude(x));
   if (lane() == 0) {
     shared.largest[threadIdx.x / 32] = largest;
   }
@@ -98,7 +89,7 @@ INLINE float largest_in_block(const float (&x)[HELD], Shared& shared) {
 
 // The largest magnitude in the thread's row.
 INLINE float largest_in_row(const float (&x)[HELD]) {
-  float largest = largest_held(x);
+  float largest = largest_magnitude(x);
   UNROLL
   for (int step = 1; step < ROW_LANES; step *= 2) {
     largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, step));

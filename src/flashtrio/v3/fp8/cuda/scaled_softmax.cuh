@@ -8,6 +8,10 @@
 constexpr int GAIN = 7;
 constexpr float CEILING_LOG2 = 8.8f;
 
+// ptxas would issue all the multiply-adds first, while the unit for exponentials has little to do. With PACED, adding
+// zero times an earlier weight to m makes each group of them wait for its turn.
+constexpr bool PACED = HEAD_DIM > 64 && !BLOCK_SCALES;
+
 struct ScaledSoftmax {
   float m[2];           // the base-2 exponent that has the weight 1
   float l[2];           // this thread's share of the running sum of weights
@@ -61,11 +65,15 @@ struct ScaledSoftmax {
     all_moderate = !in_any_lane(fminf(m[0], m[1]) < -GAIN | fmaxf(m[0], m[1]) > 0x1p13f);
   }
 
-  // Turns the scores into weights, in place, and adds them to l.
+  // Turns the thread's scores from FIRST to END into weights, in place, and adds them to l.
+  template <int FIRST = 0, int END = Scores::SIZE>
   INLINE void exp(Scores& s) {
     UNROLL
-    for (int i = 0; i < Scores::SIZE; ++i) {
+    for (int i = FIRST; i < END; ++i) {
       const int r = Scores::half(i);
+      if (PACED && i >= 16 && (i % 8 == 0 || i % 8 == 2)) {
+        m[r] = fmaf(s.at[i - 12], 0.f, m[r]);
+      }
       s.at[i] = exp2_fast(fmaf(s.at[i], slopes[r], -m[r]));
       l[r] += s.at[i];
     }

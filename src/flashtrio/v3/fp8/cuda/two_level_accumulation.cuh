@@ -20,11 +20,18 @@ struct OuterSum {
   using O = Accumulator<HEAD_DIM>;
   OuterSumStorage& storage;
   float (&pending)[2];  // What this thread's rows still have to be multiplied by. It is in shared memory too.
+  u32 stagger = 0;      // by how many blocks this consumer's spans are shifted
+
+  // If the consumers end their spans at the same block, they all wait for shared memory while the tensor cores are
+  // idle. Staggering adds a span, so only a long work tile does it. At the other head dims it gains nothing.
+  INLINE void stagger_spans(int consumer, int num_n_blocks) {
+    stagger = HEAD_DIM == 128 && num_n_blocks / 4 > SPAN_BLOCKS ? consumer * ((SPAN_BLOCKS + 1) / CONSUMERS) : 0;
+  }
 
   // Call this after the P V of each n_block but a work tile's last. At the end of a span it moves O to the outer sum.
   // [excerpt: fp8 two-level sum]
   INLINE void promote(O& o, u32 n_block, int num_n_blocks) {
-    if (n_block % SPAN_BLOCKS) {
+    if ((n_block + stagger) % SPAN_BLOCKS) {
       return;
     }
     if (n_block + SPAN_BLOCKS < num_n_blocks) {
@@ -38,8 +45,8 @@ struct OuterSum {
   }
 
   // Whether the inner sum holds anything before the P V of this n_block.
-  static INLINE bool accumulates(u32 n_block, int num_n_blocks) {
-    return n_block + 1 < num_n_blocks && (OUTER_SUM_BYTES < 4 || (n_block + 1) % SPAN_BLOCKS);
+  INLINE bool accumulates(u32 n_block, int num_n_blocks) const {
+    return n_block + 1 < num_n_blocks && (OUTER_SUM_BYTES < 4 || (n_block + 1 + stagger) % SPAN_BLOCKS);
   }
 
   // Rescales the inner sum now, and the outer sum when it is next read.

@@ -36,14 +36,7 @@ struct WideRows {
   }
 
   // Of one rotated row. The rotation has spread any NaN or infinity over the whole row, and that gives NaN.
-  static INLINE float largest_held(const float (&x)[8 * RUNS]) {
-    float largest = 0.f;
-    UNROLL
-    for (float each : x) {
-      largest = fmaxf(largest, fabsf(each));
-    }
-    return __fmaf_rn(x[0], 0.f, largest);
-  }
+  static INLINE float largest_held(const float (&x)[8 * RUNS]) { return __fmaf_rn(x[0], 0.f, largest_magnitude(x)); }
 
   static INLINE uint2 rounded_run(const float* x, float factor) {
     return {pack_int8(x, factor), pack_int8(x + 4, factor)};
