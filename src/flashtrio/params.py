@@ -267,8 +267,16 @@ class Direction(NamedTuple):
     sinks: Tensor | None = None
 
 
+# v3 may leave dQ as a function that allocates and finishes it. A caller can free the saved tensors before calling that.
+LateDq = Tensor | Callable[[], Tensor]
+
+
+def finished(dq: LateDq) -> Tensor:
+    return dq if isinstance(dq, Tensor) else dq()
+
+
 class Gradients(NamedTuple):
-    dq: Tensor
+    dq: LateDq
     dk: Tensor
     dv: Tensor
     dbias: Tensor | None = None  # contiguous, in the bias's shape and dtype, if `bias_gradient`

@@ -75,9 +75,35 @@ def test_a_repeated_step_skips_dispatch_and_gives_the_same_bits(kind, way):
     qkv, others, dout = tensors(), others_of(kind), random(2, 24, 2, 64, dtype=torch.bfloat16)
     want = of_a_first_call(partial(public, kind, others), qkv, dout)
     refuse = mock.Mock(side_effect=AssertionError("the pass was not prepared"))
-    with mock.patch.multiple(dispatch, forward=refuse, backward=refuse):
+    with mock.patch.multiple(dispatch, forward=refuse, start_backward=refuse):
         for _ in range(3):  # The later ones may find their launches by their addresses.
             assert_same(results(partial(way, kind, others), qkv, dout), want)
+
+
+@pytest.mark.parametrize("retains", [False, True])
+def test_the_saved_tensors_are_freed_before_dq_is_allocated_unless_the_graph_is_retained(retains):
+    from flashtrio.v3.backward.launch import Launch
+
+    qkv, saved, alive = leaves(*(random(1, 200, 1, 64, dtype=torch.bfloat16) for _ in "qkv")), [], []
+    finish = Launch._finish_dq
+
+    def pack(x):
+        saved.append(weakref.ref(copy := x.detach().clone()))
+        return copy
+
+    def counting(*arguments):
+        alive.append(sum(each() is not None for each in saved))
+        return finish(*arguments)
+
+    with mock.patch.object(Launch, "_finish_dq", counting):
+        for _ in range(3):  # The first call makes a plan, the second prepares its backward, and the third finds that.
+            saved.clear()
+            with saved_tensors_hooks(pack, lambda x: x):
+                out = flashtrio.attention(*qkv, deterministic=True, version=3)
+            first = torch.autograd.grad(out, qkv, out.detach(), retain_graph=retains)
+            assert alive[-1] == len(saved) * retains
+            if retains:
+                assert_same(torch.autograd.grad(out, qkv, out.detach()), first)
 
 
 def misaligned(x):

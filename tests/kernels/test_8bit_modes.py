@@ -1,5 +1,6 @@
 """`attention(fp8=...)` in both modes: features, packed sequences and gradients, and what is peculiar to INT8."""
 
+import math
 from contextlib import nullcontext
 from functools import partial
 from unittest import mock
@@ -14,6 +15,7 @@ from support.fp8 import normal, on_hopper, placed, relative_error, rotation
 from flashtrio import attention, attention_varlen
 from flashtrio.params import AttentionParams
 from flashtrio.reference import exact_attention
+from flashtrio.v3.fp8.config import INT8_TILES
 
 pytestmark = on_hopper
 both_modes = pytest.mark.parametrize("mode", [True, "int8"], ids=["e4m3", "int8"])
@@ -147,6 +149,72 @@ def test_gradients_are_those_of_attention_on_the_rounded_inputs(mode, kind):
     got = gradients(partial(ours, fp8=mode), q, k, v, sinks)
     for mine, exact in zip(got, gradients(exact_attention, *rounded(q, k, v, mode), sinks.double()), strict=True):
         assert relative_error(mine, exact.cpu()) < 0.06
+
+
+@both_modes
+@pytest.mark.filterwarnings("error:There is a performance drop")
+@pytest.mark.parametrize("sinks", [None, [1.0, -2.0]], ids=["joined", "one by one"])
+def test_torch_func_gives_each_sample_the_gradients_that_it_gets_alone(mode, sinks):
+    kernels_need_gpu(3, unless=(mode == "int8") == (sinks is None))
+    samples = [placed(x, torch.bfloat16)[:, None] for x in normal(40, 100, 64, batch=2)]
+    sinks = sinks and torch.tensor(sinks, device=DEVICE)
+
+    def loss(q, k, v):
+        return attention(q, k, v, causal=True, sinks=sinks, fp8=mode).float().square().sum()
+
+    got = torch.vmap(torch.func.grad(loss, (0, 1, 2)))(*samples)
+    for sample in range(2):
+        inputs = leaves(*(x[sample] for x in samples))
+        for mine, want in zip(got, torch.autograd.grad(loss(*inputs), inputs), strict=True):
+            torch.testing.assert_close(mine[sample], want)
+
+
+def test_a_second_derivative_is_refused():
+    q, k, v = (placed(x, torch.bfloat16) for x in normal(40, 100, 64))
+
+    def loss(q):
+        return attention(q, k, v, fp8="int8").float().square().sum()
+
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        torch.func.grad(lambda q: torch.func.grad(loss)(q).float().sum())(q)
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        torch.autograd.grad(loss(q.requires_grad_()), q, create_graph=True)[0].sum().backward()
+
+
+@pytest.mark.parametrize("scale", [0.0, 1e-12, 1e-6])
+def test_int8_gives_a_masked_key_no_weight_however_flat_the_scores(scale):
+    """The seen keys have the lowest products that there are, and the masked ones the highest."""
+    q, k, v = (x.zero_() for x in normal(100, 100, 256, heads=1))
+    q[:], k[:, :50], v[:, 50:] = rotation(256, 0).sum(1), -rotation(256, 0).sum(1), 1
+    k[:, 50:] = q[:, 50:]
+    out = attention(*(placed(x, torch.bfloat16) for x in (q, k, v)), causal=True, scale=scale, fp8="int8")
+    assert (out[:, :50] == 0).all()
+    assert abs(out[0, 99, 0, 0] - 0.5) < 0.03
+
+
+@pytest.mark.parametrize("seqlen_k", [39 * 128, 43 * 128 + 5, 48 * 128])
+def test_int8_counts_every_key_once_when_the_consumers_stagger_their_spans(seqlen_k):
+    """Each block of keys has a channel of its own."""
+    kernels_need_gpu(3, unless=seqlen_k % 128)
+    q, k, v = (x.zero_() for x in normal(192, seqlen_k, 128, heads=1))
+    v[0, :, 0] = torch.nn.functional.one_hot(torch.arange(seqlen_k) // 128, 128)
+    out = attention(*(placed(x, torch.bfloat16) for x in (q, k, v)), fp8="int8")
+    torch.testing.assert_close(
+        out.cpu().double(), v.double().mean(1, keepdim=True).expand(out.shape), rtol=0.01, atol=0
+    )
+
+
+@pytest.mark.parametrize(("shape", "adds_a_wave"), [((2, 8192, 8, 256), False), ((16, 1024, 16, 128), True)])
+def test_the_late_quantiser_adds_a_wave_only_where_that_pays(shape, adds_a_wave):
+    from flashtrio.v3.fp8 import late
+
+    q, block_q = torch.empty(shape, device="meta"), INT8_TILES[shape[3]].block_q
+    with mock.patch("flashtrio.v3.arguments.processors", return_value=132):
+        heads, sms = late.late_share(q, q, AttentionParams(1.0))
+    tiles = shape[0] * shape[2] * math.ceil(shape[1] / block_q)
+    missed = sms * math.ceil(heads * late.COST_IN_QUERIES / (sms * block_q))
+    assert heads > 0
+    assert (math.ceil((tiles + missed) / 132) > math.ceil(tiles / 132)) == adds_a_wave
 
 
 def test_int8_halves_the_error_where_scores_are_wide():

@@ -90,9 +90,9 @@ def attention(
         mask_mod: a function of (b, h, q_idx, kv_idx) that is True where a query attends.
         deterministic: give dQ, too, equal bits from run to run, and each sequence the bits that it would get alone.
             torch.use_deterministic_algorithms(True) does the same, during either pass.
-        fp8: compute the forward in 8 bits, on Hopper, which is not exact. "int8" takes integers for Q and K, and is
-            the faster and more accurate. True is the third paper's FP8. The backward runs in 16 bits. Of the options
-            above they take `causal`, `scale`, `window`, `softcap` and `sinks`.
+        fp8: compute the forward in 8 bits, on Hopper, which is not exact. "int8" takes integers for Q and K, and
+            has about half the error. True is the third paper's FP8. The backward runs in 16 bits. Of the options above
+            they take `causal`, `scale`, `window`, `softcap` and `sinks`.
         return_lse: also return each row's log-sum-exp, (batch, heads, seqlen_q), which is differentiable too.
         return_max: also return, last, each row's largest score or sink, in the log-sum-exp's shape. It has no gradient.
         version: 1, 2 or 3 for that paper's kernel, "portable" for eager PyTorch, None for the fastest that can run.

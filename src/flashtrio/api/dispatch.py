@@ -14,7 +14,18 @@ from ..decode.config import FEW_QUERIES
 from ..low_bits import with_low_bits
 from ..mods.band import window_of
 from ..mods.translate import program_of
-from ..params import AttentionParams, Backward, BlockLists, Forward, Gradients, Result, Varlen, Version
+from ..params import (
+    AttentionParams,
+    Backward,
+    BlockLists,
+    Forward,
+    Gradients,
+    LateDq,
+    Result,
+    Varlen,
+    Version,
+    finished,
+)
 from ..v3 import config as v3_config
 from . import platform, report, row_gradients
 from .checks import DTYPES, HALVES, MAX_SEQLEN, lse_dtype
@@ -349,6 +360,14 @@ def backward(
     params: AttentionParams,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
     """The gradients of q, k and v, of the bias if `of_bias`, and of the sinks and `trained` if there are any."""
+    gradients = start_backward(dout, dlse, q, k, v, result, of_bias, params)
+    return finished(gradients[0]), *gradients[1:]
+
+
+def start_backward(
+    dout: Tensor, dlse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, result: Result, of_bias: bool,
+    params: AttentionParams,
+) -> tuple[LateDq, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
     params = fitted(params, q.shape[1], k.shape[1])
     bias, (out, lse, stats, low_bits) = params.bias, result
     if torch.are_deterministic_algorithms_enabled():
@@ -378,8 +397,8 @@ def _gradients(
         dtrained = None if params.trained is None else torch.zeros_like(params.trained)
         return Gradients(dq, dk, dv, dbias, torch.zeros_like(result.lse) if dlse is None else -dlse, dtrained)
     if needs_float32(params.kernel, q):  # O stays in 16 bits, which tells v2 that float32's last digits are not wanted.
-        dq, dk, dv, *others = _gradients(dout.float(), dlse, q.float(), k.float(), v.float(), result, params)
-        return Gradients(dq.to(q.dtype), dk.to(q.dtype), dv.to(q.dtype), *others)
+        wide = _gradients(dout.float(), dlse, q.float(), k.float(), v.float(), result, params)
+        return wide._replace(dq=finished(wide.dq).to(q.dtype), dk=wide.dk.to(q.dtype), dv=wide.dv.to(q.dtype))
     run = launcher(KERNELS[params.kernel].backward, "backward")
     if params.kernel == "portable" or not params.changes_scores_freely:
         return on_device_of(q, run, dout, dlse, q, k, v, result, params)

@@ -1,15 +1,17 @@
 """The public functions of FP8."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, overload
 
 import torch
 from torch import Tensor
 
-from .._torch import is_eager
+from .._torch import in_functorch_grad, is_eager
 from ..params import AttentionParams, Fp8, Version
 from . import fp8_ops
 from .checks import check_flag, check_scale
+from .derivatives import apply
 from .dispatch import needs_gradient, with_positive_scale
 from .fp8_checks import check_call, check_e4m3, check_quantizable, expanded_descale
 from .ops import TENSOR_SLOTS, flattened
@@ -116,7 +118,8 @@ def quantize_and_attend(
     q, params = with_positive_scale(q, params._replace(kernel="v3"))
     if is_eager(q, k, v, *flattened(params, TENSOR_SLOTS)) and not needs_gradient(q, k, v, params):
         return *fp8_ops.attend(q, k, v, mode == "int8", params), None
-    return *fp8_ops.attend_op(q, k, v, mode == "int8", *flattened(params)), None  # type: ignore[return-value]
+    run = partial(apply, fp8_ops.TransformedAttention) if in_functorch_grad() else fp8_ops.attend_op
+    return *run(q, k, v, mode == "int8", *flattened(params)), None  # type: ignore[return-value]
 
 
 def _quantize(q: Tensor, k: Tensor, v: Tensor, block_scales: bool, rotate: bool, seed: int) -> QuantizedFP8:

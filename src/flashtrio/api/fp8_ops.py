@@ -3,6 +3,7 @@
 e4m3 travels as uint8, which every torch op can handle.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from ..v3.fp8.config import SCALE_ROWS, padded_head_dim
 from ..v3.fp8.layout import Blocks, empty_blocks, rotation_signs, with_channels
 from . import dispatch
 from .checks import check_limits
-from .derivatives import padded
+from .derivatives import apply, padded
 from .dispatch import launcher
 from .ops import QKV, SCHEMA, TENSORS, unflattened
 from .varlen_checks import check_values
@@ -121,12 +122,44 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+def _differentiate(
+    ctx: Any, dout: Tensor | None, dlse: Tensor | None, transformed: bool = False
+) -> tuple[Tensor | None, ...]:
     out, lse, q, k, v, *tensors = ctx.saved_tensors
     dout = torch.zeros_like(out) if dout is None else dout
-    dq, dk, dv, dsinks = backward_op(dout, dlse, out, lse, q, k, v, ctx.int8, *tensors, *ctx.numbers)
+    gradients: Any = partial(apply, _TransformedBackward) if transformed else backward_op
+    dq, dk, dv, dsinks = gradients(dout, dlse, out, lse, q, k, v, ctx.int8, *tensors, *ctx.numbers)
     has_sinks = unflattened([*tensors, *ctx.numbers]).sinks is not None
     return padded(ctx, dq, dk, dv, None, None, dsinks if has_sinks else None)
+
+
+def _refuse_second_derivative(ctx: Any, *_: Tensor | None) -> Any:
+    raise NotImplementedError("attention with fp8 has no second derivative. Leave fp8 out")
+
+
+class TransformedAttention(torch.autograd.Function):
+    """torch.func.grad cannot differentiate an op, so there each pass has a Function around it."""
+
+    generate_vmap_rule = True
+    setup_context = staticmethod(_save)
+    backward = staticmethod(partial(_differentiate, transformed=True))
+
+    @staticmethod
+    def forward(*inputs: Any) -> tuple[Tensor, Tensor]:
+        return attend_op(*inputs)
+
+
+class _TransformedBackward(torch.autograd.Function):
+    generate_vmap_rule = True
+    backward = jvp = staticmethod(_refuse_second_derivative)
+
+    @staticmethod
+    def forward(*inputs: Any) -> tuple[Tensor, ...]:
+        return backward_op(*inputs)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        """Nothing has to be saved."""
 
 
 quantize_op = torch.library.custom_op("flashtrio::quantize_fp8", quantize, mutates_args=())
@@ -144,6 +177,7 @@ backward_op = torch.library.custom_op(
 attend_op.register_fake(lambda q, k, v, int8, *flat: dispatch.empty_result(q, k, v, unflattened(flat))[:2])
 backward_op.register_fake(_empty_gradients)
 attend_op.register_autograd(_differentiate, setup_context=_save)
+backward_op.register_autograd(_refuse_second_derivative)
 quantize_op.register_fake(lambda q, k, *rest: list(empty_blocks(q, k)))
 forward_blocks_op.register_fake(_result_of_blocks)
 forward_plain_op.register_fake(_result_of_plain)

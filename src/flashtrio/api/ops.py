@@ -22,7 +22,7 @@ from .._torch import (
     is_eager,
     savable,
 )
-from ..params import MOST_CAPTURED, AttentionParams, BlockLists, Forward, Result, Varlen, Version
+from ..params import MOST_CAPTURED, AttentionParams, BlockLists, Forward, LateDq, Result, Varlen, Version, finished
 from . import dispatch, flops
 from .checks import HALVES, check_limits
 from .derivatives import DIFFERENTIABLE, Backward, Tangent, apply, padded
@@ -262,24 +262,35 @@ class EagerAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-        out, lse, stats, low_bits, q, k, v, *tensors = ctx.saved_tensors
-        params = unflattened(tensors + ctx.options) if tensors else ctx.options
-        of_bias = bool(tensors) and ctx.needs_input_grad[5]
-        dq, dk, dv, *others = gradients_of(dout, dlse, q, k, v, Result(out, lse, stats, low_bits), of_bias, params)
-        if not tensors:
-            return dq, dk, dv, None, None
-        return padded(ctx, dq, dk, dv, None, None, *others)
+        dq, dk, dv, *others = _start_backward(ctx, dout, dlse)
+        gradients = finished_without_saved(ctx, dq), dk, dv, None, None
+        return padded(ctx, *gradients, *others) if others else gradients
+
+
+def _start_backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> Sequence[Any]:
+    out, lse, stats, low_bits, q, k, v, *tensors = ctx.saved_tensors
+    params = unflattened(tensors + ctx.options) if tensors else ctx.options
+    of_bias = bool(tensors) and ctx.needs_input_grad[5]
+    gradients = gradients_of(dout, dlse, q, k, v, Result(out, lse, stats, low_bits), of_bias, params)
+    return gradients if tensors else gradients[:3]
+
+
+def finished_without_saved(ctx: Any, dq: LateDq) -> Tensor:
+    """dQ can then take the saved tensors' memory, unless the graph is retained. The caller must hold none of them."""
+    if not isinstance(dq, Tensor):
+        ctx.maybe_clear_saved_tensors()
+    return finished(dq)
 
 
 def gradients_of(
     dout: Tensor | None, dlse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, result: Result, of_bias: bool,
     params: AttentionParams,
-) -> Sequence[Tensor | None]:  # fmt: skip
-    """The backward of an eager forward. It may itself be traced, transformed or differentiated."""
+) -> Sequence[Any]:  # fmt: skip
+    """The backward of an eager forward, with a `LateDq`. It may itself be traced, transformed or differentiated."""
     tensors = () if all(x is None for x in tensor_fields(params)) else flattened(params, TENSOR_SLOTS)
     differentiable = torch.is_grad_enabled() or in_forward_mode()
     if dout is not None and not differentiable and is_eager(dout, dlse, *result, q, k, v, *tensors):
-        return dispatch.backward(dout, dlse, q, k, v, result, of_bias, params)
+        return dispatch.start_backward(dout, dlse, q, k, v, result, of_bias, params)
     flat = flattened(params)
     return _gradients(dout, dlse, of_bias, (*_as_tensors(result), q, k, v, *flat[:TENSORS]), flat[TENSORS:])
 

@@ -105,9 +105,9 @@ def _without_others(params: AttentionParams) -> AttentionParams:
 
 def completed(plan: Plan, params: AttentionParams, others: Others) -> AttentionParams:
     """Either of a plan's params, with the tensors of a call whose layouts are the plan's."""
-    if len(others) == 2:
-        return params._replace(varlen=Varlen(*others, *plan.longest))  # type: ignore[arg-type]
     if not others:
         return params
+    if len(others) == 2:
+        return params._replace(varlen=Varlen(*others, *plan.longest))  # type: ignore[arg-type]
     mask = others[0]
     return params._replace(mask=mask if mask.ndim == 4 else mask[(None,) * (4 - mask.ndim)])

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from .._torch import in_a_mode, is_eager, launch_on, recogniser, savable
-from ..params import AttentionParams, Backward, Result, Window
+from ..params import AttentionParams, Backward, LateDq, Result, Window, finished
 from . import dispatch, plans
-from .ops import gradients_of
+from .ops import finished_without_saved, gradients_of
 from .plans import Others, Plan
 
 Repeater = Callable[[Tensor, Tensor, Tensor], Tensor | None]
+Layouts = list[tuple[torch.Size, tuple[int, ...]]]  # shapes and strides
 # The backward compares this many saved tensors with an earlier call's. An eighth would be cu_seqlens_k, which is often
 # the same tensor as cu_seqlens_q, and a `recogniser` fails if it is given one tensor twice.
 RECOGNISED = 7
@@ -27,7 +28,7 @@ RECOGNISED = 7
 def run(plan: Plan, q: Tensor, k: Tensor, v: Tensor, others: Others, heads_first: bool = False) -> Tensor:
     """The output of a call whose plan has `bare` params."""
     assert plan.bare is not None
-    params = plans.completed(plan, plan.bare, others) if others else plan.bare
+    params = plans.completed(plan, plan.bare, others)
     if plan.trains:
         return _apply(q, k, v, (plan, params, others, heads_first))
     return _forward(plan, q, k, v, params, heads_first).out
@@ -92,7 +93,7 @@ class PreparedBackward(NamedTuple):
     recognises: Callable[..., bool]
     run: Backward
     no_stats: Tensor
-    layouts: list[tuple[torch.Size, tuple[int, ...]]] | None  # of the gradients, if they are heads-first
+    layouts: Layouts | None  # of the gradients, if they are heads-first
 
 
 class RepeatedAttention(torch.autograd.Function):
@@ -105,45 +106,81 @@ class RepeatedAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        plan, saved = ctx.plan, ctx.saved_tensors
-        out, lse, low_bits, q, k, v, *others = saved
-        is_plain = not (in_a_mode() or torch.is_grad_enabled() or torch.are_deterministic_algorithms_enabled())
-        if not (is_plain and plan.backward and (prepared := plan.backward[0]).recognises(dout, *saved[:RECOGNISED])):
-            return *_general_backward(plan, ctx.heads_first, dout, saved, is_plain), None
-        addresses = dout.data_ptr() | out.data_ptr() | low_bits.data_ptr() | q.data_ptr() | k.data_ptr() | v.data_ptr()
-        if addresses % 16 or (len(others) == 2 and not (others[0].is_contiguous() and others[1].is_contiguous())):
-            return *_general_backward(plan, ctx.heads_first, dout, saved, False), None
-        params = plans.completed(plan, plan.bare, others) if others else plan.bare
-        result = Result(out, lse, prepared.no_stats, low_bits)
-        gradients = launch_on(q, prepared.run, dout, None, q, k, v, result, params)[:3]
-        if prepared.layouts is not None:
-            for gradient, layout in zip(gradients, prepared.layouts, strict=True):
+        dq, dk, dv, layouts = _start_backward(ctx.plan, ctx.heads_first, dout, ctx.saved_tensors)
+        gradients = finished_without_saved(ctx, dq), dk, dv
+        if layouts is not None:
+            for gradient, layout in zip(gradients, layouts, strict=True):
                 gradient.as_strided_(*layout)
         return *gradients, None
 
 
-def _general_backward(
-    plan: Plan, heads_first: bool, dout: Tensor, saved: tuple[Tensor, ...], prepares: bool
-) -> list[Tensor]:
-    """It takes any tensors in any mode. If it `prepares`, the next backward with such tensors has a shorter way."""
+def _start_backward(
+    plan: Plan, heads_first: bool, dout: Tensor, saved: tuple[Tensor, ...]
+) -> tuple[LateDq, Tensor, Tensor, Layouts | None]:
+    """The gradients, and the layouts that they have yet to be given."""
     assert plan.bare is not None
+    if (prepared := _prepared_backward(plan, heads_first, dout, saved)) is None:
+        return *_general_backward(plan, heads_first, dout, saved), None
     out, lse, low_bits, q, k, v, *others = saved
-    given, prepares = (dout, out, q, k, v), prepares and is_eager(dout, *saved)
+    result, params = Result(out, lse, prepared.no_stats, low_bits), plans.completed(plan, plan.bare, others)
+    return *launch_on(q, prepared.run, dout, None, q, k, v, result, params)[:3], prepared.layouts
+
+
+def _prepared_backward(
+    plan: Plan, heads_first: bool, dout: Tensor, saved: tuple[Tensor, ...]
+) -> PreparedBackward | None:
+    """The plan's own if it fits these tensors, or else a new one. It is None if the backward is more than a launch."""
+    if in_a_mode() or torch.is_grad_enabled() or torch.are_deterministic_algorithms_enabled():
+        return None
+    is_known = plan.backward and plan.backward[0].recognises(dout, *saved[:RECOGNISED])
+    if not (is_known or is_eager(dout, *saved)):
+        return None
+    out, _, low_bits, q, k, v, *others = saved
+    addresses = dout.data_ptr() | out.data_ptr() | low_bits.data_ptr() | q.data_ptr() | k.data_ptr() | v.data_ptr()
+    if addresses % 16 or (len(others) == 2 and not (others[0].is_contiguous() and others[1].is_contiguous())):
+        return None
+    if is_known:
+        return plan.backward[0]
+
+    assert plan.bare is not None
+    views, result = _as_the_core_takes_them(heads_first, dout, saved)
+    if any(x.data_ptr() != view.data_ptr() for x, view in zip((dout, q, k, v, out), (*views, result.out), strict=True)):
+        return None
+    if (launch := dispatch.backward_for(*views, result, plans.completed(plan, plan.bare, others))) is None:
+        return None
+    layouts = [_heads_first_layout(x.shape) for x in (q, k, v)] if heads_first else None
+    plan.backward[:] = [PreparedBackward(recogniser(dout, *saved[:RECOGNISED]), launch, result.stats, layouts)]
+    return plan.backward[0]
+
+
+def _heads_first_layout(shape: torch.Size) -> tuple[torch.Size, tuple[int, ...]]:
+    """Of a heads-first view of a contiguous (batch, seqlen, heads, head_dim)."""
+    _, heads, seqlen, head_dim = shape
+    return shape, (seqlen * heads * head_dim, head_dim, heads * head_dim, 1)
+
+
+def _as_the_core_takes_them(
+    heads_first: bool, dout: Tensor, saved: tuple[Tensor, ...]
+) -> tuple[tuple[Tensor, Tensor, Tensor, Tensor], Result]:
+    """dO, q, k and v, and the forward's result."""
+    out, lse, low_bits, q, k, v, *others = saved
     if heads_first:
         swapped = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         dout, out, q, k, v = (_in_one_row(x, len(others) == 2) for x in (dout, out, *swapped))
-    result, params = Result(out, lse, lse.new_empty(0), low_bits), plans.completed(plan, plan.params, others)
-    gradients: list[Any] = [*gradients_of(dout, None, q, k, v, result, False, params)[:3]]
-    if heads_first:
-        gradients = [gradient.view(x.shape).transpose(1, 2) for gradient, x in zip(gradients, swapped, strict=True)]
+    return (dout, q, k, v), Result(out, lse, lse.new_empty(0), low_bits)
 
-    if prepares and all(x.data_ptr() == view.data_ptr() for x, view in zip(given, (dout, out, q, k, v), strict=True)):
-        launch = dispatch.backward_for(dout, q, k, v, result, plans.completed(plan, plan.bare, others))
-        if launch is not None:
-            layouts = [(x.shape, x.stride()) for x in gradients] if heads_first else None
-            recognises = recogniser(given[0], *saved[:RECOGNISED])
-            plan.backward[:] = [PreparedBackward(recognises, launch, result.stats, layouts)]
-    return gradients
+
+def _general_backward(
+    plan: Plan, heads_first: bool, dout: Tensor, saved: tuple[Tensor, ...]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """It takes any tensors in any mode."""
+    (dout, q, k, v), result = _as_the_core_takes_them(heads_first, dout, saved)
+    dq, dk, dv, *_ = gradients_of(dout, None, q, k, v, result, False, plans.completed(plan, plan.params, saved[6:]))
+    dq = finished(dq)
+    if heads_first:
+        pairs = zip((dq, dk, dv), saved[3:6], strict=True)
+        dq, dk, dv = (gradient.view(x.transpose(1, 2).shape).transpose(1, 2) for gradient, x in pairs)
+    return dq, dk, dv
 
 
 # Function.apply first looks through its arguments for torch.func's wrappers, which a plan has ruled out.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._torch import argument_names
-from . import derivative_ops  # noqa: F401  # It registers the ops, and so does its own import of ops.py.
+from . import derivative_ops, fp8_ops  # noqa: F401  # They register the ops, and so does their import of ops.py.
 
 Tensors = tuple[Tensor, ...]
 BY_BATCH = ("mask", "alibi_slopes", "block_mask_keys", "block_mask_queries")  # Their first axis may broadcast.
@@ -41,6 +41,6 @@ def _joined(name: str, x: Tensor, batch: int) -> Tensor:
     return x.expand(-1, batch, *x.shape[2:]).flatten(0, 1)
 
 
-for _name in ("forward", "backward", "tangent", "second_tangent", "hessian_product"):
+for _name in ("forward", "backward", "tangent", "second_tangent", "hessian_product", "forward_8bit", "backward_8bit"):
     _op = getattr(torch.ops.flashtrio, _name).default
     torch.library.register_vmap(_op, partial(_vmapped, _op))

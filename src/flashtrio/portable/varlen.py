@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..params import AttentionParams, Direction, Gradients, Result
+from ..params import AttentionParams, Direction, Gradients, Result, finished
 from . import batched, derivatives
 from .chunks import Chunk, Plan
 
@@ -52,7 +52,7 @@ def backward(
             chunk_dout, chunk_dlse, chunk_q, chunk_k, chunk_v, chunk_out, chunk_stats, chunk_params, places
         )
         assert chunk.delta is not None
-        queries.scatter(chunk.dq, dq)
+        queries.scatter(finished(chunk.dq), dq)
         queries.scatter(chunk.delta.mT, delta)
         keys.scatter(chunk.dk, dk)
         keys.scatter(chunk.dv, dv)

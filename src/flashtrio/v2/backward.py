@@ -21,7 +21,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..params import AttentionParams, Gradients, Result
+from ..params import AttentionParams, Gradients, Result, finished
 from ..triton_common.block_info import query_span, token_at
 from ..triton_common.blocks import Lists, lists_of
 from ..triton_common.broadcast import Broadcast, by_pair_tile
@@ -247,7 +247,7 @@ def _by_halves(
 
     first = of_channels(slice(256), dlse)
     second = of_channels(slice(256, None), None)
-    for total, share in zip(first, second, strict=True):
+    for total, share in zip(first[1:], second[1:], strict=True):
         if total is not None and share is not None and total is not first.dv:
             total += share
-    return first._replace(dv=torch.cat([first.dv, second.dv], 3))
+    return first._replace(dq=finished(first.dq).add_(finished(second.dq)), dv=torch.cat([first.dv, second.dv], 3))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._torch import allocator, current_stream
+from ..._torch import allocator, current_stream, launch_on
 from ...jit import driver
 from ...jit.compiler import Program
 from ...jit.structs import packer
@@ -21,7 +21,7 @@ from ..geometry import Geometry, Layout, addressable, addressable_inputs, featur
 from ..launches import Launches, Remembered
 from ..sparse.lists import TileLists, Tiling
 from . import schedule
-from .config import NARROW_128, NARROW_LIMIT, TileConfig, backward_tiles
+from .config import NARROW_128, NARROW_LIMIT, backward_tiles
 from .key_tiles import KeyTiles
 from .sliced import SlicedLaunch
 from .workspace import FOLDER, Filled, Format, Shares, Workspace, side_kernel
@@ -47,19 +47,11 @@ class Variant(NamedTuple):
 
 
 def backward(
-    dout: Tensor,
-    dlse: Tensor | None,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    result: Result,
-    params: AttentionParams,
-    tiles: TileConfig | None = None,
+    dout: Tensor, dlse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, result: Result, params: AttentionParams
 ) -> Gradients:
     (q, k, v, geometry), (dout, dout_layout) = addressable_inputs(q, k, v, params), addressable(dout)
-    features = features_of(params, geometry, q.dtype, is_forward=False)
-    launch = prepare(geometry, dout_layout, q.dtype, features, params.deterministic, tiles)
-    return launch.run(dout, dlse, q, k, v, result._replace(out=addressable(result.out.contiguous())[0]), params)
+    result = result._replace(out=addressable(result.out.contiguous())[0])
+    return _prepared(geometry, dout_layout, q.dtype, params)(dout, dlse, q, k, v, result, params)
 
 
 def backward_for(
@@ -71,25 +63,27 @@ def backward_for(
     """
     if any(tma_strides(x) is None for x in (dout, q, k, v)) or not all(x is None or x.is_contiguous() for x in result):
         return None
-    geometry = addressable_inputs(q, k, v, params)[3]
-    features = features_of(params, geometry, q.dtype, is_forward=False)
-    return prepare(geometry, addressable(dout)[1], q.dtype, features, params.deterministic, None).run
+    return _prepared(addressable_inputs(q, k, v, params)[3], addressable(dout)[1], q.dtype, params)
+
+
+def _prepared(geometry: Geometry, dout: Layout, dtype: torch.dtype, params: AttentionParams) -> Backward:
+    features = features_of(params, geometry, dtype, is_forward=False)
+    return prepare(geometry, dout, dtype, features, params.deterministic).run
 
 
 class Launch:
     """The kernels up to head dim 256, with all of their arguments that follow from a call's shapes."""
 
     def __init__(
-        self, geometry: Geometry, dout: Layout, dtype: torch.dtype, features: Features, deterministic: bool,
-        tiles: TileConfig | None,
-    ) -> None:  # fmt: skip
+        self, geometry: Geometry, dout: Layout, dtype: torch.dtype, features: Features, deterministic: bool
+    ) -> None:
         (_, seqlen_q, _, head_dim), (_, seqlen_k, _, value_dim) = geometry.q.shape, geometry.v.shape
         (width, value_width), self.device, varlen = widths(head_dim, value_dim), geometry.device, features.varlen
         # This is finishes_alone() in cuda/workspace.cuh. For varlen sequences the kernels ask it of each.
         one_tile = seqlen_k <= NARROW_128.block_k and (not geometry.causal or seqlen_q <= seqlen_k)
         one_tile = one_tile and not features.extras.sparse
         length = None if varlen else seqlen_q
-        tiles = tiles or backward_tiles(width, features, length, one_tile, geometry.causal, deterministic)
+        tiles = backward_tiles(width, features, length, one_tile, geometry.causal, deterministic)
         form = Format(dtype, width, tiles, features, geometry.causal, width <= NARROW_LIMIT and (varlen or one_tile))
         stored_rows = 16 if width <= NARROW_LIMIT else tiles.block_k
         self.keys = keys = KeyTiles(geometry, form, stored_rows, deterministic)
@@ -166,26 +160,31 @@ class Launch:
         launches, filled = known
         launches.run(stream)
 
-        # Allocating dQ is the peak of memory, so what the postprocess does not read is freed first.
-        (dk, dv), (_dq_accum, _bounds, delta) = of_keys[-2:], buffers[1:]
-        del buffers, of_keys
+        dk, dv = of_keys[-2:]
+        finish = functools.partial(self._finish_dq, dq, filled, params.scale, stream, buffers.dq_accum, buffers.bounds)
+        dtrained = None if extras.gradients is None else extras.gradients.sum(0)
+        # Allocating dQ would be the peak of memory, so it waits until all that the postprocess does not read is freed.
+        late_dq = functools.partial(launch_on, dk, finish) if dq is None else finish()
+        return Gradients(late_dq, dk, dv, None, buffers.delta, dtrained)
+
+    def _finish_dq(self, dq: Tensor | None, filled: Filled, scale: float, stream: int, *_read: Tensor | None) -> Tensor:
+        """The postprocess finds the tensors `_read` by their addresses, so they have to live until it is launched."""
         dq = self.new_dq() if dq is None else dq
         if self.postprocess_blocks:
             postprocess = self.pack_postprocess(
-                dq=self.dq_maps[dq.data_ptr()], workspace=filled.workspace, seqlens=filled.seqlens, scale=params.scale
+                dq=self.dq_maps[dq.data_ptr()], workspace=filled.workspace, seqlens=filled.seqlens, scale=scale
             )
             self.postprocess.launch(self.postprocess_blocks, postprocess, stream)
-        return Gradients(dq, dk, dv, None, delta, None if extras.gradients is None else extras.gradients.sum(0))
+        return dq
 
 
 @functools.lru_cache(maxsize=256)
 def prepare(
-    geometry: Geometry, dout: Layout, dtype: torch.dtype, features: Features, deterministic: bool,
-    tiles: TileConfig | None,
-) -> Launch | SlicedLaunch:  # fmt: skip
+    geometry: Geometry, dout: Layout, dtype: torch.dtype, features: Features, deterministic: bool
+) -> Launch | SlicedLaunch:
     if max(geometry.k.shape[3], geometry.v.shape[3]) > WIDE_LIMIT:
         return SlicedLaunch(geometry, dout, dtype, features, deterministic)
-    return Launch(geometry, dout, dtype, features, deterministic, tiles)
+    return Launch(geometry, dout, dtype, features, deterministic)
 
 
 def _work(geometry: Geometry, form: Format, keys: KeyTiles) -> schedule.Work:

@@ -14,6 +14,7 @@ LEAST_RUN_KEYS = 256
 EVICT_FIRST_BYTES = 200 * 2**20  # As in decode/config.py, which gives the reason.
 LARGEST_GANG = 8
 WIDE_BYTES = 1024
+LEAN_PRODUCER = 88  # registers
 
 
 class Tiles(NamedTuple):
@@ -22,12 +23,12 @@ class Tiles(NamedTuple):
     stages: int  # tiles of K or V in the ring
     raw_stages: int = 1  # tiles of an e4m3 cache that are on their way, or wait to be widened
     early: int = 12  # As in forward/config.py.
-    producer_registers: int = 88
+    producer_registers: int = LEAN_PRODUCER
     overhead_keys: int = 128  # A work tile's prologue and epilogue take about as long as reading this many keys.
 
     def with_room_for_features(self) -> "Tiles":
         """The consumers need more registers for them. That changes no bits."""
-        return self._replace(producer_registers=Tiles._field_defaults["producer_registers"])
+        return self._replace(producer_registers=LEAN_PRODUCER)
 
     def shared_bytes(self, head_dim: int, value_dim: int, is_e4m3: bool) -> int:
         if (head_dim, value_dim) == LATENT_DIMS:
