@@ -11,6 +11,7 @@ from support.backends import DEVICE, EVERY_CASE, causal_or_not, kernels_need_gpu
 from support.checks import fresh_memory_is_nan, leaves
 from support.drop_in import compiled, ints
 from support.fp8 import normal, on_hopper, placed, relative_error, rotation
+from torch.autograd import forward_ad
 
 from flashtrio import attention, attention_varlen
 from flashtrio.params import AttentionParams
@@ -148,7 +149,7 @@ def test_gradients_are_those_of_attention_on_the_rounded_inputs(mode, kind):
     ours = {"batch": attention, "packed": packed, "compiled": compiled(attention)}[kind]
     got = gradients(partial(ours, fp8=mode), q, k, v, sinks)
     for mine, exact in zip(got, gradients(exact_attention, *rounded(q, k, v, mode), sinks.double()), strict=True):
-        assert relative_error(mine, exact.cpu()) < 0.06
+        assert relative_error(mine, exact.cpu()) < 0.03
 
 
 @both_modes
@@ -169,6 +170,24 @@ def test_torch_func_gives_each_sample_the_gradients_that_it_gets_alone(mode, sin
             torch.testing.assert_close(mine[sample], want)
 
 
+@both_modes
+@pytest.mark.parametrize("scale", [30.0, 1e3, 1e4])
+def test_the_backwards_weights_sum_to_one_however_large_the_scores(mode, scale):
+    q, k, v = leaves(*(placed(x, torch.bfloat16) for x in normal(150, 300, 64, heads=1)))
+    dq, dk, dv = torch.autograd.grad(attention(q, k, v, scale=scale, fp8=mode).sum(), (q, k, v))
+    torch.testing.assert_close(dv.float().sum(1), torch.full_like(dv[:, 0], 150).float(), rtol=0.01, atol=0)
+    assert dq.isfinite().all() and dk.isfinite().all()
+
+
+def test_an_offset_that_all_keys_share_does_not_reach_dq():
+    q, k, v = normal(150, 300, 64, heads=1)
+    q, k, v = leaves(*(placed(x, torch.bfloat16) for x in (q / 4, k + 8, v)))
+    exact, dout = leaves(*rounded(q, k, v, "int8")), torch.randn_like(q)
+    (want,) = torch.autograd.grad(exact_attention(*exact), exact[0], dout.double())
+    (got,) = torch.autograd.grad(attention(q, k, v, fp8="int8"), q, dout)
+    assert relative_error(got, want.cpu()) < 0.03
+
+
 def test_a_second_derivative_is_refused():
     q, k, v = (placed(x, torch.bfloat16) for x in normal(40, 100, 64))
 
@@ -179,6 +198,9 @@ def test_a_second_derivative_is_refused():
         torch.func.grad(lambda q: torch.func.grad(loss)(q).float().sum())(q)
     with pytest.raises(NotImplementedError, match="no second derivative"):
         torch.autograd.grad(loss(q.requires_grad_()), q, create_graph=True)[0].sum().backward()
+    out = attention(q, k, v, fp8="int8")
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="no second derivative"):
+        torch.autograd.grad(out, q, forward_ad.make_dual(out.detach(), out.detach()))
 
 
 @pytest.mark.parametrize("scale", [0.0, 1e-12, 1e-6])

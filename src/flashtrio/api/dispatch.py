@@ -416,12 +416,13 @@ def _with_score_gradients(
     lacks_trained = params.trained is not None and params.deterministic
     gradients = run(dout, dlse, q, k, v, result, params._replace(trained=None) if lacks_trained else params)
     lacks_bias = params.bias_gradient and gradients.dbias is None
+    if not (lacks_bias or lacks_trained):
+        return gradients
+    gradients = gradients._replace(dq=finished(gradients.dq))  # That frees its sums, which are twice as large.
     by_v2 = params.bias is not None and is_per_pair(params.bias) and _runs_v2(problem_of(q, v, params))
     if lacks_bias and by_v2 and not lacks_trained:
         of_bias = launcher("v2.bias_gradient", "gradient_of_bias")
         return gradients._replace(dbias=of_bias(dout, q, k, v, result.stats, gradients.delta, params))
-    if not (lacks_bias or lacks_trained):
-        return gradients
     m, l = result.stats.unbind(2)
     is_empty = m == -torch.inf  # `portable` marks such a row by m = 0 and l = 1.
     stats = torch.stack([m.masked_fill(is_empty, 0), l.masked_fill(is_empty, 1)], 2)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch import add_autograd_kernels, on_device_of, savable
-from ..params import AttentionParams, Result
+from .._torch import add_autograd_kernels, in_forward_mode, on_device_of, savable
+from ..params import AttentionParams
 from ..v3.fp8.config import SCALE_ROWS, padded_head_dim
 from ..v3.fp8.layout import Blocks, empty_blocks, rotation_signs, with_channels
 from . import dispatch
@@ -66,21 +66,21 @@ def attend(q: Tensor, k: Tensor, v: Tensor, int8: bool, params: AttentionParams)
 
 
 def backward(
-    dout: Tensor, dlse: Tensor | None, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, int8: bool,
-    params: AttentionParams,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
-    """v3's 16-bit backward on the numbers that the forward multiplied. Gradients pass straight through the rounding.
+    dout: Tensor, dlse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, int8: bool, params: AttentionParams
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The gradients of 16-bit attention on the numbers that the forward multiplied. They pass through the rounding.
 
-    On the unrounded inputs, the scores would not match the saved LSE, and the weights could be off by a large factor.
+    It computes its own O and LSE. The 8-bit forward's scores differ from these in their last digits, so where they are
+    large, its LSE would give weights that are off by any factor.
     Rotating back before the backward would round again, so it runs on rotated channels, and dQ and dK are rotated back.
     """
     head_dim, width = q.shape[3], padded_head_dim(q.shape[3])
-    fitted = dispatch.fitted(params, q.shape[1], k.shape[1])
-    rounded = on_device_of(q, launcher("v3.fp8.quantize", "dequantised"), q, k, v, fitted, int8)
-    result = Result(with_channels(out, width), lse, lse.new_empty(0))
-    dq, dk, dv, _, dsinks, _ = dispatch.backward(with_channels(dout, width), dlse, *rounded, result, False, params)  # type: ignore[call-arg]
+    fitted, params = dispatch.fitted(params, q.shape[1], k.shape[1]), params._replace(saves_low_bits=True)
+    q, k, v = on_device_of(q, launcher("v3.fp8.quantize", "dequantised"), q, k, v, fitted, int8)
+    result = dispatch.forward(q, k, v, params)
+    dq, dk, dv, _, dsinks, _ = dispatch.backward(with_channels(dout, width), dlse, q, k, v, result, False, params)
     dq, dk = (on_device_of(q, _rotated_back, x, head_dim) for x in (dq, dk))
-    return dq, dk, _without_padding(dv, head_dim), lse.new_empty(0) if dsinks is None else dsinks
+    return dq, dk, _without_padding(dv, head_dim), result.lse.new_empty(0) if dsinks is None else dsinks
 
 
 def _rotated_back(x: Tensor, head_dim: int) -> Tensor:
@@ -110,14 +110,16 @@ def _result_of_plain(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     return q.new_empty(q.shape, dtype=torch.bfloat16), q.new_empty((batch, heads, seqlen_q), dtype=torch.float32)
 
 
-def _empty_gradients(dout: Tensor, dlse: Tensor | None, out: Tensor, lse: Tensor, *call: Any) -> tuple[Tensor, ...]:
+def _empty_gradients(dout: Tensor, dlse: Tensor | None, *call: Any) -> tuple[Tensor, ...]:
     sinks = unflattened(call[4:]).sinks
-    return *(x.new_empty(x.shape) for x in call[:3]), lse.new_empty(0 if sinks is None else sinks.shape)
+    return *(x.new_empty(x.shape) for x in call[:3]), dout.new_empty(
+        0 if sinks is None else sinks.shape, dtype=torch.float32
+    )
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     q, k, v, ctx.int8, *flat = inputs
-    ctx.save_for_backward(*output, *map(savable, (q, k, v, *flat[:TENSORS])))
+    ctx.save_for_backward(*map(savable, (q, k, v, *flat[:TENSORS])))
     ctx.numbers = flat[TENSORS:]
     ctx.set_materialize_grads(False)
 
@@ -125,10 +127,10 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 def _differentiate(
     ctx: Any, dout: Tensor | None, dlse: Tensor | None, transformed: bool = False
 ) -> tuple[Tensor | None, ...]:
-    out, lse, q, k, v, *tensors = ctx.saved_tensors
-    dout = torch.zeros_like(out) if dout is None else dout
-    gradients: Any = partial(apply, _TransformedBackward) if transformed else backward_op
-    dq, dk, dv, dsinks = gradients(dout, dlse, out, lse, q, k, v, ctx.int8, *tensors, *ctx.numbers)
+    q, k, v, *tensors = ctx.saved_tensors
+    dout = torch.zeros_like(q) if dout is None else dout
+    gradients: Any = partial(apply, _TransformedBackward) if transformed or in_forward_mode() else backward_op
+    dq, dk, dv, dsinks = gradients(dout, dlse, q, k, v, ctx.int8, *tensors, *ctx.numbers)
     has_sinks = unflattened([*tensors, *ctx.numbers]).sinks is not None
     return padded(ctx, dq, dk, dv, None, None, dsinks if has_sinks else None)
 
@@ -170,8 +172,8 @@ attend_op = torch.library.custom_op(
     schema=f"({QKV}, bool int8, {SCHEMA}) -> (Tensor, Tensor)",
 )  # fmt: skip
 backward_op = torch.library.custom_op(
-    "flashtrio::backward_8bit", lambda *given: backward(*given[:8], unflattened(given[8:])), mutates_args=(),  # type: ignore[call-arg]
-    schema=f"(Tensor dout, Tensor? dlse, Tensor out, Tensor lse, {QKV}, bool int8, {SCHEMA})"
+    "flashtrio::backward_8bit", lambda *given: backward(*given[:6], unflattened(given[6:])), mutates_args=(),  # type: ignore[call-arg]
+    schema=f"(Tensor dout, Tensor? dlse, {QKV}, bool int8, {SCHEMA})"
     " -> (Tensor, Tensor, Tensor, Tensor)",
 )  # fmt: skip
 attend_op.register_fake(lambda q, k, v, int8, *flat: dispatch.empty_result(q, k, v, unflattened(flat))[:2])
