@@ -130,12 +130,8 @@ def test_gradients_are_those_of_attention_on_the_rounded_inputs(mode, kind):
     """The scores are large, so a backward on the unrounded inputs would be far off."""
     kernels_need_gpu(3, unless=(kind == "batch") == (mode is True) or kind == "compiled")
     q, k, v = (placed(x, torch.bfloat16) for x in normal(200, 200, 48 if kind == "batch" else 64))
-    q, sinks, dout, dlse = (
-        5 * q,
-        torch.tensor([9.0, 7.0], device=DEVICE),
-        torch.randn_like(q),
-        torch.randn_like(q[..., 0]).mT,
-    )
+    q, sinks = 5 * q, torch.tensor([9.0, 7.0], device=DEVICE)
+    dout, dlse = (torch.randn(x.shape).to(DEVICE, torch.bfloat16) for x in (q, q[..., 0].mT))
 
     def packed(q, k, v, **options):
         results = attention_varlen(q[0], k[0], v[0], ints([0, 200]), ints([0, 200]), 200, 200, **options)
@@ -148,8 +144,10 @@ def test_gradients_are_those_of_attention_on_the_rounded_inputs(mode, kind):
 
     ours = {"batch": attention, "packed": packed, "compiled": compiled(attention)}[kind]
     got = gradients(partial(ours, fp8=mode), q, k, v, sinks)
-    for mine, exact in zip(got, gradients(exact_attention, *rounded(q, k, v, mode), sinks.double()), strict=True):
-        assert relative_error(mine, exact.cpu()) < 0.03
+    want = gradients(exact_attention, *rounded(q, k, v, mode), sinks.double())
+    # A sink's gradient is one sum over all rows, in which most terms cancel.
+    for mine, exact, limit in zip(got, want, (0.03, 0.03, 0.03, 0.06), strict=True):
+        assert relative_error(mine, exact.cpu()) < limit
 
 
 @both_modes
