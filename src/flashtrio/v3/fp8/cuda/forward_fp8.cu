@@ -17,7 +17,6 @@ using WorkTile = ForwardWorkTile;
 constexpr int PRODUCER_REGISTERS = CONSUMERS > 2 ? 32 : BLOCK_SCALES || IN_PLACE&& OVERLAP ? 24 : 40;
 constexpr int CONSUMER_REGISTERS = CONSUMERS > 2 ? 160 : (504 - PRODUCER_REGISTERS) / 2;
 constexpr int TRANSPOSERS = 3;
-constexpr int EARLY_WEIGHTS = HEAD_DIM == 256 && !BLOCK_SCALES ? 0 : 0;  // how many of a thread's weights overlap P V
 static_assert(BLOCK_SCALES || !VARLEN, "the transposers count on at least one block");
 
 struct Shared {
@@ -143,11 +142,10 @@ INLINE void consume(const Arguments& args, Shared& shared, int warp) {
   // The softmax and the epilogue each have a half that overlaps P V, and a half that comes after it.
   auto begin_softmax = [&](WorkTile work, int n_block, float slope, float convert) {
     update_max(work, n_block, slope, convert);
-    softmax.exp<0, EARLY_WEIGHTS>(s);
     consumer.wait_for_k();
   };
   auto end_softmax = [&] {
-    softmax.exp<EARLY_WEIGHTS>(s);
+    softmax.exp(s);
     p.round(s);
   };
   auto begin_epilogue = [&](WorkTile work) {

@@ -65,11 +65,10 @@ struct ScaledSoftmax {
     all_moderate = !in_any_lane(fminf(m[0], m[1]) < -GAIN | fmaxf(m[0], m[1]) > 0x1p13f);
   }
 
-  // Turns the thread's scores from FIRST to END into weights, in place, and adds them to l.
-  template <int FIRST = 0, int END = Scores::SIZE>
+  // Turns the scores into weights, in place, and adds them to l.
   INLINE void exp(Scores& s) {
     UNROLL
-    for (int i = FIRST; i < END; ++i) {
+    for (int i = 0; i < Scores::SIZE; ++i) {
       const int r = Scores::half(i);
       if (PACED && i >= 16 && (i % 8 == 0 || i % 8 == 2)) {
         m[r] = fmaf(s.at[i - 12], 0.f, m[r]);
