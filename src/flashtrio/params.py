@@ -268,15 +268,15 @@ class Direction(NamedTuple):
 
 
 # v3 may leave dQ as a function that allocates and finishes it. A caller can free the saved tensors before calling that.
-LateDq = Tensor | Callable[[], Tensor]
+DeferredDq = Tensor | Callable[[], Tensor]
 
 
-def finished(dq: LateDq) -> Tensor:
+def finished(dq: DeferredDq) -> Tensor:
     return dq if isinstance(dq, Tensor) else dq()
 
 
 class Gradients(NamedTuple):
-    dq: LateDq
+    dq: DeferredDq
     dk: Tensor
     dv: Tensor
     dbias: Tensor | None = None  # contiguous, in the bias's shape and dtype, if `bias_gradient`

@@ -18,9 +18,9 @@ from ..params import (
     AttentionParams,
     Backward,
     BlockLists,
+    DeferredDq,
     Forward,
     Gradients,
-    LateDq,
     Result,
     Varlen,
     Version,
@@ -367,7 +367,8 @@ def backward(
 def start_backward(
     dout: Tensor, dlse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, result: Result, of_bias: bool,
     params: AttentionParams,
-) -> tuple[LateDq, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
+) -> tuple[DeferredDq, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
+    """The same as `backward`, but dQ may be deferred."""
     params = fitted(params, q.shape[1], k.shape[1])
     bias, (out, lse, stats, low_bits) = params.bias, result
     if torch.are_deterministic_algorithms_enabled():

@@ -68,7 +68,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, int8: bool, params: AttentionParams)
 def backward(
     dout: Tensor, dlse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, int8: bool, params: AttentionParams
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The gradients of 16-bit attention on the numbers that the forward multiplied. They pass through the rounding.
+    """The gradients of 16-bit attention on the numbers that the forward multiplied. The rounding is ignored.
 
     It computes its own O and LSE. The 8-bit forward's scores differ from these in their last digits, so where they are
     large, its LSE would give weights that are off by any factor.

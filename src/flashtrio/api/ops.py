@@ -22,7 +22,7 @@ from .._torch import (
     is_eager,
     savable,
 )
-from ..params import MOST_CAPTURED, AttentionParams, BlockLists, Forward, LateDq, Result, Varlen, Version, finished
+from ..params import MOST_CAPTURED, AttentionParams, BlockLists, DeferredDq, Forward, Result, Varlen, Version, finished
 from . import dispatch, flops
 from .checks import HALVES, check_limits
 from .derivatives import DIFFERENTIABLE, Backward, Tangent, apply, padded
@@ -263,7 +263,7 @@ class EagerAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         dq, dk, dv, *others = _start_backward(ctx, dout, dlse)
-        gradients = finished_without_saved(ctx, dq), dk, dv, None, None
+        gradients = free_saved_and_finish(ctx, dq), dk, dv, None, None
         return padded(ctx, *gradients, *others) if others else gradients
 
 
@@ -275,7 +275,7 @@ def _start_backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> Seque
     return gradients if tensors else gradients[:3]
 
 
-def finished_without_saved(ctx: Any, dq: LateDq) -> Tensor:
+def free_saved_and_finish(ctx: Any, dq: DeferredDq) -> Tensor:
     """dQ can then take the saved tensors' memory, unless the graph is retained. The caller must hold none of them."""
     if not isinstance(dq, Tensor):
         ctx.maybe_clear_saved_tensors()
@@ -286,7 +286,7 @@ def gradients_of(
     dout: Tensor | None, dlse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, result: Result, of_bias: bool,
     params: AttentionParams,
 ) -> Sequence[Any]:  # fmt: skip
-    """The backward of an eager forward, with a `LateDq`. It may itself be traced, transformed or differentiated."""
+    """The backward of an eager forward. It may defer dQ, and may itself be traced, transformed or differentiated."""
     tensors = () if all(x is None for x in tensor_fields(params)) else flattened(params, TENSOR_SLOTS)
     differentiable = torch.is_grad_enabled() or in_forward_mode()
     if dout is not None and not differentiable and is_eager(dout, dlse, *result, q, k, v, *tensors):

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from .._torch import in_a_mode, is_eager, launch_on, recogniser, savable
-from ..params import AttentionParams, Backward, LateDq, Result, Window, finished
+from ..params import AttentionParams, Backward, DeferredDq, Result, Window, finished
 from . import dispatch, plans
-from .ops import finished_without_saved, gradients_of
+from .ops import free_saved_and_finish, gradients_of
 from .plans import Others, Plan
 
 Repeater = Callable[[Tensor, Tensor, Tensor], Tensor | None]
@@ -107,7 +107,7 @@ class RepeatedAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         dq, dk, dv, layouts = _start_backward(ctx.plan, ctx.heads_first, dout, ctx.saved_tensors)
-        gradients = finished_without_saved(ctx, dq), dk, dv
+        gradients = free_saved_and_finish(ctx, dq), dk, dv
         if layouts is not None:
             for gradient, layout in zip(gradients, layouts, strict=True):
                 gradient.as_strided_(*layout)
@@ -116,7 +116,7 @@ class RepeatedAttention(torch.autograd.Function):
 
 def _start_backward(
     plan: Plan, heads_first: bool, dout: Tensor, saved: tuple[Tensor, ...]
-) -> tuple[LateDq, Tensor, Tensor, Layouts | None]:
+) -> tuple[DeferredDq, Tensor, Tensor, Layouts | None]:
     """The gradients, and the layouts that they have yet to be given."""
     assert plan.bare is not None
     if (prepared := _prepared_backward(plan, heads_first, dout, saved)) is None:
@@ -143,7 +143,7 @@ def _prepared_backward(
         return plan.backward[0]
 
     assert plan.bare is not None
-    views, result = _as_the_core_takes_them(heads_first, dout, saved)
+    views, result = _tokens_first(heads_first, dout, saved)
     if any(x.data_ptr() != view.data_ptr() for x, view in zip((dout, q, k, v, out), (*views, result.out), strict=True)):
         return None
     if (launch := dispatch.backward_for(*views, result, plans.completed(plan, plan.bare, others))) is None:
@@ -159,10 +159,10 @@ def _heads_first_layout(shape: torch.Size) -> tuple[torch.Size, tuple[int, ...]]
     return shape, (seqlen * heads * head_dim, head_dim, heads * head_dim, 1)
 
 
-def _as_the_core_takes_them(
+def _tokens_first(
     heads_first: bool, dout: Tensor, saved: tuple[Tensor, ...]
 ) -> tuple[tuple[Tensor, Tensor, Tensor, Tensor], Result]:
-    """dO, q, k and v, and the forward's result."""
+    """dO, q, k and v as `attention` or `attend_sequences` takes them, and the forward's result."""
     out, lse, low_bits, q, k, v, *others = saved
     if heads_first:
         swapped = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
@@ -174,7 +174,7 @@ def _general_backward(
     plan: Plan, heads_first: bool, dout: Tensor, saved: tuple[Tensor, ...]
 ) -> tuple[Tensor, Tensor, Tensor]:
     """It takes any tensors in any mode."""
-    (dout, q, k, v), result = _as_the_core_takes_them(heads_first, dout, saved)
+    (dout, q, k, v), result = _tokens_first(heads_first, dout, saved)
     dq, dk, dv, *_ = gradients_of(dout, None, q, k, v, result, False, plans.completed(plan, plan.params, saved[6:]))
     dq = finished(dq)
     if heads_first:

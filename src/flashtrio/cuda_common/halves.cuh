@@ -1,4 +1,4 @@
-// Instructions on 16-bit numbers, mostly two to a register.
+// Instructions on registers that hold two 16-bit numbers, which the INT8 mode uses.
 #pragma once
 #include "base.cuh"
 
@@ -14,12 +14,6 @@ INLINE void multiply_in_warp(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 INLINE u32 larger_magnitudes(u32 a, u32 b) {
   asm("max.NaN.xorsign.abs." ELEMENT "x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
-}
-
-INLINE float from_float16(unsigned short bits) {
-  float x;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
-  return x;
 }
 
 // Two float16, rounded down, with 0 for what is negative.

@@ -164,8 +164,8 @@ class Launch:
         finish = functools.partial(self._finish_dq, dq, filled, params.scale, stream, buffers.dq_accum, buffers.bounds)
         dtrained = None if extras.gradients is None else extras.gradients.sum(0)
         # Allocating dQ would be the peak of memory, so it waits until all that the postprocess does not read is freed.
-        late_dq = functools.partial(launch_on, dk, finish) if dq is None else finish()
-        return Gradients(late_dq, dk, dv, None, buffers.delta, dtrained)
+        deferred_dq = functools.partial(launch_on, dk, finish) if dq is None else finish()
+        return Gradients(deferred_dq, dk, dv, None, buffers.delta, dtrained)
 
     def _finish_dq(self, dq: Tensor | None, filled: Filled, scale: float, stream: int, *_read: Tensor | None) -> Tensor:
         """The postprocess finds the tensors `_read` by their addresses, so they have to live until it is launched."""

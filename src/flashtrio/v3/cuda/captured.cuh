@@ -1,6 +1,6 @@
 // What the generated code of a score_mod or a mask_mod calls. v3/mods.py writes that code, and packs these structs.
 #pragma once
-#include "halves.cuh"
+#include "base.cuh"
 
 using i64 = long long;
 struct Float16 {
@@ -53,7 +53,9 @@ struct Captured {
     return __int_as_float(__ldg(reinterpret_cast<const unsigned short*>(address)) << 16);
   }
   static INLINE float widened(const u8* address, Float16*) {
-    return from_float16(__ldg(reinterpret_cast<const unsigned short*>(address)));
+    float x, unused;
+    unpack_float16(__ldg(reinterpret_cast<const unsigned short*>(address)), x, unused);
+    return x;
   }
 };
 

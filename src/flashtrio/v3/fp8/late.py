@@ -46,8 +46,8 @@ def late_share(q: Tensor, k: Tensor, params: AttentionParams) -> tuple[int, int]
     # Tools such as profilers run the two kernels one after the other, so the quantiser gets at least 1/16 of the SMs.
     late_sms = math.ceil(sms * max(share, 1 / 16))
 
-    # Work tiles of one length run in waves, and the last wave has some SMs to spare. Heads that do not fit into that
-    # time would add a wave, so the early quantiser takes them if that costs less.
+    # Work tiles of one length run in waves of one tile on each SM, and the last wave leaves some SMs idle. Late heads
+    # that need more than that idle time would add a wave, so the early quantiser takes them if that costs less.
     spare_tiles = -(all_heads * tiles_in_head) % sms
     excess = late_heads - spare_tiles // late_sms * late_sms * block_q // COST_IN_QUERIES
     if not params.causal and 0 < excess * EARLY_COST_IN_QUERIES < block_q * sms:

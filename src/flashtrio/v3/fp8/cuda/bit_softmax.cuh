@@ -23,7 +23,8 @@ struct BitSoftmax {
   static constexpr float LARGEST = ONE + 8 * DOUBLING;  // A block's largest weight is 256.
   static constexpr float MOST_FALL = 24 * DOUBLING;     // How far a block's reference may lie below the row's highest.
   static constexpr float UNSET = 0x1p30f * STEP;
-  // A masked product is this integer. With the least slope it lies 127 bytes below any other, so its weight is 0.
+  // A masked product is this integer. Every slope has LEAST_SLOPE added, so that this product's byte lies at least 127
+  // below any other's, and its weight is 0.
   static constexpr int MASKED = -0x7fffffff - 1;
   static constexpr float LEAST_SLOPE = 0x1p-24f * STEP;
 

@@ -9,7 +9,7 @@ constexpr int GAIN = 7;
 constexpr float CEILING_LOG2 = 8.8f;
 
 // ptxas would issue all the multiply-adds first, while the unit for exponentials has little to do. With PACED, adding
-// zero times an earlier weight to m makes each group of them wait for its turn.
+// zero times an earlier weight to m makes each group of eight wait for an exponential of the groups before it.
 constexpr bool PACED = HEAD_DIM > 64 && !BLOCK_SCALES;
 
 struct ScaledSoftmax {
